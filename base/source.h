@@ -1,0 +1,42 @@
+/* An input file, open read-only until its arena is freed. Headers and the runtime use the mapping; tools read
+ * weights with gk_source_read, which keeps resident memory flat and turns a shrinking file into an error. */
+#ifndef GK_BASE_SOURCE_H
+#define GK_BASE_SOURCE_H
+
+#include "base/arena.h"
+#include "base/cursor.h"
+
+typedef struct gk_source {
+    const char *path;
+    const uint8_t *data; /* All `size` bytes, mapped. */
+    uint64_t size;
+    int fd;
+    uint64_t device, inode;
+} gk_source;
+
+gk_status gk_source_open(gk_arena *arena, const char *path, const gk_source **out, gk_error *err);
+
+/* Any thread may call this. */
+gk_status gk_source_read(const gk_source *source, uint64_t offset, size_t size, void *dst, gk_error *err);
+
+/* Gives back the pages that reading through the mapping made resident. They stay readable. */
+void gk_source_drop_pages(const gk_source *source);
+
+static inline gk_cursor gk_source_cursor(const gk_source *source) {
+    return (gk_cursor){.data = source->data, .size = source->size};
+}
+
+/* A whole text file or pipe ("-" is standard input), NUL-terminated, without a UTF-8 byte-order mark. Line ends stay
+ * as they are. UTF-16 and more than `limit` bytes are refused. */
+gk_status gk_read_text(gk_arena *arena, const char *path, uint64_t limit, gk_str *out, gk_error *err);
+
+/* The part of a path after its last slash. */
+const char *gk_path_name(const char *path);
+
+/* The folder that holds `path`: "." if it names none. */
+const char *gk_path_folder(gk_arena *arena, const char *path);
+
+bool gk_path_is_folder(const char *path);
+bool gk_path_exists(const char *path);
+
+#endif

@@ -1,0 +1,80 @@
+/* What commands share. cli/ is the only code that prints, exits or catches signals. */
+#ifndef GK_CLI_CLI_H
+#define GK_CLI_CLI_H
+
+#include <stdio.h>
+
+#include "format/stream.h"
+
+enum { CLI_OK, CLI_FAILED, CLI_USAGE };
+
+/* Options. The tables drive parsing, --help, the man page and the shell completions. */
+
+typedef enum cli_kind {
+    CLI_FLAG,
+    CLI_TEXT,
+    CLI_PATH, /* Text that completes as a file name. */
+    CLI_INT,  /* Within [min, max]. */
+    CLI_REAL, /* Finite, and within [min, max]. */
+    CLI_SIZE, /* Bytes: 500M and 4.2G count in thousands, 4GiB in 1024s. */
+} cli_kind;
+
+typedef struct cli_option {
+    const char *names; /* "-m --model". Either is the same with _ for -, and a long one takes =VALUE. */
+    cli_kind kind;
+    const char *value; /* Its name in help: "FILE". NULL for a flag. */
+    const char *help;
+    double min, max; /* Both 0: any value. */
+} cli_option;
+
+typedef struct cli_args cli_args;
+
+typedef struct cli_command {
+    const char *name;
+    const char *operands;           /* "IN [OUT]" */
+    const char *summary;            /* One line, for the list of commands. */
+    const char *details;            /* Paragraphs and examples for --help, wrapped by hand. May be NULL. */
+    const cli_option *options[6];   /* Tables, each ending with {0}. */
+    int min_operands, max_operands; /* -1: no maximum. */
+    int (*run)(const cli_args *args);
+} cli_command;
+
+/* `name` is any one of an option's names. The last use wins. */
+bool cli_has(const cli_args *args, const char *name);
+const char *cli_text(const cli_args *args, const char *name, const char *fallback);
+int64_t cli_int(const cli_args *args, const char *name, int64_t fallback); /* CLI_INT and CLI_SIZE. */
+double cli_real(const cli_args *args, const char *name, double fallback);
+
+/* Each use of a repeatable option, and each operand, in order; NULL past the last. */
+const char *cli_nth(const cli_args *args, const char *name, int index);
+const char *cli_operand(const cli_args *args, int index);
+int cli_operand_count(const cli_args *args);
+
+/* -t, --force and --split-max-size, for every command that writes a model; and what they ask for, with progress. */
+extern const cli_option cli_write_table[];
+gk_write_options cli_write_options(const cli_args *args);
+
+/* Messages, on stderr and escaped. Each of the first three returns the exit status. */
+int cli_fail(const gk_error *err); /* CLI_USAGE for GK_ERR_ARGUMENT, otherwise CLI_FAILED. */
+int cli_failf(const char *format, ...) GK_PRINTF(1, 2);
+int cli_usage(const cli_args *args, const char *format, ...) GK_PRINTF(2, 3);
+void cli_note(const char *format, ...) GK_PRINTF(1, 2);
+void cli_print_notes(const gk_plan *plan);
+
+/* Prints text from a file, escaped, and pads it with spaces to `width` characters. */
+void cli_print_text(FILE *stream, gk_str text, int width);
+
+/* Whether `stream` is a terminal and NO_COLOR is not set. */
+bool cli_use_color(FILE *stream);
+
+/* Draws a bar with the time left when stderr is a terminal. From this call on, SIGINT, SIGTERM and SIGHUP no longer
+ * end the program but make the next report cancel the work; a second one still ends it. */
+gk_progress cli_progress(void);
+void cli_progress_clear(void); /* Before printing anything else; the message functions do it themselves. */
+bool cli_interrupted(void);
+
+/* The path itself; or, for hf:ORG/REPO[@REVISION], the local folder that its files have been downloaded to. */
+gk_status cli_resolve_source(gk_arena *arena, const char *source, bool tokenizer_only, const char **path,
+                             gk_error *err);
+
+#endif

@@ -1,0 +1,20 @@
+/* Hugging Face and Meta checkpoints as plans. */
+#ifndef GK_CONVERT_CONVERT_H
+#define GK_CONVERT_CONVERT_H
+
+#include "format/vocab.h"
+
+typedef struct gk_convert_options {
+    const char *name;
+    const char *pre_tokenizer;
+    bool vocab_only;
+} gk_convert_options;
+
+/* A checkpoint folder, or a weights file in one, as a canonical model: matrices keep their precision and vectors
+ * become F32. `options` may be NULL. */
+gk_status gk_convert_open(const char *path, const gk_convert_options *options, gk_plan **out, gk_error *err);
+
+/* The tokenizer in a folder or tokenizer file, padded to `rows` tokens unless that is 0. `plan` owns the result. */
+gk_status gk_convert_vocab(gk_plan *plan, const char *path, size_t rows, gk_vocab *out, gk_error *err);
+
+#endif

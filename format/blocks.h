@@ -1,0 +1,84 @@
+/* Today's block layouts, as spec/blocks.md defines them. `d`, `m` and `dmin` are F16. */
+#ifndef GK_FORMAT_BLOCKS_H
+#define GK_FORMAT_BLOCKS_H
+
+#include <stdint.h>
+
+typedef struct {
+    uint16_t d;
+    uint8_t qs[16];
+} gk_block_q4_0, gk_block_iq4_nl;
+
+typedef struct {
+    uint16_t d, m;
+    uint8_t qs[16];
+} gk_block_q4_1;
+
+typedef struct {
+    uint16_t d;
+    uint8_t qh[4], qs[16];
+} gk_block_q5_0;
+
+typedef struct {
+    uint16_t d, m;
+    uint8_t qh[4], qs[16];
+} gk_block_q5_1;
+
+typedef struct {
+    uint16_t d;
+    int8_t qs[32];
+} gk_block_q8_0;
+
+typedef struct {
+    uint8_t scales[16], qs[64];
+    uint16_t d, dmin;
+} gk_block_q2_k;
+
+typedef struct {
+    uint8_t qh[32], qs[64], scales[12];
+    uint16_t d;
+} gk_block_q3_k;
+
+typedef struct {
+    uint16_t d, dmin;
+    uint8_t scales[12], qs[128];
+} gk_block_q4_k;
+
+typedef struct {
+    uint16_t d, dmin;
+    uint8_t scales[12], qh[32], qs[128];
+} gk_block_q5_k;
+
+typedef struct {
+    uint8_t ql[128], qh[64];
+    int8_t scales[16];
+    uint16_t d;
+} gk_block_q6_k;
+
+typedef struct {
+    uint16_t d, scales_high;
+    uint8_t scales_low[4], qs[128];
+} gk_block_iq4_xs;
+
+/* What the sixteen codes of IQ4_NL and IQ4_XS stand for. */
+#define GK_IQ4_LEVELS -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+
+/* The 6-bit scale and minimum of run `run` (0 to 7) in a Q4_K or Q5_K block. */
+static inline int gk_k4_scale(const uint8_t *scales, int run) {
+    return run < 4 ? scales[run] & 63 : (scales[run + 4] & 15) | (scales[run - 4] >> 6) << 4;
+}
+
+static inline int gk_k4_min(const uint8_t *scales, int run) {
+    return run < 4 ? scales[run + 4] & 63 : scales[run + 4] >> 4 | (scales[run] >> 6) << 4;
+}
+
+/* The signed scale of group `group` (0 to 15) in a Q3_K block. */
+static inline int gk_q3_k_scale(const uint8_t *scales, int group) {
+    return ((scales[group % 8] >> 4 * (group / 8) & 15) | (scales[8 + group % 4] >> 2 * (group / 4) & 3) << 4) - 32;
+}
+
+static inline int gk_iq4_xs_scale(const gk_block_iq4_xs *block, int run) {
+    return ((block->scales_low[run / 2] >> 4 * (run % 2) & 15) | (block->scales_high >> 2 * run & 3) << 4) - 32;
+}
+
+#endif

@@ -1,0 +1,47 @@
+/* Moving tensors through memory in chunks. Memory stays flat, and results do not depend on the thread count. */
+#ifndef GK_FORMAT_STREAM_H
+#define GK_FORMAT_STREAM_H
+
+#include "format/outfile.h"
+
+/* Some whole rows of one tensor, as stored. */
+typedef struct gk_chunk {
+    const gk_tensor *tensor;
+    size_t index; /* Of the tensor, in the array being walked. */
+    int64_t row, count;
+    void *data;
+    size_t size;
+} gk_chunk;
+
+typedef gk_status gk_chunk_fn(void *state, const gk_chunk *chunk, gk_error *err);
+
+typedef struct gk_walk {
+    gk_chunk_fn *parallel; /* Called in any order, from several threads at once. May be NULL. */
+    gk_chunk_fn *ordered;  /* Called after `parallel`, for one chunk at a time, in order. May be NULL. */
+    void *state;
+    int threads;
+    const char *stage;
+    gk_progress progress;
+} gk_walk;
+
+/* Reads every row once. The failure reported is that of the earliest chunk. An empty tensor has no chunks. */
+gk_status gk_tensors_walk(const gk_tensor *tensors, size_t count, const gk_walk *walk, gk_error *err);
+
+typedef struct gk_write_options {
+    int threads;
+    bool overwrite;
+    uint64_t split_max_bytes; /* Unless both limits are 0, the path is a prefix for PREFIX-00001-of-0000N.gguf. */
+    size_t split_max_tensors;
+    gk_progress progress;
+    /* If set, it gets every chunk as read back from the output, from several threads at once, before the output has
+     * its name. chunk->index counts in the plan. */
+    gk_chunk_fn *check;
+    void *check_state;
+} gk_write_options;
+
+/* Writes `count` of the plan's tensors, from `first`; the i-th of them goes to offsets[i]. Unless `hashes` is NULL,
+ * hashes[i] gets the XXH3 of its bytes. */
+gk_status gk_tensors_write(gk_outfile *file, const gk_plan *plan, size_t first, size_t count, const uint64_t *offsets,
+                           const gk_write_options *options, uint64_t *hashes, gk_error *err);
+
+#endif

@@ -1,0 +1,65 @@
+/* ggkit: loading and evaluating a model. See docs/api.md.
+ * Options may be NULL, and a zero field means its default, so set them up with `= {0}`. */
+#ifndef GGKIT_RUN_H
+#define GGKIT_RUN_H
+
+#include "ggkit_format.h"
+#include "ggkit_text.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Immutable once loaded: any number of contexts, in any threads, may share it. */
+typedef struct gk_model gk_model;
+
+/* One sequence of tokens and its cache. One thread at a time may use it. */
+typedef struct gk_context gk_context;
+
+typedef struct gk_model_options {
+    const char *device; /* "cpu", "scalar", "cuda0", "vulkan0", ... Default: the best GPU if gpu_layers asks for one. */
+    int gpu_layers;
+    bool no_mmap;
+    bool mlock;
+    float rope_freq_base;
+    float rope_freq_scale;
+    uint64_t reserved[8];
+} gk_model_options;
+
+typedef struct gk_context_options {
+    int length; /* Tokens that the cache holds. Default: the trained length, but at most 4096. */
+    int batch;  /* Tokens evaluated at once. */
+    int threads;
+    uint64_t reserved[8];
+} gk_context_options;
+
+GK_API gk_status gk_model_load(const char *path, const gk_model_options *options, gk_model **out, gk_error *err);
+GK_API void gk_model_free(gk_model *model);
+GK_API const gk_file *gk_model_file(const gk_model *model);
+GK_API const gk_tokenizer *gk_model_tokenizer(const gk_model *model);
+GK_API int gk_model_vocab_size(const gk_model *model);
+
+/* The model must outlive the context. */
+GK_API gk_status gk_context_create(const gk_model *model, const gk_context_options *options, gk_context **out,
+                                   gk_error *err);
+GK_API void gk_context_free(gk_context *context);
+GK_API int gk_context_length(const gk_context *context);
+
+/* Appends any number of tokens that fit. Unless `logits` is NULL, *logits then holds one score per vocabulary entry
+ * for the token that comes next, and lasts until the next call on this context. */
+GK_API gk_status gk_context_eval(gk_context *context, const gk_token *tokens, size_t count, const float **logits,
+                                 gk_error *err);
+
+/* The tokens now in the cache. */
+GK_API const gk_token *gk_context_tokens(const gk_context *context, size_t *count);
+
+/* Forgets all but the first `count` tokens. */
+GK_API void gk_context_truncate(gk_context *context, size_t count);
+
+/* Makes room by dropping `discard` tokens after the first `keep`; those that follow move up. */
+GK_API gk_status gk_context_shift(gk_context *context, size_t keep, size_t discard, gk_error *err);
+
+#ifdef __cplusplus
+}
+#endif
+#endif
