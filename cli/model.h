@@ -1,0 +1,32 @@
+/* The options and the loading that every command which evaluates a model shares. */
+#ifndef GK_CLI_MODEL_H
+#define GK_CLI_MODEL_H
+
+#include "cli/cli.h"
+#include "ggkit_run.h"
+
+/* -m, -c, -t, -b and -ngl. */
+extern const cli_option cli_model_table[];
+
+/* --device, --list-devices, --no-mmap, --mlock, --rope-freq-base, --rope-freq-scale and --verbose. */
+extern const cli_option cli_load_table[];
+
+typedef struct cli_model {
+    gk_model *model;
+    gk_context *context;
+    double load_seconds;
+} cli_model;
+
+/* Loads the model as the two tables' options say, makes a context, and prints a summary on stderr. `path` is NULL if
+ * the user named none. The context holds `length` tokens; if that is 0, as many as -c and the model allow. Returns
+ * the exit status. Close it either way. */
+int cli_model_open(const cli_args *args, const char *path, int length, cli_model *out);
+void cli_model_close(cli_model *model);
+
+/* What a command returns at once if it was given --list-devices. */
+int cli_list_devices(void);
+
+/* For --version: a line that names the back ends built in and the plug-ins found. It starts no driver. */
+void cli_print_backends(void);
+
+#endif
