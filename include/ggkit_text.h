@@ -26,6 +26,11 @@ GK_API void gk_tokenizer_free(gk_tokenizer *tokenizer);
 GK_API gk_status gk_tokenize(const gk_tokenizer *tokenizer, const char *text, size_t len, unsigned flags,
                              gk_token **tokens, size_t *count, gk_error *err);
 
+/* The text that gave these tokens, without the space that SentencePiece puts first. Control tokens are left out unless
+ * `flags` has GK_TOKENIZE_SPECIAL. *text ends in a NUL that *len does not count; release it with free(). */
+GK_API gk_status gk_detokenize(const gk_tokenizer *tokenizer, const gk_token *tokens, size_t count, unsigned flags,
+                               char **text, size_t *len, gk_error *err);
+
 /* The bytes that a token prints as: none for a control token, and perhaps only part of a UTF-8 character. */
 GK_API gk_str gk_token_text(const gk_tokenizer *tokenizer, gk_token token);
 

@@ -1,0 +1,144 @@
+/* ggkit tokenize: text to token ids and back. */
+#include <stdlib.h>
+
+#include "base/source.h"
+#include "cli/cli.h"
+#include "cli/json.h"
+#include "runtime/text/tokenizer.h"
+
+static const cli_option options[] = {
+    {"-m --model", CLI_PATH, "FILE", "GGUF model or vocabulary"},
+    {"-p --prompt", CLI_TEXT, "TEXT", "text to tokenize"},
+    {"-f --file", CLI_PATH, "FILE", "read the text from a file"},
+    {"--stdin", CLI_FLAG, NULL, "read the text from standard input"},
+    {"--ids", CLI_FLAG, NULL, "print only the ids, as [1, 2, 3]"},
+    {"--count", CLI_FLAG, NULL, "print only the number of tokens"},
+    {"--json", CLI_FLAG, NULL, "print the ids and names as JSON"},
+    {"--no-bos", CLI_FLAG, NULL, "leave out the start and end tokens that the model asks for"},
+    {"--special --parse-special", CLI_FLAG, NULL, "read and write control tokens by their names"},
+    {"--decode", CLI_FLAG, NULL, "take a list of ids and print their text"},
+    {"--no-escape --no-parse-special --log-disable", CLI_FLAG, NULL, "the default; accepted as llama.cpp takes them"},
+    {0},
+};
+
+static int print_json(const gk_tokenizer *tokenizer, const gk_token *tokens, size_t count) {
+    json_object *root = cli_json_array(NULL, NULL);
+    for (size_t i = 0; i < count; i++) {
+        json_object *item = cli_json_object(root, NULL);
+        cli_json_int(item, "id", tokens[i]);
+        cli_json_str(item, "name", tokenizer->vocab.tokens[tokens[i]]);
+    }
+    return cli_json_print(root);
+}
+
+static void print_ids(const gk_token *tokens, size_t count) {
+    putchar('[');
+    for (size_t i = 0; i < count; i++)
+        printf(i ? ", %d" : "%d", tokens[i]);
+    puts("]");
+}
+
+static void print_table(const gk_tokenizer *tokenizer, const gk_token *tokens, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        gk_str text = gk_token_text(tokenizer, tokens[i]);
+        printf("%6d  %s", tokens[i], text.len ? "'" : "");
+        cli_print_text(stdout, text.len ? text : tokenizer->vocab.tokens[tokens[i]], 0);
+        puts(text.len ? "'" : "");
+    }
+}
+
+static int encode(const cli_args *args, const gk_tokenizer *tokenizer, gk_str text, unsigned flags) {
+    gk_error err;
+    gk_token *tokens;
+    size_t count;
+    if (gk_tokenize(tokenizer, text.ptr, text.len, flags, &tokens, &count, &err) != GK_OK)
+        return cli_fail(&err);
+    int status = CLI_OK;
+    if (cli_has(args, "--count"))
+        printf("%zu\n", count);
+    else if (cli_has(args, "--ids"))
+        print_ids(tokens, count);
+    else if (cli_has(args, "--json"))
+        status = print_json(tokenizer, tokens, count);
+    else
+        print_table(tokenizer, tokens, count);
+    free(tokens);
+    return status;
+}
+
+/* `list` ends in a NUL. */
+static gk_status parse_ids(gk_str list, gk_token *tokens, size_t *count, gk_error *err) {
+    static const char separators[] = "[], \t\r\n";
+    *count = 0;
+    for (const char *at = list.ptr; (at += strspn(at, separators)) < list.ptr + list.len;) {
+        char *end;
+        long long id = strtoll(at, &end, 10);
+        gk_str word = {at, strcspn(at, separators)};
+        if (end == at || end != at + word.len || id < 0 || id > INT32_MAX)
+            return gk_fail(err, GK_ERR_ARGUMENT, "'%.*s' is not a token id; give a list such as [1, 2, 3]",
+                           GK_STR_ARG(word));
+        tokens[(*count)++] = (gk_token)id;
+        at = end;
+    }
+    return GK_OK;
+}
+
+static int decode(gk_arena *arena, const gk_tokenizer *tokenizer, gk_str list, unsigned flags) {
+    gk_error err;
+    gk_token *tokens = GK_NEW(arena, gk_token, list.len / 2 + 1);
+    size_t count, len;
+    char *text;
+    if (gk_arena_check(arena, &err) != GK_OK || parse_ids(list, tokens, &count, &err) != GK_OK ||
+        gk_detokenize(tokenizer, tokens, count, flags, &text, &len, &err) != GK_OK)
+        return cli_fail(&err);
+    fwrite(text, 1, len, stdout);
+    free(text);
+    return CLI_OK;
+}
+
+static int run(const cli_args *args) {
+    int operand = 0;
+    const char *model = cli_has(args, "-m") ? cli_text(args, "-m", NULL) : cli_operand(args, operand++);
+    if (!model)
+        return cli_usage(args, "name a model, as in: ggkit tokenize -m model.gguf -p 'Hello'");
+    int sources =
+        cli_operand_count(args) - operand + cli_has(args, "-p") + cli_has(args, "-f") + cli_has(args, "--stdin");
+    if (sources != 1)
+        return cli_usage(args, "give the text once: with -p TEXT, -f FILE or --stdin");
+    const char *prompt = cli_text(args, "-p", cli_operand(args, operand));
+    unsigned flags =
+        (cli_has(args, "--no-bos") ? 0 : GK_TOKENIZE_BOS) | (cli_has(args, "--special") ? GK_TOKENIZE_SPECIAL : 0);
+
+    gk_error err;
+    gk_arena arena = {0};
+    gk_file *file = NULL;
+    gk_tokenizer *tokenizer = NULL;
+    gk_str text = gk_cstr(prompt ? prompt : "");
+    int status;
+    if (gk_file_open(model, &file, &err) != GK_OK || gk_tokenizer_create(file, &tokenizer, &err) != GK_OK ||
+        (!prompt && gk_read_text(&arena, cli_text(args, "-f", "-"), GK_MAX_TEXT_BYTES, &text, &err) != GK_OK))
+        status = cli_fail(&err);
+    else if (cli_has(args, "--decode"))
+        status = decode(&arena, tokenizer, text, flags);
+    else
+        status = encode(args, tokenizer, text, flags);
+    gk_tokenizer_free(tokenizer);
+    gk_file_close(file);
+    gk_arena_free(&arena);
+    return status;
+}
+
+const cli_command cli_tokenize = {
+    .name = "tokenize",
+    .operands = "[MODEL] [TEXT]",
+    .summary = "Turn text into a model's tokens, or tokens into text",
+    .details = "The text is taken literally: no escapes, and no control tokens without --special.\n"
+               "The model needs no tensors.\n"
+               "\n"
+               "  ggkit tokenize -m model.gguf -p 'Hello, world' --ids\n"
+               "  ggkit tokenize model.gguf -f book.txt --count\n"
+               "  ggkit tokenize model.gguf --decode '[1, 15043]'",
+    .options = {options},
+    .max_operands = 2,
+    .run = run,
+};

@@ -1,0 +1,93 @@
+/* Inside the tokenizer. Encoding cuts out special tokens (encode.c), cuts the rest into words (split.c), and turns
+ * each word into tokens (merge.c or unigram.c). */
+#ifndef GK_RUNTIME_TEXT_TOKENIZER_H
+#define GK_RUNTIME_TEXT_TOKENIZER_H
+
+#include "base/escape.h"
+#include "format/pretokenizer.h"
+#include "format/vocab.h"
+#include "runtime/text/prefixes.h"
+
+#define GK_SPACE_MARK "\xe2\x96\x81" /* U+2581, which SentencePiece writes for a space. */
+
+enum {
+    GK_SPACE_MARK_BYTES = 3,
+    GK_MAX_TEXT_BYTES = 512 << 20, /* Offsets into the text, at three bytes a space, fit in 31 bits. */
+    GK_MAX_PREFIX_BYTES = 1024,    /* Of a special or unigram token: bounds the work at each byte of text. */
+};
+
+/* What a token is, beyond its type in the file. */
+enum {
+    GK_TRAIT_ORDINARY = 1, /* Words may be built of it. */
+    GK_TRAIT_CONTROL = 2,  /* Prints as nothing, and its name is read only with GK_TOKENIZE_SPECIAL. */
+    GK_TRAIT_ADDED = 4,    /* Its name is always cut out of the text. */
+    GK_TRAIT_END = 8,
+};
+
+struct gk_tokenizer {
+    gk_arena arena;
+    const char *path;
+    gk_vocab vocab;
+    gk_strmap ids;
+    uint8_t *traits;
+    char *texts; /* What the tokens print as, end to end: token i is offsets[i] to offsets[i + 1]. */
+    uint32_t *offsets;
+    gk_token byte_tokens[256]; /* -1 where there is none. */
+    gk_prefixes specials;      /* Control and added tokens. */
+
+    /* SentencePiece and unigram: */
+    bool spans_words; /* Some token has a space after another character, so the text cannot be cut at spaces. */
+    gk_prefixes pieces;
+    float unknown_score;
+
+    /* Byte-level BPE: */
+    const gk_pretokenizer *pre;
+    struct pcre2_real_code_8 *patterns[5];
+    gk_strmap merge_ranks;
+    char spellings[256][3]; /* Each byte as the vocabulary writes it, NUL-terminated. */
+};
+
+/* The state of one call. Running out of memory marks a buffer, which is checked once at the end. */
+typedef struct gk_encoder {
+    const gk_tokenizer *tokenizer;
+    gk_buf tokens;
+    gk_strmap seen; /* For each word met so far, its index in `spans`: where in `tokens` its encoding is. */
+    gk_buf spans;
+    gk_buf plain, spelled, pair, nodes, heap; /* Scratch. */
+    struct pcre2_real_match_data_8 *match;
+    struct pcre2_real_match_context_8 *match_limits;
+    bool failed;
+} gk_encoder;
+
+static inline void gk_encoder_emit(gk_encoder *encoder, gk_token token) {
+    gk_buf_append(&encoder->tokens, &token, sizeof token);
+}
+
+/* The bytes of the character at `at`, counting an invalid byte as a character. */
+static inline size_t gk_char_bytes(gk_str text, size_t at) {
+    uint32_t code_point;
+    if ((uint8_t)text.ptr[at] < 0x80)
+        return 1;
+    size_t len = gk_utf8_decode((gk_str){text.ptr + at, text.len - at}, &code_point);
+    return len ? len : 1;
+}
+
+/* The ordinary token with this name, or -1. */
+static inline gk_token gk_ordinary_token(const gk_tokenizer *tokenizer, gk_str name) {
+    gk_token token = gk_strmap_get(&tokenizer->ids, name);
+    return token >= 0 && (tokenizer->traits[token] & GK_TRAIT_ORDINARY) ? token : -1;
+}
+
+/* split.c. `gk_split` encodes a stretch of text that holds no special token. */
+gk_status gk_split_prepare(gk_tokenizer *tokenizer, gk_error *err);
+void gk_split(gk_encoder *encoder, gk_str text);
+void gk_split_finish(gk_encoder *encoder);
+
+/* Each encodes one word, written as the vocabulary writes it. */
+void gk_merge_word(gk_encoder *encoder, gk_str word);
+void gk_unigram_word(gk_encoder *encoder, gk_str word);
+
+/* Emits what stands for characters that the vocabulary lacks. */
+void gk_encode_leftover(gk_encoder *encoder, gk_str text);
+
+#endif
