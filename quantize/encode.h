@@ -1,10 +1,25 @@
-/* Encoders. The same input gives the same bytes on every machine. */
+/* Encoders. The same input gives the same bytes on every machine, and each row's bytes depend on that row alone. */
 #ifndef GK_QUANTIZE_ENCODE_H
 #define GK_QUANTIZE_ENCODE_H
 
 #include "format/types.h"
 
 bool gk_can_encode(const gk_type *type);
+
+/* Sums over the weights encoded. */
+typedef struct gk_encode_error {
+    double squared_error, squared_weights;
+} gk_encode_error;
+
+typedef struct gk_encode_job {
+    const gk_type *type;
+    const float *src; /* Finite. Weights past the type's range saturate. */
+    void *dst;
+    int64_t rows, columns;   /* Rows are whole blocks. Eight at a time are the fastest. */
+    const float *importance; /* NULL, or a non-negative value per column: what its squared error costs. */
+} gk_encode_job;
+
+gk_encode_error gk_encode(const gk_encode_job *job);
 
 /* Encodes `count` finite weights, whole blocks. `importance` is NULL or has one non-negative value per weight. */
 void gk_encode_row(const gk_type *type, const float *src, const float *importance, void *dst, int64_t count);

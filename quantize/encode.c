@@ -1,0 +1,93 @@
+/* The types that we encode, and the choice of encoder for each. */
+#include "quantize/encode.h"
+
+#include "base/error.h"
+#include "base/half.h"
+#include "quantize/scheme.h"
+
+/* clang-format off */
+static const gk_scheme schemes[] = {
+    /*               groups    levels     steps      overshoot     tries */
+    {GK_TYPE_Q4_0,    1, 32,   -8,   7,    1,   1,   1.0f, 1.5f,   2, 16},
+    {GK_TYPE_Q4_1,    1, 32,    0,  15,    1,   1,   0.5f, 0.8f,   1, 24},
+    {GK_TYPE_Q5_0,    1, 32,  -16,  15,    1,   1,   2.0f, 1.5f,   2, 16},
+    {GK_TYPE_Q5_1,    1, 32,    0,  31,    1,   1,   0.8f, 0.8f,   1, 24},
+    {GK_TYPE_Q8_0,    1, 32, -127, 127,    1,   1,   8.0f, 0.5f,   1,  2},
+    {GK_TYPE_IQ4_NL,  1, 32, -127, 113,    1,   1,   20,   25,    16, 16, true},
+    {GK_TYPE_IQ4_XS,  8, 32, -127, 113,  -32,  31,   20,   25,    16, 16, true},
+    {GK_TYPE_Q2_K,   16, 16,    0,   3,    0,  15,   0.3f, 0.8f,  12, 24},
+    {GK_TYPE_Q3_K,   16, 16,   -4,   3,  -32,  31,   1.0f, 1.0f,  12, 16},
+    {GK_TYPE_Q4_K,    8, 32,    0,  15,    0,  63,   0.5f, 0.8f,  12, 24},
+    {GK_TYPE_Q5_K,    8, 32,    0,  31,    0,  63,   0.8f, 0.8f,  12, 24},
+    {GK_TYPE_Q6_K,   16, 16,  -32,  31, -128, 127,   5.0f, 1.0f,  16, 20},
+};
+/* clang-format on */
+
+const gk_scheme *gk_scheme_of(const gk_type *type) {
+    for (size_t i = 0; i < GK_COUNT(schemes); i++)
+        if (gk_type_is(type, schemes[i].id))
+            return &schemes[i];
+    return NULL;
+}
+
+bool gk_can_encode(const gk_type *type) {
+    return gk_type_is(type, GK_TYPE_F32) || gk_type_is(type, GK_TYPE_F16) || gk_type_is(type, GK_TYPE_BF16) ||
+           gk_scheme_of(type);
+}
+
+enum { FLOAT_RUN = 256 };
+
+/* Narrows up to FLOAT_RUN weights to F16 or BF16, and gives what they have become. */
+static void narrow(bool brain, const float *src, uint16_t *dst, float *result, size_t count) {
+    float largest = brain ? gk_bf16_to_f32(0x7f7f) : GK_F16_MAX;
+    for (size_t i = 0; i < count; i++) {
+        float floored = GK_MAX(src[i], -largest);
+        result[i] = GK_MIN(floored, largest);
+    }
+    if (brain) {
+        for (size_t i = 0; i < count; i++)
+            result[i] = gk_bf16_to_f32(dst[i] = gk_f32_to_bf16(result[i]));
+    } else {
+        gk_f32_to_f16_row(result, dst, count);
+        gk_f16_to_f32_row(dst, result, count);
+    }
+}
+
+static gk_encode_error encode_floats(const gk_encode_job *job) {
+    gk_encode_error total = {0};
+    size_t count = (size_t)(job->rows * job->columns);
+    for (size_t at = 0; at < count; at += FLOAT_RUN) {
+        size_t len = GK_MIN(count - at, (size_t)FLOAT_RUN);
+        const float *src = job->src + at, *result = src;
+        float narrowed[FLOAT_RUN];
+        if (job->type->id == GK_TYPE_F32) {
+            memcpy((float *)job->dst + at, src, len * sizeof *src);
+        } else {
+            narrow(job->type->id == GK_TYPE_BF16, src, (uint16_t *)job->dst + at, narrowed, len);
+            result = narrowed;
+        }
+        for (size_t i = 0; i < len; i++) {
+            double error = src[i] - result[i];
+            total.squared_error += error * error;
+            total.squared_weights += (double)src[i] * src[i];
+        }
+    }
+    return total;
+}
+
+gk_encode_error gk_encode(const gk_encode_job *job) {
+    const gk_scheme *scheme = gk_scheme_of(job->type);
+    if (!scheme)
+        return encode_floats(job);
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2"))
+        return gk_encode_avx2(scheme, job);
+#endif
+    return gk_encode_baseline(scheme, job);
+}
+
+void gk_encode_row(const gk_type *type, const float *src, const float *importance, void *dst, int64_t count) {
+    /* Without importance the blocks are alike, and as rows of their own they fill the lanes. */
+    int64_t rows = importance ? 1 : count / type->block_len, columns = importance ? count : type->block_len;
+    gk_encode(&(gk_encode_job){type, src, dst, rows, columns, importance});
+}

@@ -1,0 +1,57 @@
+/* Importance matrices: what calibration text has shown of each weight matrix's inputs. spec/imatrix.md defines the
+ * files. */
+#ifndef GK_QUANTIZE_IMATRIX_H
+#define GK_QUANTIZE_IMATRIX_H
+
+#include "format/stream.h"
+
+/* Correlations are kept within bands of columns. A band is whole blocks of every type. */
+enum { GK_BAND_STEP = 256, GK_BAND_DEFAULT = 1024, GK_BAND_MAX = 8192 };
+
+typedef struct gk_imatrix_entry {
+    gk_str name;         /* The weight's: "blk.0.attn_q.weight". A tied output goes by "token_embd.weight". */
+    int64_t columns;     /* The weight's row length. */
+    int64_t experts;     /* 1, except for a stack of experts. */
+    const float *sums;   /* [experts][columns]: each input squared, summed over the tokens. */
+    const float *counts; /* [experts]: the tokens. */
+    /* NULL, or for one expert the sums of x[i] * x[k], for k <= i in the same band: see gk_products_row. Weights that
+     * read the same input share the pointer, and the file holds it once. */
+    const float *products;
+} gk_imatrix_entry;
+
+typedef struct gk_imatrix {
+    /* Owns all the memory. Its metadata holds imatrix.datasets, .chunk_count and .chunk_size; other keys and tensors
+     * put here are saved and read back as they are. */
+    gk_plan *file;
+    int64_t band; /* 0 if no entry has products. */
+    gk_imatrix_entry *entries;
+    size_t count, capacity;
+    gk_strmap index;
+} gk_imatrix;
+
+/* Where the products of column `i` start: with the first column of its band, and on up to `i` itself. For
+ * i = columns, the number of products in all. */
+static inline int64_t gk_products_row(int64_t band, int64_t i) {
+    return i / band * (band * (band + 1) / 2) + i % band * (i % band + 1) / 2;
+}
+
+/* An empty one. `name` is for messages. */
+gk_status gk_imatrix_create(const char *name, int64_t band, gk_imatrix **out, gk_error *err);
+void gk_imatrix_free(gk_imatrix *imatrix);
+
+/* Copies the entry but not what it points to, which may still be filled in: allocate that in file->arena. */
+gk_status gk_imatrix_add(gk_imatrix *imatrix, const gk_imatrix_entry *entry, gk_error *err);
+
+/* Records the calibration text's name and how it was cut. */
+void gk_imatrix_describe(gk_imatrix *imatrix, const char *dataset, uint32_t chunk_count, uint32_t chunk_size);
+
+/* NULL if absent. */
+const gk_imatrix_entry *gk_imatrix_find(const gk_imatrix *imatrix, gk_str name);
+
+/* Reads the GGUF form or llama.cpp's older one. Sums and counts are checked to be finite and not negative. */
+gk_status gk_imatrix_open(const char *path, gk_imatrix **out, gk_error *err);
+
+/* Writes the GGUF form. It will not replace an input of imatrix->file. */
+gk_status gk_imatrix_write(gk_imatrix *imatrix, const char *path, const gk_write_options *options, gk_error *err);
+
+#endif

@@ -1,0 +1,75 @@
+/* The block encoder, built once for each instruction set. Define LANES, and KERNEL as the function's name. */
+#include "base/error.h"
+#include "quantize/pack.h"
+
+/* No type reaches this far, and its square is still far from overflowing. */
+#define LARGEST_WEIGHT 0x1p30f
+
+/* Up to LANES rows, encoded side by side. Spare lanes repeat the last row. */
+typedef struct {
+    const float *src[LANES];
+    uint8_t *dst;
+    int count;
+} tile;
+
+static tile tile_at(const gk_encode_job *job, int64_t row) {
+    tile t = {.dst = (uint8_t *)job->dst + row * gk_row_bytes(job->type, job->columns),
+              .count = (int)GK_MIN(LANES, job->rows - row)};
+    for (int lane = 0; lane < LANES; lane++)
+        t.src[lane] = job->src + (row + GK_MIN(lane, t.count - 1)) * job->columns;
+    return t;
+}
+
+static void load_block(const tile *t, int64_t column, int len, lanes *x) {
+    load_columns(t->src, column, len, x);
+    for (int i = 0; i < len; i++)
+        x[i] = clamp(x[i], -LARGEST_WEIGHT, LARGEST_WEIGHT);
+}
+
+/* Costs count only against each other. None is quite zero: an input that calibration never saw may yet occur. */
+static void load_costs(const float *importance, int len, lanes *cost) {
+    float most = 1e-30f;
+    for (int i = 0; i < len; i++)
+        most = GK_MAX(most, importance[i]);
+    for (int i = 0; i < len; i++)
+        cost[i] = splat(importance[i] / most + 1e-6f);
+}
+
+static void add_error(const gk_scheme *scheme, const lanes *x, const block *b, int count, gk_encode_error *total) {
+    lanes errors = {0}, weights = {0};
+    for (int g = 0, i = 0; g < scheme->groups; g++) {
+        grid on = times(b->unit, b->steps[g]);
+        for (int end = i + scheme->group_len; i < end; i++) {
+            lanes error = x[i] - (b->levels[i] * on.scale + on.offset);
+            errors += error * error;
+            weights += x[i] * x[i];
+        }
+    }
+    for (int lane = 0; lane < count; lane++) {
+        total->squared_error += errors[lane];
+        total->squared_weights += weights[lane];
+    }
+}
+
+gk_encode_error KERNEL(const gk_scheme *shared_scheme, const gk_encode_job *job) {
+    const gk_scheme scheme = *shared_scheme;
+    const int len = (int)job->type->block_len, tries = job->importance ? scheme.weighted_tries : scheme.plain_tries;
+    const size_t size = job->type->block_bytes, stride = gk_row_bytes(job->type, job->columns);
+    gk_encode_error total = {0};
+    lanes x[GK_MAX_BLOCK], cost[GK_MAX_BLOCK];
+    block b;
+    for (int i = 0; i < len; i++)
+        cost[i] = splat(1);
+    for (int64_t row = 0; row < job->rows; row += LANES) {
+        tile t = tile_at(job, row);
+        for (int64_t column = 0; column < job->columns; column += len, t.dst += size) {
+            load_block(&t, column, len, x);
+            if (job->importance)
+                load_costs(job->importance + column, len, cost);
+            encode_block(&scheme, (group){x, cost}, tries, &b);
+            add_error(&scheme, x, &b, t.count, &total);
+            pack_block(&scheme, &b, size, t.count, t.dst, stride);
+        }
+    }
+    return total;
+}
