@@ -23,6 +23,10 @@ typedef struct cli_model {
 int cli_model_open(const cli_args *args, const char *path, int length, cli_model *out);
 void cli_model_close(cli_model *model);
 
+/* Two parts of cli_model_open, for a command that reads -ngl and the rest in its own way. */
+gk_model_options cli_model_options(const cli_args *args, int gpu_layers);
+void cli_print_model(const cli_args *args, const gk_context *context);
+
 /* What a command returns at once if it was given --list-devices. */
 int cli_list_devices(void);
 

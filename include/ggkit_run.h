@@ -16,22 +16,25 @@ typedef struct gk_model gk_model;
 /* One sequence of tokens and its cache. One thread at a time may use it. */
 typedef struct gk_context gk_context;
 
+typedef struct gk_context_options {
+    /* Tokens that the cache holds. Default: the trained length, but at most 4096. A model with learned positions
+     * holds no more than it has; gk_context_length tells. */
+    int length;
+    int batch; /* Tokens evaluated at once. */
+    int threads;
+    uint64_t reserved[8];
+} gk_context_options;
+
 typedef struct gk_model_options {
     const char *device; /* "cpu", "scalar", "cuda0", "vulkan0", ... Default: the best GPU if gpu_layers asks for one. */
-    int gpu_layers;
+    int gpu_layers;     /* The last layers go to the GPU. Negative for all, which is the default on a named GPU. */
     bool no_mmap;
     bool mlock;
     float rope_freq_base;
     float rope_freq_scale;
+    const gk_context_options *context; /* The context that a GPU must have room for, checked before loading. */
     uint64_t reserved[8];
 } gk_model_options;
-
-typedef struct gk_context_options {
-    int length; /* Tokens that the cache holds. Default: the trained length, but at most 4096. */
-    int batch;  /* Tokens evaluated at once. */
-    int threads;
-    uint64_t reserved[8];
-} gk_context_options;
 
 GK_API gk_status gk_model_load(const char *path, const gk_model_options *options, gk_model **out, gk_error *err);
 GK_API void gk_model_free(gk_model *model);

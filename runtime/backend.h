@@ -10,6 +10,7 @@
 #include "format/types.h"
 
 #define GK_BACKEND_ABI 1
+#define GK_MAX_HEAD_SIZE 256
 
 typedef enum gk_buffer {
     GK_BUF_RESIDUAL,
@@ -65,7 +66,7 @@ typedef enum gk_rope { GK_ROPE_NONE, GK_ROPE_ADJACENT, GK_ROPE_HALVES } gk_rope;
  * attend causally. Query head h reads cache head h / (heads / kv_heads). It may overwrite QKV. */
 typedef struct gk_attend_step {
     int heads, kv_heads;
-    int head_size; /* Even, and at most 256. */
+    int head_size; /* Even, and at most GK_MAX_HEAD_SIZE. */
     gk_norm q_norm, k_norm;
     gk_rope rope;
     int rope_pairs;         /* Pair i is (2i, 2i+1), or (i, i + rope_pairs). The rest of the head stays. */

@@ -1,0 +1,165 @@
+/* Loading a model for a command: its options, and the summary of what was loaded where. */
+#include "cli/model.h"
+
+#include <limits.h>
+#include <strings.h>
+
+#include "base/system.h"
+#include "runtime/context.h"
+
+const cli_option cli_model_table[] = {
+    {"-m --model", CLI_PATH, "FILE", "the model: a GGUF file, or the first part of a split one"},
+    {"-c --ctx-size", CLI_INT, "N", "tokens of context; 0 for the length the model was trained on", 0, INT_MAX},
+    {"-t --threads", CLI_INT, "N", "threads (default: one for each physical core)", -1, 1024},
+    {"-b --batch-size", CLI_INT, "N", "tokens evaluated at once (default: what suits the device)", 1, 1 << 16},
+    {"-ngl --gpu-layers --n-gpu-layers", CLI_INT, "N", "layers to run on the GPU; -1 for all", -1, INT_MAX},
+    {0},
+};
+
+const cli_option cli_load_table[] = {
+    {"-dev --device", CLI_TEXT, "NAME", "run on this device: cpu, cuda0, vulkan0, scalar, ..."},
+    {"--list-devices", CLI_FLAG, NULL, "list the devices and exit"},
+    {"--no-mmap", CLI_FLAG, NULL, "read the weights into memory instead of mapping the file"},
+    {"--mlock", CLI_FLAG, NULL, "keep the weights from being paged out"},
+    {"--rope-freq-base", CLI_REAL, "X", "replace the model's RoPE base", 0, 1e30},
+    {"--rope-freq-scale", CLI_REAL, "X", "multiply positions by X, in place of the model's own linear scaling", 0, 1e6},
+    {"-v --verbose", CLI_FLAG, NULL, "also print all of the model's metadata"},
+    {0},
+};
+
+gk_model_options cli_model_options(const cli_args *args, int gpu_layers) {
+    gk_model_options options = {.device = cli_text(args, "--device", NULL),
+                                .gpu_layers = gpu_layers,
+                                .no_mmap = cli_has(args, "--no-mmap"),
+                                .mlock = cli_has(args, "--mlock"),
+                                .rope_freq_base = (float)cli_real(args, "--rope-freq-base", 0),
+                                .rope_freq_scale = (float)cli_real(args, "--rope-freq-scale", 0)};
+    /* To the library, a named GPU and no count mean every layer. */
+    if (gpu_layers == 0 && cli_has(args, "-ngl") && options.device && strcasecmp(options.device, "scalar") != 0)
+        options.device = NULL;
+    return options;
+}
+
+static void print_metadata(const gk_plan *plan) {
+    for (size_t i = 0; i < gk_file_key_count(plan); i++) {
+        char value[160];
+        gk_file_describe_value(plan, i, value, sizeof value);
+        cli_print_text(stderr, gk_file_key(plan, i), 44);
+        fprintf(stderr, " %s\n", value);
+    }
+}
+
+/* The types that hold a hundredth of the weights or more, commonest first. */
+static void print_types(const gk_plan *plan) {
+    double share[GK_TYPE_ID_END] = {0}, all = (double)gk_plan_parameters(plan);
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        share[plan->tensors[i].type->id] += (double)gk_tensor_elements(&plan->tensors[i]) / all;
+    for (const char *separator = "";; separator = " + ") {
+        uint32_t top = 0;
+        for (uint32_t id = 1; id < GK_TYPE_ID_END; id++)
+            top = share[id] > share[top] ? id : top;
+        if (share[top] < 0.01)
+            return;
+        fprintf(stderr, "%s%s", separator, gk_type_by_id(top)->name);
+        share[top] = 0;
+    }
+}
+
+void cli_print_model(const cli_args *args, const gk_context *context) {
+    const gk_model *model = gk_context_model(context);
+    const gk_plan *plan = model->plan;
+    const gk_capacity *capacity = gk_context_capacity(context);
+    if (cli_has(args, "--verbose"))
+        print_metadata(plan);
+    cli_print_notes(plan);
+
+    double parameters = (double)gk_plan_parameters(plan), unit = parameters < 1e9 ? 1e6 : 1e9;
+    fputs("model:   ", stderr);
+    cli_print_text(stderr, gk_cstr(gk_path_name(plan->path)), 0);
+    fprintf(stderr, ": %s, %.3g%c parameters, ", model->hparams.arch->name, parameters / unit, unit == 1e6 ? 'M' : 'B');
+    print_types(plan);
+
+    const gk_device *device = &gk_last_piece(model)->target.device;
+    fprintf(stderr, "\ndevice:  %s (", device->name);
+    cli_print_text(stderr, gk_cstr(device->description), 0);
+    fputs(")", stderr);
+    if (model->gpu_layers > 0)
+        fprintf(stderr, ", %d of %u layers", model->gpu_layers, model->hparams.layers);
+    if ((uint32_t)model->gpu_layers < model->hparams.layers)
+        fprintf(stderr, "%s %d thread%s", model->gpu_layers ? "; the rest on the CPU with" : ",", capacity->threads,
+                capacity->threads == 1 ? "" : "s");
+    fprintf(stderr, "\nmemory:  %s of weights, %s of cache for %d tokens\n",
+            gk_format_bytes(gk_plan_tensor_bytes(plan)).text,
+            gk_format_bytes(gk_model_cache_bytes(model, capacity->context)).text, capacity->context);
+}
+
+/* Learned positions end where they end; other kinds only get worse past the trained length. */
+static int check_length(const cli_model *loaded, const gk_model_options *options, bool required) {
+    const gk_model *model = loaded->model;
+    int wanted = options->context->length, held = gk_context_length(loaded->context);
+    if (wanted > held && required)
+        return cli_failf("%s: it has only %d positions and this needs %d; ask for fewer tokens", model->plan->path,
+                         held, wanted);
+    if (wanted > held)
+        cli_note("the model has only %d positions, so the context holds that many", held);
+    else if ((uint32_t)held > model->hparams.context && options->rope_freq_base == 0 && options->rope_freq_scale == 0)
+        cli_note("the model was trained on %u tokens of context, and may do badly beyond them", model->hparams.context);
+    return CLI_OK;
+}
+
+int cli_model_open(const cli_args *args, const char *path, int length, cli_model *out) {
+    *out = (cli_model){0};
+    if (!path)
+        return cli_usage(args, "name a model with -m FILE");
+    double start = gk_seconds();
+    gk_context_options context = {.length = length ? length : (int)cli_int(args, "-c", 0),
+                                  .batch = (int)cli_int(args, "-b", 0),
+                                  .threads = (int)cli_int(args, "-t", 0)};
+    gk_model_options options = cli_model_options(args, (int)cli_int(args, "-ngl", 0));
+    options.context = &context;
+    gk_error err;
+    if (gk_model_load(path, &options, &out->model, &err) != GK_OK)
+        return cli_fail(&err);
+    if (context.length == 0 && cli_has(args, "-c"))
+        context.length = (int)GK_MIN(out->model->hparams.context, INT_MAX);
+    if (gk_context_create(out->model, &context, &out->context, &err) != GK_OK)
+        return cli_fail(&err);
+    out->load_seconds = gk_seconds() - start;
+
+    cli_print_model(args, out->context);
+    return check_length(out, &options, length > 0);
+}
+
+void cli_model_close(cli_model *model) {
+    gk_context_free(model->context);
+    gk_model_free(model->model);
+    *model = (cli_model){0};
+}
+
+int cli_list_devices(void) {
+    for (gk_backend_id id = 0; id < GK_BACKEND_COUNT; id++) {
+        gk_target targets[GK_MAX_DEVICES];
+        gk_error why = {0};
+        int count = gk_list_devices(id, targets, &why);
+        if (count == 0)
+            cli_note("no %s device: %s", gk_backend_name(id), why.message);
+        for (int i = 0; i < count; i++) {
+            const gk_device *device = &targets[i].device;
+            printf("%-9s ", device->name);
+            cli_print_text(stdout, gk_cstr(device->description), 0);
+            if (device->memory > 0)
+                printf(", %s free of %s", gk_format_bytes(device->free_memory).text,
+                       gk_format_bytes(device->memory).text);
+            puts(device->is_software ? "; used only when named" : "");
+        }
+    }
+    return CLI_OK;
+}
+
+void cli_print_backends(void) {
+    fputs("back ends:", stdout);
+    for (gk_backend_id id = 0; id < GK_BACKEND_COUNT; id++)
+        if (gk_backend_is_installed(id))
+            printf(" %s", gk_backend_name(id));
+    putchar('\n');
+}

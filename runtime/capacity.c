@@ -1,0 +1,83 @@
+/* How large a context is by default, and whether memory has room for it, worked out before anything is allocated. */
+#include "base/system.h"
+#include "runtime/model.h"
+
+enum {
+    DEFAULT_LENGTH = 4096,
+    /* Logits come a slice at a time: enough rows to multiply at full speed, in a bounded size. */
+    HOST_SLICE_BYTES = 16 << 20,
+    GPU_SLICE_BYTES = 64 << 20,
+    SLICE_ROW_MULTIPLE = 16,
+};
+
+gk_status gk_model_capacity(const gk_model *model, const gk_context_options *options, gk_capacity *out, gk_error *err) {
+    gk_context_options wanted = options ? *options : (gk_context_options){0};
+    const gk_hparams *h = &model->hparams;
+    if (wanted.length < 0 || wanted.batch < 0)
+        return gk_fail(err, GK_ERR_ARGUMENT, "a context's length and batch size cannot be negative");
+    int length = wanted.length ? wanted.length : (int)GK_MIN(h->context, DEFAULT_LENGTH);
+    if (h->arch->positions == GK_POSITIONS_LEARNED)
+        length = (int)GK_MIN((uint32_t)length, h->context);
+
+    const gk_backend *last = gk_last_piece(model)->target.backend;
+    int batch = GK_MIN(wanted.batch ? wanted.batch : last->batch, length);
+    int rows = (int)((last->memory_needed ? GPU_SLICE_BYTES : HOST_SLICE_BYTES) / sizeof(float) / h->vocab);
+    rows = GK_MAX(rows - rows % SLICE_ROW_MULTIPLE, SLICE_ROW_MULTIPLE);
+    *out = (gk_capacity){length, batch, GK_MIN(rows, batch), gk_thread_count(wanted.threads)};
+    return GK_OK;
+}
+
+static double cache_bytes(const gk_piece *piece, int length) {
+    double values = 0;
+    for (const gk_step *step = piece->program.steps; step < piece->program.steps + piece->program.step_count; step++)
+        if (step->kind == GK_STEP_ATTEND)
+            values += 2.0 * step->attend.kv_heads * step->attend.head_size * length;
+    return values * (piece->target.backend == &gk_scalar_backend ? 4 : 2);
+}
+
+uint64_t gk_model_cache_bytes(const gk_model *model, int length) {
+    double bytes = 0;
+    for (int i = 0; i < model->piece_count; i++)
+        bytes += cache_bytes(&model->pieces[i], length);
+    return (uint64_t)GK_MIN(bytes, 0x1p63);
+}
+
+bool gk_piece_fits(const gk_model *model, const gk_piece *piece, const gk_capacity *capacity) {
+    const gk_target *target = &piece->target;
+    if (target->backend->memory_needed && target->device.memory > 0)
+        return target->backend->memory_needed(target->index, &piece->program, capacity) <= target->device.free_memory;
+    /* Mapped weights are not counted: they can be paged out, so a model larger than memory is only slow. */
+    double bytes = (double)model->pinned_bytes + cache_bytes(piece, capacity->context);
+    for (int i = 0; i < GK_BUF_COUNT; i++)
+        bytes += 4.0 * (double)piece->program.width[i] * (i == GK_BUF_LOGITS ? capacity->outputs : capacity->batch);
+    return bytes <= (double)gk_usable_memory();
+}
+
+/* 0 if none fits. */
+static int longest_that_fits(const gk_model *model, const gk_piece *piece, const gk_capacity *wanted) {
+    int fits = 0;
+    for (int too_long = wanted->context; too_long - fits > 1;) {
+        int length = fits + (too_long - fits) / 2;
+        gk_capacity trial = {length, GK_MIN(wanted->batch, length), GK_MIN(wanted->outputs, length), wanted->threads};
+        *(gk_piece_fits(model, piece, &trial) ? &fits : &too_long) = length;
+    }
+    return fits;
+}
+
+gk_status gk_model_check_room(const gk_model *model, const gk_capacity *capacity, gk_error *err) {
+    for (const gk_piece *piece = model->pieces; piece < model->pieces + model->piece_count; piece++) {
+        if (gk_piece_fits(model, piece, capacity))
+            continue;
+        int longest = longest_that_fits(model, piece, capacity);
+        if (longest == 0)
+            return gk_fail(err, GK_ERR_MEMORY,
+                           "%s: the weights leave no memory for a context on %s; use a smaller model",
+                           model->plan->path, piece->target.device.name);
+        return gk_fail(err, GK_ERR_MEMORY,
+                       "%s: a context of %d tokens, with %s of cache, does not fit in memory on %s; -c %d would",
+                       model->plan->path, capacity->context,
+                       gk_format_bytes(gk_model_cache_bytes(model, capacity->context)).text, piece->target.device.name,
+                       longest);
+    }
+    return GK_OK;
+}

@@ -1,0 +1,234 @@
+/* A context: the tokens of one sequence, and a session on each piece of the model. It checks all that back ends
+ * trust, and carries the residual from one piece to the next. */
+#include "runtime/context.h"
+
+#include <stdlib.h>
+
+#include "runtime/scalar.h"
+
+struct gk_context {
+    gk_arena arena;
+    const gk_model *model;
+    gk_capacity capacity;
+    void *sessions[GK_MAX_PIECES];
+    gk_token *tokens;
+    size_t count;
+    gk_batch latest;
+    float *logits;   /* One row. */
+    float *residual; /* A batch, on its way between pieces. */
+};
+
+static gk_status prepare(gk_context *context, const gk_context_options *options, gk_error *err) {
+    const gk_model *model = context->model;
+    const gk_capacity *capacity = &context->capacity;
+    GK_TRY(gk_model_capacity(model, options, &context->capacity, err));
+    GK_TRY(gk_model_check_room(model, capacity, err));
+    context->tokens = GK_NEW(&context->arena, gk_token, (size_t)capacity->context);
+    context->logits = GK_NEW(&context->arena, float, model->hparams.vocab);
+    if (model->piece_count > 1)
+        context->residual = GK_NEW(&context->arena, float, (size_t)capacity->batch * model->hparams.width);
+    GK_TRY(gk_arena_check(&context->arena, err));
+    for (int i = 0; i < model->piece_count; i++) {
+        void *session = NULL;
+        gk_status status = model->pieces[i].target.backend->prepare(model->pieces[i].weights, capacity, &session, err);
+        GK_TRY(gk_error_within(err, status, model->plan->path));
+        context->sessions[i] = session;
+    }
+    return GK_OK;
+}
+
+gk_status gk_context_create(const gk_model *model, const gk_context_options *options, gk_context **out, gk_error *err) {
+    *out = NULL;
+    gk_context *context = calloc(1, sizeof *context);
+    if (!context)
+        return gk_fail_memory(err);
+    context->model = model;
+    gk_status status = prepare(context, options, err);
+    if (status == GK_OK)
+        *out = context;
+    else
+        gk_context_free(context);
+    return status;
+}
+
+void gk_context_free(gk_context *context) {
+    if (!context)
+        return;
+    for (int i = 0; i < context->model->piece_count; i++)
+        if (context->sessions[i])
+            context->model->pieces[i].target.backend->release(context->sessions[i]);
+    gk_arena_free(&context->arena);
+    free(context);
+}
+
+const gk_model *gk_context_model(const gk_context *context) {
+    return context->model;
+}
+
+const gk_capacity *gk_context_capacity(const gk_context *context) {
+    return &context->capacity;
+}
+
+int gk_context_length(const gk_context *context) {
+    return context->capacity.context;
+}
+
+const gk_token *gk_context_tokens(const gk_context *context, size_t *count) {
+    *count = context->count;
+    return context->tokens;
+}
+
+void gk_context_truncate(gk_context *context, size_t count) {
+    context->count = GK_MIN(context->count, count);
+}
+
+static const gk_backend *backend_of(const gk_context *context, int piece) {
+    return context->model->pieces[piece].target.backend;
+}
+
+static gk_status check_tokens(const gk_context *context, const gk_token *tokens, size_t count, gk_error *err) {
+    const gk_model *model = context->model;
+    if (count > (size_t)context->capacity.context - context->count)
+        return gk_fail(err, GK_ERR_LIMIT, "%zu more tokens do not fit a context of %d that holds %zu; use a longer one",
+                       count, context->capacity.context, context->count);
+    for (size_t i = 0; i < count; i++)
+        if ((uint32_t)tokens[i] >= model->hparams.vocab)
+            return gk_fail(err, GK_ERR_ARGUMENT, "%s: it has no token %d; its ids end at %u", model->plan->path,
+                           tokens[i], model->hparams.vocab - 1);
+    return GK_OK;
+}
+
+/* Runs the piece's share of the program's steps before `end_step`. */
+static gk_status run_piece(gk_context *context, int index, int end_step, const gk_observer *observer, gk_error *err) {
+    const gk_piece *piece = &context->model->pieces[index];
+    const gk_backend *backend = piece->target.backend;
+    void *session = context->sessions[index];
+    gk_batch batch = context->latest;
+    if (index > 0) {
+        GK_TRY(gk_context_read(context, piece->first_step - 1, GK_BUF_RESIDUAL, context->residual, err));
+        GK_TRY(backend->write(session, GK_BUF_RESIDUAL, 0, batch.count, context->residual, err));
+    }
+    int count = GK_MIN(piece->program.step_count, end_step - piece->first_step);
+    for (; batch.first_step < count; batch.first_step = batch.end_step) {
+        batch.end_step = observer ? batch.first_step + 1 : count;
+        if (observer)
+            GK_TRY(observer->before(observer->state, context, piece->first_step + batch.first_step, err));
+        GK_TRY(backend->run(session, &batch, err));
+    }
+    return GK_OK;
+}
+
+/* `tokens` may lie further on in the context's own list, as they do for a shift. */
+static gk_status append(gk_context *context, const gk_token *tokens, int count, int first_output, int end_step,
+                        const gk_observer *observer, gk_error *err) {
+    gk_token *stored = memmove(context->tokens + context->count, tokens, (size_t)count * sizeof *tokens);
+    int outputs = count - first_output;
+    context->latest = (gk_batch){stored, count, (int)context->count, outputs ? first_output : 0, outputs};
+    for (int i = 0; i < context->model->piece_count; i++)
+        GK_TRY(run_piece(context, i, end_step, observer, err));
+    context->count += (size_t)count;
+    return GK_OK;
+}
+
+/* Wrong text is worse than none. */
+static gk_status check_finite(const gk_context *context, const float *values, size_t count, gk_error *err) {
+    float probe = 0;
+#pragma omp simd reduction(+ : probe)
+    for (size_t i = 0; i < count; i++)
+        probe += values[i] * 0;
+    if (probe == 0)
+        return GK_OK;
+    return gk_fail(err, GK_ERR_FORMAT,
+                   "%s: its output is not a number; check the file with `ggkit verify` and the device with "
+                   "`ggkit selftest`",
+                   context->model->plan->path);
+}
+
+gk_status gk_context_eval(gk_context *context, const gk_token *tokens, size_t count, const float **logits,
+                          gk_error *err) {
+    if (logits && count == 0)
+        return gk_fail(err, GK_ERR_ARGUMENT, "logits need at least one token to follow");
+    GK_TRY(check_tokens(context, tokens, count, err));
+    const gk_model *model = context->model;
+    for (size_t done = 0; done < count;) {
+        int size = (int)GK_MIN(count - done, (size_t)context->capacity.batch);
+        int outputs = logits && done + (size_t)size == count;
+        GK_TRY(append(context, tokens + done, size, size - outputs, model->program.step_count, NULL, err));
+        done += (size_t)size;
+    }
+    int last = model->piece_count - 1;
+    GK_TRY(backend_of(context, last)
+               ->read(context->sessions[last], GK_BUF_LOGITS, 0, logits != NULL, context->logits, err));
+    if (!logits)
+        return GK_OK;
+    *logits = context->logits;
+    return check_finite(context, context->logits, model->hparams.vocab, err);
+}
+
+/* The tail is evaluated afresh. Unlike turning cached keys, that is exact, and right for every kind of position. */
+gk_status gk_context_shift(gk_context *context, size_t keep, size_t discard, gk_error *err) {
+    if (keep > context->count || discard > context->count - keep)
+        return gk_fail(err, GK_ERR_ARGUMENT, "cannot keep %zu tokens and discard %zu out of %zu", keep, discard,
+                       context->count);
+    if (discard == 0)
+        return GK_OK;
+    size_t tail = context->count - keep - discard;
+    context->count = keep;
+    return gk_context_eval(context, context->tokens + keep + discard, tail, NULL, err);
+}
+
+gk_status gk_context_advance(gk_context *context, const gk_token *tokens, int count, int first_output,
+                             const gk_observer *observer, gk_error *err) {
+    GK_TRY(check_tokens(context, tokens, (size_t)count, err));
+    int logits_step = context->model->program.step_count - 1;
+    GK_TRY(append(context, tokens, count, first_output, logits_step, observer, err));
+    return observer ? observer->before(observer->state, context, logits_step, err) : GK_OK;
+}
+
+gk_status gk_context_read(gk_context *context, int step, gk_buffer buffer, float *dst, gk_error *err) {
+    int piece = step >= gk_last_piece(context->model)->first_step ? context->model->piece_count - 1 : 0;
+    return backend_of(context, piece)->read(context->sessions[piece], buffer, 0, context->latest.count, dst, err);
+}
+
+/* Fills LOGITS for as many of the tokens as it has rows for, and says how many in *taken. */
+static gk_status run_slice(gk_context *context, int first, int count, int *taken, gk_error *err) {
+    int last = context->model->piece_count - 1;
+    gk_batch batch = context->latest;
+    batch.first_output = first;
+    batch.output_count = *taken = GK_MIN(count, context->capacity.outputs);
+    batch.end_step = context->model->pieces[last].program.step_count;
+    batch.first_step = batch.end_step - 1;
+    return backend_of(context, last)->run(context->sessions[last], &batch, err);
+}
+
+gk_status gk_context_logits(gk_context *context, int first, int count, float *dst, gk_error *err) {
+    int last = context->model->piece_count - 1;
+    size_t vocab = context->model->hparams.vocab;
+    for (int done = 0, taken; done < count; done += taken) {
+        GK_TRY(run_slice(context, first + done, count - done, &taken, err));
+        GK_TRY(
+            backend_of(context, last)->read(context->sessions[last], GK_BUF_LOGITS, 0, taken, dst + done * vocab, err));
+    }
+    return check_finite(context, dst, count * vocab, err);
+}
+
+static gk_status score_slice(gk_context *context, int count, const gk_token *targets, float *losses, gk_error *err) {
+    int last = context->model->piece_count - 1;
+    const gk_backend *backend = backend_of(context, last);
+    if (backend->score)
+        return backend->score(context->sessions[last], targets, count, losses, err);
+    for (int row = 0; row < count; row++) {
+        GK_TRY(backend->read(context->sessions[last], GK_BUF_LOGITS, row, 1, context->logits, err));
+        losses[row] = gk_scalar_loss(context->logits, context->model->hparams.vocab, targets[row]);
+    }
+    return GK_OK;
+}
+
+gk_status gk_context_losses(gk_context *context, int first, int count, const gk_token *targets, float *losses,
+                            gk_error *err) {
+    for (int done = 0, taken; done < count; done += taken) {
+        GK_TRY(run_slice(context, first + done, count - done, &taken, err));
+        GK_TRY(score_slice(context, taken, targets + done, losses + done, err));
+    }
+    return check_finite(context, losses, (size_t)count, err);
+}

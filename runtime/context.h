@@ -1,0 +1,30 @@
+/* What measuring a model needs of a context beyond ggkit_run.h: the logits of many tokens, a slice at a time, and a
+ * look at the buffers between steps. */
+#ifndef GK_RUNTIME_CONTEXT_H
+#define GK_RUNTIME_CONTEXT_H
+
+#include "runtime/model.h"
+
+const gk_model *gk_context_model(const gk_context *context);
+const gk_capacity *gk_context_capacity(const gk_context *context);
+
+/* Called before each step of the model's program, the last included. */
+typedef struct gk_observer {
+    gk_status (*before)(void *state, gk_context *context, int step, gk_error *err);
+    void *state;
+} gk_observer;
+
+/* Appends one batch, stopping short of the logits, which may then be taken for its tokens from `first_output` on.
+ * `observer` may be NULL. */
+gk_status gk_context_advance(gk_context *context, const gk_token *tokens, int count, int first_output,
+                             const gk_observer *observer, gk_error *err);
+
+/* For an observer: the rows of the whole batch in a buffer, as that step will find them. */
+gk_status gk_context_read(gk_context *context, int step, gk_buffer buffer, float *dst, gk_error *err);
+
+/* For `count` tokens of the latest batch from `first`: rows of logits, or the loss of predicting each target. */
+gk_status gk_context_logits(gk_context *context, int first, int count, float *dst, gk_error *err);
+gk_status gk_context_losses(gk_context *context, int first, int count, const gk_token *targets, float *losses,
+                            gk_error *err);
+
+#endif

@@ -1,0 +1,215 @@
+/* Loading a model: check the file, lower it, share the layers out between host and GPU, and hand them over. Every
+ * refusal comes before the first weight is read. */
+#include "runtime/model.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/system.h"
+#include "format/gguf.h"
+
+enum { HUGE_PAGE = 2 << 20, TENSOR_ALIGNMENT = 64 };
+
+static gk_status override_rope(gk_hparams *hparams, const gk_model_options *options, gk_error *err) {
+    float base = options->rope_freq_base, scale = options->rope_freq_scale;
+    if (!isfinite(base) || !isfinite(scale) || base < 0 || scale < 0)
+        return gk_fail(err, GK_ERR_ARGUMENT, "the RoPE base and scale must be positive numbers");
+    if (base > 0)
+        hparams->rope_base = base;
+    if (scale > 0)
+        hparams->rope_factor = 1 / scale;
+    return GK_OK;
+}
+
+static gk_status read_model(gk_model *model, const gk_model_options *options, gk_error *err) {
+    gk_plan *plan = model->plan;
+    const char *departure = gk_gguf_departure(plan);
+    if (departure)
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %s; upgrade it with `ggkit migrate %s`", plan->path, departure,
+                       plan->path);
+    GK_TRY(gk_hparams_read(plan, &model->hparams, err));
+    GK_TRY(gk_arch_check_tensors(plan, &model->hparams, err));
+    GK_TRY(override_rope(&model->hparams, options, err));
+    GK_TRY(gk_lower(plan, &model->hparams, &model->program, err));
+    return gk_tokenizer_create(plan, &model->tokenizer, err);
+}
+
+static void add_piece(gk_model *model, const gk_target *target, int first_step, int end_step) {
+    if (first_step < end_step)
+        model->pieces[model->piece_count++] =
+            (gk_piece){*target, gk_program_of(model->program.steps + first_step, end_step - first_step), first_step};
+}
+
+/* The embedding joins the GPU only when every layer does. */
+static void cut(gk_model *model, const gk_target *host, const gk_target *gpu, int gpu_layers) {
+    int host_layers = (int)model->hparams.layers - gpu_layers, at = gpu_layers ? 0 : model->program.step_count;
+    while (gpu_layers && host_layers && model->program.steps[at].layer < host_layers)
+        at++;
+    model->gpu_layers = gpu_layers;
+    model->piece_count = 0;
+    add_piece(model, host, 0, at);
+    add_piece(model, gpu, at, model->program.step_count);
+}
+
+/* Leaves `gpu` without a back end if none is to be used. */
+static gk_status choose_devices(gk_plan *plan, const gk_model_options *options, gk_target *host, gk_target *gpu,
+                                gk_error *err) {
+    GK_TRY(gk_find_device("cpu", host, err));
+    if (options->device) {
+        gk_target named;
+        GK_TRY(gk_find_device(options->device, &named, err));
+        *(named.backend->memory_needed ? gpu : host) = named;
+    } else if (options->gpu_layers != 0) {
+        gk_error why;
+        if (gk_find_gpu(gpu, &why) != GK_OK)
+            gk_plan_note(plan, "%s; running on the CPU", why.message);
+    }
+    return GK_OK;
+}
+
+static gk_status refuse_offload(gk_model *model, const gk_target *host, const gk_target *gpu,
+                                const gk_capacity *capacity, gk_error *err) {
+    int wanted = model->gpu_layers, fits = wanted;
+    uint64_t needed = gpu->backend->memory_needed(gpu->index, &gk_last_piece(model)->program, capacity);
+    do
+        cut(model, host, gpu, --fits);
+    while (fits > 0 && !gk_piece_fits(model, gk_last_piece(model), capacity));
+    return gk_fail(err, GK_ERR_MEMORY,
+                   "%s: %d layers and a context of %d tokens need %s on %s, which has %s free; use -ngl %d, or a "
+                   "smaller -c",
+                   model->plan->path, wanted, capacity->context, gk_format_bytes(needed).text, gpu->device.name,
+                   gk_format_bytes(gpu->device.free_memory).text, fits);
+}
+
+static bool host_reads(const gk_model *model, const gk_tensor *tensor) {
+    gk_slot slot;
+    int host_layers = (int)model->hparams.layers - model->gpu_layers;
+    if (!gk_slot_parse(tensor->name, &slot) || host_layers == 0)
+        return false;
+    return slot.role == GK_ROLE_OUTPUT ? model->gpu_layers == 0 : slot.layer < host_layers;
+}
+
+static uint64_t host_bytes(const gk_model *model) {
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < model->plan->tensor_count; i++)
+        if (host_reads(model, &model->plan->tensors[i]))
+            bytes += gk_align_up(gk_tensor_bytes(&model->plan->tensors[i]), TENSOR_ALIGNMENT);
+    return bytes;
+}
+
+/* Reads the host's tensors into private memory, and makes the plan point there. */
+static gk_status copy_weights(gk_model *model, gk_error *err) {
+    gk_plan *plan = model->plan;
+    size_t size = gk_align_up(model->pinned_bytes, HUGE_PAGE);
+    char *next = aligned_alloc(HUGE_PAGE, size);
+    if (!next || !gk_arena_defer(&plan->arena, free, next))
+        return gk_fail_memory(err);
+#ifdef MADV_HUGEPAGE
+    madvise(next, size, MADV_HUGEPAGE);
+#endif
+    for (gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++) {
+        if (!host_reads(model, tensor))
+            continue;
+        GK_TRY(gk_tensor_read(tensor, 0, gk_tensor_rows(tensor), next, err));
+        tensor->source = NULL;
+        tensor->state = next;
+        next += gk_align_up(gk_tensor_bytes(tensor), TENSOR_ALIGNMENT);
+    }
+    return gk_lower(plan, &model->hparams, &model->program, err);
+}
+
+static void lock_weights(const gk_model *model) {
+    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    for (size_t i = 0; i < model->plan->tensor_count; i++) {
+        const gk_tensor *tensor = &model->plan->tensors[i];
+        const char *data = gk_tensor_data(tensor);
+        size_t before = (uintptr_t)data % page;
+        if (host_reads(model, tensor) && mlock(data - before, before + gk_tensor_bytes(tensor)) != 0) {
+            gk_plan_note(model->plan, "cannot lock all %s of weights in memory (%s); raise `ulimit -l`",
+                         gk_format_bytes(model->pinned_bytes).text, strerror(errno));
+            return;
+        }
+    }
+}
+
+static gk_status place_weights(gk_model *model, const gk_model_options *options, gk_error *err) {
+    gk_target host, gpu = {0};
+    GK_TRY(choose_devices(model->plan, options, &host, &gpu, err));
+    int layers = (int)model->hparams.layers;
+    int gpu_layers = !gpu.backend ? 0 : options->gpu_layers > 0 ? GK_MIN(options->gpu_layers, layers) : layers;
+    cut(model, &host, &gpu, gpu_layers);
+
+    gk_capacity capacity;
+    if (gpu_layers > 0) {
+        GK_TRY(gk_model_capacity(model, options->context, &capacity, err));
+        if (gpu.device.memory > 0 && !gk_piece_fits(model, gk_last_piece(model), &capacity))
+            return refuse_offload(model, &host, &gpu, &capacity, err);
+    }
+    model->pinned_bytes = options->no_mmap || options->mlock ? host_bytes(model) : 0;
+    if (model->pinned_bytes > gk_usable_memory())
+        return gk_fail(err, GK_ERR_MEMORY,
+                       "%s: its %s of weights do not fit in memory; leave out --no-mmap and --mlock", model->plan->path,
+                       gk_format_bytes(model->pinned_bytes).text);
+
+    if (options->no_mmap && model->pinned_bytes > 0) {
+        GK_TRY(copy_weights(model, err));
+        cut(model, &host, &gpu, gpu_layers);
+    }
+    if (options->mlock)
+        lock_weights(model);
+    return GK_OK;
+}
+
+static gk_status load(gk_model *model, const gk_model_options *options, gk_error *err) {
+    GK_TRY(read_model(model, options, err));
+    GK_TRY(place_weights(model, options, err));
+    for (gk_piece *piece = model->pieces; piece < model->pieces + model->piece_count; piece++) {
+        void *weights = NULL;
+        gk_status status = piece->target.backend->load(piece->target.index, &piece->program, &weights, err);
+        GK_TRY(gk_error_within(err, status, model->plan->path));
+        piece->weights = weights;
+    }
+    return gk_arena_check(&model->plan->arena, err);
+}
+
+gk_status gk_model_load(const char *path, const gk_model_options *options, gk_model **out, gk_error *err) {
+    static const gk_model_options defaults;
+    *out = NULL;
+    gk_model *model = calloc(1, sizeof *model);
+    if (!model)
+        return gk_fail_memory(err);
+    gk_status status = gk_gguf_open(path, NULL, &model->plan, err);
+    if (status == GK_OK)
+        status = load(model, options ? options : &defaults, err);
+    if (status == GK_OK)
+        *out = model;
+    else
+        gk_model_free(model);
+    return status;
+}
+
+void gk_model_free(gk_model *model) {
+    if (!model)
+        return;
+    for (int i = 0; i < model->piece_count; i++)
+        if (model->pieces[i].weights)
+            model->pieces[i].target.backend->unload(model->pieces[i].weights);
+    gk_tokenizer_free(model->tokenizer);
+    gk_plan_free(model->plan);
+    free(model);
+}
+
+const gk_file *gk_model_file(const gk_model *model) {
+    return model->plan;
+}
+
+const gk_tokenizer *gk_model_tokenizer(const gk_model *model) {
+    return model->tokenizer;
+}
+
+int gk_model_vocab_size(const gk_model *model) {
+    return (int)model->hparams.vocab;
+}

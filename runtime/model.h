@@ -1,0 +1,46 @@
+/* Inside a gk_model: one program, cut between two layers into a piece for the host and a piece for a GPU. */
+#ifndef GK_RUNTIME_MODEL_H
+#define GK_RUNTIME_MODEL_H
+
+#include "ggkit_run.h"
+#include "runtime/device.h"
+#include "runtime/lower.h"
+
+enum { GK_MAX_PIECES = 2 };
+
+typedef struct gk_piece {
+    gk_target target;
+    gk_program program;
+    int first_step; /* Its place in the whole program. */
+    void *weights;
+} gk_piece;
+
+struct gk_model {
+    gk_plan *plan; /* Its notes are for the user. */
+    gk_hparams hparams;
+    gk_tokenizer *tokenizer;
+    gk_program program;
+    gk_piece pieces[GK_MAX_PIECES];
+    int piece_count;
+    int gpu_layers;        /* The last layers; the output goes with them. */
+    uint64_t pinned_bytes; /* Weights that the system cannot page out. */
+};
+
+/* The one that gives the logits. */
+static inline const gk_piece *gk_last_piece(const gk_model *model) {
+    return &model->pieces[model->piece_count - 1];
+}
+
+/* Fills in the defaults of `options`, which may be NULL. */
+gk_status gk_model_capacity(const gk_model *model, const gk_context_options *options, gk_capacity *out, gk_error *err);
+
+/* Whether the piece's device has room for its weights and one context. */
+bool gk_piece_fits(const gk_model *model, const gk_piece *piece, const gk_capacity *capacity);
+
+/* Fails, with the length that would fit, if a context of this capacity would not. */
+gk_status gk_model_check_room(const gk_model *model, const gk_capacity *capacity, gk_error *err);
+
+/* The size of all caches of one context. */
+uint64_t gk_model_cache_bytes(const gk_model *model, int length);
+
+#endif

@@ -1,0 +1,16 @@
+/* The pieces of the scalar back end's arithmetic that code on the host also needs. */
+#ifndef GK_RUNTIME_SCALAR_H
+#define GK_RUNTIME_SCALAR_H
+
+#include "runtime/backend.h"
+
+/* `dst` may be `src`. */
+void gk_scalar_norm(const gk_norm *norm, const float *src, float *dst, int64_t count);
+
+/* Turns one head by the angles of `position`; a negative one turns it back. */
+void gk_scalar_rotate(const gk_attend_step *step, float *head, int position);
+
+/* -log softmax(logits)[target]. */
+float gk_scalar_loss(const float *logits, int64_t count, int32_t target);
+
+#endif
