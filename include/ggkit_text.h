@@ -40,6 +40,39 @@ GK_API bool gk_token_is_end(const gk_tokenizer *tokenizer, gk_token token);
 /* The token that GK_TOKENIZE_BOS puts first, or -1 if it puts none. */
 GK_API gk_token gk_tokenizer_added_bos(const gk_tokenizer *tokenizer);
 
+/* Chooses tokens at random. One thread at a time may use it. */
+typedef struct gk_sampler gk_sampler;
+
+typedef struct gk_logit_bias {
+    gk_token token;
+    float bias; /* -INFINITY forbids the token. */
+} gk_logit_bias;
+
+/* Start from gk_sampler_defaults(). The stages apply in this order; docs/run.md defines each. */
+typedef struct gk_sampler_options {
+    const gk_logit_bias *biases;
+    size_t bias_count;
+    int repeat_last_n; /* How much history the three penalties look at; -1 for all. */
+    float repeat_penalty, frequency_penalty, presence_penalty;
+    int top_k; /* 0 keeps every token. */
+    float tail_free, typical_p, top_p, min_p;
+    float temperature; /* 0 takes the best token. */
+    int mirostat;      /* 1 or 2 replaces everything but the biases and the temperature. */
+    float mirostat_tau, mirostat_eta;
+    uint64_t seed;
+    uint64_t reserved[8];
+} gk_sampler_options;
+
+GK_API gk_sampler_options gk_sampler_defaults(void);
+
+/* The options are copied, biases included. NULL means the defaults. */
+GK_API gk_status gk_sampler_create(int vocab_size, const gk_sampler_options *options, gk_sampler **out, gk_error *err);
+GK_API void gk_sampler_free(gk_sampler *sampler);
+
+/* Chooses from one logit per vocabulary entry. `history` is the text so far, for the penalties, and may be NULL.
+ * Gives -1 if every logit is NaN or forbidden. */
+GK_API gk_token gk_sample(gk_sampler *sampler, const float *logits, const gk_token *history, size_t history_count);
+
 #ifdef __cplusplus
 }
 #endif

@@ -162,7 +162,8 @@ static void squeeze_spaces(gk_buf *out, gk_str text) {
 static void split_at_spaces(gk_encoder *encoder, gk_str text) {
     const gk_tokenizer *tokenizer = encoder->tokenizer;
     bool squeeze = tokenizer->vocab.kind == GK_VOCAB_UNIGRAM && tokenizer->vocab.remove_extra_whitespaces;
-    size_t at = squeeze ? text.len : word_bytes(tokenizer, text), prefix = tokenizer->vocab.add_space_prefix;
+    size_t at = squeeze ? text.len : word_bytes(tokenizer, text);
+    size_t prefix = tokenizer->vocab.add_space_prefix && !encoder->continues;
 
     /* What needs changing is copied, and so is not remembered. */
     encoder->plain.len = 0;
@@ -190,8 +191,8 @@ void gk_split(gk_encoder *encoder, gk_str text) {
 }
 
 void gk_split_finish(gk_encoder *encoder) {
-    gk_buf *scratch[] = {&encoder->spans, &encoder->plain, &encoder->spelled,
-                         &encoder->pair,  &encoder->nodes, &encoder->heap};
+    gk_buf *scratch[] = {&encoder->spans, &encoder->unquoted, &encoder->plain, &encoder->spelled,
+                         &encoder->pair,  &encoder->nodes,    &encoder->heap};
     for (size_t i = 0; i < GK_COUNT(scratch); i++) {
         encoder->failed |= scratch[i]->failed;
         gk_buf_free(scratch[i]);

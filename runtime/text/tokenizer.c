@@ -209,6 +209,11 @@ gk_str gk_token_text(const gk_tokenizer *tokenizer, gk_token token) {
     return (gk_str){tokenizer->texts + offset[0], offset[1] - offset[0]};
 }
 
+gk_str gk_token_text_or_name(const gk_tokenizer *tokenizer, gk_token token) {
+    bool control = is_token(tokenizer, token) && (tokenizer->traits[token] & GK_TRAIT_CONTROL);
+    return control ? tokenizer->vocab.tokens[token] : gk_token_text(tokenizer, token);
+}
+
 bool gk_token_is_end(const gk_tokenizer *tokenizer, gk_token token) {
     return is_token(tokenizer, token) && (tokenizer->traits[token] & GK_TRAIT_END);
 }
@@ -226,10 +231,8 @@ gk_status gk_detokenize(const gk_tokenizer *tokenizer, const gk_token *tokens, s
     gk_buf out = {0};
     bool adds_space = tokenizer->vocab.add_space_prefix && tokenizer->vocab.kind != GK_VOCAB_BPE, at_start = true;
     for (size_t i = 0; i < count; i++) {
-        unsigned traits = tokenizer->traits[tokens[i]];
-        bool special = traits & (GK_TRAIT_CONTROL | GK_TRAIT_ADDED);
-        bool by_name = (traits & GK_TRAIT_CONTROL) && (flags & GK_TOKENIZE_SPECIAL);
-        gk_str piece = by_name ? tokenizer->vocab.tokens[tokens[i]] : gk_token_text(tokenizer, tokens[i]);
+        bool special = tokenizer->traits[tokens[i]] & (GK_TRAIT_CONTROL | GK_TRAIT_ADDED);
+        gk_str piece = (flags & GK_TOKENIZE_SPECIAL ? gk_token_text_or_name : gk_token_text)(tokenizer, tokens[i]);
         size_t skip = adds_space && at_start && !special && gk_str_starts(piece, " ");
         gk_buf_append(&out, piece.ptr + skip, piece.len - skip);
         at_start = special;

@@ -16,6 +16,12 @@ enum {
     GK_MAX_PREFIX_BYTES = 1024,    /* Of a special or unigram token: bounds the work at each byte of text. */
 };
 
+/* Flags of gk_tokenize that are not public. */
+enum {
+    GK_TOKENIZE_QUOTED = 1 << 16,   /* Parts of the text come from gk_quote. */
+    GK_TOKENIZE_CONTINUE = 1 << 17, /* The text follows other text, so SentencePiece puts no space first. */
+};
+
 /* What a token is, beyond its type in the file. */
 enum {
     GK_TRAIT_ORDINARY = 1, /* Words may be built of it. */
@@ -53,9 +59,10 @@ typedef struct gk_encoder {
     gk_buf tokens;
     gk_strmap seen; /* For each word met so far, its index in `spans`: where in `tokens` its encoding is. */
     gk_buf spans;
-    gk_buf plain, spelled, pair, nodes, heap; /* Scratch. */
+    gk_buf unquoted, plain, spelled, pair, nodes, heap; /* Scratch. */
     struct pcre2_real_match_data_8 *match;
     struct pcre2_real_match_context_8 *match_limits;
+    bool continues; /* The next stretch of text gets no space put first. */
     bool failed;
 } gk_encoder;
 
@@ -77,6 +84,13 @@ static inline gk_token gk_ordinary_token(const gk_tokenizer *tokenizer, gk_str n
     gk_token token = gk_strmap_get(&tokenizer->ids, name);
     return token >= 0 && (tokenizer->traits[token] & GK_TRAIT_ORDINARY) ? token : -1;
 }
+
+/* As gk_token_text, but a control token gives its name. */
+gk_str gk_token_text_or_name(const gk_tokenizer *tokenizer, gk_token token);
+
+/* Appends text in a form that GK_TOKENIZE_QUOTED reads as ordinary characters, whatever is put around it or cut out of
+ * it. With `keep_tags`, added tokens such as <think> still count, as they must in a model's own reply. */
+void gk_quote(const gk_tokenizer *tokenizer, gk_buf *out, gk_str text, bool keep_tags);
 
 /* split.c. `gk_split` encodes a stretch of text that holds no special token. */
 gk_status gk_split_prepare(gk_tokenizer *tokenizer, gk_error *err);

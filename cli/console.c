@@ -1,0 +1,225 @@
+/* The line editor believes that it starts in the first column, but a reverse prompt leaves the cursor after "User:".
+ * So the text on the cursor's row is remembered, and the editor draws it again as its prompt. */
+#include "cli/console.h"
+
+#include <histedit.h>
+#include <langinfo.h>
+#include <locale.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+#include <utf8proc.h>
+
+#include "base/escape.h"
+
+enum { HISTORY_LINES = 1000, TAB_COLUMNS = 8, IMPATIENT = 3 };
+
+static volatile sig_atomic_t interrupts;
+
+static struct {
+    bool terminal, color;
+    cli_style style;
+    bool mid_line;
+    char partial[4]; /* The start of a character whose other bytes are yet to come. */
+    size_t partial_len;
+    gk_buf row;
+    int column;
+    EditLine *editor;
+    History *history;
+} console;
+
+/* ---- Ctrl-C */
+
+static void count_interrupt(int number) {
+    if (++interrupts >= IMPATIENT) { /* One batch of a large model can take minutes. */
+        signal(number, SIG_DFL);
+        raise(number);
+    }
+}
+
+/* A read must be broken off by Ctrl-C, and a write must not. */
+static void catch_interrupts(bool while_reading) {
+    struct sigaction action = {.sa_handler = count_interrupt, .sa_flags = while_reading ? 0 : SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
+}
+
+int cli_console_interrupts(void) {
+    return interrupts;
+}
+
+void cli_console_forgive(void) {
+    if (interrupts > 0)
+        interrupts--;
+}
+
+/* ---- Output */
+
+static void set_style(cli_style style) {
+    static const char *const codes[] = {"\033[0m", "\033[0;33m", "\033[0;1;32m"};
+    if (console.color && style != console.style)
+        fputs(codes[style], stdout);
+    console.style = style;
+}
+
+static void start_row(void) {
+    console.row.len = 0;
+    console.column = 0;
+}
+
+static void put_cells(gk_str text, int width) {
+    struct winsize size;
+    if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 && console.column + width > size.ws_col)
+        start_row();
+    fwrite(text.ptr, 1, text.len, stdout);
+    gk_buf_append(&console.row, text.ptr, text.len);
+    console.column += width;
+}
+
+static void put_character(gk_str character) {
+    uint32_t code_point = 0;
+    char shown[32];
+    gk_utf8_decode(character, &code_point);
+    gk_escape_terminal_into(shown, sizeof shown, character);
+    if (code_point == '\n') {
+        putchar('\n');
+        start_row();
+    } else if (code_point == '\t') {
+        for (int spaces = TAB_COLUMNS - console.column % TAB_COLUMNS; spaces > 0; spaces--)
+            put_cells(gk_cstr(" "), 1);
+    } else if (gk_str_is(character, shown) || code_point == '\\') {
+        put_cells(character, utf8proc_charwidth((int32_t)code_point));
+    } else if (code_point != '\r') {
+        put_cells(gk_cstr(shown), (int)strlen(shown));
+    }
+}
+
+static void flush_partial(void) {
+    if (console.partial_len > 0)
+        put_character((gk_str){console.partial, console.partial_len});
+    console.partial_len = 0;
+}
+
+static void put_byte(char byte) {
+    if ((byte & 0xc0) != 0x80)
+        flush_partial();
+    console.partial[console.partial_len++] = byte;
+    if (console.partial_len >= (size_t)utf8proc_utf8class[(uint8_t)console.partial[0]])
+        flush_partial();
+}
+
+void cli_console_write(gk_str text, cli_style style) {
+    if (text.len == 0)
+        return;
+    set_style(style);
+    for (size_t i = 0; console.terminal && i < text.len; i++)
+        put_byte(text.ptr[i]);
+    if (!console.terminal)
+        fwrite(text.ptr, 1, text.len, stdout);
+    console.mid_line = text.ptr[text.len - 1] != '\n';
+    fflush(stdout);
+}
+
+/* ---- Input */
+
+static char *editor_prompt(EditLine *editor) {
+    (void)editor;
+    return console.row.failed ? "" : console.row.data;
+}
+
+static bool start_editor(void) {
+    /* In the C locale the editor would drop all but ASCII. */
+    if (!setlocale(LC_CTYPE, "") || strcmp(nl_langinfo(CODESET), "UTF-8") != 0)
+        setlocale(LC_CTYPE, "C.UTF-8");
+    if (!console.history)
+        console.history = history_init();
+    console.editor = console.history ? el_init("ggkit", stdin, stdout, stderr) : NULL;
+    if (!console.editor)
+        return false;
+    history(console.history, &(HistEvent){0}, H_SETSIZE, HISTORY_LINES);
+    el_set(console.editor, EL_HIST, history, console.history);
+    el_set(console.editor, EL_EDITOR, "emacs");
+    el_set(console.editor, EL_PROMPT, editor_prompt);
+    el_set(console.editor, EL_SIGNAL, 1);
+    el_source(console.editor, NULL);
+    return true;
+}
+
+static bool edit_line(const char *prompt, gk_buf *out) {
+    flush_partial();
+    set_style(CLI_STYLE_INPUT);
+    if (console.row.len > 0)
+        putchar('\r');
+    gk_buf_append(&console.row, prompt, strlen(prompt));
+    int count;
+    const char *line = el_gets(console.editor, &count);
+    console.mid_line = !line;
+    start_row();
+    set_style(CLI_STYLE_REPLY);
+    if (!line)
+        return false;
+    size_t start = out->len;
+    gk_buf_append(out, line, strcspn(line, "\r\n"));
+    if (out->len > start)
+        history(console.history, &(HistEvent){0}, H_ENTER, out->data + start);
+    return true;
+}
+
+static bool read_plain_line(const char *prompt, gk_buf *out) {
+    if (cli_console_attended())
+        fputs(prompt, stderr);
+    static bool past_first_line;
+    char *data = NULL;
+    size_t capacity = 0;
+    ssize_t len = getline(&data, &capacity, stdin);
+    out->failed |= len < 0 && !feof(stdin) && !ferror(stdin);
+    gk_str rest = {data, len < 0 ? 0 : (size_t)len}, line;
+    if (!past_first_line && gk_str_starts(rest, "\xef\xbb\xbf"))
+        rest = (gk_str){rest.ptr + 3, rest.len - 3};
+    past_first_line = true;
+    bool found = gk_str_next_line(&rest, &line);
+    if (found)
+        gk_buf_append(out, line.ptr, line.len);
+    free(data);
+    return found;
+}
+
+bool cli_console_attended(void) {
+    return isatty(STDIN_FILENO);
+}
+
+bool cli_console_read(const char *prompt, gk_buf *out) {
+    bool edit = console.terminal && cli_console_attended() && (console.editor || start_editor());
+    out->len = 0;
+    catch_interrupts(true);
+    while (!interrupts && (edit ? edit_line(prompt, out) : read_plain_line(prompt, out))) {
+        if (!gk_str_ends(gk_buf_str(out), "\\")) {
+            catch_interrupts(false);
+            return !interrupts;
+        }
+        out->data[out->len - 1] = '\n';
+        prompt = *prompt ? "  " : "";
+    }
+    catch_interrupts(false);
+    return !interrupts && out->len > 0;
+}
+
+void cli_console_open(bool color) {
+    console.terminal = isatty(STDOUT_FILENO);
+    console.color = color && cli_use_color(stdout);
+    catch_interrupts(false);
+}
+
+void cli_console_close(void) {
+    flush_partial();
+    set_style(CLI_STYLE_REPLY);
+    if (console.mid_line)
+        fputc('\n', console.terminal ? stdout : stderr);
+    fflush(stdout);
+    if (console.editor)
+        el_end(console.editor);
+    if (console.history)
+        history_end(console.history);
+    gk_buf_free(&console.row);
+    memset(&console, 0, sizeof console);
+}

@@ -1,0 +1,29 @@
+/* The terminal of run and chat: streamed text, edited input and Ctrl-C. Piped, both are plain bytes. */
+#ifndef GK_CLI_CONSOLE_H
+#define GK_CLI_CONSOLE_H
+
+#include "cli/cli.h"
+
+typedef enum cli_style { CLI_STYLE_REPLY, CLI_STYLE_PROMPT, CLI_STYLE_INPUT } cli_style;
+
+/* From here on Ctrl-C is counted and does not end the program. */
+void cli_console_open(bool color);
+
+/* Leaves the cursor at the start of a line, without adding to piped text. */
+void cli_console_close(void);
+
+/* Writes to stdout at once. A terminal gets whole characters only, and none that would control it. */
+void cli_console_write(gk_str text, cli_style style);
+
+/* Whether someone is typing at a terminal. */
+bool cli_console_attended(void);
+
+/* Reads one input into `out`, joining lines that end in a backslash. `prompt` is shown only to someone typing. False
+ * at the end of input and on Ctrl-C. */
+bool cli_console_read(const char *prompt, gk_buf *out);
+
+/* Presses of Ctrl-C that have not been forgiven. */
+int cli_console_interrupts(void);
+void cli_console_forgive(void);
+
+#endif

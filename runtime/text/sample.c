@@ -1,0 +1,309 @@
+/* Choosing the next token. Only one pass touches the whole vocabulary: it picks the few candidates that the later
+ * stages could keep, best first, and each stage then shortens that list. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/arena.h"
+#include "ggkit_text.h"
+
+enum { SCAN_BLOCK = 32, MIROSTAT_FIT_TOKENS = 100 };
+
+typedef struct {
+    gk_token token;
+    float logit;
+    float probability;
+    float key; /* What a stage ranks by, if not the logit. */
+} candidate;
+
+struct gk_sampler {
+    gk_arena arena;
+    gk_sampler_options options;
+    size_t vocab_size;
+    float *adjusted;
+    uint32_t *repeats; /* All zero between calls. */
+    candidate *list;
+    size_t count;
+    uint64_t random;
+    double max_surprise; /* Mirostat's mu. */
+};
+
+gk_sampler_options gk_sampler_defaults(void) {
+    return (gk_sampler_options){.repeat_last_n = 64,
+                                .repeat_penalty = 1,
+                                .top_k = 40,
+                                .tail_free = 1,
+                                .typical_p = 1,
+                                .top_p = 0.95f,
+                                .min_p = 0.05f,
+                                .temperature = 0.8f,
+                                .mirostat_tau = 5,
+                                .mirostat_eta = 0.1f};
+}
+
+static gk_status check_options(int vocab_size, const gk_sampler_options *options, gk_error *err) {
+    if (vocab_size <= 0)
+        return gk_fail(err, GK_ERR_ARGUMENT, "a sampler needs a vocabulary of at least one token");
+    if (options->mirostat < 0 || options->mirostat > 2)
+        return gk_fail(err, GK_ERR_ARGUMENT, "there is no Mirostat %d; choose 1, 2, or 0 for none", options->mirostat);
+    for (size_t i = 0; i < options->bias_count; i++)
+        if (options->biases[i].token < 0 || options->biases[i].token >= vocab_size)
+            return gk_fail(err, GK_ERR_ARGUMENT, "there is no token %d to bias; ids run from 0 to %d",
+                           options->biases[i].token, vocab_size - 1);
+    return GK_OK;
+}
+
+gk_status gk_sampler_create(int vocab_size, const gk_sampler_options *options, gk_sampler **out, gk_error *err) {
+    gk_sampler_options chosen = options ? *options : gk_sampler_defaults();
+    *out = NULL;
+    GK_TRY(check_options(vocab_size, &chosen, err));
+    gk_sampler *s = malloc(sizeof *s);
+    if (!s)
+        return gk_fail_memory(err);
+    *s = (gk_sampler){.options = chosen,
+                      .vocab_size = (size_t)vocab_size,
+                      .random = chosen.seed,
+                      .max_surprise = 2 * chosen.mirostat_tau};
+    if (chosen.bias_count > 0)
+        s->options.biases = gk_arena_copy(&s->arena, chosen.biases, chosen.bias_count * sizeof *chosen.biases);
+    s->adjusted = GK_NEW(&s->arena, float, s->vocab_size);
+    s->repeats = GK_NEW(&s->arena, uint32_t, s->vocab_size);
+    s->list = GK_NEW(&s->arena, candidate, s->vocab_size);
+    if (s->arena.failed) {
+        gk_sampler_free(s);
+        return gk_fail_memory(err);
+    }
+    *out = s;
+    return GK_OK;
+}
+
+void gk_sampler_free(gk_sampler *sampler) {
+    if (sampler)
+        gk_arena_free(&sampler->arena);
+    free(sampler);
+}
+
+/* ---- Biases and penalties */
+
+static void penalize(gk_sampler *s, const gk_token *recent, size_t count) {
+    const gk_sampler_options *o = &s->options;
+    float factor = o->repeat_penalty > 0 ? o->repeat_penalty : 1;
+    for (size_t i = 0; i < count; i++)
+        if ((size_t)recent[i] < s->vocab_size)
+            s->repeats[recent[i]]++;
+    for (size_t i = 0; i < count; i++) {
+        if ((size_t)recent[i] >= s->vocab_size || s->repeats[recent[i]] == 0)
+            continue;
+        float *logit = &s->adjusted[recent[i]];
+        *logit = *logit > 0 ? *logit / factor : *logit * factor;
+        *logit -= (float)s->repeats[recent[i]] * o->frequency_penalty + o->presence_penalty;
+        s->repeats[recent[i]] = 0;
+    }
+}
+
+static const float *adjust(gk_sampler *s, const float *logits, const gk_token *history, size_t count) {
+    const gk_sampler_options *o = &s->options;
+    bool penalties = history && !o->mirostat && (o->repeat_penalty != 1 || o->frequency_penalty || o->presence_penalty);
+    size_t recent = !penalties ? 0 : o->repeat_last_n < 0 ? count : GK_MIN(count, (size_t)o->repeat_last_n);
+    if (recent == 0 && o->bias_count == 0)
+        return logits;
+    memcpy(s->adjusted, logits, s->vocab_size * sizeof *logits);
+    for (size_t i = 0; i < o->bias_count; i++)
+        s->adjusted[o->biases[i].token] += o->biases[i].bias;
+    if (recent > 0)
+        penalize(s, history + count - recent, recent);
+    return s->adjusted;
+}
+
+/* ---- Picking candidates. NaN and minus infinity are never picked. */
+
+static int by_logit(const void *left, const void *right) {
+    const candidate *a = left, *b = right;
+    return a->logit != b->logit ? (a->logit > b->logit ? -1 : 1) : a->token - b->token;
+}
+
+static int by_key(const void *left, const void *right) {
+    const candidate *a = left, *b = right;
+    return a->key != b->key ? (a->key < b->key ? -1 : 1) : by_logit(a, b);
+}
+
+static void sort_and_keep(gk_sampler *s, size_t count) {
+    qsort(s->list, s->count, sizeof *s->list, by_logit);
+    s->count = GK_MIN(s->count, count);
+}
+
+/* Branch-free and of fixed length, so that compilers make vector code of it. */
+static bool block_exceeds(const float *logits, float floor) {
+    int found = 0;
+    for (int i = 0; i < SCAN_BLOCK; i++)
+        found |= logits[i] > floor;
+    return found;
+}
+
+/* The best `count` of the logits above `floor`, in order. Whenever twice as many have gathered, the worse half goes
+ * and the floor rises, so that soon whole blocks are passed over. */
+static void pick(gk_sampler *s, const float *logits, size_t count, float floor) {
+    s->count = 0;
+    for (size_t start = 0; start < s->vocab_size; start += SCAN_BLOCK) {
+        size_t end = GK_MIN(start + SCAN_BLOCK, s->vocab_size);
+        if (end - start == SCAN_BLOCK && !block_exceeds(logits + start, floor))
+            continue;
+        for (size_t i = start; i < end; i++)
+            if (logits[i] > floor)
+                s->list[s->count++] = (candidate){(gk_token)i, logits[i]};
+        if (s->count >= 2 * count) {
+            sort_and_keep(s, count);
+            floor = s->list[count - 1].logit;
+        }
+    }
+    sort_and_keep(s, count);
+}
+
+/* How likely a token is beside the best one. */
+static float weight(float logit, float best, float temperature) {
+    return logit == best ? 1 : expf((logit - best) / temperature);
+}
+
+static double vocabulary_weight(const gk_sampler *s, const float *logits, float best, float temperature) {
+    double total = 0;
+    for (size_t i = 0; i < s->vocab_size; i++)
+        total += logits[i] > -INFINITY ? weight(logits[i], best, temperature) : 0;
+    return total;
+}
+
+/* Every token whose weight is at least `least`, and always the best. */
+static void pick_by_weight(gk_sampler *s, const float *logits, float best, float temperature, double least) {
+    float floor = least > 0 ? best + temperature * (float)log(fmin(least, 1)) : -INFINITY;
+    pick(s, logits, s->vocab_size, nextafterf(floor, -INFINITY));
+}
+
+/* Sets probabilities as shares of the weight `total`, or of the list's own if that is 0. */
+static void normalize(gk_sampler *s, float temperature, double total) {
+    double sum = 0;
+    for (size_t i = 0; i < s->count; i++)
+        sum += s->list[i].probability = weight(s->list[i].logit, s->list[0].logit, temperature);
+    for (size_t i = 0; i < s->count; i++)
+        s->list[i].probability /= (float)(total > 0 ? total : sum);
+}
+
+/* ---- Stages. Each keeps at least one candidate. */
+
+/* Keeps the shortest head of the list whose probabilities reach `mass`. */
+static void keep_mass(gk_sampler *s, double mass) {
+    size_t count = 1;
+    for (double sum = s->list[0].probability; count < s->count && sum < mass; count++)
+        sum += s->list[count].probability;
+    s->count = count;
+}
+
+/* The tail begins where the share `z` of the curvature of the sorted probabilities has been passed. */
+static void keep_tail_free(gk_sampler *s, float z) {
+    normalize(s, 1, 0);
+    candidate *list = s->list;
+    double total = 0, sum = 0;
+    for (size_t i = 0; i + 2 < s->count; i++)
+        total += list[i].key = fabsf(list[i].probability - 2 * list[i + 1].probability + list[i + 2].probability);
+    for (size_t i = 0; i + 2 < s->count; i++) {
+        sum += total > 1e-6 ? list[i].key / total : 1.0 / (double)(s->count - 2);
+        if (sum > z && i > 0)
+            s->count = i;
+    }
+}
+
+/* Typical tokens are those whose surprise is nearest to the expected surprise. */
+static void keep_typical(gk_sampler *s, float mass) {
+    normalize(s, 1, 0);
+    double entropy = 0;
+    for (size_t i = 0; i < s->count && s->list[i].probability > 0; i++)
+        entropy -= s->list[i].probability * logf(s->list[i].probability);
+    for (size_t i = 0; i < s->count; i++)
+        s->list[i].key = fabsf(logf(s->list[i].probability) + (float)entropy);
+    qsort(s->list, s->count, sizeof *s->list, by_key);
+    keep_mass(s, nextafter(mass, 2));
+    sort_and_keep(s, s->count);
+}
+
+static void keep_by_filters(gk_sampler *s, const float *logits) {
+    const gk_sampler_options *o = &s->options;
+    bool tail_free = o->tail_free<1, typical = o->typical_p> 0 && o->typical_p < 1;
+    double total = 0;
+    if (o->top_k > 0 || tail_free || typical) {
+        pick(s, logits, o->top_k > 0 ? (size_t)o->top_k : s->vocab_size, -INFINITY);
+    } else {
+        pick(s, logits, 1, -INFINITY);
+        if (s->count == 0)
+            return;
+        /* Tokens below an equal share of what top-p leaves out cannot be among those it keeps. */
+        float best = s->list[0].logit;
+        total = o->top_p < 1 ? vocabulary_weight(s, logits, best, 1) : 0;
+        pick_by_weight(s, logits, best, 1, fmax(o->min_p, (1 - o->top_p) * total / (double)s->vocab_size));
+    }
+    if (s->count == 0)
+        return;
+    if (tail_free)
+        keep_tail_free(s, o->tail_free);
+    if (typical)
+        keep_typical(s, o->typical_p);
+    if (o->top_p < 1) {
+        normalize(s, 1, total);
+        keep_mass(s, o->top_p);
+    }
+    while (s->count > 1 && weight(s->list[s->count - 1].logit, s->list[0].logit, 1) < o->min_p)
+        s->count--;
+}
+
+/* Mirostat 1 fits a Zipf law to the best tokens, and from it finds the top-k that gives the wanted surprise. */
+static size_t zipf_top_k(const gk_sampler *s) {
+    double products = 0, squares = 0;
+    for (size_t i = 0; i + 1 < s->count; i++) {
+        double step = log((double)(i + 2) / (double)(i + 1));
+        products += step * (s->list[i].logit - s->list[i + 1].logit) / s->options.temperature;
+        squares += step * step;
+    }
+    double exponent = products / squares, excess = exponent - 1, size = (double)s->vocab_size;
+    double k = pow(excess * exp2(s->max_surprise) / (1 - pow(size, -excess)), 1 / exponent);
+    return k >= 1 ? (size_t)fmin(k, size) : 1;
+}
+
+static void keep_by_mirostat(gk_sampler *s, const float *logits) {
+    float temperature = s->options.temperature;
+    pick(s, logits, s->options.mirostat == 1 ? MIROSTAT_FIT_TOKENS : 1, -INFINITY);
+    if (s->count == 0 || !(temperature > 0))
+        return;
+    float best = s->list[0].logit;
+    if (s->options.mirostat == 1)
+        pick(s, logits, zipf_top_k(s), -INFINITY);
+    else
+        pick_by_weight(s, logits, best, temperature,
+                       exp2(-s->max_surprise) * vocabulary_weight(s, logits, best, temperature));
+}
+
+/* Uniform in [0, 1), by SplitMix64: a seed gives the same numbers on every machine. */
+static double next_random(gk_sampler *s) {
+    uint64_t bits = s->random += 0x9e3779b97f4a7c15;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;
+}
+
+gk_token gk_sample(gk_sampler *s, const float *logits, const gk_token *history, size_t history_count) {
+    const gk_sampler_options *o = &s->options;
+    logits = adjust(s, logits, history, history_count);
+    if (o->mirostat)
+        keep_by_mirostat(s, logits);
+    else
+        keep_by_filters(s, logits);
+    if (s->count == 0)
+        return -1;
+    if (!(o->temperature > 0))
+        return s->list[0].token;
+
+    normalize(s, o->temperature, 0);
+    while (s->list[s->count - 1].probability == 0) /* Rounding must not land the draw on an impossible token. */
+        s->count--;
+    keep_mass(s, next_random(s));
+    const candidate *chosen = &s->list[s->count - 1];
+    if (o->mirostat)
+        s->max_surprise -= o->mirostat_eta * (-log2f(chosen->probability) - o->mirostat_tau);
+    return chosen->token;
+}
