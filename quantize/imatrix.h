@@ -8,6 +8,9 @@
 /* Correlations are kept within bands of columns. A band is whole blocks of every type. */
 enum { GK_BAND_STEP = 256, GK_BAND_DEFAULT = 1024, GK_BAND_MAX = 8192 };
 
+#define GK_IMATRIX_BAND "ggkit.imatrix.band"
+#define GK_IMATRIX_SAME_INPUT "ggkit.imatrix.same_input." /* And the weight's name. */
+
 typedef struct gk_imatrix_entry {
     gk_str name;         /* The weight's: "blk.0.attn_q.weight". A tied output goes by "token_embd.weight". */
     int64_t columns;     /* The weight's row length. */
@@ -37,6 +40,9 @@ static inline int64_t gk_products_row(int64_t band, int64_t i) {
 
 /* An empty one. `name` is for messages. */
 gk_status gk_imatrix_create(const char *name, int64_t band, gk_imatrix **out, gk_error *err);
+
+/* An empty one that owns `file`, even on failure. */
+gk_status gk_imatrix_adopt(gk_plan *file, gk_imatrix **out, gk_error *err);
 void gk_imatrix_free(gk_imatrix *imatrix);
 
 /* Copies the entry but not what it points to, which may still be filled in: allocate that in file->arena. */
@@ -47,6 +53,9 @@ void gk_imatrix_describe(gk_imatrix *imatrix, const char *dataset, uint32_t chun
 
 /* NULL if absent. */
 const gk_imatrix_entry *gk_imatrix_find(const gk_imatrix *imatrix, gk_str name);
+
+/* Keeps only the entries whose names contain one of `parts` or, unless `include`, only the others. */
+gk_status gk_imatrix_select(gk_imatrix *imatrix, const char *const *parts, size_t count, bool include, gk_error *err);
 
 /* Reads the GGUF form or llama.cpp's older one. Sums and counts are checked to be finite and not negative. */
 gk_status gk_imatrix_open(const char *path, gk_imatrix **out, gk_error *err);

@@ -1,0 +1,11 @@
+/* Merging a LoRA adapter into a model's weights. */
+#ifndef GK_QUANTIZE_LORA_H
+#define GK_QUANTIZE_LORA_H
+
+#include "format/plan.h"
+
+/* Each tensor that the GGUF adapter covers becomes an F32 view of weight + scale * alpha / rank * B A. `plan` owns
+ * the adapter afterwards, even on failure. */
+gk_status gk_lora_merge(gk_plan *plan, gk_plan *adapter, float scale, gk_error *err);
+
+#endif

@@ -1,0 +1,240 @@
+/* Recipes as data: a base type, and exceptions for the tensors that gain most from more bits. */
+#include "quantize/recipe.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <strings.h>
+
+#include "format/limits.h"
+
+/* The first recipe with a given base is the one that the base's own name means. */
+static const gk_recipe recipes[] = {
+    {"Q2_K", GK_TYPE_Q2_K},   {"Q2_K_S", GK_TYPE_Q2_K, true}, {"Q3_K_M", GK_TYPE_Q3_K},   {"Q3_K_S", GK_TYPE_Q3_K},
+    {"Q3_K_L", GK_TYPE_Q3_K}, {"IQ4_XS", GK_TYPE_IQ4_XS},     {"IQ4_NL", GK_TYPE_IQ4_NL}, {"Q4_0", GK_TYPE_Q4_0},
+    {"Q4_1", GK_TYPE_Q4_1},   {"Q4_K_M", GK_TYPE_Q4_K},       {"Q4_K_S", GK_TYPE_Q4_K},   {"Q5_0", GK_TYPE_Q5_0},
+    {"Q5_1", GK_TYPE_Q5_1},   {"Q5_K_M", GK_TYPE_Q5_K},       {"Q5_K_S", GK_TYPE_Q5_K},   {"Q6_K", GK_TYPE_Q6_K},
+    {"Q8_0", GK_TYPE_Q8_0},   {"F16", GK_TYPE_F16},           {"BF16", GK_TYPE_BF16},     {"F32", GK_TYPE_F32},
+};
+
+/* What may be true of a model, and of a tensor's place among the layers. */
+enum {
+    GROUPED = 1 << 0, /* Four or more query heads to a key head. */
+    SEVENTY_B = 1 << 1,
+    EIGHT_EXPERTS = 1 << 2,
+    FALCON = 1 << 3,
+    IMATRIX = 1 << 4,
+    NO_IMATRIX = 1 << 5,
+    FIRST_TWO = 1 << 6,
+    FIRST_FOUR = 1 << 7,
+    FIRST_EIGHTH = 1 << 8,
+    FIRST_SIXTEENTH = 1 << 9,
+    FAVORED = 1 << 10, /* The first and last eighth, and every third layer between. */
+};
+
+typedef enum { OTHER, OUTPUT, VALUES, KEYS, ATTENTION_OUTPUT, DOWN } category;
+
+/* The first that applies decides. */
+static const struct {
+    category category;
+    unsigned needs;
+    const char *recipes; /* NULL for all. */
+    gk_type_id type;
+} exceptions[] = {
+    {OUTPUT, FALCON, NULL, GK_TYPE_Q8_0},
+    {OUTPUT, 0, "Q8_0", GK_TYPE_Q8_0},
+    {OUTPUT, 0, NULL, GK_TYPE_Q6_K},
+
+    {KEYS, EIGHT_EXPERTS, NULL, GK_TYPE_Q8_0},
+    {VALUES, EIGHT_EXPERTS, NULL, GK_TYPE_Q8_0},
+    {VALUES, FAVORED, "Q4_K_M Q5_K_M", GK_TYPE_Q6_K},
+    {VALUES, SEVENTY_B, "Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M", GK_TYPE_Q5_K},
+    {VALUES, SEVENTY_B | GROUPED, "Q2_K_S", GK_TYPE_Q5_K},
+    {VALUES, GROUPED, "Q2_K Q2_K_S", GK_TYPE_Q4_K},
+    {VALUES, GROUPED, "IQ4_NL IQ4_XS", GK_TYPE_Q5_K},
+    {VALUES, FIRST_TWO, "Q3_K_M", GK_TYPE_Q5_K},
+    {VALUES, FIRST_FOUR, "Q4_K_S", GK_TYPE_Q5_K},
+    {VALUES, 0, "Q2_K", GK_TYPE_Q3_K},
+    {VALUES, 0, "Q3_K_M", GK_TYPE_Q4_K},
+    {VALUES, 0, "Q3_K_L", GK_TYPE_Q5_K},
+
+    {ATTENTION_OUTPUT, FALCON, "Q2_K", GK_TYPE_Q2_K},
+    {ATTENTION_OUTPUT, FALCON, "Q3_K_M", GK_TYPE_Q3_K},
+    {ATTENTION_OUTPUT, FALCON, "Q3_K_L", GK_TYPE_Q4_K},
+    {ATTENTION_OUTPUT, EIGHT_EXPERTS, "Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M IQ4_NL IQ4_XS", GK_TYPE_Q5_K},
+    {ATTENTION_OUTPUT, EIGHT_EXPERTS, "Q3_K_L", GK_TYPE_Q3_K},
+    {ATTENTION_OUTPUT, 0, "Q2_K", GK_TYPE_Q3_K},
+    {ATTENTION_OUTPUT, 0, "Q3_K_M", GK_TYPE_Q4_K},
+    {ATTENTION_OUTPUT, 0, "Q3_K_L", GK_TYPE_Q5_K},
+
+    {DOWN, FIRST_SIXTEENTH, "Q3_K_M", GK_TYPE_Q5_K},
+    {DOWN, FALCON | FIRST_SIXTEENTH, "Q4_K_M", GK_TYPE_Q6_K},
+    {DOWN, FALCON | FAVORED, "Q4_K_M", GK_TYPE_Q5_K},
+    {DOWN, FALCON | FAVORED, "Q3_K_M", GK_TYPE_Q4_K},
+    {DOWN, FALCON, "Q3_K_M", GK_TYPE_Q3_K},
+    {DOWN, FALCON, "Q3_K_L Q4_K_S", GK_TYPE_Q4_K},
+    {DOWN, FAVORED, "Q4_K_M Q5_K_M", GK_TYPE_Q6_K},
+    {DOWN, FIRST_EIGHTH, "Q2_K_S", GK_TYPE_Q4_K},
+    {DOWN, FIRST_EIGHTH, "Q4_K_S", GK_TYPE_Q5_K},
+    {DOWN, FIRST_EIGHTH | NO_IMATRIX, "IQ4_NL IQ4_XS", GK_TYPE_Q5_K},
+    {DOWN, FIRST_EIGHTH | IMATRIX, "Q4_0", GK_TYPE_Q4_1},
+    {DOWN, FIRST_EIGHTH | IMATRIX, "Q5_0", GK_TYPE_Q5_1},
+    {DOWN, 0, "Q2_K", GK_TYPE_Q3_K},
+    {DOWN, 0, "Q3_K_M", GK_TYPE_Q4_K},
+    {DOWN, 0, "Q3_K_L", GK_TYPE_Q5_K},
+};
+
+const gk_recipe *gk_recipe_for(const gk_type *base) {
+    for (size_t i = 0; i < GK_COUNT(recipes); i++)
+        if (gk_type_is(base, recipes[i].base))
+            return &recipes[i];
+    return NULL;
+}
+
+gk_status gk_recipe_find(const char *name, const gk_recipe **out, gk_error *err) {
+    char *end, known[256] = "";
+    long number = strtol(name, &end, 10);
+    const gk_type *base = gk_type_by_name(name);
+    *out = base ? gk_recipe_for(base) : NULL;
+    for (size_t i = 0, used = 0; i < GK_COUNT(recipes); i++) {
+        if (*name && !*end ? number == gk_file_type_by_name(recipes[i].name) : strcasecmp(name, recipes[i].name) == 0)
+            *out = &recipes[i];
+        used += (size_t)snprintf(known + used, sizeof known - used, "%s, ", recipes[i].name);
+    }
+    if (*out || strcasecmp(name, "COPY") == 0)
+        return GK_OK;
+    return gk_fail(err, GK_ERR_ARGUMENT, "'%s' is not a type that ggkit writes; choose from %sor COPY", name, known);
+}
+
+gk_str gk_tensor_kind(gk_str name, int *layer) {
+    int number = -1;
+    if (gk_str_starts(name, "blk.")) {
+        size_t at = strlen("blk.");
+        int value = 0;
+        for (; at < name.len && name.ptr[at] >= '0' && name.ptr[at] <= '9' && value < GK_MAX_LAYERS; at++)
+            value = value * 10 + (name.ptr[at] - '0');
+        if (at > strlen("blk.") && at < name.len && name.ptr[at] == '.' && value < GK_MAX_LAYERS) {
+            name = (gk_str){name.ptr + at + 1, name.len - at - 1};
+            number = value;
+        }
+    }
+    if (layer)
+        *layer = number;
+    return gk_str_ends(name, ".weight") ? (gk_str){name.ptr, name.len - strlen(".weight")} : name;
+}
+
+bool gk_is_weight_matrix(const gk_tensor *tensor) {
+    return tensor->dim[0] > 0 && gk_tensor_rows(tensor) > 1 && gk_str_ends(tensor->name, "weight") &&
+           !gk_str_ends(tensor->name, "_norm.weight");
+}
+
+bool gk_is_quantized_by_recipes(const gk_tensor *tensor) {
+    /* Position tables, routers, convolutions and the small mixing matrices of recurrent models. */
+    static const char *const spared[] = {
+        "position_embd",  "pos_embd",      "token_types",      "rel_pos",     "attn_rel_b", "patch_embd",
+        "ffn_gate_inp.",  "conv1d",        "shortconv.conv",   "altup",       "laurel",     "per_layer_model_proj",
+        "time_mix_first", "time_mix_lerp", "time_mix_decay_w", "time_mix_w",  "time_mix_a", "time_mix_v0",
+        "time_mix_v1",    "time_mix_v2",   "time_mix_g1",      "time_mix_g2",
+    };
+    for (size_t i = 0; i < GK_COUNT(spared); i++)
+        if (gk_str_contains(tensor->name, spared[i]))
+            return false;
+    return gk_is_weight_matrix(tensor);
+}
+
+gk_tensor *gk_output_tensor(const gk_plan *plan) {
+    gk_tensor *output = gk_plan_find(plan, gk_cstr(GK_OUTPUT_NAME));
+    return output ? output : gk_plan_find(plan, gk_cstr(GK_EMBEDDING_NAME));
+}
+
+const gk_type *gk_type_that_fits(const gk_type *type, int64_t columns) {
+    static const gk_type_id narrower[][2] = {
+        {GK_TYPE_Q2_K, GK_TYPE_Q4_0}, {GK_TYPE_Q3_K, GK_TYPE_Q4_0}, {GK_TYPE_Q4_K, GK_TYPE_Q5_0},
+        {GK_TYPE_Q5_K, GK_TYPE_Q5_1}, {GK_TYPE_Q6_K, GK_TYPE_Q8_0}, {GK_TYPE_IQ4_XS, GK_TYPE_IQ4_NL},
+    };
+    if (columns % type->block_len == 0)
+        return type;
+    for (size_t i = 0; i < GK_COUNT(narrower); i++)
+        if (gk_type_is(type, narrower[i][0]))
+            return gk_type_that_fits(gk_type_by_id(narrower[i][1]), columns);
+    return gk_type_by_id(GK_TYPE_F16);
+}
+
+/* Where a count is given per layer, that of the first. */
+static int64_t model_count(const gk_plan *plan, const char *suffix, int64_t fallback) {
+    char key[256];
+    snprintf(key, sizeof key, "%.*s.%s", GK_STR_ARG(gk_meta_string(&plan->meta, "general.architecture")), suffix);
+    const gk_value *value = gk_meta_get(&plan->meta, key);
+    gk_value first;
+    if (value && value->type == GK_ARRAY && value->array.count > 0) {
+        first = gk_value_item(value, 0);
+        value = &first;
+    }
+    int64_t count;
+    return gk_value_int(value, &count) && count >= 0 && count <= INT32_MAX ? count : fallback;
+}
+
+static unsigned model_facts(const gk_plan *plan, bool with_imatrix) {
+    gk_str arch = gk_meta_string(&plan->meta, "general.architecture");
+    int64_t heads = model_count(plan, "attention.head_count", 0);
+    int64_t kv_heads = model_count(plan, "attention.head_count_kv", heads);
+    bool seventy_b = model_count(plan, "block_count", 0) == 80 &&
+                     (gk_str_is(arch, "llama") ? kv_heads != heads : gk_str_is(arch, "qwen2"));
+    return (kv_heads > 0 && heads / kv_heads >= 4 ? GROUPED : 0) | (seventy_b ? SEVENTY_B : 0) |
+           (model_count(plan, "expert_count", 0) == 8 ? EIGHT_EXPERTS : 0) | (gk_str_is(arch, "falcon") ? FALCON : 0) |
+           (with_imatrix ? IMATRIX : NO_IMATRIX);
+}
+
+static unsigned place_facts(int64_t i, int64_t n) {
+    bool favored = i < n / 8 || i >= 7 * n / 8 || (i - n / 8) % 3 == 2;
+    return (i < 2 ? FIRST_TWO : 0) | (i < 4 ? FIRST_FOUR : 0) | (i < n / 8 ? FIRST_EIGHTH : 0) |
+           (i < n / 16 ? FIRST_SIXTEENTH : 0) | (favored ? FAVORED : 0);
+}
+
+static category category_of(const gk_tensor *tensor, int *layer) {
+    gk_str kind = gk_tensor_kind(tensor->name, layer);
+    if (*layer < 0)
+        return OTHER;
+    if (gk_str_ends(kind, "attn_v") || gk_str_ends(kind, "attn_qkv") || gk_str_ends(kind, "attn_kv_b"))
+        return gk_str_ends(tensor->name, ".weight") ? VALUES : OTHER;
+    if (gk_str_ends(kind, "attn_k"))
+        return KEYS;
+    if (gk_str_ends(kind, "attn_output"))
+        return ATTENTION_OUTPUT;
+    return gk_str_contains(kind, "ffn_down") ? DOWN : OTHER;
+}
+
+static bool lists(const char *list, const char *name) {
+    size_t len = strlen(name);
+    for (const char *at = strstr(list, name); at; at = strstr(at + 1, name))
+        if ((at == list || at[-1] == ' ') && (at[len] == ' ' || at[len] == '\0'))
+            return true;
+    return false;
+}
+
+static gk_type_id type_for(const gk_recipe *recipe, category of, unsigned facts) {
+    for (size_t i = 0; i < GK_COUNT(exceptions); i++)
+        if (exceptions[i].category == of && (exceptions[i].needs & ~facts) == 0 &&
+            (!exceptions[i].recipes || lists(exceptions[i].recipes, recipe->name)))
+            return exceptions[i].type;
+    return recipe->base;
+}
+
+void gk_recipe_apply(const gk_recipe *recipe, const gk_plan *plan, bool with_imatrix, const gk_type **types) {
+    /* Value matrices are counted among themselves, since a hybrid model has them in some layers only. */
+    int values_before[GK_MAX_LAYERS + 1] = {0}, layer;
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        if (category_of(&plan->tensors[i], &layer) == VALUES)
+            values_before[layer + 1]++;
+    for (int i = 0; i < GK_MAX_LAYERS; i++)
+        values_before[i + 1] += values_before[i];
+
+    const gk_tensor *output = gk_output_tensor(plan);
+    unsigned facts = model_facts(plan, with_imatrix);
+    int64_t layers = model_count(plan, "block_count", 0);
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        category of = category_of(&plan->tensors[i], &layer);
+        unsigned place =
+            of == VALUES ? place_facts(values_before[layer], values_before[GK_MAX_LAYERS]) : place_facts(layer, layers);
+        types[i] = gk_type_by_id(type_for(recipe, &plan->tensors[i] == output ? OUTPUT : of, facts | place));
+    }
+}

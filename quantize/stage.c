@@ -1,0 +1,119 @@
+/* Views that encode rows as they are read. */
+#include "quantize/stage.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdlib.h>
+
+#include "base/half.h"
+
+/* Rows pass through as floats in slabs that stay in cache. */
+enum { SLAB_WEIGHTS = 1 << 16, SLAB_ROW_STEP = 8 };
+
+typedef struct {
+    const char *path;
+    const gk_imatrix_entry *inputs; /* May be NULL. */
+    gk_encode_error *error;
+} stage;
+
+static pthread_mutex_t error_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static bool all_finite(const float *values, int64_t count) {
+    enum { RUN = 32 };                    /* A loop of fixed length is vectorized at any optimization level. */
+    uint32_t carries[RUN] = {0}, any = 0; /* Adding one to an exponent of all ones carries into the sign. */
+    int64_t i = 0;
+    for (; i + RUN <= count; i += RUN)
+        for (int k = 0; k < RUN; k++)
+            carries[k] |= (gk_f32_bits(values[i + k]) & 0x7f800000) + 0x800000;
+    for (; i < count; i++)
+        any |= (gk_f32_bits(values[i]) & 0x7f800000) + 0x800000;
+    for (int k = 0; k < RUN; k++)
+        any |= carries[k];
+    return any >> 31 == 0;
+}
+
+static gk_status check_finite(const gk_wrapped *view, int64_t row, int64_t count, const float *values, gk_error *err) {
+    int64_t columns = view->inner.dim[0], at = 0;
+    if (all_finite(values, count * columns))
+        return GK_OK;
+    while (all_finite(values + at, 1))
+        at++;
+    return gk_fail(err, GK_ERR_FORMAT,
+                   "%s: tensor %.*s has %s weight in row %" PRId64 ", column %" PRId64
+                   "; get a sound copy of the model",
+                   ((const stage *)view->extra)->path, GK_STR_ARG(view->inner.name),
+                   gk_f32_bits(values[at]) & 0x7fffff ? "a NaN" : "an infinite", row + at / columns, at % columns);
+}
+
+/* Handles some rows of one expert; `dst` has room for them in the view's type, and `floats` as floats. */
+typedef gk_status slab_fn(const gk_tensor *tensor, int64_t row, int64_t count, float *floats, void *dst, gk_error *err);
+
+static gk_status for_slabs(const gk_tensor *tensor, int64_t row, int64_t count, uint8_t *dst, slab_fn *handle,
+                           gk_error *err) {
+    int64_t most = GK_MIN(count, (SLAB_WEIGHTS / tensor->dim[0] / SLAB_ROW_STEP + 1) * SLAB_ROW_STEP);
+    float *floats = malloc((size_t)(GK_MAX(most, 1) * tensor->dim[0]) * sizeof *floats);
+    gk_status status = floats ? GK_OK : gk_fail_memory(err);
+    for (int64_t end = row + count; status == GK_OK && row < end;) {
+        int64_t rows = GK_MIN(GK_MIN(most, end - row), tensor->dim[1] - row % tensor->dim[1]);
+        status = handle(tensor, row, rows, floats, dst, err);
+        row += rows;
+        dst += rows * gk_tensor_row_bytes(tensor);
+    }
+    free(floats);
+    return status;
+}
+
+static gk_status check_slab(const gk_tensor *tensor, int64_t row, int64_t count, float *floats, void *dst,
+                            gk_error *err) {
+    tensor->type->decode(dst, floats, count * tensor->dim[0]);
+    return check_finite(tensor->state, row, count, floats, err);
+}
+
+static gk_status read_checked(const gk_tensor *tensor, int64_t row, int64_t count, void *dst, gk_error *err) {
+    GK_TRY(gk_tensor_read(&((const gk_wrapped *)tensor->state)->inner, row, count, dst, err));
+    return for_slabs(tensor, row, count, dst, check_slab, err);
+}
+
+static gk_status encode_slab(const gk_tensor *tensor, int64_t row, int64_t count, float *floats, void *dst,
+                             gk_error *err) {
+    const gk_wrapped *view = tensor->state;
+    const stage *self = view->extra;
+    GK_TRY(gk_tensor_read_f32(&view->inner, row, count, floats, err));
+    GK_TRY(check_finite(view, row, count, floats, err));
+    gk_encode_job job = {tensor->type, floats, dst, count, tensor->dim[0]};
+    if (self->inputs)
+        job.importance = self->inputs->sums + row / tensor->dim[1] % tensor->dim[2] * tensor->dim[0];
+    gk_encode_error error = gk_encode(&job);
+    if (self->error) {
+        pthread_mutex_lock(&error_lock);
+        self->error->squared_error += error.squared_error;
+        self->error->squared_weights += error.squared_weights;
+        pthread_mutex_unlock(&error_lock);
+    }
+    return GK_OK;
+}
+
+static gk_status read_encoded(const gk_tensor *tensor, int64_t row, int64_t count, void *dst, gk_error *err) {
+    return for_slabs(tensor, row, count, dst, encode_slab, err);
+}
+
+gk_status gk_tensor_encode(gk_arena *arena, gk_tensor *tensor, const gk_type *type, const gk_imatrix *imatrix,
+                           const char *path, gk_encode_error *error, gk_error *err) {
+    stage self = {path, imatrix ? gk_imatrix_find(imatrix, tensor->name) : NULL, error};
+    if (type == tensor->type) {
+        bool checkable = type->decode && gk_tensor_elements(tensor) > 0;
+        return checkable ? gk_tensor_wrap(arena, tensor, read_checked, &self, sizeof self, err) : GK_OK;
+    }
+    if (!tensor->type->decode)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: tensor %.*s is %s, which ggkit can copy but not decode; start from the F16 model", path,
+                       GK_STR_ARG(tensor->name), tensor->type->name);
+    if (self.inputs && self.inputs->columns * self.inputs->experts != tensor->dim[0] * tensor->dim[2])
+        return gk_fail(err, GK_ERR_FORMAT,
+                       "%s: has %" PRId64 " values for %.*s, which is %s in %s; collect one for this model",
+                       imatrix->file->path, self.inputs->columns * self.inputs->experts, GK_STR_ARG(tensor->name),
+                       gk_tensor_shape(tensor).text, path);
+    GK_TRY(gk_tensor_wrap(arena, tensor, read_encoded, &self, sizeof self, err));
+    tensor->type = type;
+    return GK_OK;
+}

@@ -1,0 +1,140 @@
+/* Taking tensors from another file, untying the output, and dropping layers. */
+#include "quantize/surgery.h"
+
+#include <stdlib.h>
+
+#include "format/limits.h"
+
+/* Notes it if a few rows of the two tensors are too unlike to be the same weights at two precisions. */
+static gk_status check_likeness(gk_plan *plan, const gk_tensor *own, const gk_plan *donor, const gk_tensor *other,
+                                gk_error *err) {
+    int64_t rows = GK_MIN(gk_tensor_rows(own), 8), row = (gk_tensor_rows(own) - rows) / 2, count = rows * own->dim[0];
+    float *a = GK_NEW(&plan->arena, float, 2 * (size_t)count);
+    if (!a)
+        return gk_fail_memory(err);
+    float *b = a + count;
+    GK_TRY(gk_tensor_read_f32(own, row, rows, a, err));
+    GK_TRY(gk_tensor_read_f32(other, row, rows, b, err));
+    double difference = 0, size = 0;
+    for (int64_t i = 0; i < count; i++) {
+        difference += ((double)a[i] - b[i]) * ((double)a[i] - b[i]);
+        size += (double)b[i] * b[i];
+    }
+    if (difference > size / 2)
+        gk_plan_note(plan, "%.*s in %s is nothing like the one that it replaces: are the two files the same model?",
+                     GK_STR_ARG(own->name), donor->path);
+    return GK_OK;
+}
+
+static gk_status take_matches(gk_plan *plan, const gk_plan *donor, gk_strmap *index, const bool *matches, bool *taken,
+                              gk_error *err) {
+    GK_TRY(gk_plan_index(donor, index, err));
+    bool checked = false;
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        gk_tensor *own = &plan->tensors[i];
+        if (!matches[i])
+            continue;
+        int32_t at = gk_strmap_get(index, own->name);
+        if (at < 0 && gk_str_is(own->name, GK_OUTPUT_NAME))
+            at = gk_strmap_get(index, gk_cstr(GK_EMBEDDING_NAME));
+        if (at < 0)
+            return gk_fail(err, GK_ERR_FORMAT, "%s: has no tensor %.*s; take from a file of the same model",
+                           donor->path, GK_STR_ARG(own->name));
+        gk_tensor other = donor->tensors[at];
+        if (!gk_tensor_same_shape(own, &other))
+            return gk_fail(err, GK_ERR_FORMAT,
+                           "%s: tensor %.*s is %s, but %s in %s; take from a file of the same model", donor->path,
+                           GK_STR_ARG(own->name), gk_tensor_shape(&other).text, gk_tensor_shape(own).text, plan->path);
+        if (!checked && gk_is_weight_matrix(own) && own->type->decode && other.type->decode) {
+            GK_TRY(check_likeness(plan, own, donor, &other, err));
+            checked = true;
+        }
+        other.name = own->name;
+        *own = other;
+        taken[i] = true;
+    }
+    return GK_OK;
+}
+
+gk_status gk_take_tensors(gk_plan *plan, const char *pattern, gk_plan *donor, bool *taken, gk_error *err) {
+    GK_TRY(gk_plan_adopt(plan, donor, err));
+    gk_str arch = gk_meta_string(&plan->meta, "general.architecture");
+    gk_str donor_arch = gk_meta_string(&donor->meta, "general.architecture");
+    if (!gk_str_equal(arch, donor_arch))
+        return gk_fail(err, GK_ERR_FORMAT, "%s: is a %.*s model, but %s is %.*s; take from a file of the same model",
+                       donor->path, GK_STR_ARG(donor_arch), plan->path, GK_STR_ARG(arch));
+    bool *matches = GK_NEW(&plan->arena, bool, plan->tensor_count);
+    if (!matches)
+        return gk_fail_memory(err);
+    GK_TRY(gk_match_tensors(plan, pattern, matches, err));
+    if (!memchr(matches, true, plan->tensor_count))
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: no tensor matches '%s'; `ggkit quantize --dry-run` lists them",
+                       plan->path, pattern);
+    gk_strmap index = {0};
+    gk_status status = take_matches(plan, donor, &index, matches, taken, err);
+    gk_strmap_free(&index);
+    return status;
+}
+
+gk_status gk_untie_output(gk_plan *plan, gk_error *err) {
+    const gk_tensor *output = gk_output_tensor(plan);
+    if (!output || gk_str_is(output->name, GK_OUTPUT_NAME)) {
+        gk_plan_note(plan, "%s does not tie its output to its embedding, so there is nothing to untie", plan->path);
+        return GK_OK;
+    }
+    gk_tensor copy = *output;
+    copy.name = gk_cstr(GK_OUTPUT_NAME);
+    return gk_plan_add(plan, &copy, err);
+}
+
+/* Sets renumbered[i] to layer i's new number, or -1, and *kept to how many remain. */
+static gk_status renumber(const char *list, int64_t layers, int *renumbered, int *kept, gk_error *err) {
+    for (const char *at = list;; at++) {
+        char *end;
+        long layer = strtol(at, &end, 10);
+        if (end == at || (*end && *end != ',') || layer < 0 || layer >= layers)
+            return gk_fail(err, GK_ERR_ARGUMENT, "cannot prune layers '%s'; list numbers below %d, with commas between",
+                           list, (int)layers);
+        renumbered[layer] = -1;
+        if (!*(at = end))
+            break;
+    }
+    for (int i = 0; i < layers; i++)
+        if (renumbered[i] == 0)
+            renumbered[i] = (*kept)++;
+    return *kept ? GK_OK : gk_fail(err, GK_ERR_ARGUMENT, "cannot prune every layer; leave at least one");
+}
+
+gk_status gk_prune_layers(gk_plan *plan, const char *list, gk_choice *choices, gk_error *err) {
+    gk_str prefix =
+        gk_arena_printf(&plan->arena, "%.*s.", GK_STR_ARG(gk_meta_string(&plan->meta, "general.architecture")));
+    const char *key = gk_arena_printf(&plan->arena, "%sblock_count", prefix.ptr).ptr;
+    GK_TRY(gk_arena_check(&plan->arena, err));
+    int64_t layers = GK_MIN(gk_meta_int(&plan->meta, key, 0), GK_MAX_LAYERS);
+    int renumbered[GK_MAX_LAYERS] = {0}, kept = 0;
+    GK_TRY(renumber(list, layers, renumbered, &kept, err));
+    for (const gk_entry *entry = plan->meta.entries; entry < plan->meta.entries + plan->meta.count; entry++)
+        if (gk_str_starts(entry->key, prefix.ptr) && entry->value.type == GK_ARRAY &&
+            entry->value.array.count == (size_t)layers)
+            return gk_fail(err, GK_ERR_UNSUPPORTED,
+                           "%s: %.*s differs by layer, so layers cannot be pruned; keep them all", plan->path,
+                           GK_STR_ARG(entry->key));
+    gk_meta_set_u32(&plan->meta, key, (uint32_t)kept);
+
+    size_t count = 0;
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        gk_tensor tensor = plan->tensors[i];
+        int layer;
+        const char *rest = gk_tensor_kind(tensor.name, &layer).ptr;
+        if (layer >= 0 && layer < layers) {
+            if (renumbered[layer] < 0)
+                continue;
+            gk_str tail = {rest, (size_t)(tensor.name.ptr + tensor.name.len - rest)};
+            tensor.name = gk_arena_printf(&plan->arena, "blk.%d.%.*s", renumbered[layer], GK_STR_ARG(tail));
+        }
+        choices[count] = choices[i];
+        plan->tensors[count++] = tensor;
+    }
+    plan->tensor_count = count;
+    return gk_arena_check(&plan->arena, err);
+}
