@@ -21,9 +21,13 @@ GK_CFLAGS := -std=c11 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errn
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 COMPILE = $(CC) $(GK_CPPFLAGS) $(CPPFLAGS) $(GK_CFLAGS) $(SANITIZE_FLAGS) $(CFLAGS) $(FILE_CFLAGS)
 LINK    = $(CC) -pthread $(OPENMP) $(SANITIZE_FLAGS) $(CFLAGS) $(LDFLAGS)
+FORMAT_LIBS := $(call packages,libs,libutf8proc) -lm
 RUN_LIBS   := $(call packages,libs,$(RUN_PACKAGES)) -ldl -lm
 TOOLS_LIBS := $(call packages,libs,$(TOOLS_PACKAGES)) $(RUN_LIBS)
 CLI_LIBS   := $(call packages,libs,$(CLI_PACKAGES)) $(TOOLS_LIBS)
+
+# Plain loops over weights, which -O2 leaves scalar.
+$(BUILD)/obj/format/decode.o $(BUILD)/obj/format/adapters.o: FILE_CFLAGS := -O3
 
 # ---- Libraries and the program
 

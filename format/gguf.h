@@ -20,8 +20,12 @@ gk_status gk_gguf_open(const char *path, const gk_gguf_options *options, gk_plan
 /* NULL if the file's container and tensor types are canonical; otherwise why not, such as "it is GGUF version 2". */
 const char *gk_gguf_departure(const gk_plan *plan);
 
+/* Where the last tensor of a single file ends, with canonical padding. */
+uint64_t gk_gguf_data_end(const gk_plan *part);
+
 /* Writes a canonical file atomically. general.alignment, split.* and our hash and padding keys are the writer's
- * own: any in the plan are left out. `options` may be NULL. */
+ * own: any in the plan are left out, and a stored hash that a copied tensor fails is an error. `options` may be NULL.
+ */
 gk_status gk_gguf_write(const gk_plan *plan, const char *path, const gk_write_options *options, gk_error *err);
 
 /* The exact size that gk_gguf_write would give as one file. */

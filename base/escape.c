@@ -1,0 +1,70 @@
+#include "base/escape.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <utf8proc.h>
+
+enum { LONGEST_ESCAPE = 16 };
+
+size_t gk_utf8_decode(gk_str text, uint32_t *code_point) {
+    utf8proc_int32_t decoded = 0;
+    utf8proc_ssize_t len = utf8proc_iterate((const utf8proc_uint8_t *)text.ptr, (utf8proc_ssize_t)text.len, &decoded);
+    *code_point = (uint32_t)decoded;
+    return len > 0 ? (size_t)len : 0;
+}
+
+/* Controls, line separators and the marks that reorder text. */
+static bool acts_on_terminal(uint32_t c) {
+    return c < 0x20 || (c >= 0x7f && c < 0xa0) || c == 0x61c || c == 0x200e || c == 0x200f ||
+           (c >= 0x2028 && c <= 0x202e) || (c >= 0x2066 && c <= 0x2069);
+}
+
+/* Takes one character off *text and returns the length of what it is shown as. */
+static size_t escape_next(gk_str *text, char shown[LONGEST_ESCAPE]) {
+    uint32_t c;
+    size_t len = gk_utf8_decode(*text, &c), shown_len = len;
+    if (len && !acts_on_terminal(c))
+        memcpy(shown, text->ptr, len);
+    else if (len > 1)
+        shown_len = (size_t)snprintf(shown, LONGEST_ESCAPE, "\\u%04x", c);
+    else if (len && (c == '\n' || c == '\t' || c == '\r'))
+        shown_len = (size_t)snprintf(shown, LONGEST_ESCAPE, "\\%c", c == '\n' ? 'n' : c == '\t' ? 't' : 'r');
+    else
+        shown_len = (size_t)snprintf(shown, LONGEST_ESCAPE, "\\x%02x", (uint8_t)text->ptr[0]);
+    len = GK_MAX(len, 1);
+    *text = (gk_str){text->ptr + len, text->len - len};
+    return shown_len;
+}
+
+void gk_escape_terminal(gk_buf *out, gk_str text) {
+    char shown[LONGEST_ESCAPE];
+    while (text.len)
+        gk_buf_append(out, shown, escape_next(&text, shown));
+}
+
+void gk_escape_terminal_into(char *out, size_t size, gk_str text) {
+    size_t used = 0, cut = 0;
+    while (text.len) {
+        char shown[LONGEST_ESCAPE];
+        size_t len = escape_next(&text, shown);
+        if (used + len >= size) {
+            memcpy(out + cut, "...", sizeof "...");
+            return;
+        }
+        memcpy(out + used, shown, len);
+        used += len;
+        if (used + sizeof "..." <= size)
+            cut = used;
+    }
+    out[used] = '\0';
+}
+
+void gk_repair_utf8(gk_buf *out, gk_str text) {
+    while (text.len) {
+        uint32_t c;
+        size_t len = gk_utf8_decode(text, &c);
+        gk_buf_append(out, len ? text.ptr : "\xef\xbf\xbd", len ? len : 3);
+        len = GK_MAX(len, 1);
+        text = (gk_str){text.ptr + len, text.len - len};
+    }
+}

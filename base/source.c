@@ -1,0 +1,130 @@
+#include "base/source.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/buf.h"
+#include "base/io.h"
+#include "base/str.h"
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(size_t) == 8,
+               "weights are used in place, which takes a little-endian, 64-bit host");
+
+static void close_source(void *object) {
+    gk_source *source = object;
+    if (source->size)
+        munmap((void *)source->data, source->size);
+    close(source->fd);
+}
+
+gk_status gk_source_open(gk_arena *arena, const char *path, const gk_source **out, gk_error *err) {
+    gk_source *source = GK_NEW(arena, gk_source, 1);
+    const char *own_path = gk_arena_str(arena, gk_cstr(path)).ptr;
+    if (!source || arena->failed)
+        return gk_fail_memory(err);
+    /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
+    *source = (gk_source){own_path, (const uint8_t *)"", .fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
+    if (source->fd < 0)
+        return gk_fail_errno(err, path, "open");
+    if (!gk_arena_defer(arena, close_source, source))
+        return gk_fail_memory(err);
+
+    struct stat info;
+    if (fstat(source->fd, &info) != 0)
+        return gk_fail_errno(err, path, "read");
+    if (S_ISDIR(info.st_mode))
+        return gk_fail(err, GK_ERR_IO, "%s: this is a folder; name a file, or use `ggkit convert` for a checkpoint",
+                       path);
+    if (!S_ISREG(info.st_mode))
+        return gk_fail(err, GK_ERR_IO, "%s: this is a pipe or a device; save it as a file first", path);
+    if (info.st_size > 0) {
+        void *data = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_SHARED, source->fd, 0);
+        if (data == MAP_FAILED)
+            return gk_fail_errno(err, path, "map");
+        source->data = data;
+        source->size = (uint64_t)info.st_size;
+    }
+    source->device = (uint64_t)info.st_dev;
+    source->inode = info.st_ino;
+    *out = source;
+    return GK_OK;
+}
+
+gk_status gk_source_read(const gk_source *source, uint64_t offset, size_t size, void *dst, gk_error *err) {
+    if (gk_read_at(source->fd, offset, dst, size))
+        return GK_OK;
+    if (errno)
+        return gk_fail_errno(err, source->path, "read");
+    return gk_fail(err, GK_ERR_IO, "%s: the file shrank while it was being read; try again once it is whole",
+                   source->path);
+}
+
+void gk_source_drop_pages(const gk_source *source) {
+    if (source->size)
+        madvise((void *)source->data, source->size, MADV_DONTNEED);
+}
+
+static gk_status read_all(int fd, const char *path, uint64_t limit, gk_buf *text, gk_error *err) {
+    struct stat info;
+    bool too_long = fstat(fd, &info) == 0 && S_ISREG(info.st_mode) && (uint64_t)info.st_size > limit;
+    while (!too_long) {
+        char chunk[1 << 14];
+        ssize_t got = read(fd, chunk, sizeof chunk);
+        if (got < 0 && errno != EINTR)
+            return gk_fail_errno(err, path, "read");
+        gk_buf_append(text, chunk, (size_t)GK_MAX(got, 0));
+        if (text->failed)
+            return gk_fail_memory(err);
+        if (got == 0)
+            return GK_OK;
+        too_long = text->len > limit;
+    }
+    return gk_fail(err, GK_ERR_LIMIT, "%s: it is larger than the limit of %s; check that it is the right file", path,
+                   gk_format_bytes(limit).text);
+}
+
+static void free_buf(void *buf) {
+    gk_buf_free(buf);
+}
+
+gk_status gk_read_text(gk_arena *arena, const char *path, uint64_t limit, gk_str *out, gk_error *err) {
+    gk_buf *buf = GK_NEW(arena, gk_buf, 1);
+    if (!buf || !gk_arena_defer(arena, free_buf, buf))
+        return gk_fail_memory(err);
+    bool standard_input = strcmp(path, "-") == 0;
+    int fd = standard_input ? STDIN_FILENO : open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return gk_fail_errno(err, path, "open");
+    gk_status status = read_all(fd, path, limit, buf, err);
+    if (!standard_input)
+        close(fd);
+    GK_TRY(status);
+
+    gk_str text = gk_buf_str(buf);
+    if (gk_str_starts(text, "\xff\xfe") || gk_str_starts(text, "\xfe\xff"))
+        return gk_fail(err, GK_ERR_FORMAT, "%s: this text is UTF-16; save it as UTF-8", path);
+    *out = gk_str_starts(text, "\xef\xbb\xbf") ? (gk_str){text.ptr + 3, text.len - 3} : text;
+    return GK_OK;
+}
+
+const char *gk_path_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}
+
+const char *gk_path_folder(gk_arena *arena, const char *path) {
+    size_t len = (size_t)(gk_path_name(path) - path);
+    return len == 0 ? "." : gk_arena_str(arena, (gk_str){path, len > 1 ? len - 1 : 1}).ptr;
+}
+
+bool gk_path_is_folder(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+bool gk_path_exists(const char *path) {
+    return access(path, F_OK) == 0;
+}

@@ -1,0 +1,212 @@
+/* The one GGUF writer. Every size is known before the first byte; headers go in last, once the hashes are known; and
+ * no part gets its name until all are on disk. */
+#include "format/gguf_header.h"
+#include "format/hashes.h"
+#include "format/limits.h"
+#include "format/parts.h"
+
+enum { PADDING_BYTES = 8192, OWN_KEYS = 7, MOST_PARTS = 65535 };
+
+typedef struct {
+    size_t first, count; /* Its tensors. */
+    const char *path;
+    uint64_t size;
+    gk_outfile *file;
+} part;
+
+typedef struct {
+    gk_arena arena;
+    const gk_plan *plan;
+    part *parts;
+    size_t part_count;
+    bool split;
+    gk_entry *entries; /* Scratch for one header. */
+    gk_buf header;
+    uint64_t *hashes, *offsets;
+    uint64_t metadata_hash;
+    gk_str padding;
+} writer;
+
+static uint64_t padded_bytes(const gk_tensor *tensor) {
+    return gk_align_up(gk_tensor_bytes(tensor), GK_GGUF_ALIGNMENT);
+}
+
+/* Leaves part `index`'s header, padded, in w->header. The first part carries the whole model's metadata and hashes. */
+static gk_status build_header(writer *w, size_t index, gk_error *err) {
+    const gk_plan *plan = w->plan;
+    gk_entry *entry = w->entries;
+    for (size_t i = 0; index == 0 && i < plan->meta.count; i++)
+        if (!gk_gguf_is_writer_key(plan->meta.entries[i].key))
+            *entry++ = plan->meta.entries[i];
+    if (w->split) {
+        *entry++ = (gk_entry){gk_cstr("split.no"), {GK_U16, .u = index}};
+        *entry++ = (gk_entry){gk_cstr("split.count"), {GK_U16, .u = w->part_count}};
+        *entry++ = (gk_entry){gk_cstr("split.tensors.count"), {GK_I32, .u = plan->tensor_count}};
+    }
+    if (index == 0) {
+        *entry++ =
+            (gk_entry){gk_cstr(GK_KEY_TENSOR_HASHES), {GK_ARRAY, .array = {GK_U64, plan->tensor_count, w->hashes}}};
+        *entry++ = (gk_entry){gk_cstr(GK_KEY_TABLE_HASH), {GK_U64, .u = gk_table_hash(plan)}};
+        *entry++ = (gk_entry){gk_cstr(GK_KEY_METADATA_HASH), {GK_U64, .u = w->metadata_hash}};
+        *entry++ = (gk_entry){gk_cstr(GK_KEY_PADDING), {GK_STRING, .s = w->padding}};
+    }
+    size_t entry_count = (size_t)(entry - w->entries), tensor_count = w->parts[index].count;
+    w->header.len = 0;
+    gk_gguf_put_header(&w->header, w->entries, entry_count, tensor_count ? plan->tensors + w->parts[index].first : NULL,
+                       tensor_count);
+    gk_buf_extend(&w->header, gk_align_up(w->header.len, GK_GGUF_ALIGNMENT) - w->header.len);
+    if (w->header.failed)
+        return gk_fail_memory(err);
+    if (entry_count > GK_MAX_KEYS || w->header.len > GK_MAX_METADATA_BYTES)
+        return gk_fail(err, GK_ERR_LIMIT, "%s: its metadata would pass the limit of %d keys or 1 GiB; remove some",
+                       plan->path, GK_MAX_KEYS);
+    return GK_OK;
+}
+
+/* Fills parts greedily. One tensor that is larger than the limit gets a part to itself. */
+static gk_status cut_parts(writer *w, const gk_write_options *options, gk_error *err) {
+    enum { TABLE_ENTRY_BYTES = 56, SMALL_HEADER_BYTES = 160 }; /* Upper bounds, besides the tensor's name. */
+    w->part_count = 1;
+    GK_TRY(build_header(w, 0, err));
+    uint64_t size = w->header.len + GK_GGUF_ALIGNMENT;
+    part *current = w->parts;
+    for (size_t i = 0; i < w->plan->tensor_count; i++) {
+        uint64_t needs = padded_bytes(&w->plan->tensors[i]) + w->plan->tensors[i].name.len + TABLE_ENTRY_BYTES;
+        if (current->count > 0 && ((options->split_max_bytes && size + needs > options->split_max_bytes) ||
+                                   current->count == options->split_max_tensors)) {
+            *++current = (part){.first = i};
+            size = SMALL_HEADER_BYTES;
+            w->part_count++;
+        }
+        current->count++;
+        size += needs;
+    }
+    if (w->part_count > MOST_PARTS)
+        return gk_fail(err, GK_ERR_LIMIT, "%s: that makes more than %d parts; allow larger ones", w->plan->path,
+                       MOST_PARTS);
+    return GK_OK;
+}
+
+static gk_status lay_out(writer *w, const gk_write_options *options, gk_error *err) {
+    const gk_plan *plan = w->plan;
+    w->split = options->split_max_bytes || options->split_max_tensors;
+    w->parts = GK_NEW(&w->arena, part, w->split ? plan->tensor_count + 1 : 1);
+    w->entries = GK_NEW(&w->arena, gk_entry, plan->meta.count + OWN_KEYS);
+    w->hashes = GK_NEW(&w->arena, uint64_t, plan->tensor_count);
+    w->offsets = GK_NEW(&w->arena, uint64_t, plan->tensor_count);
+    char *padding = GK_NEW(&w->arena, char, PADDING_BYTES);
+    GK_TRY(gk_arena_check(&w->arena, err));
+    w->padding = (gk_str){memset(padding, ' ', PADDING_BYTES), PADDING_BYTES};
+
+    GK_TRY(cut_parts(w, options, err));
+    for (size_t index = 0; index < w->part_count; index++) {
+        part *p = &w->parts[index];
+        GK_TRY(build_header(w, index, err));
+        p->size = w->header.len;
+        for (size_t i = p->first; i < p->first + p->count; i++) {
+            w->offsets[i] = p->size;
+            p->size += padded_bytes(&plan->tensors[i]);
+        }
+    }
+    return GK_OK;
+}
+
+/* What other readers, or ours, would refuse. */
+static gk_status check_plan(const gk_plan *plan, gk_error *err) {
+    GK_TRY(gk_arena_check(&plan->arena, err));
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        const gk_tensor *tensor = &plan->tensors[i];
+        if (tensor->name.len > GK_MAX_TENSOR_NAME)
+            return gk_fail(err, GK_ERR_LIMIT, "%s: the name of tensor %.*s is over %d bytes, which llama.cpp refuses",
+                           plan->path, GK_STR_ARG(tensor->name), GK_MAX_TENSOR_NAME);
+        if (tensor->type->retired || !gk_tensor_shape_is_valid(tensor))
+            return gk_fail(err, GK_ERR_FORMAT, "%s: tensor %.*s cannot be written as %s %s; run `ggkit migrate` first",
+                           plan->path, GK_STR_ARG(tensor->name), tensor->type->name, gk_tensor_shape(tensor).text);
+    }
+    gk_strmap names = {0};
+    gk_status status = gk_plan_index(plan, &names, err);
+    gk_strmap_free(&names);
+    return status;
+}
+
+static bool is_copied_from_origin(const gk_plan *plan, const gk_tensor *tensor) {
+    for (size_t i = 0; !tensor->read && i < plan->input_count && i < (size_t)plan->origin.parts; i++)
+        if (tensor->source == plan->inputs[i])
+            return true;
+    return false;
+}
+
+/* Fresh hashes over damaged weights would hide the damage for good. */
+static gk_status check_against_stored_hashes(const writer *w, gk_error *err) {
+    const uint64_t *stored;
+    gk_stored_hashes(w->plan, &stored);
+    for (size_t i = 0; stored && i < w->plan->tensor_count; i++)
+        if (stored[i] != w->hashes[i] && is_copied_from_origin(w->plan, &w->plan->tensors[i]))
+            return gk_fail(err, GK_ERR_FORMAT,
+                           "%s: tensor %.*s does not match its stored hash; get the file again, or accept it as it is "
+                           "with `ggkit edit FILE --remove " GK_KEY_TENSOR_HASHES "`",
+                           w->plan->path, GK_STR_ARG(w->plan->tensors[i].name));
+    return GK_OK;
+}
+
+static gk_status create_files(writer *w, const char *path, bool overwrite, gk_error *err) {
+    gk_part_name name = {gk_cstr(path), 0, (int)w->part_count};
+    if (gk_str_ends(name.prefix, ".gguf"))
+        name.prefix.len -= strlen(".gguf");
+    uint64_t to_come = 0;
+    for (size_t i = 0; i < w->part_count; i++)
+        to_come += w->parts[i].size;
+    for (part *p = w->parts; p < w->parts + w->part_count; to_come -= p->size, p++) {
+        name.number++;
+        p->path = w->split ? gk_shard_name(&w->arena, name) : path;
+        GK_TRY(gk_arena_check(&w->arena, err));
+        GK_TRY(gk_outfile_create(p->path, w->plan, overwrite, to_come, &p->file, err));
+    }
+    return GK_OK;
+}
+
+static gk_status write_model(writer *w, const char *path, const gk_write_options *options, gk_error *err) {
+    GK_TRY(check_plan(w->plan, err));
+    GK_TRY(gk_metadata_hash(&w->plan->meta, &w->metadata_hash, err));
+    GK_TRY(lay_out(w, options, err));
+    GK_TRY(create_files(w, path, options->overwrite, err));
+    for (part *p = w->parts; p < w->parts + w->part_count; p++) {
+        /* This sets the length, since the last tensor's padding is never written. */
+        GK_TRY(gk_outfile_write(p->file, p->size - 1, "", 1, err));
+        GK_TRY(gk_tensors_write(p->file, w->plan, p->first, p->count, w->offsets + p->first, options,
+                                w->hashes + p->first, err));
+    }
+    GK_TRY(check_against_stored_hashes(w, err));
+    for (size_t i = 0; i < w->part_count; i++) {
+        GK_TRY(build_header(w, i, err));
+        GK_TRY(gk_outfile_write(w->parts[i].file, 0, w->header.data, w->header.len, err));
+        GK_TRY(gk_outfile_sync(w->parts[i].file, err));
+    }
+    uint64_t total = gk_plan_tensor_bytes(w->plan);
+    GK_TRY(gk_progress_report(&options->progress, "writing", total, total, err));
+    /* The first part last: it is the one that says the model is there. */
+    for (size_t i = w->part_count; i-- > 0;)
+        GK_TRY(gk_outfile_commit(w->parts[i].file, err));
+    return GK_OK;
+}
+
+static void free_writer(writer *w) {
+    for (size_t i = 0; i < w->part_count; i++)
+        gk_outfile_close(w->parts[i].file);
+    gk_buf_free(&w->header);
+    gk_arena_free(&w->arena);
+}
+
+gk_status gk_gguf_write(const gk_plan *plan, const char *path, const gk_write_options *options, gk_error *err) {
+    writer w = {.plan = plan};
+    gk_status status = write_model(&w, path, options ? options : &(gk_write_options){0}, err);
+    free_writer(&w);
+    return status;
+}
+
+uint64_t gk_gguf_size(const gk_plan *plan) {
+    writer w = {.plan = plan};
+    uint64_t size = lay_out(&w, &(gk_write_options){0}, NULL) == GK_OK ? w.parts[0].size : gk_plan_tensor_bytes(plan);
+    free_writer(&w);
+    return size;
+}

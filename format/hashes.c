@@ -1,0 +1,52 @@
+#include "format/hashes.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "format/gguf_header.h"
+
+bool gk_gguf_is_writer_key(gk_str key) {
+    return gk_str_is(key, "general.alignment") || gk_str_is(key, GK_KEY_PADDING) || gk_str_starts(key, "ggkit.hash.") ||
+           gk_str_is(key, "split.no") || gk_str_is(key, "split.count") || gk_str_is(key, "split.tensors.count");
+}
+
+uint64_t gk_table_hash(const gk_plan *plan) {
+    XXH3_state_t state;
+    XXH3_64bits_reset(&state);
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        const gk_tensor *tensor = &plan->tensors[i];
+        uint64_t fields[2] = {tensor->name.len, tensor->type->id};
+        XXH3_64bits_update(&state, fields, sizeof fields);
+        XXH3_64bits_update(&state, tensor->dim, sizeof tensor->dim);
+        XXH3_64bits_update(&state, tensor->name.ptr, tensor->name.len);
+    }
+    return XXH3_64bits_digest(&state);
+}
+
+gk_status gk_metadata_hash(const gk_meta *meta, uint64_t *out, gk_error *err) {
+    gk_buf bytes = {0};
+    *out = 0;
+    for (size_t i = 0; i < meta->count; i++) {
+        if (gk_gguf_is_writer_key(meta->entries[i].key))
+            continue;
+        bytes.len = 0;
+        gk_gguf_put_entry(&bytes, &meta->entries[i]);
+        *out += XXH3_64bits(bytes.data, bytes.len);
+    }
+    bool failed = bytes.failed;
+    gk_buf_free(&bytes);
+    return failed ? gk_fail_memory(err) : GK_OK;
+}
+
+gk_hash_state gk_stored_hashes(const gk_plan *plan, const uint64_t **hashes) {
+    const gk_value *list = gk_meta_get(&plan->meta, GK_KEY_TENSOR_HASHES);
+    const gk_value *table = gk_meta_get(&plan->meta, GK_KEY_TABLE_HASH);
+    *hashes = NULL;
+    if (!list)
+        return GK_HASHES_ABSENT;
+    if (list->type != GK_ARRAY || list->array.type != GK_U64 || list->array.count != plan->tensor_count || !table ||
+        table->type != GK_U64 || table->u != gk_table_hash(plan))
+        return GK_HASHES_STALE;
+    *hashes = list->array.items;
+    return GK_HASHES_CURRENT;
+}

@@ -1,0 +1,27 @@
+/* The keys that ggkit adds to a file for its own use. spec/gguf.md defines them. */
+#ifndef GK_FORMAT_HASHES_H
+#define GK_FORMAT_HASHES_H
+
+#include "format/plan.h"
+
+#define GK_KEY_TENSOR_HASHES "ggkit.hash.xxh3"
+#define GK_KEY_TABLE_HASH "ggkit.hash.table"
+#define GK_KEY_METADATA_HASH "ggkit.hash.metadata"
+#define GK_KEY_PADDING "ggkit.padding"
+
+/* Of the tensors' names, types and shapes, in order. */
+uint64_t gk_table_hash(const gk_plan *plan);
+
+/* Of all entries but the writer's own, in any order. */
+gk_status gk_metadata_hash(const gk_meta *meta, uint64_t *out, gk_error *err);
+
+typedef enum gk_hash_state {
+    GK_HASHES_ABSENT,
+    GK_HASHES_STALE, /* Another tool changed the tensor table and carried the keys along. */
+    GK_HASHES_CURRENT,
+} gk_hash_state;
+
+/* If they are current, *hashes gets one per tensor; otherwise NULL. */
+gk_hash_state gk_stored_hashes(const gk_plan *plan, const uint64_t **hashes);
+
+#endif

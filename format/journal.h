@@ -1,0 +1,19 @@
+/* Replacing a GGUF header in place, so that being cut off at any write loses nothing. spec/gguf.md has the protocol. */
+#ifndef GK_FORMAT_JOURNAL_H
+#define GK_FORMAT_JOURNAL_H
+
+#include "base/source.h"
+
+/* Stands in for "GGUF" while the header is being replaced, so that no reader trusts half of one. */
+#define GK_JOURNAL_MAGIC "GGUJ"
+
+/* Whether nothing but the remains of a journal follows `data_end`, the padded end of the last tensor. */
+bool gk_journal_has_room(const gk_source *source, uint64_t data_end);
+
+/* Overwrites the start of the file with `header`. Values that point into the mapping are garbage afterwards. */
+gk_status gk_journal_replace_header(const gk_source *source, uint64_t data_end, gk_str header, gk_error *err);
+
+/* Completes the replacement in a file that starts with GK_JOURNAL_MAGIC. The file gets shorter: open it again. */
+gk_status gk_journal_recover(const char *path, gk_error *err);
+
+#endif

@@ -1,0 +1,144 @@
+#include "format/stream.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "base/system.h"
+
+/* Small enough to stay in a core's cache between being made, written and hashed. */
+enum { CHUNK_BYTES = 1 << 20, CHUNK_ELEMENTS = 1 << 20 };
+
+typedef struct {
+    const gk_tensor *tensors;
+    size_t count;
+    const gk_walk *walk;
+    int64_t *first_chunk; /* Of each tensor; then the total. */
+    uint64_t done, total;
+    _Atomic gk_status status;
+    gk_error *err;
+} walker;
+
+static int64_t rows_per_chunk(const gk_tensor *tensor) {
+    int64_t rows = GK_MIN(CHUNK_BYTES / (int64_t)gk_tensor_row_bytes(tensor), CHUNK_ELEMENTS / tensor->dim[0]);
+    return GK_MAX(rows, 1);
+}
+
+static gk_chunk locate_chunk(const walker *w, int64_t number) {
+    size_t low = 0, high = w->count;
+    while (high - low > 1) {
+        size_t middle = (low + high) / 2;
+        *(w->first_chunk[middle] <= number ? &low : &high) = middle;
+    }
+    const gk_tensor *tensor = &w->tensors[low];
+    int64_t step = rows_per_chunk(tensor), row = (number - w->first_chunk[low]) * step;
+    int64_t count = GK_MIN(step, gk_tensor_rows(tensor) - row);
+    return (gk_chunk){tensor, low, row, count, NULL, (size_t)count * gk_tensor_row_bytes(tensor)};
+}
+
+static gk_status parallel_stage(const walker *w, gk_chunk *chunk, gk_buf *memory, gk_error *err) {
+    if (chunk->size > memory->len && !gk_buf_extend(memory, chunk->size - memory->len))
+        return gk_fail_memory(err);
+    chunk->data = memory->data;
+    GK_TRY(gk_tensor_read(chunk->tensor, chunk->row, chunk->count, chunk->data, err));
+    return w->walk->parallel ? w->walk->parallel(w->walk->state, chunk, err) : GK_OK;
+}
+
+static gk_status ordered_stage(walker *w, const gk_chunk *chunk, gk_error *err) {
+    if (w->walk->ordered)
+        GK_TRY(w->walk->ordered(w->walk->state, chunk, err));
+    w->done += chunk->size;
+    return gk_progress_report(&w->walk->progress, w->walk->stage, w->done, w->total, err);
+}
+
+static void walk_chunks(walker *w) {
+    gk_buf memory = {0};
+    gk_error err;
+    int64_t chunk_count = w->first_chunk[w->count];
+#pragma omp for ordered schedule(dynamic)
+    for (int64_t number = 0; number < chunk_count; number++) {
+        if (w->status != GK_OK)
+            continue;
+        gk_chunk chunk = locate_chunk(w, number);
+        gk_status status = parallel_stage(w, &chunk, &memory, &err);
+#pragma omp ordered
+        if (w->status == GK_OK) {
+            w->status = status == GK_OK ? ordered_stage(w, &chunk, &err) : status;
+            if (w->status != GK_OK && w->err)
+                *w->err = err;
+        }
+    }
+    gk_buf_free(&memory);
+}
+
+/* Progress runs from `done` to `total`, which lets several walks show as one. */
+static gk_status walk_share(const gk_tensor *tensors, size_t count, const gk_walk *walk, uint64_t done, uint64_t total,
+                            gk_error *err) {
+    walker w = {tensors, count, walk, calloc(count + 1, sizeof *w.first_chunk), done, total, GK_OK, err};
+    if (!w.first_chunk)
+        return gk_fail_memory(err);
+    for (size_t i = 0; i < count; i++) {
+        int64_t rows = gk_tensor_bytes(&tensors[i]) ? gk_tensor_rows(&tensors[i]) : 0;
+        w.first_chunk[i + 1] = w.first_chunk[i] + (rows ? (rows - 1) / rows_per_chunk(&tensors[i]) + 1 : 0);
+    }
+#pragma omp parallel num_threads(gk_thread_count(walk->threads))
+    walk_chunks(&w);
+    free(w.first_chunk);
+    return w.status;
+}
+
+static uint64_t bytes_of(const gk_tensor *tensors, size_t count) {
+    uint64_t total = 0;
+    for (size_t i = 0; i < count; i++)
+        total += gk_tensor_bytes(&tensors[i]);
+    return total;
+}
+
+gk_status gk_tensors_walk(const gk_tensor *tensors, size_t count, const gk_walk *walk, gk_error *err) {
+    return walk_share(tensors, count, walk, 0, bytes_of(tensors, count), err);
+}
+
+typedef struct {
+    XXH3_state_t hash;
+    gk_outfile *file;
+    size_t first;
+    const uint64_t *offsets;
+    const gk_write_options *options;
+    uint64_t *hashes;
+} sink;
+
+static gk_status write_chunk(void *state, const gk_chunk *chunk, gk_error *err) {
+    const sink *s = state;
+    uint64_t offset = s->offsets[chunk->index] + (uint64_t)chunk->row * gk_tensor_row_bytes(chunk->tensor);
+    GK_TRY(gk_outfile_write(s->file, offset, chunk->data, chunk->size, err));
+    if (!s->options->check)
+        return GK_OK;
+    gk_chunk written = *chunk;
+    written.index += s->first;
+    GK_TRY(gk_outfile_read(s->file, offset, written.data, written.size, err));
+    return s->options->check(s->options->check_state, &written, err);
+}
+
+static gk_status hash_chunk(void *state, const gk_chunk *chunk, gk_error *err) {
+    (void)err;
+    sink *s = state;
+    if (chunk->row == 0)
+        XXH3_64bits_reset(&s->hash);
+    XXH3_64bits_update(&s->hash, chunk->data, chunk->size);
+    s->hashes[chunk->index] = XXH3_64bits_digest(&s->hash);
+    return GK_OK;
+}
+
+gk_status gk_tensors_write(gk_outfile *file, const gk_plan *plan, size_t first, size_t count, const uint64_t *offsets,
+                           const gk_write_options *options, uint64_t *hashes, gk_error *err) {
+    if (count == 0)
+        return GK_OK;
+    for (size_t i = 0; hashes && i < count; i++)
+        hashes[i] = XXH3_64bits("", 0);
+    sink s = {.file = file, .first = first, .offsets = offsets, .options = options, .hashes = hashes};
+    gk_walk walk = {write_chunk, hashes ? hash_chunk : NULL, &s, options->threads, "writing", options->progress};
+    return walk_share(plan->tensors + first, count, &walk, bytes_of(plan->tensors, first), gk_plan_tensor_bytes(plan),
+                      err);
+}

@@ -1,0 +1,86 @@
+#include "format/types.h"
+
+#include <strings.h>
+
+#include "base/error.h"
+#include "format/decode.h"
+
+#define CURRENT(id, name, len, bytes, decode) [id] = {id, name, len, bytes, false, decode}
+#define RETIRED(id, name, len, bytes) [id] = {id, name, len, bytes, true, NULL}
+
+static const gk_type types[GK_TYPE_ID_END] = {
+    CURRENT(0, "F32", 1, 4, gk_decode_f32),
+    CURRENT(1, "F16", 1, 2, gk_decode_f16),
+    CURRENT(2, "Q4_0", 32, 18, gk_decode_q4_0),
+    CURRENT(3, "Q4_1", 32, 20, gk_decode_q4_1),
+    RETIRED(4, "Q4_2", 16, 10),
+    RETIRED(5, "Q4_3", 16, 12),
+    CURRENT(6, "Q5_0", 32, 22, gk_decode_q5_0),
+    CURRENT(7, "Q5_1", 32, 24, gk_decode_q5_1),
+    CURRENT(8, "Q8_0", 32, 34, gk_decode_q8_0),
+    CURRENT(9, "Q8_1", 32, 36, NULL),
+    CURRENT(10, "Q2_K", 256, 84, gk_decode_q2_k),
+    CURRENT(11, "Q3_K", 256, 110, gk_decode_q3_k),
+    CURRENT(12, "Q4_K", 256, 144, gk_decode_q4_k),
+    CURRENT(13, "Q5_K", 256, 176, gk_decode_q5_k),
+    CURRENT(14, "Q6_K", 256, 210, gk_decode_q6_k),
+    CURRENT(15, "Q8_K", 256, 292, NULL),
+    CURRENT(16, "IQ2_XXS", 256, 66, NULL),
+    CURRENT(17, "IQ2_XS", 256, 74, NULL),
+    CURRENT(18, "IQ3_XXS", 256, 98, NULL),
+    CURRENT(19, "IQ1_S", 256, 50, NULL),
+    CURRENT(20, "IQ4_NL", 32, 18, gk_decode_iq4_nl),
+    CURRENT(21, "IQ3_S", 256, 110, NULL),
+    CURRENT(22, "IQ2_S", 256, 82, NULL),
+    CURRENT(23, "IQ4_XS", 256, 136, gk_decode_iq4_xs),
+    CURRENT(24, "I8", 1, 1, NULL),
+    CURRENT(25, "I16", 1, 2, NULL),
+    CURRENT(26, "I32", 1, 4, NULL),
+    CURRENT(27, "I64", 1, 8, NULL),
+    CURRENT(28, "F64", 1, 8, NULL),
+    CURRENT(29, "IQ1_M", 256, 56, NULL),
+    CURRENT(30, "BF16", 1, 2, gk_decode_bf16),
+    RETIRED(31, "Q4_0_4_4", 32, 18),
+    RETIRED(32, "Q4_0_4_8", 32, 18),
+    RETIRED(33, "Q4_0_8_8", 32, 18),
+    CURRENT(34, "TQ1_0", 256, 54, NULL),
+    CURRENT(35, "TQ2_0", 256, 66, NULL),
+    RETIRED(36, "IQ4_NL_4_4", 32, 18),
+    RETIRED(37, "IQ4_NL_4_8", 32, 18),
+    RETIRED(38, "IQ4_NL_8_8", 32, 18),
+    CURRENT(39, "MXFP4", 32, 17, NULL),
+    CURRENT(40, "NVFP4", 64, 36, NULL),
+    CURRENT(41, "Q1_0", 128, 18, NULL),
+    CURRENT(42, "Q2_0", 64, 18, NULL),
+};
+
+static const char *const file_types[] = {
+    [0] = "F32",     [1] = "F16",     [2] = "Q4_0",       [3] = "Q4_1",    [7] = "Q8_0",     [8] = "Q5_0",
+    [9] = "Q5_1",    [10] = "Q2_K",   [11] = "Q3_K_S",    [12] = "Q3_K_M", [13] = "Q3_K_L",  [14] = "Q4_K_S",
+    [15] = "Q4_K_M", [16] = "Q5_K_S", [17] = "Q5_K_M",    [18] = "Q6_K",   [19] = "IQ2_XXS", [20] = "IQ2_XS",
+    [21] = "Q2_K_S", [22] = "IQ3_XS", [23] = "IQ3_XXS",   [24] = "IQ1_S",  [25] = "IQ4_NL",  [26] = "IQ3_S",
+    [27] = "IQ3_M",  [28] = "IQ2_S",  [29] = "IQ2_M",     [30] = "IQ4_XS", [31] = "IQ1_M",   [32] = "BF16",
+    [36] = "TQ1_0",  [37] = "TQ2_0",  [38] = "MXFP4_MOE", [39] = "NVFP4",  [40] = "Q1_0",
+};
+
+const gk_type *gk_type_by_id(uint32_t id) {
+    return id < GK_COUNT(types) ? &types[id] : NULL;
+}
+
+const gk_type *gk_type_by_name(const char *name) {
+    for (size_t id = 0; id < GK_COUNT(types); id++)
+        if (!types[id].retired && strcasecmp(types[id].name, name) == 0)
+            return &types[id];
+    return NULL;
+}
+
+const char *gk_file_type_name(uint32_t file_type) {
+    return file_type < GK_COUNT(file_types) ? file_types[file_type] : NULL;
+}
+
+int gk_file_type_by_name(const char *name) {
+    for (size_t i = 0; i < GK_COUNT(file_types); i++)
+        if (file_types[i] && strcasecmp(file_types[i], name) == 0)
+            return (int)i;
+    return -1;
+}
