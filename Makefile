@@ -72,10 +72,16 @@ test-programs: all $(UNIT_TESTS)
 test: test-programs
 	GGKIT_BUILD=$(BUILD) $(PYTHON) -m pytest $(TESTS)
 
+# ---- Checks
+
+FILES ?= $(shell git ls-files '*.c')
+tidy:
+	printf '%s\n' $(FILES) | xargs -P "$$(nproc)" -I{} clang-tidy --quiet {} -- $(GK_CPPFLAGS) -I$(BUILD) -std=c11
+
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all test test-programs clean
+.PHONY: all test test-programs tidy clean
 .DELETE_ON_ERROR:
 .SECONDARY:
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

@@ -63,21 +63,27 @@ typedef struct {
 /* What the sixteen codes of IQ4_NL and IQ4_XS stand for. */
 #define GK_IQ4_LEVELS -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 
+#ifdef __CUDACC__
+#define GK_BLOCK_FN static inline __host__ __device__
+#else
+#define GK_BLOCK_FN static inline
+#endif
+
 /* The 6-bit scale and minimum of run `run` (0 to 7) in a Q4_K or Q5_K block. */
-static inline int gk_k4_scale(const uint8_t *scales, int run) {
+GK_BLOCK_FN int gk_k4_scale(const uint8_t *scales, int run) {
     return run < 4 ? scales[run] & 63 : (scales[run + 4] & 15) | (scales[run - 4] >> 6) << 4;
 }
 
-static inline int gk_k4_min(const uint8_t *scales, int run) {
+GK_BLOCK_FN int gk_k4_min(const uint8_t *scales, int run) {
     return run < 4 ? scales[run + 4] & 63 : scales[run + 4] >> 4 | (scales[run] >> 6) << 4;
 }
 
 /* The signed scale of group `group` (0 to 15) in a Q3_K block. */
-static inline int gk_q3_k_scale(const uint8_t *scales, int group) {
+GK_BLOCK_FN int gk_q3_k_scale(const uint8_t *scales, int group) {
     return ((scales[group % 8] >> 4 * (group / 8) & 15) | (scales[8 + group % 4] >> 2 * (group / 4) & 3) << 4) - 32;
 }
 
-static inline int gk_iq4_xs_scale(const gk_block_iq4_xs *block, int run) {
+GK_BLOCK_FN int gk_iq4_xs_scale(const gk_block_iq4_xs *block, int run) {
     return ((block->scales_low[run / 2] >> 4 * (run % 2) & 15) | (block->scales_high >> 2 * run & 3) << 4) - 32;
 }
 

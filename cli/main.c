@@ -1,0 +1,90 @@
+/* The program: choosing a command, and what holds for all of them. */
+#include <signal.h>
+#include <unistd.h>
+
+#include "cli/options.h"
+
+extern const cli_command cli_migrate __attribute__((weak));
+extern const cli_command cli_convert __attribute__((weak));
+extern const cli_command cli_quantize __attribute__((weak));
+extern const cli_command cli_imatrix __attribute__((weak));
+extern const cli_command cli_export __attribute__((weak));
+extern const cli_command cli_inspect __attribute__((weak));
+extern const cli_command cli_verify __attribute__((weak));
+extern const cli_command cli_hash __attribute__((weak));
+extern const cli_command cli_edit __attribute__((weak));
+extern const cli_command cli_split __attribute__((weak));
+extern const cli_command cli_merge __attribute__((weak));
+extern const cli_command cli_run __attribute__((weak));
+extern const cli_command cli_chat __attribute__((weak));
+extern const cli_command cli_perplexity __attribute__((weak));
+extern const cli_command cli_compare __attribute__((weak));
+extern const cli_command cli_tokenize __attribute__((weak));
+extern const cli_command cli_bench __attribute__((weak));
+extern const cli_command cli_selftest __attribute__((weak));
+
+static const cli_command *const all[] = {
+    &cli_migrate, &cli_convert,    &cli_quantize, &cli_imatrix,  &cli_export, &cli_inspect,
+    &cli_verify,  &cli_hash,       &cli_edit,     &cli_split,    &cli_merge,  &cli_run,
+    &cli_chat,    &cli_perplexity, &cli_compare,  &cli_tokenize, &cli_bench,  &cli_selftest,
+};
+const cli_command *cli_commands[32];
+
+/* Reading a mapping past the end of its file raises this signal. */
+static void report_lost_mapping(int signal_number) {
+    static const char message[] =
+        "ggkit: a file shrank or its disk failed while it was in use; check the file and try again\n";
+    (void)signal_number;
+    (void)!write(STDERR_FILENO, message, sizeof message - 1);
+    _exit(CLI_FAILED);
+}
+
+static bool is_one_of(const char *word, const char *names) {
+    gk_str name;
+    while (cli_next_name(&names, &name))
+        if (gk_str_is(name, word))
+            return true;
+    return false;
+}
+
+static int fail_unknown_command(const char *word) {
+    cli_guess guess = {gk_cstr(word)};
+    for (const cli_command *const *command = cli_commands; *command; command++)
+        cli_consider(&guess, gk_cstr((*command)->name));
+    cli_consider(&guess, gk_cstr("--help"));
+    cli_consider(&guess, gk_cstr("--version"));
+    if (guess.best.len)
+        cli_failf("unknown command '%s'; did you mean %.*s?", word, GK_STR_ARG(guess.best));
+    else
+        cli_failf("unknown command '%s'; `ggkit --help` lists the commands", word);
+    return CLI_USAGE;
+}
+
+static int dispatch(int count, char **words) {
+    bool help = count > 0 && is_one_of(words[0], "help -h --help");
+    if (count == help) {
+        cli_print_overview(help ? stdout : stderr);
+        return help ? CLI_OK : CLI_USAGE;
+    }
+    if (is_one_of(words[0], "version -V --version")) {
+        printf("ggkit %s\n", gk_version());
+        return CLI_OK;
+    }
+    for (const cli_command *const *command = cli_commands; *command; command++)
+        if (strcmp(words[help], (*command)->name) == 0)
+            return help ? (cli_print_help(*command), CLI_OK) : cli_run_command(*command, count - 1, words + 1);
+    return fail_unknown_command(words[help]);
+}
+
+int main(int argc, char **argv) {
+    for (size_t i = 0, n = 0; i < GK_COUNT(all); i++)
+        if (all[i])
+            cli_commands[n++] = all[i];
+    signal(SIGBUS, report_lost_mapping);
+    signal(SIGXFSZ, SIG_IGN); /* The write then fails, and says why. */
+    int status = dispatch(GK_MAX(argc - 1, 0), argv + 1);
+    cli_progress_clear();
+    if (fflush(stdout) != 0 || ferror(stdout))
+        return cli_failf("cannot write to standard output; check where it leads");
+    return status;
+}

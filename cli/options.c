@@ -1,0 +1,262 @@
+/* Parsing a command's words against its option tables. Values are checked here, so looking one up cannot fail. */
+#include "cli/options.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <math.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <strings.h>
+
+typedef struct {
+    const cli_option *option; /* NULL for an operand. */
+    const char *text;
+    int64_t integer;
+    double real;
+} use;
+
+struct cli_args {
+    const cli_command *command;
+    use *uses;
+    int count;
+};
+
+const cli_option *cli_option_at(const cli_command *command, int index) {
+    for (size_t table = 0; table < GK_COUNT(command->options) && command->options[table]; table++)
+        for (const cli_option *option = command->options[table]; option->names; option++)
+            if (index-- == 0)
+                return option;
+    return NULL;
+}
+
+bool cli_next_name(const char **names, gk_str *name) {
+    *names += strspn(*names, " ");
+    *name = (gk_str){*names, strcspn(*names, " ")};
+    *names += name->len;
+    return name->len > 0;
+}
+
+static bool same_letter(char a, char b) {
+    return (a == '_' ? '-' : a) == (b == '_' ? '-' : b);
+}
+
+static bool has_name(const cli_option *option, gk_str word) {
+    gk_str name;
+    for (const char *names = option->names; cli_next_name(&names, &name);) {
+        size_t same = 0;
+        while (same < name.len && same < word.len && same_letter(name.ptr[same], word.ptr[same]))
+            same++;
+        if (same == name.len && same == word.len)
+            return true;
+    }
+    return false;
+}
+
+/* Insertions, deletions, changes and swaps of neighbours, ignoring case. */
+static size_t edit_distance(gk_str a, gk_str b) {
+    enum { LONGEST = 48 };
+    if (a.len >= LONGEST || b.len >= LONGEST)
+        return LONGEST;
+    size_t cost[LONGEST][LONGEST] = {{0}};
+    for (size_t i = 0; i <= a.len; i++)
+        for (size_t j = 0; j <= b.len; j++) {
+            if (i == 0 || j == 0) {
+                cost[i][j] = i + j;
+                continue;
+            }
+            size_t best = cost[i - 1][j - 1] + !same_letter((char)tolower((uint8_t)a.ptr[i - 1]), b.ptr[j - 1]);
+            best = GK_MIN(best, GK_MIN(cost[i - 1][j], cost[i][j - 1]) + 1);
+            if (i > 1 && j > 1 && a.ptr[i - 1] == b.ptr[j - 2] && a.ptr[i - 2] == b.ptr[j - 1])
+                best = GK_MIN(best, cost[i - 2][j - 2] + 1);
+            cost[i][j] = best;
+        }
+    return cost[a.len][b.len];
+}
+
+void cli_consider(cli_guess *guess, gk_str candidate) {
+    gk_str typed = guess->typed;
+    bool abbreviates = typed.len >= 4 && typed.len < candidate.len && memcmp(typed.ptr, candidate.ptr, typed.len) == 0;
+    size_t distance = abbreviates ? 1 : edit_distance(typed, candidate);
+    if (distance <= typed.len / 3 && (guess->best.len == 0 || distance < guess->distance))
+        *guess = (cli_guess){typed, candidate, distance};
+}
+
+int cli_usage(const cli_args *args, const char *format, ...) {
+    char problem[1024];
+    va_list values;
+    va_start(values, format);
+    vsnprintf(problem, sizeof problem, format, values);
+    va_end(values);
+    cli_failf("%s", problem);
+    fprintf(stderr, "usage: ggkit %s [options] %s\n`ggkit %s --help` lists the options.\n", args->command->name,
+            args->command->operands ? args->command->operands : "", args->command->name);
+    return CLI_USAGE;
+}
+
+static int fail_unknown(const cli_args *args, gk_str word) {
+    cli_guess guess = {word};
+    const cli_option *option;
+    gk_str name;
+    for (int i = 0; (option = cli_option_at(args->command, i)); i++)
+        for (const char *names = option->names; cli_next_name(&names, &name);)
+            cli_consider(&guess, name);
+    if (guess.best.len)
+        return cli_usage(args, "unknown option %.*s; did you mean %.*s?", GK_STR_ARG(word), GK_STR_ARG(guess.best));
+    return cli_usage(args, "unknown option %.*s", GK_STR_ARG(word));
+}
+
+/* The multiplier that a suffix such as M, GB or GiB stands for; 0 if it is none of those. */
+static double size_unit(const char *suffix) {
+    static const char prefixes[] = "kmgt";
+    const char *prefix = *suffix ? strchr(prefixes, tolower((uint8_t)*suffix)) : NULL;
+    suffix += prefix != NULL;
+    bool binary = prefix && tolower((uint8_t)*suffix) == 'i';
+    suffix += binary;
+    if (*suffix && strcasecmp(suffix, "b") != 0)
+        return 0;
+    return prefix ? pow(binary ? 1024 : 1000, (double)(prefix - prefixes + 1)) : 1;
+}
+
+static bool parse_number(use *u) {
+    char *end;
+    errno = 0;
+    if (u->option->kind == CLI_INT) {
+        u->integer = strtoll(u->text, &end, 10);
+        u->real = (double)u->integer;
+    } else {
+        u->real = strtod(u->text, &end);
+    }
+    if (end == u->text || errno != 0 || !isfinite(u->real))
+        return false;
+    if (u->option->kind != CLI_SIZE)
+        return *end == '\0';
+    u->real *= size_unit(end + strspn(end, " "));
+    if (u->real < 1 || u->real > 0x1p62)
+        return false;
+    u->integer = llround(u->real);
+    return true;
+}
+
+static int check_value(const cli_args *args, gk_str name, use *u) {
+    const cli_option *option = u->option;
+    if (option->kind == CLI_TEXT || option->kind == CLI_PATH)
+        return CLI_OK;
+    if (!parse_number(u))
+        return cli_usage(args, "%.*s takes %s, not '%s'", GK_STR_ARG(name),
+                         option->kind == CLI_INT    ? "a whole number"
+                         : option->kind == CLI_SIZE ? "a size such as 500M or 4.2G"
+                                                    : "a number",
+                         u->text);
+    if ((option->min != 0 || option->max != 0) && (u->real < option->min || u->real > option->max))
+        return cli_usage(args, "%.*s must be from %.10g to %.10g, not %s", GK_STR_ARG(name), option->min, option->max,
+                         u->text);
+    return CLI_OK;
+}
+
+/* Reads the option at **word, and moves past its value if that is the next word. */
+static int parse_option(cli_args *args, char ***word, char **end) {
+    const char *text = **word;
+    gk_str name = {text, strcspn(text, "=")};
+    use *u = &args->uses[args->count++];
+    for (int i = 0; (u->option = cli_option_at(args->command, i)) && !has_name(u->option, name);)
+        i++;
+    if (!u->option)
+        return fail_unknown(args, name);
+    bool attached = text[name.len] == '=';
+    if (u->option->kind == CLI_FLAG)
+        return attached ? cli_usage(args, "%.*s takes no value", GK_STR_ARG(name)) : CLI_OK;
+    if (!attached && *word + 1 == end)
+        return cli_usage(args, "%s needs a value: %s", text, u->option->value);
+    u->text = attached ? text + name.len + 1 : *++*word;
+    return check_value(args, name, u);
+}
+
+static int parse_and_run(cli_args *args, char **word, char **end) {
+    const cli_command *command = args->command;
+    for (bool options = true; word < end; word++) {
+        int status = CLI_OK;
+        if (!options || (*word)[0] != '-' || (*word)[1] == '\0') {
+            args->uses[args->count++] = (use){.text = *word};
+        } else if (strcmp(*word, "--") == 0) {
+            options = false;
+        } else if (strcmp(*word, "-h") == 0 || strcmp(*word, "--help") == 0) {
+            cli_print_help(command);
+            return CLI_OK;
+        } else if ((status = parse_option(args, &word, end)) != CLI_OK) {
+            return status;
+        }
+    }
+    if (cli_operand_count(args) < command->min_operands)
+        return cli_usage(args, "%s needs %s", command->name, command->operands);
+    if (command->max_operands >= 0 && cli_operand_count(args) > command->max_operands)
+        return cli_usage(args, "unexpected argument '%s'", cli_operand(args, command->max_operands));
+    return command->run(args);
+}
+
+int cli_run_command(const cli_command *command, int count, char **words) {
+    cli_args args = {command, calloc((size_t)count + 1, sizeof *args.uses), 0};
+    int status = args.uses ? parse_and_run(&args, words, words + count) : cli_failf("out of memory");
+    free(args.uses);
+    return status;
+}
+
+/* With a NULL name, operands. A negative index means the last. */
+static const use *find_use(const cli_args *args, const char *name, int index) {
+    const use *last = NULL;
+    for (const use *u = args->uses; u < args->uses + args->count; u++)
+        if (name ? u->option && has_name(u->option, gk_cstr(name)) : !u->option) {
+            if (index-- == 0)
+                return u;
+            last = u;
+        }
+    return index < 0 ? last : NULL;
+}
+
+bool cli_has(const cli_args *args, const char *name) {
+    return find_use(args, name, -1) != NULL;
+}
+
+const char *cli_text(const cli_args *args, const char *name, const char *fallback) {
+    const use *u = find_use(args, name, -1);
+    return u ? u->text : fallback;
+}
+
+int64_t cli_int(const cli_args *args, const char *name, int64_t fallback) {
+    const use *u = find_use(args, name, -1);
+    return u ? u->integer : fallback;
+}
+
+double cli_real(const cli_args *args, const char *name, double fallback) {
+    const use *u = find_use(args, name, -1);
+    return u ? u->real : fallback;
+}
+
+const char *cli_nth(const cli_args *args, const char *name, int index) {
+    const use *u = find_use(args, name, index);
+    return u ? u->text : NULL;
+}
+
+const char *cli_operand(const cli_args *args, int index) {
+    return cli_nth(args, NULL, index);
+}
+
+int cli_operand_count(const cli_args *args) {
+    int count = 0;
+    for (int i = 0; i < args->count; i++)
+        count += !args->uses[i].option;
+    return count;
+}
+
+const cli_option cli_write_table[] = {
+    {"-t --threads", CLI_INT, "N", "threads to use (default: the cores available)", 1, 1024},
+    {"--force", CLI_FLAG, NULL, "replace an existing output"},
+    {"--split-max-size", CLI_SIZE, "SIZE", "write shards of at most this size, such as 500M or 4G"},
+    {0},
+};
+
+gk_write_options cli_write_options(const cli_args *args) {
+    return (gk_write_options){.threads = (int)cli_int(args, "--threads", 0),
+                              .overwrite = cli_has(args, "--force"),
+                              .split_max_bytes = (uint64_t)cli_int(args, "--split-max-size", 0),
+                              .progress = cli_progress()};
+}

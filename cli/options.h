@@ -1,0 +1,29 @@
+/* The command line's machinery, for main and for what is generated from the option tables. */
+#ifndef GK_CLI_OPTIONS_H
+#define GK_CLI_OPTIONS_H
+
+#include "cli/cli.h"
+
+/* Ends with NULL. */
+extern const cli_command *cli_commands[];
+
+/* Parses the words after the command's name and runs it. Returns the exit status. */
+int cli_run_command(const cli_command *command, int count, char **words);
+
+/* The command's options through all its tables; NULL past the last. */
+const cli_option *cli_option_at(const cli_command *command, int index);
+
+/* Takes the next name off an option's `names`. False at the end. */
+bool cli_next_name(const char **names, gk_str *name);
+
+/* Keeps the candidate that is nearest to a mistyped word. `best` stays empty if none is near. */
+typedef struct {
+    gk_str typed, best;
+    size_t distance;
+} cli_guess;
+void cli_consider(cli_guess *guess, gk_str candidate);
+
+void cli_print_overview(FILE *stream);
+void cli_print_help(const cli_command *command);
+
+#endif

@@ -1,0 +1,25 @@
+"""Fixtures for what may be absent: the reference corpus and llama.cpp."""
+
+import os
+from pathlib import Path
+
+import pytest
+from support import ROOT
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """The folder of reference files beside the checkout."""
+    folder = ROOT.parent / "shared"
+    if os.environ.get("GGKIT_NO_SHARED") or not (folder / "check-corpus").exists():
+        pytest.skip("no ../shared")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def llama():
+    """The folder that holds llama.cpp's programs."""
+    folder = os.environ.get("LLAMA_BIN")
+    if not folder:
+        pytest.skip("LLAMA_BIN does not name llama.cpp's programs")
+    return Path(folder)
