@@ -27,6 +27,18 @@ const cli_option cli_load_table[] = {
     {0},
 };
 
+const cli_option cli_text_table[] = {
+    {"-f --file", CLI_PATH, "FILE", "the text; - for standard input"},
+    {"--chunks", CLI_INT, "N", "use at most N chunks of the text (default: all)", -1, INT_MAX},
+    {0},
+};
+
+enum { DEFAULT_CHUNK = 512 };
+
+const char *cli_model_path(const cli_args *args) {
+    return cli_text(args, "-m", cli_operand(args, 0));
+}
+
 gk_model_options cli_model_options(const cli_args *args, int gpu_layers) {
     gk_model_options options = {.device = cli_text(args, "--device", NULL),
                                 .gpu_layers = gpu_layers,
@@ -94,17 +106,13 @@ void cli_print_model(const cli_args *args, const gk_context *context) {
 }
 
 /* Learned positions end where they end; other kinds only get worse past the trained length. */
-static int check_length(const cli_model *loaded, const gk_model_options *options, bool required) {
+static void warn_of_length(const cli_model *loaded, const gk_model_options *options) {
     const gk_model *model = loaded->model;
     int wanted = options->context->length, held = gk_context_length(loaded->context);
-    if (wanted > held && required)
-        return cli_failf("%s: it has only %d positions and this needs %d; ask for fewer tokens", model->plan->path,
-                         held, wanted);
     if (wanted > held)
         cli_note("the model has only %d positions, so the context holds that many", held);
     else if ((uint32_t)held > model->hparams.context && options->rope_freq_base == 0 && options->rope_freq_scale == 0)
         cli_note("the model was trained on %u tokens of context, and may do badly beyond them", model->hparams.context);
-    return CLI_OK;
 }
 
 int cli_model_open(const cli_args *args, const char *path, int length, cli_model *out) {
@@ -127,7 +135,24 @@ int cli_model_open(const cli_args *args, const char *path, int length, cli_model
     out->load_seconds = gk_seconds() - start;
 
     cli_print_model(args, out->context);
-    return check_length(out, &options, length > 0);
+    warn_of_length(out, &options);
+    return CLI_OK;
+}
+
+int cli_open_for_text(const cli_args *args, const char *path, const char *text, int least, cli_model *model,
+                      gk_corpus *corpus) {
+    *model = (cli_model){0};
+    *corpus = (gk_corpus){0};
+    if (path && !text)
+        return cli_usage(args, "name a text with -f FILE");
+    int status = cli_model_open(args, path, cli_has(args, "-c") ? 0 : DEFAULT_CHUNK, model);
+    if (status != CLI_OK)
+        return status;
+    gk_error err;
+    if (gk_corpus_read(text, model->model->tokenizer, gk_context_length(model->context), least,
+                       (int)cli_int(args, "--chunks", 0), corpus, &err) != GK_OK)
+        return cli_fail(&err);
+    return CLI_OK;
 }
 
 void cli_model_close(cli_model *model) {

@@ -3,13 +3,16 @@
 #define GK_CLI_MODEL_H
 
 #include "cli/cli.h"
-#include "ggkit_run.h"
+#include "measure/corpus.h"
 
 /* -m, -c, -t, -b and -ngl. */
 extern const cli_option cli_model_table[];
 
 /* --device, --list-devices, --no-mmap, --mlock, --rope-freq-base, --rope-freq-scale and --verbose. */
 extern const cli_option cli_load_table[];
+
+/* -f and --chunks. */
+extern const cli_option cli_text_table[];
 
 typedef struct cli_model {
     gk_model *model;
@@ -22,6 +25,13 @@ typedef struct cli_model {
  * the exit status. Close it either way. */
 int cli_model_open(const cli_args *args, const char *path, int length, cli_model *out);
 void cli_model_close(cli_model *model);
+
+/* Opens a model to evaluate a text in chunks of -c tokens, and reads at least `least` of them. Free both either way. */
+int cli_open_for_text(const cli_args *args, const char *path, const char *text, int least, cli_model *model,
+                      gk_corpus *corpus);
+
+/* -m, or else the first operand, or NULL. */
+const char *cli_model_path(const cli_args *args);
 
 /* Two parts of cli_model_open, for a command that reads -ngl and the rest in its own way. */
 gk_model_options cli_model_options(const cli_args *args, int gpu_layers);

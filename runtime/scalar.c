@@ -24,7 +24,7 @@ static float *buffer_row(const session *s, gk_buffer buffer, int row) {
     return s->buffers[buffer] + row * s->program->width[buffer];
 }
 
-static float dot(const float *a, const float *b, int64_t count) {
+float gk_scalar_dot(const float *a, const float *b, int64_t count) {
     float sum = 0;
 #pragma omp simd reduction(+ : sum)
     for (int64_t i = 0; i < count; i++)
@@ -92,7 +92,7 @@ static void multiply(const session *s, const gk_linear_step *step, int which, in
         for (int64_t row = matrix->rows * thread / s->threads; row < matrix->rows * (thread + 1) / s->threads; row++) {
             decode_row(matrix, row, weights);
             for (int token = 0; token < tokens; token++) {
-                float product = dot(weights, s->normed + token * matrix->cols, matrix->cols);
+                float product = gk_scalar_dot(weights, s->normed + token * matrix->cols, matrix->cols);
                 float *y = &output[token * width + row];
                 *y = finish(step, which, *y, product + (matrix->bias ? matrix->bias[row] : 0));
             }
@@ -141,7 +141,7 @@ static void attend_head(const gk_attend_step *step, const float *cache, int head
 
     float top = -INFINITY, total = 0;
     for (int past = 0; past <= position; past++) {
-        scores[past] = dot(query, keys + past * stride, size) * step->scale;
+        scores[past] = gk_scalar_dot(query, keys + past * stride, size) * step->scale;
         if (step->alibi)
             scores[past] -= step->alibi[head] * (float)(position - past);
         top = GK_MAX(top, scores[past]);

@@ -4,6 +4,8 @@
 
 #include "runtime/backend.h"
 
+float gk_scalar_dot(const float *a, const float *b, int64_t count);
+
 /* `dst` may be `src`. */
 void gk_scalar_norm(const gk_norm *norm, const float *src, float *dst, int64_t count);
 

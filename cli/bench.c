@@ -1,0 +1,251 @@
+/* ggkit bench: tokens per second for prompts and for generation, measured as llama-bench measures them. */
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/system.h"
+#include "cli/json.h"
+#include "cli/model.h"
+#include "measure/corpus.h"
+#include "measure/random.h"
+
+static const cli_option options[] = {
+    {"-m --model", CLI_PATH, "FILE", "a model; may be repeated"},
+    {"-p --n-prompt", CLI_TEXT, "LIST", "tokens of prompt (default 512; 0 for no such test)"},
+    {"-n --n-gen", CLI_TEXT, "LIST", "tokens to generate (default 128; 0 for no such test)"},
+    {"-d --n-depth", CLI_TEXT, "LIST", "tokens already in the cache (default 0)"},
+    {"-t --threads", CLI_TEXT, "LIST", "threads (default: one for each physical core)"},
+    {"-b --batch-size", CLI_TEXT, "LIST", "tokens evaluated at once (default: what suits the device)"},
+    {"-ngl --gpu-layers --n-gpu-layers", CLI_TEXT, "LIST", "layers to run on the GPU"},
+    {"-r --repetitions", CLI_INT, "N", "timed runs of each test (default 5)", 1, 10000},
+    {"--no-warmup", CLI_FLAG, NULL, "leave out the untimed first run"},
+    {"--json", CLI_FLAG, NULL, "print the results as JSON"},
+    {0},
+};
+
+enum { MOST_VALUES = 64 };
+
+typedef struct list {
+    int values[MOST_VALUES], count;
+} list;
+
+typedef struct bench {
+    const cli_args *args;
+    list prompts, generations, depths, threads, batches, gpu_layers;
+    json_object *json; /* NULL for a table. */
+    bool described;    /* Whether the current model's summary has been printed. */
+} bench;
+
+typedef struct test {
+    int prompt, generation, depth; /* One of the first two is 0. */
+} test;
+
+/* Reads "8", "1-4", "16-64+16" or "1-512*2" up to a comma or the end. */
+static bool parse_range(const char **text, long most, list *out) {
+    char *end;
+    long first = strtol(*text, &end, 10), last = first, step = 1;
+    bool valid = end != *text, geometric = false;
+    if (*end == '-') {
+        last = strtol(end + 1, &end, 10);
+        geometric = *end == '*';
+        if (*end == '+' || geometric)
+            step = strtol(end + 1, &end, 10);
+    }
+    if (!valid || first < geometric || last < first || last > most || step < 1 + geometric || step > most)
+        return false;
+    for (int64_t value = first; value <= last; value = geometric ? value * step : value + step) {
+        if (out->count == MOST_VALUES)
+            return false;
+        out->values[out->count++] = (int)value;
+    }
+    *text = end;
+    return *end == ',' || *end == '\0';
+}
+
+static bool parse_list(const cli_args *args, const char *name, int fallback, long most, list *out) {
+    const char *whole;
+    for (int i = 0; (whole = cli_nth(args, name, i)); i++) {
+        const char *text = whole;
+        do {
+            if (!parse_range(&text, most, out)) {
+                cli_usage(args, "%s takes up to %d numbers from 0 to %ld, such as 128,512 or 1-64*2, not \"%s\"", name,
+                          MOST_VALUES, most, whole);
+                return false;
+            }
+        } while (*text++ == ',');
+    }
+    if (out->count == 0)
+        out->values[out->count++] = fallback;
+    return true;
+}
+
+/* Appends tokens: all at once, or one at a time with the logits of each. */
+static gk_status feed(gk_context *context, const gk_token *tokens, int count, bool singly, gk_error *err) {
+    const float *logits;
+    for (int done = 0, size = singly ? 1 : count; done < count; done += size)
+        GK_TRY(gk_context_eval(context, tokens + done, (size_t)size, &logits, err));
+    return GK_OK;
+}
+
+static gk_status time_test(const bench *b, gk_context *context, test t, gk_token *tokens, gk_mean *speed,
+                           gk_error *err) {
+    int count = t.prompt + t.generation;
+    uint64_t random = 0;
+    for (int i = 0; i < t.depth + count; i++)
+        tokens[i] = (gk_token)(gk_random(&random) % gk_context_model(context)->hparams.vocab);
+    GK_TRY(feed(context, tokens, t.depth, false, err));
+    if (!cli_has(b->args, "--no-warmup"))
+        GK_TRY(feed(context, tokens + t.depth, t.prompt ? t.prompt : 1, false, err));
+    for (int64_t i = cli_int(b->args, "-r", 5); i > 0; i--) {
+        gk_context_truncate(context, (size_t)t.depth);
+        double start = gk_seconds();
+        GK_TRY(feed(context, tokens + t.depth, count, t.generation > 0, err));
+        gk_mean_add(speed, count / (gk_seconds() - start));
+    }
+    return GK_OK;
+}
+
+/* Of an embedding, a token reads just one row. */
+static double weight_bytes_per_token(const gk_program *program) {
+    double bytes = 0;
+    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++)
+        for (int i = 0; step->kind == GK_STEP_LINEAR && i < step->linear.matrix_count; i++) {
+            const gk_matrix *matrix = &step->linear.matrix[i];
+            bytes += (double)gk_row_bytes(matrix->type, matrix->cols) * (double)matrix->rows;
+        }
+    return bytes;
+}
+
+static void print_result(const bench *b, const gk_context *context, test t, const gk_mean *speed) {
+    const gk_model *model = gk_context_model(context);
+    const gk_capacity *capacity = gk_context_capacity(context);
+    const gk_device *device = &gk_last_piece(model)->target.device;
+    double deviation = gk_mean_error(speed) * sqrt(speed->count);
+    double bandwidth = t.generation ? speed->value * weight_bytes_per_token(&model->program) / 1e9 : NAN;
+    if (!b->json) {
+        printf("%-8s %7d %6d %7d %6d %11.2f +/- %-8.2f", t.prompt ? "prompt" : "generate", t.prompt + t.generation,
+               t.depth, capacity->threads, t.prompt ? GK_MIN(capacity->batch, t.prompt) : 1, speed->value, deviation);
+        printf(t.generation ? " %7.1f\n" : "\n", bandwidth);
+        fflush(stdout);
+        return;
+    }
+    json_object *row = cli_json_object(b->json, NULL);
+    cli_json_text(row, "model_filename", model->plan->path);
+    cli_json_int(row, "model_size", (int64_t)gk_plan_tensor_bytes(model->plan));
+    cli_json_int(row, "model_n_params", (int64_t)gk_plan_parameters(model->plan));
+    cli_json_text(row, "device", device->name);
+    cli_json_text(row, "device_description", device->description);
+    cli_json_int(row, "n_gpu_layers", model->gpu_layers);
+    cli_json_int(row, "n_threads", capacity->threads);
+    cli_json_int(row, "n_batch", capacity->batch);
+    cli_json_int(row, "n_prompt", t.prompt);
+    cli_json_int(row, "n_gen", t.generation);
+    cli_json_int(row, "n_depth", t.depth);
+    cli_json_real(row, "avg_ts", speed->value);
+    cli_json_real(row, "stddev_ts", deviation);
+    cli_json_real(row, "gb_per_s", bandwidth);
+}
+
+static void describe(bench *b, const gk_context *context) {
+    if (b->described)
+        return;
+    b->described = true;
+    cli_print_model(b->args, context);
+    if (!b->json)
+        printf("%-8s %7s %6s %7s %6s %11s %20s\n", "test", "tokens", "depth", "threads", "batch", "tokens/s", "GB/s");
+}
+
+static gk_status run_test(bench *b, const gk_model *model, gk_context_options wanted, test t, gk_error *err) {
+    wanted.length = t.depth + t.prompt + t.generation;
+    if (wanted.length == t.depth)
+        return GK_OK;
+    gk_context *context;
+    GK_TRY(gk_context_create(model, &wanted, &context, err));
+    describe(b, context);
+    gk_token *tokens = malloc((size_t)wanted.length * sizeof *tokens);
+    gk_mean speed = {0};
+    gk_status status = tokens ? time_test(b, context, t, tokens, &speed, err) : gk_fail_memory(err);
+    if (status == GK_OK)
+        print_result(b, context, t, &speed);
+    free(tokens);
+    gk_context_free(context);
+    return status;
+}
+
+static gk_status run_tests(bench *b, const gk_model *model, gk_context_options wanted, gk_error *err) {
+    for (const int *depth = b->depths.values; depth < b->depths.values + b->depths.count; depth++) {
+        for (int i = 0; i < b->prompts.count; i++)
+            GK_TRY(run_test(b, model, wanted, (test){b->prompts.values[i], 0, *depth}, err));
+        for (int i = 0; i < b->generations.count; i++)
+            GK_TRY(run_test(b, model, wanted, (test){0, b->generations.values[i], *depth}, err));
+    }
+    return GK_OK;
+}
+
+static int largest(const list *values) {
+    int most = 0;
+    for (int i = 0; i < values->count; i++)
+        most = GK_MAX(most, values->values[i]);
+    return most;
+}
+
+static gk_status run_model(bench *b, const char *path, int gpu_layers, gk_error *err) {
+    gk_context_options longest = {largest(&b->depths) + GK_MAX(largest(&b->prompts), largest(&b->generations)),
+                                  largest(&b->batches)};
+    gk_model_options load = cli_model_options(b->args, gpu_layers);
+    load.context = &longest;
+    gk_model *model;
+    GK_TRY(gk_model_load(path, &load, &model, err));
+    b->described = false;
+    gk_status status = GK_OK;
+    for (int i = 0; status == GK_OK && i < b->batches.count * b->threads.count; i++) {
+        gk_context_options wanted = {.batch = b->batches.values[i / b->threads.count],
+                                     .threads = b->threads.values[i % b->threads.count]};
+        status = run_tests(b, model, wanted, err);
+    }
+    gk_model_free(model);
+    return status;
+}
+
+static const char *nth_model(const cli_args *args, int index) {
+    int operands = cli_operand_count(args);
+    return index < operands ? cli_operand(args, index) : cli_nth(args, "-m", index - operands);
+}
+
+static int run(const cli_args *args) {
+    if (cli_has(args, "--list-devices"))
+        return cli_list_devices();
+    bench b = {args};
+    if (!parse_list(args, "-p", 512, 1 << 24, &b.prompts) || !parse_list(args, "-n", 128, 1 << 24, &b.generations) ||
+        !parse_list(args, "-d", 0, 1 << 24, &b.depths) || !parse_list(args, "-t", 0, 1024, &b.threads) ||
+        !parse_list(args, "-b", 0, 1 << 16, &b.batches) || !parse_list(args, "-ngl", 0, 1 << 24, &b.gpu_layers))
+        return CLI_USAGE;
+    if (!nth_model(args, 0))
+        return cli_usage(args, "name a model with -m FILE");
+    if (largest(&b.prompts) + largest(&b.generations) == 0)
+        return cli_usage(args, "-p 0 and -n 0 leave nothing to measure");
+    if (cli_has(args, "--json") && !(b.json = cli_json_array(NULL, NULL)))
+        return cli_json_print(NULL);
+
+    gk_error err;
+    for (int i = 0; nth_model(args, i / b.gpu_layers.count); i++)
+        if (run_model(&b, nth_model(args, i / b.gpu_layers.count), b.gpu_layers.values[i % b.gpu_layers.count], &err) !=
+            GK_OK) {
+            json_object_put(b.json);
+            return cli_fail(&err);
+        }
+    return b.json ? cli_json_print(b.json) : CLI_OK;
+}
+
+const cli_command cli_bench = {
+    .name = "bench",
+    .operands = "[MODEL...]",
+    .summary = "measure the speed of prompts and of generation",
+    .details = "Runs every combination of the values given. A LIST is numbers and ranges between commas: 128,512 or\n"
+               "1-4 or 16-64+16 or 1-512*2. GB/s is the rate at which generation reads weights.\n"
+               "\n"
+               "  ggkit bench -m model.gguf -p 512 -n 128 -t 4,8\n"
+               "  ggkit bench -m model.gguf -p 0 -d 0,4096 --json\n",
+    .options = {options, cli_load_table},
+    .max_operands = -1,
+    .run = run,
+};

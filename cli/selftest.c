@@ -1,0 +1,101 @@
+/* ggkit selftest: a device against the scalar back end. */
+#include "measure/selftest.h"
+#include "base/system.h"
+#include "cli/model.h"
+
+static const cli_option options[] = {
+    {"-m --model", CLI_PATH, "FILE", "also test every step of this model"},
+    {"-dev --device", CLI_TEXT, "NAME", "test this device (default: the CPU and every GPU)"},
+    {"--list-devices", CLI_FLAG, NULL, "list the devices and exit"},
+    {"-ngl --gpu-layers --n-gpu-layers", CLI_INT, "N", "layers of the model to put on a GPU (default: all)", 1,
+     1 << 30},
+    {"-t --threads", CLI_INT, "N", "threads (default: one for each physical core)", -1, 1024},
+    {"--only", CLI_TEXT, "TEXT", "run only the cases with TEXT in their name, such as Q4_K, attention or model:"},
+    {"-v --verbose", CLI_FLAG, NULL, "list every case, with its largest error"},
+    {0},
+};
+
+enum { MOST_FAILURES = 10 };
+
+typedef struct tally {
+    bool verbose;
+    int passed, failed;
+    float worst;
+} tally;
+
+static bool report(void *user, const char *name, float worst, const gk_error *failure) {
+    tally *t = user;
+    if (failure)
+        printf("  FAILED  %s: %s\n", name, failure->message);
+    else if (t->verbose)
+        printf("  ok      %-48s %3.0f%% of the tolerance\n", name, 100 * worst);
+    fflush(stdout);
+    ++*(failure ? &t->failed : &t->passed);
+    t->worst = GK_MAX(t->worst, worst);
+    return t->failed < MOST_FAILURES;
+}
+
+static int test_model(const cli_args *args, const gk_selftest *test, const gk_target *target) {
+    gk_context_options context = {.length = 128};
+    gk_model_options load = {target->device.name, (int)cli_int(args, "-ngl", 0), .context = &context};
+    gk_model *model;
+    gk_error err;
+    if (gk_model_load(cli_text(args, "-m", NULL), &load, &model, &err) != GK_OK)
+        return cli_fail(&err);
+    gk_selftest_model(test, model);
+    gk_model_free(model);
+    return CLI_OK;
+}
+
+static int test_device(const cli_args *args, const gk_target *target) {
+    printf("%s (", target->device.name);
+    cli_print_text(stdout, gk_cstr(target->device.description), 0);
+    puts(")");
+    fflush(stdout);
+
+    tally t = {cli_has(args, "--verbose")};
+    gk_selftest test = {gk_thread_count((int)cli_int(args, "-t", 0)), cli_text(args, "--only", NULL), report, &t};
+    if (cli_has(args, "-m") && test_model(args, &test, target) != CLI_OK)
+        return CLI_FAILED;
+    gk_selftest_kernels(&test, target);
+    if (t.failed > 0)
+        return cli_failf("%s does not agree with the scalar back end; use another --device, and please report this",
+                         target->device.name);
+    if (t.passed == 0)
+        return cli_usage(args, "no case has \"%s\" in its name; --verbose lists them", test.only);
+    printf("  %d case%s passed; the largest error was %.0f%% of its tolerance\n", t.passed, t.passed == 1 ? "" : "s",
+           100 * t.worst);
+    return CLI_OK;
+}
+
+static int run(const cli_args *args) {
+    if (cli_has(args, "--list-devices"))
+        return cli_list_devices();
+    gk_target targets[GK_MAX_DEVICES];
+    gk_error err;
+    if (cli_has(args, "--device"))
+        return gk_find_device(cli_text(args, "--device", NULL), targets, &err) == GK_OK ? test_device(args, targets)
+                                                                                        : cli_fail(&err);
+    int status = CLI_OK;
+    for (gk_backend_id id = 0; id < GK_BACKEND_COUNT; id++) {
+        int count = gk_list_devices(id, targets, &err);
+        for (int i = 0; i < count; i++) {
+            int result = targets[i].device.is_software ? CLI_OK : test_device(args, &targets[i]);
+            status = GK_MAX(status, result);
+        }
+    }
+    return status;
+}
+
+const cli_command cli_selftest = {
+    .name = "selftest",
+    .operands = "",
+    .summary = "check a device's arithmetic against the scalar back end",
+    .details = "Runs every kernel on made-up weights, and with -m every step of a model, on the device and on the\n"
+               "scalar back end from the same inputs. It names the first step of each case that disagrees.\n"
+               "\n"
+               "  ggkit selftest\n"
+               "  ggkit selftest --device vulkan0 -m phi-2.Q4_K_M.gguf\n",
+    .options = {options},
+    .run = run,
+};

@@ -1,0 +1,149 @@
+/* A back end may round the inputs of a quantized matrix to 8 bits, with one scale for up to 256 of them; round any
+ * weight, input, key or value to F16 (or to BF16 beside a BF16 matrix); and approximate its activations to F16's
+ * precision. Its sums must be F32. Roundings are independent, so their errors add in squares. */
+#include "measure/tolerance.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "runtime/lower.h"
+#include "runtime/scalar.h"
+
+enum { RUN = 32, SCALE_SPAN = 256 };
+
+#define F16_ERROR 0x1p-11f
+#define BF16_ERROR 0x1p-8f
+#define DEVIATIONS 6.0f      /* Passed by chance once in 500 million values. */
+#define STEEPEST_SLOPE 1.13f /* Of GELU and SiLU. */
+
+static float peak(const float *values, int64_t count) {
+    float top = 0;
+    for (int64_t i = 0; i < count; i++)
+        top = GK_MAX(top, fabsf(values[i]));
+    return top;
+}
+
+/* Taken as uniform up to the largest error, so 0 for inputs that 8 bits hold exactly. */
+static float byte_rounding_variance(const float *x, int64_t count) {
+    float step = peak(x, count) / 127, worst = 0;
+    for (int64_t i = 0; step > 0 && i < count; i++)
+        worst = GK_MAX(worst, fabsf(x[i] - step * rintf(x[i] / step)));
+    return worst * worst / 3;
+}
+
+/* For each run of one token's inputs, the summed variance of their errors. */
+static void input_noise(const gk_linear_step *step, const float *x, float *noise) {
+    bool quantized = false;
+    float relative = F16_ERROR;
+    for (int i = 0; i < step->matrix_count; i++) {
+        quantized |= step->matrix[i].type->block_len > 1;
+        if (step->matrix[i].type->id == GK_TYPE_BF16)
+            relative = BF16_ERROR;
+    }
+    int64_t cols = step->matrix[0].cols;
+    float rounding = 0;
+    for (int64_t i = 0; i < cols; i++) {
+        if (quantized && i % SCALE_SPAN == 0)
+            rounding = byte_rounding_variance(x + i, GK_MIN(SCALE_SPAN, cols - i));
+        noise[i / RUN] += rounding + relative * relative * x[i] * x[i] / 3;
+    }
+}
+
+typedef struct linear_work {
+    const gk_linear_step *step;
+    int tokens;
+    int64_t cols, runs;
+    float *normed, *noise; /* A row for each token. */
+} linear_work;
+
+/* A decoded row, and the square of each run's largest weight. That stands for the whole run, because a kernel may
+ * multiply by codes before their offset is taken off. */
+typedef struct weight_row {
+    float *weights, *peaks, bias;
+} weight_row;
+
+static void load_row(const linear_work *work, const gk_matrix *matrix, int64_t row, weight_row *out) {
+    matrix->type->decode(gk_matrix_row(matrix, row), out->weights, work->cols);
+    for (int64_t run = 0; run < work->runs; run++) {
+        float top = peak(out->weights + run * RUN, GK_MIN(RUN, work->cols - run * RUN));
+        out->peaks[run] = top * top;
+    }
+    out->bias = matrix->bias ? matrix->bias[row] : 0;
+}
+
+static float product_tolerance(const linear_work *work, const weight_row *row, int token) {
+    return DEVIATIONS * sqrtf(gk_scalar_dot(row->peaks, work->noise + token * work->runs, work->runs));
+}
+
+static float product_size(const linear_work *work, const weight_row *row, int token) {
+    return fabsf(gk_scalar_dot(row->weights, work->normed + token * work->cols, work->cols) + row->bias);
+}
+
+static float output_tolerance(const linear_work *work, const weight_row rows[2], int token) {
+    float first = product_tolerance(work, &rows[0], token);
+    if (work->step->finish == GK_FINISH_GELU)
+        return STEEPEST_SLOPE * first + F16_ERROR * fabsf(rows[0].bias);
+    if (work->step->finish != GK_FINISH_GATE)
+        return first;
+    float second = product_tolerance(work, &rows[1], token);
+    return STEEPEST_SLOPE * first * (product_size(work, &rows[1], token) + second) +
+           product_size(work, &rows[0], token) * second;
+}
+
+static void column_tolerances(const linear_work *work, int64_t column, weight_row rows[2], float *tolerance) {
+    const gk_linear_step *step = work->step;
+    const gk_matrix *matrix = step->matrix;
+    int64_t row = column, width = gk_linear_width(step);
+    for (; row >= matrix->rows; matrix++)
+        row -= matrix->rows;
+    load_row(work, matrix, row, &rows[0]);
+    if (step->finish == GK_FINISH_GATE)
+        load_row(work, matrix + 1, row, &rows[1]);
+    for (int token = 0; token < work->tokens; token++)
+        tolerance[token * width + column] = output_tolerance(work, rows, token);
+}
+
+bool gk_linear_tolerance(const gk_linear_step *step, const float *input, const float *expected, int tokens, int threads,
+                         float *tolerance) {
+    int64_t cols = step->matrix[0].cols, runs = (cols + RUN - 1) / RUN, width = gk_linear_width(step);
+    float *memory = calloc((size_t)(tokens + 2 * threads) * (size_t)(cols + runs), sizeof *memory);
+    if (!memory)
+        return false;
+    linear_work work = {step, tokens, cols, runs, memory, memory + tokens * cols};
+    for (int token = 0; token < tokens; token++) {
+        gk_scalar_norm(&step->norm, input + token * cols, work.normed + token * cols, cols);
+        input_noise(step, work.normed + token * cols, work.noise + token * runs);
+    }
+#pragma omp parallel for num_threads(threads)
+    for (int thread = 0; thread < threads; thread++) {
+        float *own = memory + (tokens + 2 * thread) * (cols + runs);
+        weight_row rows[2] = {{own, own + cols}, {own + cols + runs, own + 2 * cols + runs}};
+        for (int64_t column = thread; column < width; column += threads)
+            column_tolerances(&work, column, rows, tolerance);
+    }
+    free(memory);
+    /* Equal weights or inputs all round the same way, and that error grows with the result. */
+    for (int64_t i = 0; i < tokens * width; i++)
+        tolerance[i] += 2 * F16_ERROR * fabsf(expected[i]);
+    return true;
+}
+
+void gk_attend_tolerance(const gk_attend_step *step, const float *qkv, int tokens, gk_cache_peaks *peaks,
+                         float *tolerance) {
+    int size = step->head_size, queries = step->heads * size, keys = step->kv_heads * size;
+    for (int token = 0; token < tokens; token++, qkv += queries + 2 * keys) {
+        for (int i = 0; i < keys; i++)
+            peaks->keys[i % size] = GK_MAX(peaks->keys[i % size], fabsf(qkv[queries + i]));
+        peaks->values = GK_MAX(peaks->values, peak(qkv + queries + keys, keys));
+        for (const float *query = qkv; query < qkv + queries; query += size) {
+            float squares = 0;
+            for (int i = 0; i < size; i++)
+                squares += query[i] * query[i] * peaks->keys[i] * peaks->keys[i];
+            /* An error in a score changes its key's share of the output by the same fraction. Values and shares are
+             * also rounded themselves. */
+            float score_error = 2 * F16_ERROR * step->scale * sqrtf(squares);
+            for (int i = 0; i < size; i++)
+                *tolerance++ = peaks->values * (score_error + 2 * F16_ERROR);
+        }
+    }
+}
