@@ -1,0 +1,28 @@
+# ---- The Vulkan plug-in. `make VULKAN=` leaves it out.
+
+GLSLC ?= glslc
+VULKAN_LIBS := $(shell pkg-config --libs vulkan 2>/dev/null)
+VULKAN := $(and $(VULKAN_LIBS),$(shell command -v $(GLSLC)))
+VULKAN_OBJECTS := $(call objects,runtime/vulkan)
+SHADER_CODE := $(patsubst %.comp,$(BUILD)/obj/%.inc,$(wildcard runtime/vulkan/shaders/*.comp))
+
+$(BUILD)/obj/%.inc: %.comp $(wildcard runtime/vulkan/shaders/*.glsl) runtime/vulkan/shaders/interface.h
+	@mkdir -p $(@D)
+	$(GLSLC) --target-env=vulkan1.1 -O -Werror -mfmt=c $< -o $@
+
+$(BUILD)/obj/ggkit-shaders.h: $(SHADER_CODE)
+	for f in $^; do echo "static const uint32_t $$(basename $$f .inc)_code[] = $$(cat $$f);"; done > $@
+
+$(BUILD)/obj/runtime/vulkan/kernels.o: $(BUILD)/obj/ggkit-shaders.h
+$(VULKAN_OBJECTS): FILE_CFLAGS = -I$(BUILD)/obj $(call packages,cflags,vulkan)
+
+# The format library's public functions stay hidden, so that the plug-in exports one symbol.
+$(BUILD)/ggkit-vulkan.so: $(VULKAN_OBJECTS) $(FORMAT_LIB)
+	$(LINK) -shared $^ $(VULKAN_LIBS) $(FORMAT_LIBS) -lm -o $@ \
+	    $(if $(filter Darwin,$(shell uname)),-Xlinker -exported_symbol -Xlinker _gk_plugin_backend,-Xlinker --exclude-libs=ALL)
+
+all: vulkan
+vulkan: $(if $(VULKAN),$(BUILD)/ggkit-vulkan.so)
+	@echo "Vulkan plug-in: $(if $(VULKAN),built,not built (it needs glslc and the Vulkan loader's headers))"
+
+.PHONY: vulkan
