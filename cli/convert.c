@@ -1,0 +1,103 @@
+/* ggkit convert: a Hugging Face or Meta checkpoint to GGUF. */
+#include <inttypes.h>
+#include <strings.h>
+
+#include "cli/remote.h"
+#include "format/gguf.h"
+#include "tools/quantize.h"
+
+static const cli_option options[] = {
+    {"-o --outfile", CLI_PATH, "FILE", "the file to write, in place of OUT"},
+    {"--outtype", CLI_TEXT, "TYPE", "f32, f16, bf16 or a recipe of ggkit quantize (default: auto, as stored)"},
+    {"--name --model-name", CLI_TEXT, "NAME", "the model's name (default: its folder's or repository's)"},
+    {"--pre-tokenizer", CLI_TEXT, "NAME", "use this pre-tokenizer in place of the one recognised"},
+    {"--vocab-only", CLI_FLAG, NULL, "write the metadata and tokenizer, without weights"},
+    {"--dry-run", CLI_FLAG, NULL, "check everything and list the tensors, but write nothing"},
+    {0},
+};
+
+static void print_tensors(const gk_plan *plan) {
+    for (const gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++) {
+        cli_print_text(stdout, tensor->name, 32);
+        printf(" %-6s %-16s %12s\n", tensor->type->name, gk_tensor_shape(tensor).text,
+               gk_format_bytes(gk_tensor_bytes(tensor)).text);
+    }
+}
+
+static void print_summary(const gk_plan *plan, const char *path) {
+    const gk_value *tokens = gk_meta_get(&plan->meta, "tokenizer.ggml.tokens");
+    gk_str pre = gk_meta_string(&plan->meta, "tokenizer.ggml.pre");
+    cli_print_text(stdout, gk_cstr(path), 0);
+    printf(": %.*s, %zu tokens (%.*s)", GK_STR_ARG(gk_meta_string(&plan->meta, "general.architecture")),
+           tokens->array.count, GK_STR_ARG(pre.len ? pre : gk_cstr("SentencePiece")));
+    if (plan->tensor_count)
+        printf(", %zu tensors, %" PRIu64 " parameters, %s", plan->tensor_count, gk_plan_parameters(plan),
+               gk_file_type_name((uint32_t)gk_meta_int(&plan->meta, "general.file_type", 0)));
+    printf(", %s\n", gk_format_bytes(gk_gguf_size(plan)).text);
+}
+
+static gk_status open_source(const cli_args *args, gk_arena *arena, gk_plan **plan, gk_error *err) {
+    const char *source = cli_operand(args, 0), *repository = cli_repository_name(arena, source), *path;
+    gk_convert_options convert = {.name = cli_text(args, "--name", repository),
+                                  .pre_tokenizer = cli_text(args, "--pre-tokenizer", NULL),
+                                  .vocab_only = cli_has(args, "--vocab-only")};
+    if (repository && cli_has(args, "--dry-run"))
+        return cli_preview_repository(source, convert, plan, err);
+    GK_TRY(cli_resolve_source(arena, source, convert.vocab_only, &path, err));
+    return gk_convert_open(path, &convert, plan, err);
+}
+
+static gk_status convert(const cli_args *args, const char *out, gk_arena *arena, gk_plan **plan, gk_error *err) {
+    const char *type = cli_text(args, "--outtype", "auto");
+    bool dry_run = cli_has(args, "--dry-run"), keep_types = strcasecmp(type, "auto") == 0;
+    gk_write_options write = cli_write_options(args);
+    const gk_recipe *recipe;
+    /* What can be refused before a download is. */
+    if (!keep_types)
+        GK_TRY(gk_recipe_find(type, &recipe, err));
+    if (!dry_run && !write.split_max_bytes)
+        GK_TRY(gk_outfile_check(out, NULL, write.overwrite, err));
+
+    GK_TRY(open_source(args, arena, plan, err));
+    if (!keep_types && (*plan)->tensor_count)
+        GK_TRY(gk_quantize_as(*plan, type, err));
+    cli_print_notes(*plan);
+    if (dry_run)
+        print_tensors(*plan);
+    else
+        GK_TRY(gk_gguf_write(*plan, out, &write, err));
+    cli_progress_clear();
+    print_summary(*plan, dry_run ? "would write" : out);
+    return GK_OK;
+}
+
+static int run(const cli_args *args) {
+    const char *out = cli_text(args, "--outfile", cli_operand(args, 1));
+    if (cli_has(args, "--outfile") && cli_operand(args, 1))
+        return cli_usage(args, "give the output as OUT or with --outfile, not both");
+    if (!out && !cli_has(args, "--dry-run"))
+        return cli_usage(args, "name the file to write");
+    gk_arena arena = {0};
+    gk_plan *plan = NULL;
+    gk_error err;
+    gk_status status = convert(args, out, &arena, &plan, &err);
+    gk_plan_free(plan);
+    gk_arena_free(&arena);
+    return status == GK_OK ? CLI_OK : cli_fail(&err);
+}
+
+const cli_command cli_convert = {
+    .name = "convert",
+    .operands = "SOURCE [OUT]",
+    .summary = "convert a Hugging Face or Meta checkpoint to GGUF",
+    .details = "SOURCE is a checkpoint's folder, a weights file in one, or hf:ORG/REPO[@REVISION], which is\n"
+               "downloaded to the Hugging Face cache. HF_TOKEN, HF_ENDPOINT and HF_HOME are honoured.\n"
+               "\n"
+               "Examples:\n"
+               "  ggkit convert hf:openai-community/gpt2 gpt2.gguf\n"
+               "  ggkit convert Llama-3.2-1B/ llama-q4_k_m.gguf --outtype q4_k_m\n",
+    .options = {options, cli_write_table},
+    .min_operands = 1,
+    .max_operands = 2,
+    .run = run,
+};

@@ -1,0 +1,32 @@
+/* HTTP requests, through libcurl. */
+#ifndef GK_CLI_HTTP_H
+#define GK_CLI_HTTP_H
+
+#include "cli/cli.h"
+
+typedef struct cli_request {
+    const char *url;
+    const char *token; /* Sent to the URL's own host, and to none that it redirects to. May be NULL. */
+    /* For a GET, the bytes [from, to) are written to the same place in `fd`. A server that does not know ranges
+     * starts at 0 instead. */
+    int fd;
+    const char *path; /* Of `fd`, for messages. */
+    uint64_t from, to;
+    const char *stage;
+    gk_progress progress;
+} cli_request;
+
+/* Filled as far as the request got, also when it fails. */
+typedef struct cli_reply {
+    long status;     /* 0 if no server answered. */
+    int64_t size;    /* Of the whole file; -1 if unknown. */
+    uint64_t end;    /* Where the bytes that were written end. */
+    char etag[80];   /* Without quotes. */
+    char commit[48]; /* The Hugging Face repository's. */
+} cli_reply;
+
+/* Both fail unless the status is a success. */
+gk_status cli_http_head(const cli_request *request, cli_reply *reply, gk_error *err);
+gk_status cli_http_get(const cli_request *request, cli_reply *reply, gk_error *err);
+
+#endif

@@ -1,0 +1,100 @@
+/* A remote GGUF file's header, fetched by ranges into a sparse temporary file that the usual reader then opens. */
+#include "cli/remote.h"
+
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "cli/hub.h"
+#include "format/gguf.h"
+#include "format/limits.h"
+
+enum { FIRST_RANGE = 256 << 10 };
+
+/* More than any cut-off download lacks. */
+#define ROOM_FOR_WEIGHTS ((uint64_t)1 << 40)
+
+bool cli_is_remote(const char *source) {
+    gk_str text = gk_cstr(source);
+    return gk_str_starts(text, "hf:") || gk_str_starts(text, "https://") || gk_str_starts(text, "http://");
+}
+
+/* Opens what has been fetched, followed by zeros up to `size`. */
+static gk_status open_as(const cli_request *request, uint64_t size, gk_plan **out, gk_error *err) {
+    if (ftruncate(request->fd, (off_t)size) != 0)
+        return gk_fail_errno(err, request->path, "write");
+    return gk_gguf_open(request->path, &(gk_gguf_options){.one_part = true}, out, err);
+}
+
+/* True if the header ends within the bytes fetched, or has a fault there: one that more bytes do not change. */
+static bool have_enough(const cli_request *request, uint64_t fetched, uint64_t size) {
+    gk_error with_room, as_is;
+    gk_plan *plan;
+    if (open_as(request, size + ROOM_FOR_WEIGHTS, &plan, &with_room) == GK_OK) {
+        bool within = plan->origin.header_bytes <= fetched;
+        gk_plan_free(plan);
+        return within;
+    }
+    if (open_as(request, fetched, &plan, &as_is) != GK_OK)
+        return strcmp(with_room.message, as_is.message) == 0;
+    gk_plan_free(plan);
+    return true;
+}
+
+static gk_status fetch_header(cli_request *request, gk_plan **out, gk_error *err) {
+    for (request->to = FIRST_RANGE;; request->to *= 2) {
+        cli_reply reply;
+        GK_TRY(cli_http_get(request, &reply, err));
+        bool ended = reply.end < request->to;
+        if (reply.size < 0 && !ended)
+            return gk_fail(err, GK_ERR_IO, "%s: the server does not give its size; download it first", request->url);
+        uint64_t size = reply.size < 0 ? reply.end : (uint64_t)reply.size;
+        if (ended || reply.end >= GK_MIN(size, GK_MAX_METADATA_BYTES) || have_enough(request, reply.end, size))
+            return open_as(request, size, out, err);
+        request->from = reply.end;
+    }
+}
+
+static gk_status refuse_read(const gk_tensor *tensor, int64_t row, int64_t count, void *dst, gk_error *err) {
+    (void)row, (void)count, (void)dst;
+    return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: only its header was fetched; download it to read its weights",
+                   (const char *)tensor->state);
+}
+
+static gk_status open_url(gk_arena *arena, const char *source, const char *url, gk_plan **out, gk_error *err) {
+    cli_request request = cli_hub_request(arena, url);
+    gk_str name = gk_arena_printf(arena, "%s/ggkit-XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
+    GK_TRY(gk_arena_check(arena, err));
+    request.path = name.ptr;
+    if ((request.fd = mkstemp((char *)name.ptr)) < 0)
+        return gk_fail_errno(err, request.path, "create");
+    cli_progress(); /* From here a signal cancels the request, so that the file is still removed. */
+    gk_status status = fetch_header(&request, out, err);
+    unlink(request.path);
+    close(request.fd);
+    if (status != GK_OK && gk_str_starts(gk_cstr(err->message), request.path))
+        return gk_fail(err, status, "%s%s", source, err->message + name.len);
+    GK_TRY(status);
+    (*out)->path = source;
+    for (size_t i = 0; i < (*out)->tensor_count; i++) {
+        (*out)->tensors[i].read = refuse_read;
+        (*out)->tensors[i].state = source;
+    }
+    return GK_OK;
+}
+
+static gk_status open_remote(gk_arena *arena, const char *source, gk_plan **out, gk_error *err) {
+    if (!gk_str_starts(gk_cstr(source), "hf:"))
+        return open_url(arena, source, source, out, err);
+    cli_hub hub;
+    GK_TRY(cli_hub_open(arena, source, &hub, err));
+    if (!hub.file)
+        return cli_preview_repository(source, (gk_convert_options){0}, out, err);
+    return open_url(arena, source, cli_hub_url(&hub, hub.file), out, err);
+}
+
+gk_status cli_open_remote(const char *source, gk_plan **out, gk_error *err) {
+    gk_arena arena = {0};
+    gk_status status = open_remote(&arena, source, out, err);
+    gk_arena_free(&arena);
+    return status;
+}

@@ -1,0 +1,93 @@
+/* A checkpoint as a plan: its config, then its tensors, then its tokenizer, each checked against the one before. */
+#include "convert/convert.h"
+
+#include <stdlib.h>
+
+#include "convert/config.h"
+#include "convert/tokenizer.h"
+#include "convert/weights.h"
+#include "format/sniff.h"
+
+/* A file that is named instead of its folder must be part of a checkpoint. */
+static gk_status check_file(gk_plan *plan, const char *file, gk_error *err) {
+    const gk_source *source;
+    GK_TRY(gk_plan_open_source(plan, file, &source, err));
+    gk_file_kind kind = gk_sniff(source);
+    if (kind != GK_KIND_SAFETENSORS && kind != GK_KIND_PYTORCH && !gk_str_ends(gk_cstr(file), ".json"))
+        return gk_fail_wrong_file(err, source, "a checkpoint");
+    return GK_OK;
+}
+
+static gk_status read_config(gk_plan *plan, const char *folder, gk_config *config, gk_error *err) {
+    const char *hugging_face = gk_path_join(&plan->arena, folder, "config.json");
+    const char *meta = gk_path_join(&plan->arena, folder, "params.json");
+    const char *adapter = gk_path_join(&plan->arena, folder, "adapter_config.json");
+    GK_TRY(gk_arena_check(&plan->arena, err));
+    if (gk_path_exists(hugging_face) || gk_path_exists(meta))
+        return gk_config_read(plan, gk_path_exists(hugging_face) ? hugging_face : meta, config, err);
+    if (gk_path_exists(adapter))
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: it is a PEFT adapter, not a model; merge it into its base first",
+                       folder);
+    return gk_fail(err, GK_ERR_IO, "%s: it has no config.json or params.json; put the model's own beside its weights",
+                   folder);
+}
+
+static gk_status set_name(gk_plan *plan, const char *folder, const char *name, gk_error *err) {
+    char *absolute = name ? NULL : realpath(folder, NULL);
+    if (!name && !absolute)
+        return gk_fail_errno(err, folder, "resolve");
+    gk_meta_set_string(&plan->meta, "general.name", gk_cstr(name ? name : gk_path_name(absolute)));
+    free(absolute);
+    return GK_OK;
+}
+
+/* The type that holds the most weights. */
+static void set_file_type(gk_plan *plan) {
+    int64_t weights[GK_TYPE_ID_END] = {0};
+    uint32_t most = GK_TYPE_F32;
+    for (const gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++)
+        if ((weights[tensor->type->id] += gk_tensor_elements(tensor)) > weights[most])
+            most = tensor->type->id;
+    gk_meta_set_u32(&plan->meta, "general.file_type", (uint32_t)gk_file_type_by_name(gk_type_by_id(most)->name));
+    gk_meta_set_u32(&plan->meta, "general.quantization_version", 2);
+}
+
+static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_error *err) {
+    const char *file = gk_path_is_folder(plan->path) ? NULL : plan->path;
+    const char *folder = file ? gk_path_folder(&plan->arena, file) : plan->path;
+    if (file)
+        GK_TRY(check_file(plan, file, err));
+    plan->origin.container = "checkpoint";
+
+    gk_config config;
+    gk_hparams readable;
+    GK_TRY(read_config(plan, folder, &config, err));
+    gk_hparams_write(&plan->meta, &config.hparams);
+    GK_TRY(set_name(plan, folder, options->name, err));
+    if (!options->vocab_only) {
+        GK_TRY(gk_weights_read(plan, folder, file, config.family == &gk_meta_family, err));
+        GK_TRY(gk_config_arrange(&config, plan, err));
+        set_file_type(plan);
+    }
+
+    gk_tokenizer_request request = {config.hparams.vocab, options->pre_tokenizer, config.family->pre_tokenizer};
+    gk_vocab vocab;
+    GK_TRY(gk_tokenizer_files_read(plan, folder, &request, &vocab, err));
+    gk_vocab_write(&plan->meta, &vocab);
+    GK_TRY(gk_arena_check(&plan->arena, err));
+    return gk_hparams_read(plan, &readable, err); /* What the runtime would refuse is refused now. */
+}
+
+gk_status gk_convert_open(const char *path, const gk_convert_options *options, gk_plan **out, gk_error *err) {
+    GK_TRY(gk_plan_create(path, out, err));
+    gk_status status = build(*out, options ? options : &(gk_convert_options){0}, err);
+    if (status != GK_OK) {
+        gk_plan_free(*out);
+        *out = NULL;
+    }
+    return status;
+}
+
+gk_status gk_convert_vocab(gk_plan *plan, const char *path, size_t rows, gk_vocab *out, gk_error *err) {
+    return gk_tokenizer_files_read(plan, path, &(gk_tokenizer_request){.rows = rows}, out, err);
+}

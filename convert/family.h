@@ -1,0 +1,53 @@
+/* Checkpoint families as data: how each names and arranges its tensors, and what its config leaves unsaid. */
+#ifndef GK_CONVERT_FAMILY_H
+#define GK_CONVERT_FAMILY_H
+
+#include "format/arch.h"
+
+/* How a checkpoint orders the rows of its attention matrices, where GGUF differs. */
+typedef enum gk_row_layout {
+    GK_LAYOUT_SAME,
+    GK_LAYOUT_ROPE_HALVES,   /* Q and K rotate pairs (i, i + n/2), and the architecture rotates neighbours. */
+    GK_LAYOUT_ROPE_ADJACENT, /* The reverse. */
+    GK_LAYOUT_QKV_BY_HEAD,   /* Q, K and V alternate head by head, unless heads share their K and V. */
+} gk_row_layout;
+
+typedef struct gk_naming {
+    const char *prefix; /* Optional at the start of any name. */
+    const char *layers; /* Before the layer's number. */
+    const char *roles[GK_ROLE_COUNT];
+} gk_naming;
+
+typedef struct gk_checkpoint_family {
+    const char *model_type; /* As in config.json. */
+    const char *arch;
+    const gk_naming *naming;
+    gk_row_layout layout;
+    bool transposed; /* The layers' matrices are stored [in, out]. */
+    /* Bit set over gk_role: attention biases that the GGUF file must have. They are zero in a model without them. */
+    uint32_t biases;
+    const char *pre_tokenizer; /* Used for a tokenizer without a definition, or with one that means the same. */
+
+    /* Defaults for the config. */
+    float eps;
+    float rope_fraction; /* Of a head. 0 if that is always all of it, or if there is no RoPE. */
+    uint32_t rope_dims, head_size, window;
+    bool tied, unbiased, parallel_residual, multi_query, erf_gelu;
+} gk_checkpoint_family;
+
+/* The family of Meta's original checkpoints, which have no model_type. */
+extern const gk_checkpoint_family gk_meta_family;
+
+/* NULL if unknown. */
+const gk_checkpoint_family *gk_checkpoint_family_by_type(gk_str model_type);
+
+/* "llama, mistral, ...", for messages. */
+const char *gk_checkpoint_family_names(gk_arena *arena);
+
+/* Which of a model's tensors `name` is. False if none. */
+bool gk_naming_parse(const gk_naming *naming, gk_str name, gk_slot *out);
+
+/* Whether `name` is a mask or a table that every runtime computes for itself. */
+bool gk_naming_is_buffer(gk_str name);
+
+#endif

@@ -1,0 +1,204 @@
+/* Choosing among a folder's tokenizer files, and turning the draft that they give into a checked vocabulary. */
+#include "convert/tokenizer.h"
+
+#include <inttypes.h>
+
+#include "format/limits.h"
+#include "format/pretokenizer.h"
+#include "format/sniff.h"
+
+size_t gk_draft_count(const gk_draft *draft) {
+    return draft->tokens.len / sizeof(gk_draft_token);
+}
+
+gk_draft_token *gk_draft_token_at(const gk_draft *draft, int64_t id) {
+    gk_draft_token *tokens = (gk_draft_token *)draft->tokens.data;
+    return id >= 0 && (size_t)id < gk_draft_count(draft) && tokens[id].type ? &tokens[id] : NULL;
+}
+
+gk_status gk_draft_put(gk_draft *draft, int64_t id, gk_draft_token token, gk_error *err) {
+    if (id >= GK_MAX_TOKENS)
+        return gk_fail(err, GK_ERR_LIMIT, "%s: token id %" PRId64 " is past the limit of %d tokens", draft->path, id,
+                       GK_MAX_TOKENS);
+    if (id < 0 || !token.text.len)
+        return gk_fail(err, GK_ERR_FORMAT,
+                       "%s: token \"%.*s\" (id %" PRId64 ") lacks an id or a text; download the "
+                       "tokenizer again",
+                       draft->path, GK_STR_ARG(token.text), id);
+    size_t count = gk_draft_count(draft);
+    token.text = gk_arena_str(&draft->plan->arena, token.text);
+    if (((size_t)id >= count && !gk_buf_extend(&draft->tokens, ((size_t)id + 1 - count) * sizeof token)) ||
+        !gk_strmap_put(&draft->ids, token.text, (int32_t)id))
+        return gk_fail_memory(err);
+    ((gk_draft_token *)draft->tokens.data)[id] = token;
+    return gk_arena_check(&draft->plan->arena, err);
+}
+
+void gk_draft_merge(gk_draft *draft, gk_str left, gk_str right) {
+    gk_str merge =
+        gk_arena_printf(&draft->plan->arena, "%.*s %.*s", (int)left.len, left.ptr, (int)right.len, right.ptr);
+    gk_buf_append(&draft->merges, &merge, sizeof merge);
+}
+
+/* ---- Choosing the file */
+
+/* NULL if the folder has none of the names, which end with NULL. */
+static const char *find_file(gk_draft *draft, const char *const *names) {
+    for (; *names; names++) {
+        const char *path = gk_path_join(&draft->plan->arena, draft->folder, *names);
+        if (gk_path_exists(path))
+            return path;
+    }
+    return NULL;
+}
+
+/* SentencePiece's first field is a piece, with the tag 0x0a. tiktoken's first line is a byte in Base64. */
+static gk_status read_model_file(gk_draft *draft, gk_error *err) {
+    const gk_source *source;
+    GK_TRY(gk_plan_open_source(draft->plan, draft->path, &source, err));
+    gk_str start = {(const char *)source->data, GK_MIN(source->size, 16)};
+    if (gk_str_contains(start, "== "))
+        return gk_draft_tiktoken(draft, err);
+    if (gk_str_starts(start, "\n"))
+        return gk_draft_sentencepiece(draft, source, err);
+    return gk_fail_wrong_file(err, source, "a tokenizer");
+}
+
+static gk_status read_named_file(gk_draft *draft, json_object **tokenizer_json, gk_error *err) {
+    if (!gk_str_ends(gk_cstr(draft->path), ".json") || !gk_path_exists(draft->path))
+        return read_model_file(draft, err);
+    json_object *root;
+    GK_TRY(gk_json_load(draft->plan, &draft->scratch, draft->path, &root, err));
+    if (!gk_json_get(root, "model.vocab"))
+        return gk_draft_vocab_json(draft, root, err);
+    *tokenizer_json = root;
+    return gk_draft_tokenizer_json(draft, root, err);
+}
+
+/* tokenizer.json comes first, as in transformers, unless it was made from a SentencePiece file that is there too:
+ * only that has the scores. */
+static gk_status read_folder(gk_draft *draft, json_object **tokenizer_json, gk_error *err) {
+    const char *json = gk_path_join(&draft->plan->arena, draft->folder, "tokenizer.json");
+    const char *model = find_file(draft, (const char *[]){"tokenizer.model", "spiece.model", NULL});
+    const char *vocab = find_file(draft, (const char *[]){"vocab.json", NULL});
+    /* Meta's first downloads kept one tokenizer above the folders of all sizes. */
+    if (!model && !vocab && find_file(draft, (const char *[]){"params.json", NULL}) && !gk_path_exists(json))
+        model = find_file(draft, (const char *[]){"../tokenizer.model", NULL});
+    GK_TRY(gk_json_load(draft->plan, &draft->scratch, json, tokenizer_json, err));
+    if (*tokenizer_json && (!model || gk_pipeline_is_byte_level(*tokenizer_json))) {
+        draft->path = json;
+        return gk_draft_tokenizer_json(draft, *tokenizer_json, err);
+    }
+    if (!(draft->path = model ? model : vocab))
+        return gk_fail(err, GK_ERR_IO,
+                       "%s: it has no tokenizer.json, tokenizer.model, spiece.model or vocab.json; copy the model's "
+                       "tokenizer into it",
+                       draft->folder);
+    return read_named_file(draft, tokenizer_json, err);
+}
+
+/* ---- Finishing */
+
+/* An id without a token, among those of the vocabulary file, means that json-c merged two keys or that one is lost. */
+static gk_status check_complete(const gk_draft *draft, size_t base_count, gk_error *err) {
+    size_t rows = draft->request->rows;
+    if (rows && base_count > rows)
+        return gk_fail(err, GK_ERR_FORMAT,
+                       "%s: it has %zu tokens, but the model has only %zu; use the model's own "
+                       "tokenizer",
+                       draft->path, base_count, rows);
+    for (size_t id = 0; id < GK_MAX(base_count, 1); id++)
+        if (!gk_draft_token_at(draft, (int64_t)id))
+            return gk_fail(err, GK_ERR_FORMAT,
+                           "%s: no token has id %zu, as when one is listed twice or holds a NUL; use another of the "
+                           "model's tokenizer files",
+                           draft->path, id);
+    return GK_OK;
+}
+
+static gk_status choose_pre_tokenizer(gk_draft *draft, gk_error *err) {
+    const char *name = draft->request->pre;
+    if (name && draft->vocab.kind != GK_VOCAB_BPE)
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: SentencePiece has no pre-tokenizer; leave out --pre-tokenizer",
+                       draft->path);
+    if (name && !gk_pretokenizer_by_name(gk_cstr(name))) {
+        const char *names = gk_pretokenizer_at(0)->name;
+        for (size_t i = 1; gk_pretokenizer_at(i); i++)
+            names = gk_arena_printf(&draft->scratch, "%s, %s", names, gk_pretokenizer_at(i)->name).ptr;
+        return gk_fail(err, GK_ERR_ARGUMENT, "unknown pre-tokenizer \"%s\"; choose one of %s", name, names);
+    }
+    if (!name && draft->vocab.kind == GK_VOCAB_BPE && !draft->vocab.pre.len) {
+        name = draft->tiktoken ? "llama-bpe" : draft->request->family_pre ? draft->request->family_pre : "gpt-2";
+        gk_plan_note(draft->plan, "%s does not define a pre-tokenizer: assumed %s; --pre-tokenizer chooses another",
+                     gk_path_name(draft->path), name);
+    }
+    if (name)
+        draft->vocab.pre = gk_arena_str(&draft->plan->arena, gk_cstr(name));
+    return GK_OK;
+}
+
+static gk_status finish(gk_draft *draft, gk_vocab *out, gk_error *err) {
+    gk_arena *arena = &draft->plan->arena;
+    size_t known = gk_draft_count(draft), count = draft->request->rows ? draft->request->rows : known;
+    gk_str *texts = GK_NEW(arena, gk_str, count);
+    float *scores = GK_NEW(arena, float, count);
+    int32_t *types = GK_NEW(arena, int32_t, count);
+    if (!texts || !scores || !types || draft->merges.failed)
+        return gk_fail_memory(err);
+    for (size_t id = 0; id < count; id++) {
+        const gk_draft_token *token = gk_draft_token_at(draft, (int64_t)id);
+        texts[id] = token ? token->text : gk_arena_printf(arena, "[PAD%zu]", id);
+        scores[id] = token ? token->score : -10000;
+        types[id] = token ? token->type : GK_TOKEN_UNUSED;
+    }
+    if (known > count)
+        gk_plan_note(draft->plan, "added tokens with ids from %zu to %zu are left out: the model has no rows for them",
+                     count, known - 1);
+    else if (count - known > count / 8 + 256)
+        gk_plan_note(draft->plan,
+                     "the tokenizer has only %zu tokens for the model's %zu rows; check that it is the "
+                     "model's own",
+                     known, count);
+
+    *out = draft->vocab;
+    out->count = count;
+    out->tokens = texts;
+    out->scores = out->kind == GK_VOCAB_BPE ? NULL : scores;
+    out->types = types;
+    out->merge_count = draft->merges.len / sizeof(gk_str);
+    out->merges = out->merge_count ? gk_arena_copy(arena, draft->merges.data, draft->merges.len) : NULL;
+    int32_t *ids[] = {&out->bos, &out->eos, &out->eot, &out->unknown, &out->padding};
+    for (size_t i = 0; i < GK_COUNT(ids); i++)
+        if (*ids[i] < 0 || (size_t)*ids[i] >= count)
+            *ids[i] = -1;
+    out->add_bos &= out->bos >= 0;
+    out->add_eos &= out->eos >= 0;
+    GK_TRY(gk_arena_check(arena, err));
+    return gk_vocab_check_unique(out, draft->path, err);
+}
+
+static gk_status read_all(gk_draft *draft, const char *path, gk_vocab *out, gk_error *err) {
+    json_object *tokenizer_json = NULL;
+    bool folder = gk_path_is_folder(path);
+    draft->path = path;
+    draft->folder = folder ? path : gk_path_folder(&draft->plan->arena, path);
+    GK_TRY(folder ? read_folder(draft, &tokenizer_json, err) : read_named_file(draft, &tokenizer_json, err));
+    size_t base_count = gk_draft_count(draft);
+    GK_TRY(gk_draft_settings(draft, tokenizer_json, err));
+    GK_TRY(check_complete(draft, base_count, err));
+    GK_TRY(choose_pre_tokenizer(draft, err));
+    return finish(draft, out, err);
+}
+
+gk_status gk_tokenizer_files_read(gk_plan *plan, const char *path, const gk_tokenizer_request *request, gk_vocab *out,
+                                  gk_error *err) {
+    gk_draft draft = {.plan = plan, .request = request};
+    gk_status status = read_all(&draft, path, out, err);
+    if (draft.scratch.failed)
+        status = gk_fail_memory(err);
+    gk_strmap_free(&draft.ids);
+    gk_buf_free(&draft.tokens);
+    gk_buf_free(&draft.merges);
+    gk_arena_free(&draft.scratch);
+    return status;
+}

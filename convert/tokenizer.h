@@ -1,0 +1,61 @@
+/* A checkpoint's tokenizer files. One of them gives the vocabulary, and the others add to it and name its tokens. */
+#ifndef GK_CONVERT_TOKENIZER_H
+#define GK_CONVERT_TOKENIZER_H
+
+#include "convert/json.h"
+#include "format/vocab.h"
+
+typedef struct gk_tokenizer_request {
+    size_t rows;            /* Of the embedding; 0 if unknown. */
+    const char *pre;        /* The user's choice of pre-tokenizer. May be NULL, as may the next. */
+    const char *family_pre; /* The one that is usual for the model's family. */
+} gk_tokenizer_request;
+
+/* `path` is a folder, or the file in it that holds the vocabulary. The plan owns the result. */
+gk_status gk_tokenizer_files_read(gk_plan *plan, const char *path, const gk_tokenizer_request *request, gk_vocab *out,
+                                  gk_error *err);
+
+/* ---- Between the readers */
+
+typedef struct gk_draft_token {
+    gk_str text;
+    float score;
+    int32_t type; /* 0 while the id has no token. */
+} gk_draft_token;
+
+/* A vocabulary being put together. Text in it must last as long as the plan. */
+typedef struct gk_draft {
+    gk_plan *plan;
+    gk_arena scratch;
+    const gk_tokenizer_request *request;
+    const char *folder, *path; /* `path` is the file that the vocabulary comes from. */
+    gk_vocab vocab;            /* All but the tokens and merges. */
+    gk_buf tokens, merges;     /* Arrays of gk_draft_token and of gk_str. */
+    gk_strmap ids;
+    bool tiktoken;
+} gk_draft;
+
+size_t gk_draft_count(const gk_draft *draft);
+gk_draft_token *gk_draft_token_at(const gk_draft *draft, int64_t id); /* NULL if the id has no token. */
+
+/* Gives `id` a copy of the token, in place of any that it had. */
+gk_status gk_draft_put(gk_draft *draft, int64_t id, gk_draft_token token, gk_error *err);
+void gk_draft_merge(gk_draft *draft, gk_str left, gk_str right);
+
+/* Each reads draft->path. */
+gk_status gk_draft_sentencepiece(gk_draft *draft, const gk_source *source, gk_error *err);
+gk_status gk_draft_tiktoken(gk_draft *draft, gk_error *err);
+gk_status gk_draft_tokenizer_json(gk_draft *draft, json_object *root, gk_error *err);
+gk_status gk_draft_vocab_json(gk_draft *draft, json_object *root, gk_error *err);
+
+/* Llama 3's control tokens, which its tiktoken file leaves to the code that reads it. */
+gk_status gk_draft_llama3_controls(gk_draft *draft, gk_error *err);
+
+/* Of a tokenizer.json: whether it is byte-level BPE; and its normalizer and pre-tokenizer, applied to the draft. */
+bool gk_pipeline_is_byte_level(json_object *root);
+gk_status gk_draft_pipeline(gk_draft *draft, json_object *root, gk_error *err);
+
+/* Added tokens, special ids, flags and the chat template. `tokenizer_json` may be NULL. */
+gk_status gk_draft_settings(gk_draft *draft, json_object *tokenizer_json, gk_error *err);
+
+#endif

@@ -1,0 +1,226 @@
+/* What torch.save writes: a pickled dictionary of tensors, each a strided view of a storage. Since PyTorch 1.6 the
+ * pickle and the storages are members of a zip; before, they followed one another in the file. */
+#include <unzip.h>
+
+#include "convert/pickle.h"
+#include "convert/weights.h"
+#include "format/limits.h"
+
+typedef struct extent {
+    uint64_t offset, size;
+} extent;
+
+typedef struct archive {
+    gk_plan *plan;
+    const gk_source *source;
+    gk_arena scratch;
+    gk_strmap keys; /* From a storage's key to its place in `extents`. */
+    extent *extents;
+    gk_pickle ids; /* Each is ("storage", type, key, device, elements). */
+} archive;
+
+enum { ID_TYPE = 1, ID_KEY = 2 };
+
+static gk_status damaged(gk_error *err, const char *what) {
+    return gk_fail(err, GK_ERR_FORMAT, "%s; download it again", what);
+}
+
+static bool allow(gk_str module, gk_str name) {
+    if (gk_str_is(module, "torch._utils"))
+        return gk_str_is(name, "_rebuild_tensor_v2") || gk_str_is(name, "_rebuild_parameter");
+    return gk_str_is(module, "torch") && gk_weight_type(name);
+}
+
+static gk_status unpickle(archive *a, gk_cursor *cursor, const gk_pickle **out, gk_error *err) {
+    return gk_pickle_read(&a->scratch, cursor, allow, &a->ids, out, err);
+}
+
+/* ---- The two containers */
+
+static gk_status next_member(archive *a, unzFile zip, gk_str *name, extent *place, gk_error *err) {
+    char path[1024] = "";
+    unz_file_info64 info;
+    if (unzGetCurrentFileInfo64(zip, &info, path, sizeof path - 1, NULL, 0, NULL, 0) != UNZ_OK ||
+        unzOpenCurrentFile2(zip, NULL, NULL, 1) != UNZ_OK)
+        return damaged(err, "its zip directory is damaged");
+    *place = (extent){unzGetCurrentFileZStreamPos64(zip), info.uncompressed_size};
+    unzCloseCurrentFile(zip);
+    const char *slash = strchr(path, '/'); /* Everything lies in one folder, of any name. */
+    *name = gk_arena_str(&a->scratch, gk_cstr(slash ? slash + 1 : path));
+    if (info.compression_method != 0 && place->size > 0)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "its member %s is compressed, which torch.save never does; repack it with zip -0", path);
+    if (place->offset > a->source->size || place->size > a->source->size - place->offset)
+        return damaged(err, "a member of its zip runs past the end");
+    return gk_arena_check(&a->scratch, err);
+}
+
+static gk_status list_members(archive *a, unzFile zip, gk_cursor *pickle, gk_error *err) {
+    unz_global_info64 info;
+    if (!zip || unzGetGlobalInfo64(zip, &info) != UNZ_OK || info.number_entry > GK_MIN(a->source->size, INT32_MAX) / 46)
+        return damaged(err, "its zip directory is missing, as when a download is cut off");
+    if (!(a->extents = GK_NEW(&a->scratch, extent, info.number_entry)))
+        return gk_fail_memory(err);
+    for (int32_t i = 0; i < (int32_t)info.number_entry; i++, unzGoToNextFile(zip)) {
+        gk_str name;
+        GK_TRY(next_member(a, zip, &name, &a->extents[i], err));
+        gk_cursor content = {.data = a->source->data + a->extents[i].offset, .size = a->extents[i].size};
+        if (gk_str_is(name, "data.pkl"))
+            *pickle = content;
+        else if (gk_str_is(name, "byteorder") && gk_str_is(gk_cursor_str(&content, 3), "big"))
+            return gk_fail(err, GK_ERR_UNSUPPORTED, "it is big-endian; use a safetensors copy of the model");
+        else if (gk_str_starts(name, "data/") && !gk_strmap_put(&a->keys, (gk_str){name.ptr + 5, name.len - 5}, i))
+            return gk_fail_memory(err);
+    }
+    return GK_OK;
+}
+
+static gk_status open_zip(archive *a, const gk_pickle **root, gk_error *err) {
+    gk_cursor pickle = {0};
+    unzFile zip = unzOpen64(a->source->path);
+    gk_status status = list_members(a, zip, &pickle, err);
+    unzClose(zip);
+    GK_TRY(status);
+    if (!pickle.data)
+        return gk_fail(err, GK_ERR_FORMAT, "it is a zip archive without a data.pkl; unpack it and name the folder");
+    if (pickle.size > GK_MAX_PICKLE_BYTES)
+        return gk_fail(err, GK_ERR_LIMIT, "its pickle is past the limit of %d bytes", GK_MAX_PICKLE_BYTES);
+    return unpickle(a, &pickle, root, err);
+}
+
+/* Five pickles (magic, version, platform, content, storage keys), then each storage after its element count. */
+static gk_status open_sequence(archive *a, const gk_pickle **root, gk_error *err) {
+    gk_cursor cursor = gk_source_cursor(a->source);
+    const gk_pickle *pickles[5];
+    for (size_t i = 0; i < GK_COUNT(pickles); i++)
+        GK_TRY(unpickle(a, &cursor, &pickles[i], err));
+    *root = pickles[3];
+    if (!(a->extents = GK_NEW(&a->scratch, extent, a->ids.count)))
+        return gk_fail_memory(err);
+    for (size_t i = 0; i < a->ids.count; i++)
+        if (!gk_strmap_put(&a->keys, gk_pickle_item(a->ids.items[i], ID_KEY)->text, (int32_t)i))
+            return gk_fail_memory(err);
+
+    for (size_t i = 0; i < pickles[4]->count; i++) {
+        int32_t at = gk_strmap_get(&a->keys, pickles[4]->items[i]->text);
+        const gk_type *type = at < 0 ? NULL : gk_weight_type(gk_pickle_item(a->ids.items[at], ID_TYPE)->text);
+        uint64_t elements = gk_cursor_uint(&cursor, 8);
+        if (!type || elements > a->source->size)
+            return damaged(err, "its storages are damaged or cut off");
+        a->extents[at] = (extent){cursor.at, elements * type->block_bytes};
+        if (!gk_cursor_take(&cursor, a->extents[at].size))
+            return damaged(err, "it is cut off");
+    }
+    return GK_OK;
+}
+
+/* ---- Tensors */
+
+/* In elements, innermost first. */
+typedef struct strides {
+    int64_t step[4];
+} strides;
+
+static gk_status read_strided(const gk_tensor *tensor, int64_t row, int64_t count, void *dst, gk_error *err) {
+    const gk_wrapped *wrapped = tensor->state;
+    const int64_t *step = ((const strides *)wrapped->extra)->step, *dim = tensor->dim;
+    const gk_source *source = wrapped->inner.source;
+    size_t size = tensor->type->block_bytes, row_bytes = gk_tensor_row_bytes(tensor);
+    for (char *out = dst; count > 0; count--, row++, out += row_bytes) {
+        int64_t first = row % dim[1] * step[1] + row / dim[1] % dim[2] * step[2] + row / dim[1] / dim[2] * step[3];
+        uint64_t offset = wrapped->inner.offset + (uint64_t)first * size;
+        if (step[0] == 1)
+            GK_TRY(gk_source_read(source, offset, row_bytes, out, err));
+        else
+            for (int64_t i = 0; i < dim[0]; i++)
+                memcpy(out + i * size, source->data + offset + i * step[0] * size, size);
+    }
+    gk_source_drop_pages(source);
+    return GK_OK;
+}
+
+static gk_status apply_strides(gk_arena *arena, gk_tensor *tensor, const strides *view, gk_error *err) {
+    int64_t *dim = tensor->dim, packed = 1;
+    bool contiguous = true;
+    for (int i = 0; i < tensor->rank; packed *= dim[i++])
+        contiguous &= dim[i] == 1 || view->step[i] == packed;
+    if (contiguous)
+        return GK_OK;
+    if (tensor->rank == 2 && view->step[1] == 1 && view->step[0] == dim[1]) {
+        dim[1] = dim[0];
+        dim[0] = view->step[0];
+        return gk_tensor_transpose(arena, tensor, err);
+    }
+    return gk_tensor_wrap(arena, tensor, read_strided, view, sizeof *view, err);
+}
+
+static int64_t index_at(const gk_pickle *list, size_t index) {
+    const gk_pickle *item = gk_pickle_item(list, index);
+    return item->kind == GK_PICKLE_INT ? item->number : -1;
+}
+
+/* Whether a view from element `first` stays within a storage of `elements`, and is no larger than it. */
+static bool view_fits(const gk_tensor *tensor, const strides *view, int64_t first, int64_t elements) {
+    int64_t room = elements - 1 - GK_MAX(first, 0);
+    for (int i = 0; i < tensor->rank && room >= 0; i++) {
+        int64_t steps = GK_MAX(tensor->dim[i] - 1, 0);
+        if (steps && (view->step[i] < 0 || view->step[i] > room / steps))
+            return false;
+        room -= steps * view->step[i];
+    }
+    return first >= 0 && room >= 0 && gk_tensor_elements(tensor) <= elements;
+}
+
+/* `call` is _rebuild_tensor_v2(storage, first element, sizes, strides, ...). */
+static gk_status add_tensor(archive *a, gk_str name, const gk_pickle *call, gk_error *err) {
+    const gk_pickle *id = gk_pickle_item(call, 0), *shape = gk_pickle_item(call, 2);
+    gk_tensor tensor = {.name = gk_arena_str(&a->plan->arena, (gk_str){name.ptr, GK_MIN(name.len, 255)}),
+                        .type = gk_weight_type(gk_pickle_item(id, ID_TYPE)->text),
+                        .source = a->source};
+    int32_t at = gk_strmap_get(&a->keys, gk_pickle_item(id, ID_KEY)->text);
+    int64_t first = index_at(call, 1), sizes[4];
+    strides view = {0};
+    for (size_t i = 0; i < GK_MIN(shape->count, GK_COUNT(sizes)); i++) {
+        sizes[i] = index_at(shape, i);
+        view.step[i] = index_at(gk_pickle_item(call, 3), shape->count - 1 - i);
+    }
+    if (!tensor.type || at < 0 || !gk_weight_shape(&tensor, sizes, shape->count) ||
+        !view_fits(&tensor, &view, first, (int64_t)(a->extents[at].size / tensor.type->block_bytes)))
+        return gk_fail(err, GK_ERR_FORMAT, "tensor %s does not lie within a storage; download it again",
+                       tensor.name.ptr);
+    tensor.offset = a->extents[at].offset + (uint64_t)first * tensor.type->block_bytes;
+    GK_TRY(apply_strides(&a->plan->arena, &tensor, &view, err));
+    return gk_plan_add(a->plan, &tensor, err);
+}
+
+/* Training checkpoints keep the weights one level down. */
+static const gk_pickle *state_dict(const gk_pickle *root) {
+    for (size_t i = 0; i + 1 < root->count; i += 2)
+        if (gk_str_is(root->items[i]->text, "state_dict") || gk_str_is(root->items[i]->text, "model"))
+            return root->items[i + 1];
+    return root;
+}
+
+static gk_status read_tensors(archive *a, gk_error *err) {
+    const gk_pickle *root;
+    GK_TRY(a->source->data[0] == 'P' ? open_zip(a, &root, err) : open_sequence(a, &root, err));
+    const gk_pickle *dict = state_dict(root);
+    if (dict->kind != GK_PICKLE_DICT)
+        return gk_fail(err, GK_ERR_FORMAT, "it holds no dictionary of tensors; save the model's state_dict()");
+    for (size_t i = 0; i + 1 < dict->count; i += 2) {
+        const gk_pickle *value = dict->items[i + 1];
+        if (gk_str_is(value->text, "_rebuild_parameter"))
+            value = gk_pickle_item(value, 0);
+        if (value->kind == GK_PICKLE_CALL)
+            GK_TRY(add_tensor(a, dict->items[i]->text, value, err));
+    }
+    return GK_OK;
+}
+
+gk_status gk_torch_read(gk_plan *plan, const gk_source *source, gk_error *err) {
+    archive a = {.plan = plan, .source = source};
+    gk_status status = read_tensors(&a, err);
+    gk_strmap_free(&a.keys);
+    gk_arena_free(&a.scratch);
+    return gk_error_within(err, status, source->path);
+}

@@ -1,0 +1,152 @@
+/* Finding a checkpoint's weight files: a single one, the shards of an index, or Meta's numbered shards. */
+#include "convert/weights.h"
+
+#include "convert/json.h"
+#include "format/sniff.h"
+
+const char *const gk_weight_files[] = {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
+                                       "pytorch_model.bin.index.json", NULL};
+
+const gk_type *gk_weight_type(gk_str name) {
+#define OPAQUE(label, bytes)                                                                                           \
+    { .id = GK_TYPE_ID_END, .name = (label), .block_len = 1, .block_bytes = (bytes) }
+    static const struct {
+        const char *storage;
+        gk_type type;
+    } types[] = {
+        {"FloatStorage", {GK_TYPE_F32, "F32"}},
+        {"HalfStorage", {GK_TYPE_F16, "F16"}},
+        {"BFloat16Storage", {GK_TYPE_BF16, "BF16"}},
+        {"DoubleStorage", OPAQUE("F64", 8)},
+        {"LongStorage", OPAQUE("I64", 8)},
+        {"IntStorage", OPAQUE("I32", 4)},
+        {"ShortStorage", OPAQUE("I16", 2)},
+        {"CharStorage", OPAQUE("I8", 1)},
+        {"ByteStorage", OPAQUE("U8", 1)},
+        {"BoolStorage", OPAQUE("BOOL", 1)},
+    };
+    for (size_t i = 0; i < GK_COUNT(types); i++)
+        if (gk_str_is(name, types[i].storage) || gk_str_is(name, types[i].type.name))
+            return types[i].type.block_len ? &types[i].type : gk_type_by_id(types[i].type.id);
+    return NULL;
+}
+
+bool gk_weight_shape(gk_tensor *tensor, const int64_t *sizes, size_t rank) {
+    if (rank > GK_COUNT(tensor->dim))
+        return false;
+    tensor->rank = GK_MAX((int)rank, 1);
+    for (size_t i = 0; i < GK_COUNT(tensor->dim); i++)
+        tensor->dim[i] = i < rank ? sizes[rank - 1 - i] : 1;
+    return gk_tensor_shape_is_valid(tensor);
+}
+
+static gk_status read_file(gk_plan *plan, const char *path, gk_error *err) {
+    const gk_source *source;
+    GK_TRY(gk_arena_check(&plan->arena, err));
+    GK_TRY(gk_plan_open_source(plan, path, &source, err));
+    gk_file_kind kind = gk_sniff(source);
+    if (kind != GK_KIND_SAFETENSORS && kind != GK_KIND_PYTORCH)
+        return gk_fail_wrong_file(err, source, "a safetensors or PyTorch file");
+    plan->origin.container = kind == GK_KIND_PYTORCH ? "pytorch" : "safetensors";
+    plan->origin.parts++;
+    plan->origin.bytes += source->size;
+    GK_TRY(kind == GK_KIND_PYTORCH ? gk_torch_read(plan, source, err) : gk_safetensors_read(plan, source, err));
+    gk_source_drop_pages(source);
+    return GK_OK;
+}
+
+/* Only the name is judged: the file may be a link to anywhere, as every file in the Hugging Face cache is. */
+static bool is_plain_name(gk_str name) {
+    return name.len > 0 && name.ptr[0] != '.' && strcspn(name.ptr, "/\\") == name.len;
+}
+
+static gk_status list_shards(gk_plan *plan, const char *path, json_object *map, gk_strmap *seen, const char ***out,
+                             gk_error *err) {
+    if (!gk_json_members(map).next)
+        return gk_fail(err, GK_ERR_FORMAT, "%s: it has no weight_map; download it again", path);
+    const char **names = *out = GK_NEW(&plan->arena, const char *, (size_t)json_object_object_length(map) + 1);
+    if (!names)
+        return gk_fail_memory(err);
+    for (gk_json_member m = gk_json_members(map); gk_json_next(&m);) {
+        gk_str name = gk_json_str(m.value);
+        if (!is_plain_name(name))
+            return gk_fail(err, GK_ERR_FORMAT,
+                           "%s: the shard \"%.*s\" is not a plain file name, and could lie outside the folder; "
+                           "do not trust this checkpoint",
+                           path, GK_STR_ARG(name));
+        if (gk_strmap_get(seen, name) < 0)
+            *names++ = gk_arena_str(&plan->arena, name).ptr;
+        if (!gk_strmap_put(seen, name, 0))
+            return gk_fail_memory(err);
+    }
+    return gk_arena_check(&plan->arena, err);
+}
+
+gk_status gk_weights_index(gk_plan *plan, const char *path, const char ***names, gk_error *err) {
+    gk_arena scratch = {0};
+    gk_strmap seen = {0};
+    json_object *index;
+    gk_status status = gk_json_load(plan, &scratch, path, &index, err);
+    if (status == GK_OK)
+        status = list_shards(plan, path, gk_json_get(index, "weight_map"), &seen, names, err);
+    gk_strmap_free(&seen);
+    gk_arena_free(&scratch);
+    return status;
+}
+
+static gk_status read_shard(gk_plan *plan, const char *path, gk_error *err) {
+    GK_TRY(gk_arena_check(&plan->arena, err));
+    if (!gk_path_exists(path))
+        return gk_fail(err, GK_ERR_IO, "%s: this shard is missing; download it into the same folder", path);
+    return read_file(plan, path, err);
+}
+
+static gk_status read_file_or_index(gk_plan *plan, const char *folder, const char *path, gk_error *err) {
+    if (!gk_str_ends(gk_cstr(path), ".json"))
+        return read_file(plan, path, err);
+    const char **names;
+    GK_TRY(gk_weights_index(plan, path, &names, err));
+    for (; *names; names++)
+        GK_TRY(read_shard(plan, gk_path_join(&plan->arena, folder, *names), err));
+    return GK_OK;
+}
+
+static const char *meta_shard(gk_plan *plan, const char *folder, int number) {
+    return gk_path_join(&plan->arena, folder, gk_arena_printf(&plan->arena, GK_META_SHARD, number).ptr);
+}
+
+static gk_status read_meta_shards(gk_plan *plan, const char *folder, gk_error *err) {
+    const char *single = gk_path_join(&plan->arena, folder, GK_META_SINGLE);
+    if (gk_path_exists(single))
+        return read_file(plan, single, err);
+    int last = GK_MAX_META_SHARDS - 1;
+    while (last > 0 && !gk_path_exists(meta_shard(plan, folder, last)))
+        last--;
+    for (int i = 0; i <= last; i++)
+        GK_TRY(read_shard(plan, meta_shard(plan, folder, i), err));
+    return GK_OK;
+}
+
+static bool stands_alone(const char *file) {
+    gk_str name = gk_cstr(gk_path_name(file));
+    if (gk_str_ends(name, ".json"))
+        return gk_str_ends(name, ".index.json");
+    return !gk_str_contains(name, "-of-0") && !gk_str_starts(name, "consolidated.");
+}
+
+gk_status gk_weights_read(gk_plan *plan, const char *folder, const char *file, bool meta, gk_error *err) {
+    if (file && stands_alone(file))
+        return read_file_or_index(plan, folder, file, err);
+    if (meta)
+        return read_meta_shards(plan, folder, err);
+    for (const char *const *name = gk_weight_files; *name; name++) {
+        const char *path = gk_path_join(&plan->arena, folder, *name);
+        GK_TRY(gk_arena_check(&plan->arena, err));
+        if (gk_path_exists(path))
+            return read_file_or_index(plan, folder, path, err);
+    }
+    return gk_fail(err, GK_ERR_IO,
+                   "%s: it has no model.safetensors or pytorch_model.bin, nor the .index.json that lists their "
+                   "shards; download them, or name the weights file itself",
+                   folder);
+}

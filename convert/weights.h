@@ -1,0 +1,32 @@
+/* Weight files. Each reader appends a file's tensors to the plan under the names that they have there. */
+#ifndef GK_CONVERT_WEIGHTS_H
+#define GK_CONVERT_WEIGHTS_H
+
+#include "format/plan.h"
+
+/* The names under which a Hugging Face folder may hold its weights or their index, best first. Ends with NULL. */
+extern const char *const gk_weight_files[];
+
+/* The same for a folder in Meta's layout. */
+#define GK_META_SINGLE "consolidated.safetensors"
+#define GK_META_SHARD "consolidated.%02d.pth"
+enum { GK_MAX_META_SHARDS = 100 };
+
+/* Reads the weights in `folder`, or only `file` if that is set and is no shard. Meta's shards each hold a slice of
+ * every tensor, so with `meta` a name occurs once for each. */
+gk_status gk_weights_read(gk_plan *plan, const char *folder, const char *file, bool meta, gk_error *err);
+
+/* The shards that an index lists, each a plain name within the index's folder. Ends with NULL. */
+gk_status gk_weights_index(gk_plan *plan, const char *path, const char ***names, gk_error *err);
+
+gk_status gk_safetensors_read(gk_plan *plan, const gk_source *source, gk_error *err);
+gk_status gk_torch_read(gk_plan *plan, const gk_source *source, gk_error *err);
+
+/* By its name in safetensors ("BF16") or that of its PyTorch storage ("BFloat16Storage"); NULL if unknown. Types
+ * without a decoder are known so that masks and other buffers can be passed over. */
+const gk_type *gk_weight_type(gk_str name);
+
+/* Gives `tensor` a shape listed outermost first. False if it is invalid. */
+bool gk_weight_shape(gk_tensor *tensor, const int64_t *sizes, size_t rank);
+
+#endif
