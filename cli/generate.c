@@ -238,13 +238,17 @@ void cli_generator_queue(cli_generator *g, const gk_token *tokens, size_t count)
         (void)gk_fail_memory(&g->err);
 }
 
+bool cli_generator_may_shift(const cli_generator *g) {
+    return !cli_has(g->args, "--no-context-shift") && cli_int(g->args, "-n", -1) != UNTIL_FULL;
+}
+
 /* How many more tokens fit, after dropping the older half of those not kept if none did. */
 static size_t make_room(cli_generator *g) {
     size_t used;
     gk_context_tokens(g->loaded.context, &used);
     if (used < g->length)
         return g->length - used;
-    g->full = cli_has(g->args, "--no-context-shift") || cli_int(g->args, "-n", -1) == UNTIL_FULL;
+    g->full = !cli_generator_may_shift(g);
     size_t discard = (used - g->keep + 1) / 2;
     return !g->full && gk_context_shift(g->loaded.context, g->keep, discard, &g->err) == GK_OK ? discard : 0;
 }

@@ -50,6 +50,7 @@ gk_str cli_generator_text(cli_generator *g, const char *option);
 /* Sets `keep` from --keep, which counts neither the start token nor more than the prompt. */
 void cli_generator_keep(cli_generator *g, size_t prompt_tokens, int64_t fallback);
 
+bool cli_generator_may_shift(const cli_generator *g);
 void cli_generator_queue(cli_generator *g, const gk_token *tokens, size_t count);
 
 /* Chooses the token that follows `made` others of the same reply. */

@@ -166,7 +166,16 @@ static void continue_text(cli_generator *g) {
 }
 
 static void generate(cli_generator *g) {
-    continue_text(g);
+    const cli_args *args = g->args;
+    const char *template_name = cli_has(args, "--chatml") ? "chatml" : cli_has(args, "--instruct") ? "alpaca" : NULL;
+    bool asks_for_chat = cli_has(args, "-cnv") || cli_has(args, "--system") || cli_has(args, "--single-turn") ||
+                         cli_has(args, "--chat-template") || cli_has(args, "--chat-template-file");
+    if (template_name && !cli_has(args, "--system"))
+        cli_converse(g, template_name, g->prompt, gk_cstr(""));
+    else if (asks_for_chat && !cli_has(args, "-no-cnv"))
+        cli_converse(g, template_name, cli_generator_text(g, "--system"), g->prompt);
+    else
+        continue_text(g);
 }
 
 static int run(const cli_args *args) {

@@ -40,6 +40,16 @@ GK_API bool gk_token_is_end(const gk_tokenizer *tokenizer, gk_token token);
 /* The token that GK_TOKENIZE_BOS puts first, or -1 if it puts none. */
 GK_API gk_token gk_tokenizer_added_bos(const gk_tokenizer *tokenizer);
 
+typedef struct gk_message {
+    const char *role; /* "system", "user" or "assistant" */
+    gk_str content;
+} gk_message;
+
+/* The tokens of a conversation, up to where the assistant replies. `chat_template` is NULL for the model's own, the
+ * name of a built-in one, or Jinja. No content is ever read as a control token. Release *tokens with free(). */
+GK_API gk_status gk_chat_tokenize(const gk_tokenizer *tokenizer, const char *chat_template, const gk_message *messages,
+                                  size_t message_count, gk_token **tokens, size_t *count, gk_error *err);
+
 /* Chooses tokens at random. One thread at a time may use it. */
 typedef struct gk_sampler gk_sampler;
 

@@ -4,15 +4,13 @@
  * across it, and it is dropped before the text is cut into words, so quoted text gets the tokens of plain text. */
 #include "runtime/text/tokenizer.h"
 
-#define QUOTE '\xff'
-
 static const gk_prefix *special_at(const gk_tokenizer *tokenizer, gk_str text, unsigned flags) {
     unsigned traits = GK_TRAIT_ADDED | (flags & GK_TOKENIZE_SPECIAL ? GK_TRAIT_CONTROL : 0);
     const gk_prefix *longest = NULL;
     gk_prefix_walk walk = {&tokenizer->specials, text};
     for (const gk_prefix *special; (special = gk_prefix_next(&walk));) {
         size_t len = special->text.len;
-        bool quoted = (flags & GK_TOKENIZE_QUOTED) && len < text.len && text.ptr[len] == QUOTE;
+        bool quoted = (flags & GK_TOKENIZE_QUOTED) && len < text.len && text.ptr[len] == GK_QUOTE;
         if ((tokenizer->traits[special->token] & traits) && !quoted)
             longest = special;
     }
@@ -30,10 +28,10 @@ void gk_quote(const gk_tokenizer *tokenizer, gk_buf *out, gk_str text, bool keep
         const gk_prefix *tag = keep_tags ? special_at(tokenizer, rest, GK_TOKENIZE_SPECIAL) : NULL;
         bool keep = tag && (tokenizer->traits[tag->token] & GK_TRAIT_ADDED);
         len = keep ? tag->text.len : gk_char_bytes(text, at);
-        gk_str piece = rest.ptr[0] == QUOTE ? gk_cstr("\xef\xbf\xbd") : (gk_str){rest.ptr, len};
+        gk_str piece = rest.ptr[0] == GK_QUOTE ? gk_cstr("\xef\xbf\xbd") : (gk_str){rest.ptr, len};
         gk_buf_append(out, piece.ptr, piece.len);
         if (!keep && begins_special[(uint8_t)piece.ptr[0]])
-            gk_buf_append(out, &(char){QUOTE}, 1);
+            gk_buf_append(out, &(char){GK_QUOTE}, 1);
     }
 }
 
@@ -41,7 +39,7 @@ void gk_quote(const gk_tokenizer *tokenizer, gk_buf *out, gk_str text, bool keep
 static void encode_between(gk_encoder *encoder, const char *text, size_t start, size_t end, char *copy) {
     size_t len = 0;
     for (size_t i = start; copy && i < end; i++)
-        if (text[i] != QUOTE)
+        if (text[i] != GK_QUOTE)
             copy[start + len++] = text[i];
     if (end > start)
         gk_split(encoder, copy ? (gk_str){copy + start, len} : (gk_str){text + start, end - start});

@@ -9,6 +9,7 @@
 #include "runtime/text/prefixes.h"
 
 #define GK_SPACE_MARK "\xe2\x96\x81" /* U+2581, which SentencePiece writes for a space. */
+#define GK_QUOTE '\xff'              /* See encode.c. */
 
 enum {
     GK_SPACE_MARK_BYTES = 3,

@@ -1,0 +1,21 @@
+/* Chat templates: the part of Jinja that docs/run.md lists, set up as transformers sets it up. */
+#ifndef GK_RUNTIME_TEXT_TEMPLATE_H
+#define GK_RUNTIME_TEXT_TEMPLATE_H
+
+#include "base/buf.h"
+#include "ggkit_text.h"
+
+typedef struct gk_template_input {
+    const gk_message *messages;
+    size_t count;
+    gk_str bos_token, eos_token;
+    bool add_generation_prompt;
+} gk_template_input;
+
+/* Writes to `out`, which starts empty. The error names the template's line, but no file. */
+gk_status gk_template_render(gk_str source, const gk_template_input *input, gk_buf *out, gk_error *err);
+
+/* The template that `chosen` stands for in gk_chat_tokenize. */
+gk_status gk_template_choose(const gk_tokenizer *tokenizer, const char *chosen, gk_str *source, gk_error *err);
+
+#endif
