@@ -1,0 +1,26 @@
+/* The kernels for x86 with AVX2, FMA and F16C. */
+#include "runtime/cpu/kernels.h"
+
+#ifdef __x86_64__
+#define KERNELS gk_cpu_avx2
+#define LANES 8
+#define INT_TILE 4
+#define FLOAT_TILE 6
+#define HAS_FMA 1
+#define HAS_DOT 0
+#define SIGNED_DOT 0
+#include "runtime/cpu/isa_avx2.h"
+
+INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word) {
+    __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(load_word(x, word)));
+    sums = (vi)_mm256_add_epi16((__m256i)sums, pairs);
+    __asm__("" : "+x"(sums)); /* Or the compiler puts off the additions, and spills every product. */
+    return sums;
+}
+
+INLINE vi v_widen(vi sums, int16_t factor) {
+    return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(factor));
+}
+
+#include "runtime/cpu/kernels/table.h"
+#endif

@@ -1,0 +1,88 @@
+/* The kernels for any little-endian processor, in the compiler's generic vectors. */
+#define KERNELS gk_cpu_portable
+#define LANES 4
+#define INT_TILE 4
+#define FLOAT_TILE 6
+#define HAS_FMA 0
+#define HAS_DOT 0
+#define SIGNED_DOT 0
+#define SMALL_CODE
+#include "runtime/cpu/kernels/vector.h"
+
+typedef uint8_t vbytes __attribute__((vector_size(16)));
+typedef int16_t vshorts __attribute__((vector_size(16)));
+
+INLINE vu choose(vi condition, vu yes, vu no) {
+    return ((vu)condition & yes) | (~(vu)condition & no);
+}
+
+INLINE vf v_fma(vf a, vf b, vf c) {
+    return a * b + c;
+}
+
+INLINE vf v_max(vf a, vf b) {
+    return (vf)choose(a > b, (vu)a, (vu)b);
+}
+
+INLINE float v_sum(vf a) {
+    return (a[0] + a[1]) + (a[2] + a[3]);
+}
+
+INLINE float v_largest(vf a) {
+    return GK_MAX(GK_MAX(a[0], a[1]), GK_MAX(a[2], a[3]));
+}
+
+INLINE vf v_low_halves(vu words) {
+    vi magnitude = (vi)(words & 0x7fff);
+    vu rebias = (((vu)(magnitude >= 0x7c00) & 112) + 112) << 23;
+    vf subnormal = __builtin_convertvector(magnitude, vf) * 0x1p-24f;
+    return (vf)((words & 0x8000) << 16 | choose(magnitude < 0x400, (vu)subnormal, ((vu)magnitude << 13) + rebias));
+}
+
+INLINE vf v_load_halves(const void *src) {
+    uint16_t halves[LANES];
+    memcpy(halves, src, sizeof halves);
+    return v_low_halves((vu){halves[0], halves[1], halves[2], halves[3]});
+}
+
+INLINE void v_store_bytes(int8_t *dst, vi values) {
+    for (int i = 0; i < LANES; i++)
+        dst[i] = (int8_t)values[i];
+}
+
+INLINE vu v_load_quads(const uint8_t *const *src, size_t offset) {
+    return (vu)v_load(src[0] + offset);
+}
+
+INLINE void v_transpose_quads(vu words[4]) {
+    vu a = words[0], b = words[1], c = words[2], d = words[3];
+    UNROLL for (int i = 0; i < 4; i++) {
+        words[i] = (vu){a[i], b[i], c[i], d[i]};
+    }
+}
+
+static vu shuffle_bytes(vbytes table, vbytes indices) {
+    for (int i = 0; i < 16; i++)
+        indices[i] = table[indices[i]];
+    return (vu)indices;
+}
+
+INLINE vu v_shuffle_bytes(vu table, vu indices) {
+    return shuffle_bytes((vbytes)table, (vbytes)indices);
+}
+
+INLINE vu v_min_bytes(vu a, vu b) {
+    return choose((vi)((vbytes)a < (vbytes)b), a, b);
+}
+
+INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word) {
+    vu four = (vu){0} + (uint32_t)load_word(x, word);
+    vshorts even = (vshorts)(four << 8) >> 8, odd = (vshorts)four >> 8;
+    return (vi)((vshorts)sums + ((vshorts)codes & 255) * even + ((vshorts)codes >> 8) * odd);
+}
+
+INLINE vi v_widen(vi sums, int16_t factor) {
+    return (((vi)((vu)sums << 16) >> 16) + (sums >> 16)) * factor;
+}
+
+#include "runtime/cpu/kernels/table.h"

@@ -1,0 +1,79 @@
+/* The arithmetic of the CPU back end. The source in kernels/ is compiled once per instruction set, by the isa_*.c
+ * files, and each exports one table. Kernels know nothing of threads and allocate nothing. */
+#ifndef GK_RUNTIME_CPU_KERNELS_H
+#define GK_RUNTIME_CPU_KERNELS_H
+
+#include "runtime/backend.h"
+
+enum {
+    GK_CPU_ROW_GROUP = 32,   /* Matrix rows, cached positions and cached head sizes come in multiples of this. */
+    GK_CPU_STRIP = 64,       /* The most rows in one product. */
+    GK_CPU_TOKEN_GROUP = 12, /* Inputs and outputs of products have room for a multiple of this many tokens. */
+    GK_CPU_RUN = 32,         /* Activations that share a scale. */
+    GK_CPU_KEY_BLOCK = 256,  /* Positions that attention scores at a time. */
+};
+
+static inline int64_t gk_ceil_div(int64_t n, int64_t unit) {
+    return (n + unit - 1) / unit;
+}
+
+static inline int64_t gk_round_up(int64_t n, int64_t unit) {
+    return gk_ceil_div(n, unit) * unit;
+}
+
+/* Activations rounded to 8 bits, with what the weights' type needs to know of each group of 16 or 32. */
+typedef struct gk_cpu_run {
+    int8_t codes[GK_CPU_RUN];
+    float scale;
+    union {
+        float sum[2];     /* For weights with minimums. */
+        int32_t start[2]; /* For the rest: where a dot product starts, so as to cancel the offset in their codes. */
+    };
+} gk_cpu_run;
+
+/* The rows of a batch in the form that one type of weights wants: floats, or runs if the type is quantized. */
+typedef struct gk_cpu_input {
+    void *data;
+    int64_t cols;
+    int tokens;
+} gk_cpu_input;
+
+typedef struct gk_cpu_product {
+    void (*encode)(const gk_cpu_input *input, int token, const float *row);
+    /* out[token][r] = row r of `weights` · the token's input. */
+    void (*multiply)(const gk_cpu_input *input, const uint8_t *weights, int rows, float (*out)[GK_CPU_STRIP]);
+} gk_cpu_product;
+
+/* One head's cache, in F16. Both are cut into panels of gk_cpu_kernels.panel columns, the way products read them. */
+typedef struct gk_cpu_cache {
+    uint16_t *keys;   /* [position / panel][dimension][position % panel] */
+    uint16_t *values; /* [dimension / panel][position][dimension % panel] */
+    int capacity, head_size;
+} gk_cpu_cache;
+
+/* One head of one token, and its softmax so far: the answer is out / sum. */
+typedef struct gk_cpu_query {
+    _Alignas(64) float q[GK_MAX_HEAD_SIZE];
+    float out[GK_MAX_HEAD_SIZE];
+    float max, sum, slope;
+    int position;
+} gk_cpu_query;
+
+typedef struct gk_cpu_kernels {
+    int panel;
+    gk_cpu_product products[GK_TYPE_ID_END]; /* Empty for a type that cannot be run. */
+
+    /* For these two, `dst` may be `src`. */
+    void (*scale)(const float *src, float factor, float *dst, int count);
+    void (*norm)(const gk_norm *norm, const float *src, float *dst, int64_t count);
+    /* Turns one token's products, with their biases, into part of its output row. */
+    void (*finish)(const gk_linear_step *step, const float *const product[2], const float *const bias[2], float *dst,
+                   int count);
+    /* Takes in positions first to end - 1. `first` is a multiple of GK_CPU_KEY_BLOCK; queries are in position order. */
+    void (*attend)(const gk_cpu_cache *cache, int first, int end, gk_cpu_query *queries, int count);
+    float (*log_sum_exp)(const float *row, int64_t count);
+} gk_cpu_kernels;
+
+extern const gk_cpu_kernels gk_cpu_portable, gk_cpu_avx2, gk_cpu_avxvnni, gk_cpu_avx512, gk_cpu_neon;
+
+#endif

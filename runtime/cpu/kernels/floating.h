@@ -1,0 +1,148 @@
+/* Products with F32, F16 and BF16 weights, in single precision throughout. One token reads the rows in place; for a
+ * batch they are transposed into a panel, which all tokens then pass over. Rows may have any length. */
+#ifndef GK_RUNTIME_CPU_KERNELS_FLOATING_H
+#define GK_RUNTIME_CPU_KERNELS_FLOATING_H
+
+#include "runtime/cpu/kernels/vector.h"
+
+enum { FLOAT_DEPTH = 2048 / LANES }; /* Columns in a panel of 16 KiB. */
+
+INLINE size_t float_size(gk_type_id type) {
+    return type == GK_TYPE_F32 ? 4 : 2;
+}
+
+INLINE vf load_floats(gk_type_id type, const void *src) {
+    uint16_t __attribute__((vector_size(2 * LANES))) halves;
+    if (type != GK_TYPE_BF16)
+        return type == GK_TYPE_F16 ? v_load_halves(src) : v_load(src);
+    memcpy(&halves, src, sizeof halves);
+    return (vf)(__builtin_convertvector(halves, vu) << 16);
+}
+
+INLINE vf load_some_floats(gk_type_id type, const uint8_t *src, int64_t left) {
+    if (left >= LANES)
+        return load_floats(type, src);
+    vf padded = {0};
+    memcpy(&padded, src, (size_t)left * float_size(type));
+    return load_floats(type, &padded);
+}
+
+/* `count` rows of floats, whose element k of row r is first[r * row_step + k * step]. */
+typedef struct float_rows {
+    const float *first;
+    int count, row_step, step;
+} float_rows;
+
+/* totals[2r] and totals[2r + 1] += row r · the columns of `panel`. Attention is built on this too. */
+INLINE void multiply_panel(float_rows rows, gk_type_id type, const void *panel, int depth, vf *totals) {
+    const uint8_t *line = panel;
+    _Pragma("GCC unroll 2") for (int k = 0; k < depth; k++) {
+        vf low = load_floats(type, line), high = load_floats(type, line + LANES * float_size(type));
+        UNROLL for (int r = 0; r < rows.count; r++) {
+            vf x = v_splat(rows.first[r * rows.row_step]);
+            totals[2 * r] = v_fma(low, x, totals[2 * r]);
+            totals[2 * r + 1] = v_fma(high, x, totals[2 * r + 1]);
+        }
+        line += PANEL * float_size(type);
+        rows.first += rows.step;
+    }
+}
+
+static void encode_floats(const gk_cpu_input *input, int token, const float *row) {
+    if (input->tokens == 1) {
+        memcpy(input->data, row, (size_t)input->cols * sizeof *row);
+        return;
+    }
+    for (int copy = token; copy < end_of_copies(input, FLOAT_TILE, token); copy++)
+        for (int64_t first = 0; first < input->cols; first += FLOAT_DEPTH) {
+            int64_t depth = GK_MIN(FLOAT_DEPTH, input->cols - first);
+            float *dst = (float *)input->data + tiled_index(input, FLOAT_TILE, copy, first, depth);
+            for (int64_t k = 0; k < depth; k++)
+                dst[k * FLOAT_TILE] = row[first + k];
+        }
+}
+
+/* ---- One token */
+
+INLINE float dot_floats(gk_type_id type, const uint8_t *row, const float *x, int64_t cols) {
+    size_t size = float_size(type);
+    vf sums[4] = {0};
+    int64_t k = 0;
+    for (; k + 4 * LANES <= cols; k += 4 * LANES) {
+        prefetch(row + k * size + 2048, 4 * LANES * size);
+        UNROLL for (int i = 0; i < 4; i++) {
+            sums[i] = v_fma(load_floats(type, row + (k + i * LANES) * size), v_load(x + k + i * LANES), sums[i]);
+        }
+    }
+    for (; k < cols; k += LANES)
+        sums[0] = v_fma(load_some_floats(type, row + k * size, cols - k), v_load_some(x + k, cols - k, 0), sums[0]);
+    return v_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
+}
+
+/* ---- A batch */
+
+INLINE void fill_float_panel(gk_type_id type, const uint8_t *first, size_t stride, int depth, vu *panel) {
+    vf expanded[LANES][FLOAT_DEPTH / LANES];
+    for (int half = 0; half < 2; half++) {
+        for (int r = 0; r < LANES; r++, first += stride)
+            for (int k = 0; k < depth; k += LANES)
+                expanded[r][k / LANES] = load_some_floats(type, first + k * float_size(type), depth - k);
+        row_cursor at = rows_at((const uint8_t *)expanded, sizeof expanded[0]);
+        for (int k = 0; k < depth; k += 4) {
+            vu words[4];
+            load_words(&at, k * sizeof(float), words);
+            UNROLL for (int i = 0; i < 4; i++) {
+                panel[2 * (k + i) + half] = words[i];
+            }
+        }
+    }
+}
+
+static void multiply_float_tile(const vu *panel, int depth, const float *x, bool resume, float (*out)[GK_CPU_STRIP],
+                                int row) {
+    vf totals[2 * FLOAT_TILE];
+    UNROLL for (int i = 0; i < 2 * FLOAT_TILE; i++) {
+        totals[i] = resume ? v_load(out[i / 2] + row + i % 2 * LANES) : (vf){0};
+    }
+    multiply_panel((float_rows){x, FLOAT_TILE, 1, FLOAT_TILE}, GK_TYPE_F32, panel, depth, totals);
+    UNROLL for (int i = 0; i < 2 * FLOAT_TILE; i++) {
+        v_store(out[i / 2] + row + i % 2 * LANES, totals[i]);
+    }
+}
+
+INLINE void multiply_floats(gk_type_id type, const gk_cpu_input *input, const uint8_t *weights, int rows,
+                            float (*out)[GK_CPU_STRIP]) {
+    size_t stride = (size_t)input->cols * float_size(type), span = FLOAT_DEPTH * float_size(type);
+    if (input->tokens == 1) {
+        for (int row = 0; row < rows; row++)
+            out[0][row] = dot_floats(type, weights + row * stride, input->data, input->cols);
+        return;
+    }
+    vu panel[FLOAT_DEPTH * 2];
+    for (int64_t first = 0; first < input->cols; first += FLOAT_DEPTH, weights += span) {
+        int depth = (int)GK_MIN(FLOAT_DEPTH, input->cols - first);
+        for (int row = 0; row < rows; row += PANEL) {
+            fill_float_panel(type, weights + row * stride, stride, depth, panel);
+            const float *x = (const float *)input->data + tiled_index(input, FLOAT_TILE, 0, first, depth);
+            for (int tile = 0; tile * FLOAT_TILE < input->tokens; tile++, x += depth * FLOAT_TILE) {
+                if (tile < PANEL) /* One row of a later panel. */
+                    prefetch(weights + (row + tile) * stride + span, span + 63);
+                multiply_float_tile(panel, depth, x, first > 0, out + tile * FLOAT_TILE, row);
+            }
+        }
+    }
+}
+
+static void multiply_f32(const gk_cpu_input *input, const uint8_t *weights, int rows, float (*out)[GK_CPU_STRIP]) {
+    multiply_floats(GK_TYPE_F32, input, weights, rows, out);
+}
+
+static void multiply_f16(const gk_cpu_input *input, const uint8_t *weights, int rows, float (*out)[GK_CPU_STRIP]) {
+    multiply_floats(GK_TYPE_F16, input, weights, rows, out);
+}
+
+static void multiply_bf16(const gk_cpu_input *input, const uint8_t *weights, int rows, float (*out)[GK_CPU_STRIP]) {
+    multiply_floats(GK_TYPE_BF16, input, weights, rows, out);
+}
+
+#endif

@@ -1,0 +1,164 @@
+/* Vector types, and the operations that each instruction set supplies beyond C's operators.
+ * Its file first defines:
+ *   LANES        32-bit lanes in a vector
+ *   INT_TILE     tokens that an integer product keeps in registers
+ *   FLOAT_TILE   the same for a product of floats
+ *   HAS_FMA      whether v_fma rounds only once
+ *   HAS_DOT      whether it has v_dot; otherwise it has v_add_pairs and v_widen
+ *   SIGNED_DOT   whether v_dot takes codes as signed */
+#ifndef GK_RUNTIME_CPU_KERNELS_VECTOR_H
+#define GK_RUNTIME_CPU_KERNELS_VECTOR_H
+
+#include "base/half.h"
+#include "runtime/cpu/kernels.h"
+
+#include <math.h>
+
+/* Kernels are templates: their loops and branches on constant arguments must fold away. */
+#define INLINE static inline __attribute__((always_inline))
+#if defined(SMALL_CODE) || defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define UNROLL /* Where speed matters less than the time to compile. */
+#elif defined(__clang__)
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
+#define UNROLL _Pragma("GCC unroll 32")
+#endif
+
+typedef float vf __attribute__((vector_size(4 * LANES)));
+typedef int32_t vi __attribute__((vector_size(4 * LANES)));
+typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+
+enum { PANEL = 2 * LANES }; /* Matrix rows that a product keeps in registers. */
+
+_Static_assert(GK_CPU_ROW_GROUP % PANEL == 0, "rows come in whole panels");
+_Static_assert(GK_CPU_TOKEN_GROUP % INT_TILE == 0 && GK_CPU_TOKEN_GROUP % FLOAT_TILE == 0, "room for whole tiles");
+
+/* No pointer below need be aligned. A quad is four lanes: 16 bytes. */
+
+INLINE vf v_fma(vf a, vf b, vf c); /* a * b + c */
+INLINE vf v_max(vf a, vf b);       /* NaN if `b` is. */
+INLINE float v_sum(vf a);
+INLINE float v_largest(vf a);
+INLINE vf v_load_halves(const void *src);
+INLINE vf v_low_halves(vu words);                                 /* Reads each lane's low 16 bits as F16. */
+INLINE void v_store_bytes(int8_t *dst, vi values);                /* Each is within ±127. */
+INLINE vu v_load_quads(const uint8_t *const *src, size_t offset); /* Quad i is at src[i] + offset. */
+INLINE void v_transpose_quads(vu words[4]);      /* Within each quad, swaps lane i of [j] with lane j of [i]. */
+INLINE vu v_shuffle_bytes(vu table, vu indices); /* Within each quad; indices are below 16. */
+INLINE vu v_min_bytes(vu a, vu b);
+
+/* These multiply the four codes in each lane by x[4 * word] to x[4 * word + 3]. */
+#if HAS_DOT
+INLINE vi v_dot(vi sums, vu codes, const int8_t *x, int word);
+#else
+INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word); /* Into two 16-bit sums, which must fit. */
+INLINE vi v_widen(vi sums, int16_t factor);                          /* Adds those two, times `factor`. */
+#endif
+
+/* Floats from 2^23 to 2^24 are the integers, and count up with their bits. So adding this rounds a small float, and
+ * adding its bits to a small integer converts that. */
+#define ROUNDER 0x1.8p23f
+#define ROUNDER_BITS 0x4b400000
+
+INLINE vf v_splat(float value) {
+    return value - (vf){0};
+}
+
+INLINE vf v_min(vf a, vf b) {
+    return -v_max(-a, -b);
+}
+
+INLINE vf v_load(const void *src) {
+    vf value;
+    memcpy(&value, src, sizeof value);
+    return value;
+}
+
+INLINE void v_store(float *dst, vf value) {
+    memcpy(dst, &value, sizeof value);
+}
+
+/* For the end of a row, where `left` may be under LANES. */
+INLINE vf v_load_some(const float *src, int64_t left, float padding) {
+    if (left >= LANES)
+        return v_load(src);
+    vf value = v_splat(padding);
+    memcpy(&value, src, (size_t)left * sizeof(float));
+    return value;
+}
+
+INLINE void v_store_some(float *dst, int64_t left, vf value) {
+    if (left >= LANES) {
+        v_store(dst, value);
+    } else {
+        vf copy = value; /* So that only this branch needs it in memory. */
+        memcpy(dst, &copy, (size_t)left * sizeof(float));
+    }
+}
+
+INLINE int32_t load_word(const int8_t *x, int word) {
+    int32_t value;
+    memcpy(&value, x + 4 * word, sizeof value);
+    return value;
+}
+
+/* For x up to 88, to a few parts in a million. It stops falling at e^-60, far from slow subnormal numbers. */
+INLINE vf v_exp(vf x) {
+    const vf log2_e = v_splat(1.44269504f), biased_rounder = v_splat(ROUNDER + 127);
+    x = v_max(v_splat(-60), x);
+    vf exponent = v_fma(x, log2_e, biased_rounder);
+    vf r = v_fma(x, log2_e, biased_rounder - exponent);
+    vf power = v_fma(v_splat(0.0013264729f), r, v_splat(0.00967151431f)); /* A minimax fit of 2^r for |r| <= 1/2. */
+    power = v_fma(power, r, v_splat(0.0555073375f));
+    power = v_fma(power, r, v_splat(0.240222421f));
+    power = v_fma(power, r, v_splat(0.693146978f));
+    return v_fma(power, r, v_splat(1)) * (vf)((vu)exponent << 23);
+}
+
+/* A place in LANES consecutive rows of a matrix. Lane i of whatever is loaded from it belongs to row i. */
+typedef struct row_cursor {
+    const uint8_t *quad[LANES / 4]; /* The first row of each quad. */
+    size_t stride;
+} row_cursor;
+
+INLINE row_cursor rows_at(const uint8_t *first, size_t stride) {
+    row_cursor at = {.stride = stride};
+    UNROLL for (int i = 0; i < LANES / 4; i++) {
+        at.quad[i] = first + 4 * i * stride;
+    }
+    return at;
+}
+
+INLINE void advance(row_cursor *at, size_t bytes) {
+    UNROLL for (int i = 0; i < LANES / 4; i++) {
+        at->quad[i] += bytes;
+        __asm__("" : "+r"(at->quad[i])); /* Or the compiler keeps a pointer per row, and runs out of registers. */
+    }
+}
+
+/* Four consecutive 32-bit words of every row. */
+INLINE void load_words(const row_cursor *at, size_t offset, vu words[4]) {
+    UNROLL for (int i = 0; i < 4; i++) {
+        words[i] = v_load_quads(at->quad, i * at->stride + offset);
+    }
+    v_transpose_quads(words);
+}
+
+INLINE void prefetch(const uint8_t *start, size_t bytes) {
+    UNROLL for (size_t i = 0; i < bytes; i += 64) {
+        __builtin_prefetch(start + i);
+    }
+}
+
+/* Where the inputs of `token` begin for the `depth` columns from `first` on. A tile's tokens are interleaved, and
+ * tiles follow in the order in which products read them, as one stream. */
+INLINE int64_t tiled_index(const gk_cpu_input *input, int tile, int token, int64_t first, int64_t depth) {
+    return first * gk_round_up(input->tokens, tile) + token / tile * tile * depth + token % tile;
+}
+
+/* The last token also fills the rest of its tile, so that products never read what was not written. */
+INLINE int end_of_copies(const gk_cpu_input *input, int tile, int token) {
+    return token + 1 < input->tokens ? token + 1 : (int)gk_round_up(input->tokens, tile);
+}
+
+#endif
