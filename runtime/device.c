@@ -11,8 +11,6 @@
 #include <strings.h>
 #include <unistd.h>
 
-#pragma weak gk_cpu_backend
-
 static const char *const names[GK_BACKEND_COUNT] = {"cpu", "scalar", "cuda", "vulkan"};
 
 const char *gk_backend_name(gk_backend_id id) {
@@ -75,7 +73,7 @@ bool gk_backend_is_installed(gk_backend_id id) {
 }
 
 int gk_list_devices(gk_backend_id id, gk_target targets[GK_MAX_DEVICES], gk_error *err) {
-    const gk_backend *backend = id == GK_BACKEND_CPU && &gk_cpu_backend ? &gk_cpu_backend : &gk_scalar_backend;
+    const gk_backend *backend = id == GK_BACKEND_CPU ? &gk_cpu_backend : &gk_scalar_backend;
     if (id >= GK_BACKEND_CUDA && load_plugin(id, &backend, err) != GK_OK)
         return 0;
     gk_device devices[GK_MAX_DEVICES] = {0};
