@@ -1,0 +1,49 @@
+/* ggkit export: a model in a format that old applications read. */
+#include <strings.h>
+
+#include "cli/cli.h"
+#include "migrate/export.h"
+#include "tools/open.h"
+
+static const cli_option export_table[] = {
+    {"--format", CLI_TEXT, "NAME", "the format to write: ggjt3"},
+    {0},
+};
+
+static int run_export(const cli_args *args) {
+    if (strcasecmp(cli_text(args, "--format", ""), "ggjt3") != 0)
+        return cli_usage(args, "give --format ggjt3, the only format so far");
+    if (cli_has(args, "--split-max-size"))
+        return cli_usage(args, "GGJT files cannot be split; leave --split-max-size out");
+    const char *output = cli_operand(args, 1);
+    gk_plan *plan;
+    gk_error err;
+    if (gk_open_model(cli_operand(args, 0), &plan, &err) != GK_OK)
+        return cli_fail(&err);
+    gk_write_options options = cli_write_options(args);
+    gk_status status = gk_export_ggjt(plan, output, &options, &err);
+    if (status == GK_OK) {
+        cli_progress_clear();
+        cli_print_notes(plan);
+        printf("wrote ");
+        cli_print_text(stdout, gk_cstr(output), 0);
+        printf(": ggjt v3, %zu tensors\n", plan->tensor_count);
+    }
+    gk_plan_free(plan);
+    return status == GK_OK ? CLI_OK : cli_fail(&err);
+}
+
+const cli_command cli_export = {
+    .name = "export",
+    .operands = "IN OUT",
+    .summary = "write a LLaMA model as GGJT v3, for applications that read nothing newer",
+    .details =
+        "Weights are copied as they are. GGJT has no place for most metadata, so the command lists what it left\n"
+        "out and what the application must be told.\n"
+        "\n"
+        "  ggkit export --format ggjt3 model.gguf model.ggmlv3.bin\n",
+    .options = {export_table, cli_write_table},
+    .min_operands = 2,
+    .max_operands = 2,
+    .run = run_export,
+};

@@ -1,0 +1,118 @@
+/* ggkit migrate: options, and the upgrade of one file. */
+#include "cli/migrate.h"
+
+#include "format/chat_templates.h"
+
+static const cli_option migrate_table[] = {
+    {"--eps", CLI_REAL, "X", "the norms' epsilon", 1e-30, 1},
+    {"--rope-freq-base", CLI_REAL, "X", "RoPE base, such as 1000000 for Code Llama", 1, 1e30},
+    {"--rope-freq-scale", CLI_REAL, "X", "linear RoPE scale, such as 0.25 for four times the context", 1e-6, 1e6},
+    {"-c --context-length --ctx-size", CLI_INT, "N", "the context length that the model was trained for", 1, INT32_MAX},
+    {"--name", CLI_TEXT, "TEXT", "the model's name (default: the file's)"},
+    {"--vocab-dir", CLI_PATH, "PATH", "take the vocabulary from this tokenizer file, or the folder that holds it"},
+    {"--chat-template", CLI_TEXT, "NAME", "store a chat template: " GK_CHAT_TEMPLATE_NAMES},
+    {"--widen", CLI_TEXT, "TYPE", "the type for blocks that have no modern twin; F32 is exact"},
+    {"--base", CLI_PATH, "MODEL", "the model that a LoRA adapter belongs to"},
+    {"--gqa", CLI_INT, "N", "check that there are N query heads to a KV head; it is never needed", 1, 65536},
+    {"-i --input", CLI_PATH, "IN", "the same as the first operand"},
+    {"-o --output", CLI_PATH, "OUT", "the same as the second operand"},
+    {"--dry-run", CLI_FLAG, NULL, "report, but write nothing"},
+    {"--json", CLI_FLAG, NULL, "report as JSON"},
+    {0},
+};
+
+const char *cli_migrate_output(gk_arena *arena, const char *input, const char *folder) {
+    gk_str stem = gk_cstr(folder ? gk_path_name(input) : input);
+    bool gguf = gk_str_ends(stem, ".gguf");
+    stem.len -= gguf ? strlen(".gguf") : gk_str_ends(stem, ".bin") ? strlen(".bin") : 0;
+    const char *slash = folder && !gk_str_ends(gk_cstr(folder), "/") ? "/" : "";
+    return gk_arena_printf(arena, "%s%s%.*s%s.gguf", folder ? folder : "", slash, (int)stem.len, stem.ptr,
+                           gguf ? ".migrated" : "")
+        .ptr;
+}
+
+gk_status cli_migrate_file(const cli_migrate_settings *settings, const char *input, const char *output,
+                           bool copy_canonical, json_object *json, bool *canonical, gk_error *err) {
+    gk_migration migration;
+    GK_TRY(gk_migration_prepare(input, &settings->options, settings->gqa, &migration, err));
+    *canonical = migration.canonical;
+    gk_status status = GK_OK;
+    if (migration.canonical && !copy_canonical)
+        output = NULL;
+    else if (!settings->dry_run)
+        status = gk_migration_write(&migration, output, settings->write, err);
+    else
+        status = gk_arena_check(&migration.plan->arena, err);
+    cli_progress_clear();
+    if (status == GK_OK && json)
+        cli_migrate_json(json, &migration, output, settings->dry_run);
+    else if (status == GK_OK && !settings->json)
+        cli_migrate_print(&migration, output, settings->dry_run);
+    gk_plan_free(migration.plan);
+    return status;
+}
+
+static int migrate_one(const cli_migrate_settings *settings, const char *input, const char *output) {
+    gk_arena arena = {0};
+    gk_error err;
+    bool named = output != NULL, canonical;
+    if (!output || gk_path_is_folder(output))
+        output = cli_migrate_output(&arena, input, output);
+    json_object *json = settings->json ? cli_json_object(NULL, NULL) : NULL;
+    gk_status status = gk_arena_check(&arena, &err);
+    if (status == GK_OK)
+        status = cli_migrate_file(settings, input, output, named, json, &canonical, &err);
+    gk_arena_free(&arena);
+    if (status == GK_OK)
+        return settings->json ? cli_json_print(json) : CLI_OK;
+    json_object_put(json);
+    return cli_fail(&err);
+}
+
+static int run_migrate(const cli_args *args) {
+    int operand = 0;
+    const char *input = cli_has(args, "-i") ? cli_text(args, "-i", NULL) : cli_operand(args, operand++);
+    const char *output = cli_has(args, "-o") ? cli_text(args, "-o", NULL) : cli_operand(args, operand++);
+    if (!input || cli_operand_count(args) > operand)
+        return cli_usage(args, "name one file or folder to upgrade, and at most one output");
+    const char *template_name = cli_text(args, "--chat-template", NULL);
+    cli_migrate_settings settings = {
+        .options = {.name = cli_text(args, "--name", NULL),
+                    .chat_template = template_name ? gk_chat_template_named(template_name) : NULL,
+                    .vocab_path = cli_text(args, "--vocab-dir", NULL),
+                    .context_length = (int)cli_int(args, "-c", 0),
+                    .eps = (float)cli_real(args, "--eps", 0),
+                    .rope_freq_base = (float)cli_real(args, "--rope-freq-base", 0),
+                    .rope_freq_scale = (float)cli_real(args, "--rope-freq-scale", 0),
+                    .widen = cli_text(args, "--widen", NULL),
+                    .base = cli_text(args, "--base", NULL)},
+        .gqa = (int)cli_int(args, "--gqa", 0),
+        .write = cli_write_options(args),
+        .dry_run = cli_has(args, "--dry-run"),
+        .json = cli_has(args, "--json"),
+    };
+    if (template_name && !settings.options.chat_template)
+        return cli_usage(args, "there is no chat template %s; choose from " GK_CHAT_TEMPLATE_NAMES, template_name);
+    if (!gk_path_is_folder(input))
+        return migrate_one(&settings, input, output);
+    if (cli_has(args, "--split-max-size"))
+        return cli_usage(args, "--split-max-size takes one model, not a folder");
+    return cli_migrate_folder(&settings, input, output);
+}
+
+const cli_command cli_migrate = {
+    .name = "migrate",
+    .operands = "IN [OUT]",
+    .summary = "upgrade an old .bin model, a LoRA adapter or a stale GGUF, without re-quantizing",
+    .details = "IN is a file or a folder. OUT defaults to IN's name with .gguf for .bin. The report lists what had to\n"
+               "be assumed; the options override it. Every weight is checked before OUT gets its name.\n"
+               "\n"
+               "  ggkit migrate ggml-model-q4_0.bin\n"
+               "  ggkit migrate llama-2-7b.ggmlv3.q4_K_M.bin --eps 1e-5 -c 4096 --chat-template llama2\n"
+               "  ggkit migrate ggml-adapter-model.bin adapter.gguf --base llama-7b.gguf\n"
+               "  ggkit migrate ~/models --dry-run\n",
+    .options = {migrate_table, cli_write_table},
+    .min_operands = 0,
+    .max_operands = 2,
+    .run = run_migrate,
+};

@@ -1,0 +1,31 @@
+/* The parts of `ggkit migrate`. */
+#ifndef GK_CLI_MIGRATE_H
+#define GK_CLI_MIGRATE_H
+
+#include "cli/cli.h"
+#include "cli/json.h"
+#include "tools/migrate.h"
+
+typedef struct cli_migrate_settings {
+    gk_migrate_options options;
+    int gqa;
+    gk_write_options write;
+    bool dry_run, json;
+} cli_migrate_settings;
+
+/* Upgrades one file and reports on it: into `json` unless that is NULL, and otherwise on stdout. A canonical file is
+ * left alone unless `copy_canonical`. */
+gk_status cli_migrate_file(const cli_migrate_settings *settings, const char *input, const char *output,
+                           bool copy_canonical, json_object *json, bool *canonical, gk_error *err);
+
+/* `output_folder` may be NULL. Returns the exit status. */
+int cli_migrate_folder(const cli_migrate_settings *settings, const char *folder, const char *output_folder);
+
+/* Where `input` goes unless the user says: in `folder`, or beside it if that is NULL. */
+const char *cli_migrate_output(gk_arena *arena, const char *input, const char *folder);
+
+/* `output` is NULL if there is none. */
+void cli_migrate_print(const gk_migration *migration, const char *output, bool dry_run);
+void cli_migrate_json(json_object *json, const gk_migration *migration, const char *output, bool dry_run);
+
+#endif

@@ -1,0 +1,165 @@
+/* An old file as a plan: what remains once its layout is known. Parts are joined, planar rows gathered, and StarCoder
+ * told from GPT-2. */
+#include <stdlib.h>
+
+#include "format/legacy/dialect.h"
+#include "format/legacy/retired.h"
+
+enum { MAX_PARTS = 64 };
+
+static gk_status rows_equal(const gk_tensor *a, int64_t row_a, const gk_tensor *b, int64_t row_b, int64_t count,
+                            bool *equal, gk_error *err) {
+    size_t size = count * gk_tensor_row_bytes(a), stride = gk_align_up(size, sizeof(float));
+    uint8_t *rows = malloc(2 * stride);
+    if (!rows)
+        return gk_fail_memory(err);
+    gk_status status = gk_tensor_read(a, row_a, count, rows, err);
+    if (status == GK_OK)
+        status = gk_tensor_read(b, row_b, count, rows + stride, err);
+    *equal = status == GK_OK && memcmp(rows, rows + stride, size) == 0;
+    free(rows);
+    return status;
+}
+
+gk_status gk_heads_repeat(const gk_tensor *tensor, int64_t first, int64_t size, int64_t heads, bool *repeat,
+                          gk_error *err) {
+    gk_tensor rows = *tensor;
+    if (tensor->rank == 1) { /* Stored as it is, so it can be read as a column. */
+        rows.dim[1] = rows.dim[0];
+        rows.dim[0] = 1;
+    }
+    *repeat = true;
+    for (int64_t head = 1; head < heads && *repeat; head++)
+        GK_TRY(rows_equal(&rows, first, &rows, first + head * size, size, repeat, err));
+    return GK_OK;
+}
+
+/* StarCoder has one K head, which its converter copied for every query head. */
+static gk_status spot_starcoder(gk_legacy *legacy, gk_error *err) {
+    const gk_tensor *fused = gk_plan_find(legacy->plan, gk_cstr("model/h0/attn/c_attn/w"));
+    int64_t width = gk_meta_int(&legacy->plan->meta, "n_embd", 0),
+            heads = gk_meta_int(&legacy->plan->meta, "n_head", 0);
+    if (!fused || heads < 2 || width % heads || fused->dim[1] != 3 * width)
+        return GK_OK;
+    bool repeat;
+    GK_TRY(gk_heads_repeat(fused, width, width / heads, heads, &repeat, err));
+    if (repeat)
+        legacy->family = GK_FAMILY_STARCODER;
+    return GK_OK;
+}
+
+/* ---- Multi-part files */
+
+/* Each part holds a slice of every embedding row. */
+static int count_parts(const gk_legacy *legacy) {
+    const gk_tensor *embedding = gk_plan_find(legacy->plan, gk_cstr("tok_embeddings.weight"));
+    int64_t width = gk_meta_int(&legacy->plan->meta, "n_embd", 0);
+    if (legacy->family != GK_FAMILY_LLAMA || !embedding || width % embedding->dim[0])
+        return 1;
+    int64_t parts = width / embedding->dim[0];
+    return parts > 1 && parts <= MAX_PARTS ? (int)parts : 1;
+}
+
+static gk_status fail_foreign_part(const gk_plan *plan, const gk_source *part, gk_error *err) {
+    return gk_fail(err, GK_ERR_FORMAT, "%s: it is cut off or belongs to another model than %s; fetch both again",
+                   part->path, plan->path);
+}
+
+/* Appends the tensors of each later part. Nothing in a part gives its index, so that goes by name. */
+static gk_status read_later_parts(const gk_reading *reading, const gk_source *first, gk_legacy *legacy, gk_error *err) {
+    gk_plan *plan = legacy->plan;
+    size_t per_part = plan->tensor_count;
+    const char *dot = strrchr(plan->path, '.');
+    bool numbered = dot && dot[1] && !dot[1 + strspn(dot + 1, "0123456789")];
+    for (int i = 1; i < plan->origin.parts; i++) {
+        const char *path = gk_arena_printf(&plan->arena, "%s.%d", plan->path, i).ptr;
+        GK_TRY(gk_arena_check(&plan->arena, err));
+        if (!gk_path_exists(path) && numbered)
+            return gk_fail(err, GK_ERR_FORMAT, "%s: it is a later part of a model in %d parts; name the first, %.*s",
+                           plan->path, plan->origin.parts, (int)(dot - plan->path), plan->path);
+        if (!gk_path_exists(path))
+            return gk_fail(err, GK_ERR_FORMAT, "%s: the model has %d parts, but %s is missing; put it beside the first",
+                           plan->path, plan->origin.parts, gk_path_name(path));
+        const gk_source *part;
+        GK_TRY(gk_plan_open_source(plan, path, &part, err));
+        if (part->size < reading->records_offset || memcmp(part->data, first->data, reading->records_offset) != 0)
+            return fail_foreign_part(plan, part, err);
+        GK_TRY(gk_reading_tensors(reading, part, legacy, err));
+        if (plan->tensor_count != per_part * (i + 1))
+            return fail_foreign_part(plan, part, err);
+        plan->origin.bytes += part->size;
+    }
+    return GK_OK;
+}
+
+/* Replaces the first part's tensor `index` by the whole. Vectors are repeated in every part, not split. */
+static gk_status join_tensor(gk_plan *plan, size_t index, size_t per_part, gk_error *err) {
+    gk_tensor slices[MAX_PARTS], *whole = &plan->tensors[index];
+    for (int i = 0; i < plan->origin.parts; i++) {
+        slices[i] = plan->tensors[i * per_part + index];
+        bool agree = gk_str_equal(slices[i].name, whole->name) && slices[i].type == whole->type &&
+                     gk_tensor_same_shape(&slices[i], whole);
+        if (agree && whole->rank == 1)
+            GK_TRY(rows_equal(whole, 0, &slices[i], 0, 1, &agree, err));
+        if (!agree)
+            return fail_foreign_part(plan, plan->inputs[i], err);
+    }
+    if (whole->rank == 1)
+        return GK_OK;
+    bool side_by_side = gk_str_is(whole->name, "tok_embeddings.weight") || gk_str_ends(whole->name, ".wo.weight") ||
+                        gk_str_ends(whole->name, ".w2.weight");
+    return gk_tensor_join(&plan->arena, slices, plan->origin.parts, side_by_side ? 0 : 1, whole, err);
+}
+
+static gk_status join_parts(gk_plan *plan, gk_error *err) {
+    size_t per_part = plan->tensor_count / plan->origin.parts;
+    for (size_t i = 0; i < per_part; i++)
+        GK_TRY(join_tensor(plan, i, per_part, err));
+    plan->tensor_count = per_part;
+    return GK_OK;
+}
+
+/* ---- The whole */
+
+static gk_status read_body(const gk_reading *reading, const gk_source *source, gk_legacy *legacy, gk_error *err) {
+    gk_plan *plan = legacy->plan;
+    GK_TRY(gk_reading_tokens(reading, source, legacy, err));
+    GK_TRY(gk_reading_tensors(reading, source, legacy, err));
+    plan->origin.parts = count_parts(legacy);
+    GK_TRY(read_later_parts(reading, source, legacy, err));
+    if (reading->generation == 1 && !strcmp(reading->container->name, "ggml"))
+        GK_TRY(gk_gather_if_planar(plan, &legacy->planar, err));
+    if (plan->origin.parts > 1)
+        GK_TRY(join_parts(plan, err));
+    return legacy->family == GK_FAMILY_GPT2 ? spot_starcoder(legacy, err) : GK_OK;
+}
+
+static gk_status read_file(gk_legacy *legacy, gk_error *err) {
+    gk_plan *plan = legacy->plan;
+    const gk_source *source;
+    gk_reading reading;
+    GK_TRY(gk_plan_open_source(plan, plan->path, &source, err));
+    GK_TRY(gk_reading_find(source, &reading, err));
+    legacy->family = reading.dialect->family;
+    legacy->generation = reading.generation;
+    plan->origin = (gk_origin){reading.container->name, reading.container->version, .parts = 1, .bytes = source->size};
+    gk_reading_header(&reading, source, legacy);
+    GK_TRY(gk_arena_check(&plan->arena, err));
+    if (reading.dialect->marker)
+        GK_TRY(read_body(&reading, source, legacy, err));
+    plan->origin.family = gk_family_name(legacy->family);
+    for (size_t i = 0; i < plan->input_count; i++)
+        gk_source_drop_pages(plan->inputs[i]);
+    return gk_arena_check(&plan->arena, err);
+}
+
+gk_status gk_legacy_read(const char *path, gk_legacy *out, gk_error *err) {
+    *out = (gk_legacy){0};
+    GK_TRY(gk_plan_create(path, &out->plan, err));
+    gk_status status = read_file(out, err);
+    if (status != GK_OK) {
+        gk_plan_free(out->plan);
+        out->plan = NULL;
+    }
+    return status;
+}

@@ -1,0 +1,30 @@
+/* Block layouts that no current file may hold, as spec/retired-blocks.md defines them. Their decoders follow that
+ * page weight by weight and share nothing with the repacking, which is checked against them. */
+#ifndef GK_FORMAT_LEGACY_RETIRED_H
+#define GK_FORMAT_LEGACY_RETIRED_H
+
+#include "format/plan.h"
+
+enum { GK_TYPE_Q4_2 = 4, GK_TYPE_Q4_3 = 5 };
+
+typedef struct gk_retired_type {
+    gk_type type;
+    bool has_twin;     /* Today's type of the same id holds the same codes. */
+    bool float_scales; /* Scale and minimum are F32. */
+    bool paired;       /* Byte j holds weights 2j and 2j+1. */
+} gk_retired_type;
+
+/* What `id` meant in block generation 1, 2 or 3: a retired type or a current one. NULL if it meant nothing. */
+const gk_type *gk_type_of_generation(uint32_t id, int generation);
+
+/* What `id` meant to a build whose K-quant blocks held 64 weights. */
+const gk_type *gk_type_of_small_k(uint32_t id);
+
+/* NULL unless `type` is one of the layouts defined here. */
+const gk_retired_type *gk_retired(const gk_type *type);
+
+/* For generation 1 tensors under the unversioned magic. If their scales show them to be planar, sets *planar and
+ * makes each a view that gathers its rows into blocks. */
+gk_status gk_gather_if_planar(gk_plan *plan, bool *planar, gk_error *err);
+
+#endif

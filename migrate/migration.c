@@ -1,0 +1,194 @@
+/* The course of a migration: read the source, put its metadata right, give its tensors current types. */
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "base/escape.h"
+#include "format/gguf.h"
+#include "format/sniff.h"
+#include "migrate/migrate.h"
+#include "migrate/steps.h"
+
+static const char *escaped(gk_arena *arena, const char *text) {
+    char line[512];
+    gk_escape_terminal_into(line, sizeof line, gk_cstr(text));
+    return gk_arena_str(arena, gk_cstr(line)).ptr;
+}
+
+void gk_repaired(gk_migration *m, const char *format, ...) {
+    char text[400];
+    va_list args;
+    va_start(args, format);
+    vsnprintf(text, sizeof text, format, args);
+    va_end(args);
+    if (m->repair_count < GK_COUNT(m->repairs))
+        m->repairs[m->repair_count++] = escaped(&m->plan->arena, text);
+}
+
+void gk_assumed(gk_migration *m, gk_assumption assumption) {
+    assumption.value = escaped(&m->plan->arena, assumption.value);
+    if (m->assumption_count < GK_COUNT(m->assumptions))
+        m->assumptions[m->assumption_count++] = assumption;
+}
+
+static const char *describe_assumption(gk_arena *arena, const gk_assumption *a) {
+    return gk_arena_printf(arena, "%s %s: %s (%s)", a->what, a->value, a->reason, a->flag).ptr;
+}
+
+static const char *describe_source(gk_plan *plan, const char *family, bool planar) {
+    const gk_origin *origin = &plan->origin;
+    gk_arena *arena = &plan->arena;
+    const char *version = origin->version ? gk_arena_printf(arena, " v%u", origin->version).ptr : " (unversioned)";
+    const char *parts = origin->parts > 1 ? gk_arena_printf(arena, ", %d parts", origin->parts).ptr : "";
+    const char *container = strcmp(origin->container, "gguf") ? origin->container : "GGUF";
+    return escaped(arena, gk_arena_printf(arena, "%.60s, %s%s%s%s", family, container, version, parts,
+                                          planar ? ", planar blocks" : "")
+                              .ptr);
+}
+
+static gk_status open_old(gk_migration *m, const char *path, const gk_plan *base, gk_error *err) {
+    gk_legacy legacy;
+    GK_TRY(gk_plan_create(path, &m->plan, err));
+    GK_TRY(gk_legacy_read(path, &legacy, err));
+    GK_TRY(gk_plan_adopt(m->plan, legacy.plan, err));
+    m->plan->origin = legacy.plan->origin;
+    m->source = describe_source(m->plan, m->plan->origin.family, legacy.planar);
+    if (legacy.family >= GK_FAMILY_FALCON)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: it is a %s model (%s), a family that ggkit can name but not upgrade; convert it again "
+                       "from its checkpoint",
+                       path, m->plan->origin.family, m->plan->origin.container);
+    if (legacy.family != GK_FAMILY_LORA)
+        return gk_plan_old_model(m, &legacy, err);
+    if (!base)
+        return gk_fail(err, GK_ERR_ARGUMENT,
+                       "%s: it is a LoRA adapter, which does not describe its model; upgrade it with "
+                       "`ggkit migrate ADAPTER OUT --base MODEL`",
+                       path);
+    return gk_plan_old_adapter(m, &legacy, base, err);
+}
+
+static gk_status open_gguf(gk_migration *m, const char *path, gk_error *err) {
+    GK_TRY(gk_open_stale(path, &m->plan, err));
+    gk_str arch = gk_arena_str(&m->plan->arena, gk_meta_string(&m->plan->meta, "general.architecture"));
+    m->source = describe_source(m->plan, arch.len ? arch.ptr : "no architecture", false);
+    return gk_plan_stale(m, err);
+}
+
+static bool holds_adapter(const gk_plan *plan) {
+    return gk_str_is(gk_meta_string(&plan->meta, "general.type"), "adapter");
+}
+
+static gk_status plan_migration(gk_migration *m, const char *path, const gk_plan *base, gk_error *err) {
+    gk_file_kind kind;
+    GK_TRY(gk_sniff_path(path, &kind, err));
+    GK_TRY(kind == GK_KIND_LEGACY ? open_old(m, path, base, err) : open_gguf(m, path, err));
+    if (base && !holds_adapter(m->plan))
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: it is a model, not a LoRA adapter; name an adapter, or no base",
+                       path);
+    GK_TRY(gk_apply_settings(m, err));
+    GK_TRY(gk_reblock(m, err));
+    if (base)
+        GK_TRY(gk_check_adapter(m->plan, base, err));
+    m->canonical = kind == GK_KIND_GGUF && m->repair_count == 0;
+    for (size_t i = 0; i < m->change_count; i++)
+        m->canonical &= m->changes[i].treatment == GK_COPIED;
+    return gk_arena_check(&m->plan->arena, err);
+}
+
+static gk_status open_with_base(const char *path, const gk_migration_request *request, const gk_plan *base,
+                                gk_migration *out, gk_error *err) {
+    *out = (gk_migration){.request = *request};
+    gk_status status = plan_migration(out, path, base, err);
+    /* A step that ran short of memory may have drawn a wrong conclusion from what it could not store. */
+    if (status != GK_OK && out->plan && out->plan->arena.failed)
+        status = gk_fail_memory(err);
+    if (status != GK_OK) {
+        gk_plan_free(out->plan);
+        out->plan = NULL;
+    }
+    return status;
+}
+
+gk_status gk_migration_open(const char *path, const gk_migration_request *request, gk_migration *out, gk_error *err) {
+    if (!request->options.base)
+        return open_with_base(path, request, NULL, out, err);
+    gk_plan *base;
+    GK_TRY(gk_migrate_open(request->options.base, &base, err));
+    gk_status status = open_with_base(path, request, base, out, err);
+    if (status != GK_OK) {
+        gk_plan_free(base);
+        return status;
+    }
+    status = gk_plan_adopt(out->plan, base, err); /* So that the writer will not replace it. */
+    if (status != GK_OK)
+        gk_plan_free(out->plan);
+    return status;
+}
+
+void gk_migration_record(gk_migration *m) {
+    gk_plan *plan = m->plan;
+    gk_str *lines = GK_NEW(&plan->arena, gk_str, m->assumption_count);
+    if (!lines || m->canonical)
+        return;
+    for (size_t i = 0; i < m->assumption_count; i++)
+        lines[i] = gk_cstr(describe_assumption(&plan->arena, &m->assumptions[i]));
+    gk_meta_set_string(&plan->meta, "ggkit.migrate.source_format", gk_cstr(m->source));
+    gk_meta_set_string(&plan->meta, GK_KEY_SOURCE_FILE, gk_cstr(gk_path_name(plan->path)));
+    gk_meta_set(&plan->meta, gk_cstr(GK_KEY_SOURCE_BYTES), (gk_value){GK_U64, .u = plan->inputs[0]->size});
+    if (m->assumption_count)
+        gk_meta_set_array(&plan->meta, "ggkit.migrate.assumptions", GK_STRING, lines, m->assumption_count);
+}
+
+bool gk_is_adapter(const char *path) {
+    gk_legacy legacy;
+    gk_plan *plan = NULL;
+    bool adapter = false;
+    if (gk_legacy_read(path, &legacy, NULL) == GK_OK) {
+        plan = legacy.plan;
+        adapter = legacy.family == GK_FAMILY_LORA;
+    } else if (gk_gguf_open(path, NULL, &plan, NULL) == GK_OK) {
+        adapter = holds_adapter(plan);
+    } else {
+        return false;
+    }
+    gk_plan_free(plan);
+    return adapter;
+}
+
+/* ---- Plans for other tools */
+
+gk_status gk_legacy_list(const char *path, gk_plan **out, gk_error *err) {
+    gk_legacy legacy;
+    GK_TRY(gk_legacy_read(path, &legacy, err));
+    if (legacy.token_count)
+        gk_meta_set_array(&legacy.plan->meta, "tokens", GK_STRING, legacy.tokens, legacy.token_count);
+    if (legacy.scores)
+        gk_meta_set_array(&legacy.plan->meta, "scores", GK_F32, legacy.scores, legacy.token_count);
+    gk_status status = gk_arena_check(&legacy.plan->arena, err);
+    if (status == GK_OK)
+        *out = legacy.plan;
+    else
+        gk_plan_free(legacy.plan);
+    return status;
+}
+
+gk_status gk_migrate_open_adapter(const char *path, const gk_plan *base, gk_plan **out, gk_error *err) {
+    gk_migration m;
+    GK_TRY(open_with_base(path, &(gk_migration_request){.options.widen = "F32"}, base, &m, err));
+    gk_migration_record(&m);
+    for (size_t i = 0; i < m.assumption_count; i++) {
+        const gk_assumption *a = &m.assumptions[i];
+        if (strcmp(a->flag, "--name") != 0)
+            gk_plan_note(m.plan, "assumed %s %s: %s (ggkit migrate %s)", a->what, a->value, a->reason, a->flag);
+    }
+    gk_status status = gk_arena_check(&m.plan->arena, err);
+    if (status == GK_OK)
+        *out = m.plan;
+    else
+        gk_plan_free(m.plan);
+    return status;
+}
+
+gk_status gk_migrate_open(const char *path, gk_plan **out, gk_error *err) {
+    return gk_migrate_open_adapter(path, NULL, out, err);
+}

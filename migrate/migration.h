@@ -1,0 +1,72 @@
+/* One upgrade: the canonical plan for a file, with an account of everything that was changed or assumed. */
+#ifndef GK_MIGRATE_MIGRATION_H
+#define GK_MIGRATE_MIGRATION_H
+
+#include "format/stream.h"
+#include "format/vocab.h"
+#include "ggkit_tools.h"
+
+#define GK_KEY_SOURCE_FILE "ggkit.migrate.source_file"
+#define GK_KEY_SOURCE_BYTES "ggkit.migrate.source_bytes"
+
+typedef enum gk_treatment {
+    GK_COPIED,
+    GK_REPACKED, /* Other bytes for the same values. */
+    GK_ROUNDED,  /* The same codes, with scales rounded to F16. */
+    GK_WIDENED,
+} gk_treatment;
+
+/* All tensors that go from one type to another. */
+typedef struct gk_change {
+    const gk_type *from, *to;
+    gk_treatment treatment;
+    size_t tensors;
+    _Atomic float largest_error; /* Known once the output has been written. */
+} gk_change;
+
+/* What a tensor of the output must agree with: the same weights, reached without the repacking. */
+typedef struct gk_witness {
+    gk_tensor tensor;
+    gk_change *change;
+} gk_witness;
+
+typedef struct gk_assumption {
+    const char *what, *value, *reason, *flag;
+} gk_assumption;
+
+typedef struct gk_migration_request {
+    gk_migrate_options options;
+    int gqa; /* Query heads per KV head, to be checked; 0 for no check. */
+    /* Reads options.vocab_path. It is passed in, as migrate/ does not depend on convert/. */
+    gk_status (*read_vocab)(gk_plan *plan, const char *path, size_t rows, gk_vocab *out, gk_error *err);
+} gk_migration_request;
+
+typedef struct gk_migration {
+    gk_migration_request request;
+    gk_plan *plan;      /* It owns everything else here. Its notes are warnings. */
+    const char *source; /* "LLaMA, ggjt v1, 2 parts". This and the lines below are safe to print. */
+    bool canonical;     /* Nothing had to change. */
+    gk_witness *witnesses;
+    /* Each step adds a fixed few, or one for each type, so these cannot fill up. */
+    gk_change changes[2 * GK_TYPE_ID_END];
+    const char *repairs[32];
+    gk_assumption assumptions[16];
+    size_t change_count, repair_count, assumption_count;
+} gk_migration;
+
+/* Plans the upgrade and checks all that can be checked without reading the weights. On success, free out->plan. */
+gk_status gk_migration_open(const char *path, const gk_migration_request *request, gk_migration *out, gk_error *err);
+
+/* Records the source and the assumptions in the plan's metadata. */
+void gk_migration_record(gk_migration *migration);
+
+/* Fails unless a chunk of the output agrees with its witness. `migration` is a gk_migration. */
+gk_chunk_fn gk_migration_check;
+
+/* Writes the plan, with that check on every chunk before the file gets its name. */
+gk_status gk_migration_write(gk_migration *migration, const char *path, gk_write_options options, gk_error *err);
+
+/* Whether the file is a LoRA adapter, ggla or GGUF. */
+bool gk_is_adapter(const char *path);
+
+#endif

@@ -1,0 +1,87 @@
+/* The steps of a migration. Each changes migration->plan in place. */
+#ifndef GK_MIGRATE_STEPS_H
+#define GK_MIGRATE_STEPS_H
+
+#include "format/arch.h"
+#include "format/legacy/legacy.h"
+#include "migrate/migration.h"
+
+/* ---- The account (migration.c) */
+
+void gk_repaired(gk_migration *m, const char *format, ...) GK_PRINTF(2, 3);
+void gk_assumed(gk_migration *m, gk_assumption assumption);
+
+/* ---- Metadata and tensor tables, by kind of source */
+
+gk_status gk_plan_old_model(gk_migration *m, const gk_legacy *legacy, gk_error *err);
+gk_status gk_plan_old_adapter(gk_migration *m, const gk_legacy *legacy, const gk_plan *base, gk_error *err);
+gk_status gk_open_stale(const char *path, gk_plan **out, gk_error *err);
+gk_status gk_plan_stale(gk_migration *m, gk_error *err);
+gk_status gk_repair_keys(gk_migration *m, gk_error *err);
+gk_status gk_repair_tokenizer(gk_migration *m, gk_error *err);
+
+/* Fails, naming the tensor, unless the GGUF adapter fits the model. */
+gk_status gk_check_adapter(gk_plan *adapter, const gk_plan *base, gk_error *err);
+
+/* ---- Values that a file does not store (settings.c) */
+
+/* Fills in what `hparams` lacks from the model that it is recognised as, and says so. */
+void gk_assume_settings(gk_migration *m, const gk_legacy *legacy, gk_hparams *hparams);
+
+/* Code Llama's first GGUF files lack its RoPE base. */
+void gk_assume_early_gguf_settings(gk_migration *m);
+
+/* Applies the user's values, to any source. */
+gk_status gk_apply_settings(gk_migration *m, gk_error *err);
+
+/* "llama.SUFFIX", for the plan's architecture. */
+const char *gk_arch_key(gk_plan *plan, const char *suffix);
+
+/* ---- Vocabularies */
+
+/* What SentencePiece prints for the unknown token, and how its pieces spell a space. */
+#define GK_UNKNOWN_TEXT " \xe2\x81\x87 "
+#define GK_SPACE_MARK "\xe2\x96\x81"
+
+gk_status gk_vocab_from_spm(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
+gk_status gk_vocab_from_unigram(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
+gk_status gk_vocab_from_bpe(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
+
+/* Whether it starts with the 32,000 tokens of LLaMA and Llama 2. */
+bool gk_has_llama_vocab(const gk_legacy *legacy);
+
+/* If these are the GPT-NeoX tokens as a lossy converter stored them, restores them and returns true. */
+bool gk_restore_neox_tokens(gk_str *tokens, size_t count);
+
+/* Gives each later copy of a token a name of its own and the type "unused". */
+gk_status gk_rename_duplicates(gk_migration *m, gk_str *tokens, int32_t *types, size_t count, size_t *renamed,
+                               gk_error *err);
+
+/* "[PAD7]", the text of an id that has no token. */
+gk_str gk_padding_token(gk_arena *arena, size_t id);
+
+/* Continues a hash over `count` strings. Known vocabularies are recognised by it. */
+uint64_t gk_fingerprint(uint64_t hash, const gk_str *strings, size_t count);
+
+/* ---- Weights */
+
+/* Gives every tensor a current type, and a witness. No tensor may change after this. */
+gk_status gk_reblock(gk_migration *m, gk_error *err);
+
+/* The general.file_type of a model whose matrices are all of one current type; -1 if there is none. */
+int gk_file_type_of(const gk_type *type);
+
+/* Makes a big-endian tensor a little-endian view. */
+gk_status gk_swap_bytes(gk_plan *plan, gk_tensor *tensor, gk_error *err);
+
+/* For the types that interleave rows for ARM: makes *tensor a view with plain rows, and *witness one in F32. */
+bool gk_is_interleaved(const gk_type *type);
+gk_status gk_deinterleave(gk_plan *plan, gk_tensor *tensor, gk_tensor *witness, gk_error *err);
+
+/* Calls `convert` on rows of `from`, a few at a time so that they stay in the cache. */
+typedef gk_status gk_convert_rows(const gk_tensor *from, const uint8_t *src, int64_t row, int64_t count, void *state,
+                                  gk_error *err);
+gk_status gk_for_strips(const gk_tensor *from, int64_t row, int64_t count, gk_convert_rows *convert, void *state,
+                        gk_error *err);
+
+#endif
