@@ -27,6 +27,7 @@ const cli_option cli_generate_table[] = {
     {"--chat-template-file", CLI_PATH, "FILE", "use the Jinja template in a file"},
     {"-st --single-turn", CLI_FLAG, NULL, "end a conversation after one reply"},
     {"-co --color", CLI_FLAG, NULL, "tell prompt, input and reply apart by color"},
+    {"--verbose-prompt", CLI_FLAG, NULL, "list the tokens of the prompt and of each input"},
     {"--no-escape --no-warmup --simple-io --jinja", CLI_FLAG, NULL, "no effect; accepted as llama.cpp takes them"},
     {0},
 };
@@ -231,11 +232,18 @@ void cli_generator_keep(cli_generator *g, size_t prompt_tokens, int64_t fallback
     g->keep = GK_MIN(GK_MIN(keep, prompt_tokens), g->length - GK_MIN(g->length, (size_t)ROOM_TO_SHIFT));
 }
 
-void cli_generator_queue(cli_generator *g, const gk_token *tokens, size_t count) {
+static void enqueue(cli_generator *g, const gk_token *tokens, size_t count, bool is_reply) {
     gk_buf_append(&g->queue, tokens, count * sizeof *tokens);
-    g->queue_is_reply &= count == 0;
+    if (count > 0)
+        g->queue_is_reply = is_reply;
     if (g->queue.failed)
         (void)gk_fail_memory(&g->err);
+}
+
+void cli_generator_queue(cli_generator *g, const gk_token *tokens, size_t count) {
+    for (size_t i = 0; i < count && cli_has(g->args, "--verbose-prompt"); i++)
+        cli_print_token(stderr, g->tokenizer, tokens[i]);
+    enqueue(g, tokens, count, false);
 }
 
 bool cli_generator_may_shift(const cli_generator *g) {
@@ -291,8 +299,7 @@ cli_step cli_generator_next(cli_generator *g, size_t made, gk_token *token) {
                      g->tokenizer->path);
         return CLI_STEP_QUIT;
     }
-    cli_generator_queue(g, token, 1);
-    g->queue_is_reply = true;
+    enqueue(g, token, 1, true);
     g->generated++;
     return gk_token_is_end(g->tokenizer, *token) ? CLI_STEP_END : CLI_STEP_TOKEN;
 }

@@ -56,6 +56,9 @@ void cli_generator_queue(cli_generator *g, const gk_token *tokens, size_t count)
 /* Chooses the token that follows `made` others of the same reply. */
 cli_step cli_generator_next(cli_generator *g, size_t made, gk_token *token);
 
+/* tokenize.c: a line with the token's id, and its text in quotes or else its name. */
+void cli_print_token(FILE *stream, const gk_tokenizer *tokenizer, gk_token token);
+
 /* chat.c: a conversation through the named template, or the model's own if that is NULL. `first` may be empty. */
 void cli_converse(cli_generator *g, const char *template_name, gk_str system, gk_str first);
 

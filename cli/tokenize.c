@@ -2,9 +2,8 @@
 #include <stdlib.h>
 
 #include "base/source.h"
-#include "cli/cli.h"
+#include "cli/generate.h"
 #include "cli/json.h"
-#include "runtime/text/tokenizer.h"
 
 static const cli_option options[] = {
     {"-m --model", CLI_PATH, "FILE", "GGUF model or vocabulary"},
@@ -38,13 +37,11 @@ static void print_ids(const gk_token *tokens, size_t count) {
     puts("]");
 }
 
-static void print_table(const gk_tokenizer *tokenizer, const gk_token *tokens, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        gk_str text = gk_token_text(tokenizer, tokens[i]);
-        printf("%6d  %s", tokens[i], text.len ? "'" : "");
-        cli_print_text(stdout, text.len ? text : tokenizer->vocab.tokens[tokens[i]], 0);
-        puts(text.len ? "'" : "");
-    }
+void cli_print_token(FILE *stream, const gk_tokenizer *tokenizer, gk_token token) {
+    gk_str text = gk_token_text(tokenizer, token);
+    fprintf(stream, "%6d  %s", token, text.len ? "'" : "");
+    cli_print_text(stream, text.len ? text : tokenizer->vocab.tokens[token], 0);
+    fputs(text.len ? "'\n" : "\n", stream);
 }
 
 static int encode(const cli_args *args, const gk_tokenizer *tokenizer, gk_str text, unsigned flags) {
@@ -61,7 +58,8 @@ static int encode(const cli_args *args, const gk_tokenizer *tokenizer, gk_str te
     else if (cli_has(args, "--json"))
         status = print_json(tokenizer, tokens, count);
     else
-        print_table(tokenizer, tokens, count);
+        for (size_t i = 0; i < count; i++)
+            cli_print_token(stdout, tokenizer, tokens[i]);
     free(tokens);
     return status;
 }

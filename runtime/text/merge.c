@@ -38,7 +38,7 @@ static uint32_t rank_by_merge(gk_encoder *encoder, gk_str joined, size_t left) {
     memcpy(pair, joined.ptr, left);
     pair[left] = ' ';
     memcpy(pair + left + 1, joined.ptr + left, joined.len - left);
-    int32_t rank = gk_strmap_get(&encoder->tokenizer->merge_ranks, (gk_str){pair, joined.len + 1});
+    int32_t rank = gk_string_index_find(&encoder->tokenizer->merge_ranks, (gk_str){pair, joined.len + 1});
     return rank < 0 ? NO_RANK : (uint32_t)rank;
 }
 

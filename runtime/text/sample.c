@@ -1,5 +1,6 @@
-/* Choosing the next token. Only one pass touches the whole vocabulary: it picks the few candidates that the later
- * stages could keep, best first, and each stage then shortens that list. */
+/* Choosing the next token. By default only one pass touches the whole vocabulary: it picks the few candidates that the
+ * later stages could keep, best first, and each stage then shortens that list. */
+#include <float.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
@@ -117,9 +118,13 @@ static const float *adjust(gk_sampler *s, const float *logits, const gk_token *h
 
 /* ---- Picking candidates. NaN and minus infinity are never picked. */
 
+static bool is_worse(candidate a, candidate b) {
+    return (a.logit < b.logit) | ((a.logit == b.logit) & (a.token > b.token));
+}
+
 static int by_logit(const void *left, const void *right) {
     const candidate *a = left, *b = right;
-    return a->logit != b->logit ? (a->logit > b->logit ? -1 : 1) : a->token - b->token;
+    return is_worse(*a, *b) - is_worse(*b, *a);
 }
 
 static int by_key(const void *left, const void *right) {
@@ -127,36 +132,52 @@ static int by_key(const void *left, const void *right) {
     return a->key != b->key ? (a->key < b->key ? -1 : 1) : by_logit(a, b);
 }
 
-static void sort_and_keep(gk_sampler *s, size_t count) {
+static void sort_by_logit(gk_sampler *s) {
     qsort(s->list, s->count, sizeof *s->list, by_logit);
-    s->count = GK_MIN(s->count, count);
 }
 
-/* Branch-free and of fixed length, so that compilers make vector code of it. */
-static bool block_exceeds(const float *logits, float floor) {
-    int found = 0;
-    for (int i = 0; i < SCAN_BLOCK; i++)
-        found |= logits[i] > floor;
-    return found;
-}
-
-/* The best `count` of the logits above `floor`, in order. Whenever twice as many have gathered, the worse half goes
- * and the floor rises, so that soon whole blocks are passed over. */
-static void pick(gk_sampler *s, const float *logits, size_t count, float floor) {
-    s->count = 0;
-    for (size_t start = 0; start < s->vocab_size; start += SCAN_BLOCK) {
-        size_t end = GK_MIN(start + SCAN_BLOCK, s->vocab_size);
-        if (end - start == SCAN_BLOCK && !block_exceeds(logits + start, floor))
-            continue;
-        for (size_t i = start; i < end; i++)
-            if (logits[i] > floor)
-                s->list[s->count++] = (candidate){(gk_token)i, logits[i]};
-        if (s->count >= 2 * count) {
-            sort_and_keep(s, count);
-            floor = s->list[count - 1].logit;
+/* Passes over the whole blocks from `at` on that hold nothing above the floor. */
+static size_t skip_blocks(const float *logits, size_t at, size_t size, float floor) {
+    typedef float four_floats __attribute__((vector_size(16)));
+    typedef int64_t two_masks __attribute__((vector_size(16)));
+    for (; at + SCAN_BLOCK <= size; at += SCAN_BLOCK) {
+        two_masks above = {0};
+#pragma GCC unroll 8
+        for (size_t i = 0; i < SCAN_BLOCK; i += 4) {
+            four_floats values;
+            memcpy(&values, logits + at + i, sizeof values);
+            above |= (two_masks)(values > floor);
         }
+        if (above[0] | above[1])
+            break;
     }
-    sort_and_keep(s, count);
+    return at;
+}
+
+/* Puts `item` at or below `at` in a heap whose top is the worst candidate. */
+static void sift_down(candidate *heap, size_t count, size_t at, candidate item) {
+    for (size_t child; (child = 2 * at + 1) < count; at = child) {
+        child += child + 1 < count && is_worse(heap[child + 1], heap[child]);
+        if (!is_worse(heap[child], item))
+            break;
+        heap[at] = heap[child];
+    }
+    heap[at] = item;
+}
+
+/* The best `count` logits, in order. The worst so far is a floor that soon lets whole blocks be passed over. */
+static void pick_best(gk_sampler *s, const float *logits, size_t count) {
+    size_t i = 0;
+    for (s->count = 0; i < s->vocab_size && s->count < count; i++)
+        if (logits[i] > -INFINITY)
+            s->list[s->count++] = (candidate){(gk_token)i, logits[i]};
+    for (size_t at = s->count / 2; at-- > 0;)
+        sift_down(s->list, s->count, at, s->list[at]);
+    while ((i = skip_blocks(logits, i, s->vocab_size, s->list[0].logit)) < s->vocab_size)
+        for (size_t end = GK_MIN(i + SCAN_BLOCK, s->vocab_size); i < end; i++)
+            if (logits[i] > s->list[0].logit)
+                sift_down(s->list, s->count, 0, (candidate){(gk_token)i, logits[i]});
+    sort_by_logit(s);
 }
 
 /* How likely a token is beside the best one. */
@@ -164,17 +185,19 @@ static float weight(float logit, float best, float temperature) {
     return logit == best ? 1 : expf((logit - best) / temperature);
 }
 
-static double vocabulary_weight(const gk_sampler *s, const float *logits, float best, float temperature) {
+static double vocabulary_weight(const gk_sampler *s, const float *logits, float temperature) {
     double total = 0;
     for (size_t i = 0; i < s->vocab_size; i++)
-        total += logits[i] > -INFINITY ? weight(logits[i], best, temperature) : 0;
+        total += logits[i] > -INFINITY ? weight(logits[i], s->list[0].logit, temperature) : 0;
     return total;
 }
 
-/* Every token whose weight is at least `least`, and always the best. */
-static void pick_by_weight(gk_sampler *s, const float *logits, float best, float temperature, double least) {
-    float floor = least > 0 ? best + temperature * (float)log(fmin(least, 1)) : -INFINITY;
-    pick(s, logits, s->vocab_size, nextafterf(floor, -INFINITY));
+/* To a list of just the best token, adds every other whose weight is at least `least`, in no order. */
+static void pick_by_weight(gk_sampler *s, const float *logits, float temperature, double least) {
+    float floor = least > 0 ? s->list[0].logit + temperature * (float)log(least) : -FLT_MAX;
+    for (size_t i = 0; i < s->vocab_size; i++)
+        if (logits[i] >= floor && (gk_token)i != s->list[0].token)
+            s->list[s->count++] = (candidate){(gk_token)i, logits[i]};
 }
 
 /* Sets probabilities as shares of the weight `total`, or of the list's own if that is 0. */
@@ -220,26 +243,28 @@ static void keep_typical(gk_sampler *s, float mass) {
         s->list[i].key = fabsf(logf(s->list[i].probability) + (float)entropy);
     qsort(s->list, s->count, sizeof *s->list, by_key);
     keep_mass(s, nextafter(mass, 2));
-    sort_and_keep(s, s->count);
+    sort_by_logit(s);
+}
+
+/* With no top-k, picks what top-p and min-p could keep. Gives the vocabulary's weight if top-p needs it. */
+static double pick_without_top_k(gk_sampler *s, const float *logits) {
+    const gk_sampler_options *o = &s->options;
+    double total = o->top_p < 1 ? vocabulary_weight(s, logits, 1) : 0;
+    /* A token below an equal share of what top-p leaves out cannot be among those that it keeps. */
+    pick_by_weight(s, logits, 1, fmax(o->min_p, (1 - o->top_p) * total / (double)s->vocab_size));
+    if (o->top_p < 1)
+        sort_by_logit(s);
+    return total;
 }
 
 static void keep_by_filters(gk_sampler *s, const float *logits) {
     const gk_sampler_options *o = &s->options;
     bool tail_free = o->tail_free<1, typical = o->typical_p> 0 && o->typical_p < 1;
-    double total = 0;
-    if (o->top_k > 0 || tail_free || typical) {
-        pick(s, logits, o->top_k > 0 ? (size_t)o->top_k : s->vocab_size, -INFINITY);
-    } else {
-        pick(s, logits, 1, -INFINITY);
-        if (s->count == 0)
-            return;
-        /* Tokens below an equal share of what top-p leaves out cannot be among those it keeps. */
-        float best = s->list[0].logit;
-        total = o->top_p < 1 ? vocabulary_weight(s, logits, best, 1) : 0;
-        pick_by_weight(s, logits, best, 1, fmax(o->min_p, (1 - o->top_p) * total / (double)s->vocab_size));
-    }
+    bool by_weight = o->top_k <= 0 && !tail_free && !typical;
+    pick_best(s, logits, by_weight ? 1 : o->top_k > 0 ? (size_t)o->top_k : s->vocab_size);
     if (s->count == 0)
         return;
+    double total = by_weight ? pick_without_top_k(s, logits) : 0;
     if (tail_free)
         keep_tail_free(s, o->tail_free);
     if (typical)
@@ -267,15 +292,13 @@ static size_t zipf_top_k(const gk_sampler *s) {
 
 static void keep_by_mirostat(gk_sampler *s, const float *logits) {
     float temperature = s->options.temperature;
-    pick(s, logits, s->options.mirostat == 1 ? MIROSTAT_FIT_TOKENS : 1, -INFINITY);
+    pick_best(s, logits, s->options.mirostat == 1 ? MIROSTAT_FIT_TOKENS : 1);
     if (s->count == 0 || !(temperature > 0))
         return;
-    float best = s->list[0].logit;
     if (s->options.mirostat == 1)
-        pick(s, logits, zipf_top_k(s), -INFINITY);
+        pick_best(s, logits, zipf_top_k(s));
     else
-        pick_by_weight(s, logits, best, temperature,
-                       exp2(-s->max_surprise) * vocabulary_weight(s, logits, best, temperature));
+        pick_by_weight(s, logits, temperature, exp2(-s->max_surprise) * vocabulary_weight(s, logits, temperature));
 }
 
 /* Uniform in [0, 1), by SplitMix64: a seed gives the same numbers on every machine. */

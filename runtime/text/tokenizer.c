@@ -21,14 +21,10 @@ static int type_of(const gk_tokenizer *tokenizer, size_t token) {
 static gk_status index_strings(gk_tokenizer *tokenizer, gk_error *err) {
     const gk_vocab *vocab = &tokenizer->vocab;
     size_t merges = vocab->kind == GK_VOCAB_BPE ? vocab->merge_count : 0;
-    bool ok = gk_strmap_reserve(&tokenizer->ids, vocab->count) && gk_strmap_reserve(&tokenizer->merge_ranks, merges);
-    for (size_t i = 0; ok && i < vocab->count; i++)
-        ok = gk_strmap_put(&tokenizer->ids, vocab->tokens[i], (int32_t)i);
-    for (size_t i = merges; ok && i-- > 0;) /* Backwards, so that a repeated merge keeps its best rank. */
-        ok = gk_strmap_put(&tokenizer->merge_ranks, vocab->merges[i], (int32_t)i);
-    if (!ok)
+    if (!gk_string_index_build(&tokenizer->ids, &tokenizer->arena, vocab->tokens, vocab->count) ||
+        !gk_string_index_build(&tokenizer->merge_ranks, &tokenizer->arena, vocab->merges, merges))
         return gk_fail_memory(err);
-    return tokenizer->ids.count == vocab->count ? GK_OK : gk_vocab_check_unique(vocab, tokenizer->path, err);
+    return tokenizer->ids.has_repeats ? gk_vocab_check_unique(vocab, tokenizer->path, err) : GK_OK;
 }
 
 static uint8_t traits_of_type(int type, gk_str name) {
@@ -48,7 +44,7 @@ static void assign_traits(gk_tokenizer *tokenizer) {
     for (size_t i = 0; i < vocab->count; i++)
         tokenizer->traits[i] = traits_of_type(type_of(tokenizer, i), vocab->tokens[i]);
     for (size_t i = 0; i < GK_COUNT(end_names); i++) {
-        gk_token token = gk_strmap_get(&tokenizer->ids, gk_cstr(end_names[i]));
+        gk_token token = gk_string_index_find(&tokenizer->ids, gk_cstr(end_names[i]));
         if (token >= 0)
             tokenizer->traits[token] = GK_TRAIT_CONTROL | GK_TRAIT_END;
     }
@@ -67,7 +63,7 @@ static void find_byte_tokens(gk_tokenizer *tokenizer) {
         } else {
             snprintf(name, sizeof name, "<0x%02X>", byte);
         }
-        tokenizer->byte_tokens[byte] = gk_strmap_get(&tokenizer->ids, gk_cstr(name));
+        tokenizer->byte_tokens[byte] = gk_string_index_find(&tokenizer->ids, gk_cstr(name));
     }
 }
 
@@ -192,8 +188,6 @@ gk_status gk_tokenizer_create(const gk_file *file, gk_tokenizer **out, gk_error 
 void gk_tokenizer_free(gk_tokenizer *tokenizer) {
     if (!tokenizer)
         return;
-    gk_strmap_free(&tokenizer->ids);
-    gk_strmap_free(&tokenizer->merge_ranks);
     gk_arena_free(&tokenizer->arena);
     free(tokenizer);
 }

@@ -7,6 +7,7 @@
 #include "format/pretokenizer.h"
 #include "format/vocab.h"
 #include "runtime/text/prefixes.h"
+#include "runtime/text/string_index.h"
 
 #define GK_SPACE_MARK "\xe2\x96\x81" /* U+2581, which SentencePiece writes for a space. */
 #define GK_QUOTE '\xff'              /* See encode.c. */
@@ -35,7 +36,7 @@ struct gk_tokenizer {
     gk_arena arena;
     const char *path;
     gk_vocab vocab;
-    gk_strmap ids;
+    gk_string_index ids;
     uint8_t *traits;
     char *texts; /* What the tokens print as, end to end: token i is offsets[i] to offsets[i + 1]. */
     uint32_t *offsets;
@@ -50,7 +51,7 @@ struct gk_tokenizer {
     /* Byte-level BPE: */
     const gk_pretokenizer *pre;
     struct pcre2_real_code_8 *patterns[5];
-    gk_strmap merge_ranks;
+    gk_string_index merge_ranks;
     char spellings[256][3]; /* Each byte as the vocabulary writes it, NUL-terminated. */
 };
 
@@ -82,7 +83,7 @@ static inline size_t gk_char_bytes(gk_str text, size_t at) {
 
 /* The ordinary token with this name, or -1. */
 static inline gk_token gk_ordinary_token(const gk_tokenizer *tokenizer, gk_str name) {
-    gk_token token = gk_strmap_get(&tokenizer->ids, name);
+    gk_token token = gk_string_index_find(&tokenizer->ids, name);
     return token >= 0 && (tokenizer->traits[token] & GK_TRAIT_ORDINARY) ? token : -1;
 }
 
