@@ -1,0 +1,154 @@
+"""Full-size llama models with random weights, for timing only. usage: models.py SHAPE TYPE OUT [--layers N]"""
+
+import argparse
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+VOCAB = 32000
+ALIGNMENT = 32
+DEVIATION = 0.02  # Of the weights, so that activations are the size of a real model's.
+
+
+@dataclass(frozen=True)
+class Shape:
+    width: int
+    hidden: int
+    layers: int
+    heads: int
+    kv_heads: int
+
+
+@dataclass(frozen=True)
+class BlockType:
+    id: int
+    file_type: int
+    length: int
+    size: int
+    # Where each F16 field is, and the value that gives random codes a mean near 0 and a deviation near 1.
+    halves: tuple[tuple[int, float], ...] = ()
+
+
+SHAPES = {"1.1b": Shape(2048, 5632, 22, 32, 4), "7b": Shape(4096, 11008, 32, 32, 32)}
+TYPES = {
+    "Q4_0": BlockType(2, 2, 32, 18, ((0, 0.22),)),
+    "Q4_1": BlockType(3, 3, 32, 20, ((0, 0.22), (2, -1.65))),
+    "Q5_0": BlockType(6, 8, 32, 22, ((0, 0.11),)),
+    "Q5_1": BlockType(7, 9, 32, 24, ((0, 0.11), (2, -1.7))),
+    "Q8_0": BlockType(8, 7, 32, 34, ((0, 0.0135),)),
+    "Q2_K": BlockType(10, 10, 256, 84, ((80, 0.072), (82, 0.108))),
+    "Q3_K": BlockType(11, 11, 256, 110, ((108, 0.023),)),
+    "Q4_K": BlockType(12, 14, 256, 144, ((0, 0.004), (2, 0.03))),
+    "Q5_K": BlockType(13, 16, 256, 176, ((0, 0.002), (2, 0.031))),
+    "Q6_K": BlockType(14, 18, 256, 210, ((208, 0.0007),)),
+    "IQ4_NL": BlockType(20, 25, 32, 18, ((0, 0.015),)),
+    "IQ4_XS": BlockType(23, 30, 256, 136, ((0, 0.0008),)),
+    "F16": BlockType(1, 1, 1, 2),
+    "BF16": BlockType(30, 32, 1, 2),
+    "F32": BlockType(0, 0, 1, 4),
+}
+TYPES["Q4_K_M"] = replace(TYPES["Q4_K"], file_type=15)
+
+
+def tensors(shape: Shape, kind: str) -> Iterator[tuple[str, tuple[int, ...], str]]:
+    """Each name, with its dimensions and type. As in real files, the output and part of Q4_K_M get six bits."""
+    width, hidden, kv_width = shape.width, shape.hidden, shape.width // shape.heads * shape.kv_heads
+    yield "token_embd", (width, VOCAB), kind
+    for i in range(shape.layers):
+        eighth = shape.layers // 8
+        favoured = i < eighth or i >= 7 * shape.layers // 8 or (i - eighth) % 3 == 2
+        better = "Q6_K" if kind == "Q4_K_M" and favoured else kind
+        yield f"blk.{i}.attn_norm", (width,), "F32"
+        yield f"blk.{i}.attn_q", (width, width), kind
+        yield f"blk.{i}.attn_k", (width, kv_width), kind
+        yield f"blk.{i}.attn_v", (width, kv_width), better
+        yield f"blk.{i}.attn_output", (width, width), kind
+        yield f"blk.{i}.ffn_norm", (width,), "F32"
+        yield f"blk.{i}.ffn_gate", (width, hidden), kind
+        yield f"blk.{i}.ffn_up", (width, hidden), kind
+        yield f"blk.{i}.ffn_down", (hidden, width), better
+    yield "output_norm", (width,), "F32"
+    yield "output", (width, VOCAB), kind if kind in ("Q8_0", "F16", "BF16", "F32") else "Q6_K"
+
+
+def random_weights(rng: np.random.Generator, kind: str, count: int) -> bytes:
+    block = TYPES[kind]
+    if block.length == 1:
+        values = rng.standard_normal(count, np.float32) * np.float32(DEVIATION)
+        if kind == "BF16":
+            return bytes(values.view("<u2")[1::2].tobytes())
+        return bytes(values.astype(f"<f{block.size}").tobytes())
+    blocks = rng.integers(0, 1 << 16, (count // block.length, block.size // 2), np.uint16)
+    signs = rng.choice(np.array([-1, 1], np.float16), len(blocks))  # They cancel what is left of the mean.
+    for offset, value in block.halves:
+        blocks.view("<f2")[:, offset // 2] = signs * np.float16(value * DEVIATION)
+    return bytes(blocks.tobytes())
+
+
+def string(text: str) -> bytes:
+    return struct.pack("<Q", len(text.encode())) + text.encode()
+
+
+def metadata(shape: Shape, kind: str) -> dict[str, bytes]:
+    counts = {
+        "general.file_type": TYPES[kind].file_type,
+        "general.quantization_version": 2,
+        "llama.context_length": 8192,
+        "llama.embedding_length": shape.width,
+        "llama.feed_forward_length": shape.hidden,
+        "llama.block_count": shape.layers,
+        "llama.attention.head_count": shape.heads,
+        "llama.attention.head_count_kv": shape.kv_heads,
+        "llama.rope.dimension_count": shape.width // shape.heads,
+    }
+    letters = ["\u2581", *map(chr, range(33, 127))]
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{i:02X}>" for i in range(256)), *letters]
+    tokens += [f"t{i}" for i in range(VOCAB - len(tokens))]
+    token_types = np.array([2, 3, 3] + [6] * 256 + [1] * (VOCAB - 259), "<i4")
+    return {
+        "general.architecture": struct.pack("<I", 8) + string("llama"),
+        **{key: struct.pack("<II", 4, count) for key, count in counts.items()},
+        "llama.attention.layer_norm_rms_epsilon": struct.pack("<If", 6, 1e-5),
+        "tokenizer.ggml.model": struct.pack("<I", 8) + string("llama"),
+        "tokenizer.ggml.tokens": struct.pack("<IIQ", 9, 8, VOCAB) + b"".join(map(string, tokens)),
+        "tokenizer.ggml.scores": struct.pack("<IIQ", 9, 6, VOCAB) + bytes(4 * VOCAB),
+        "tokenizer.ggml.token_type": struct.pack("<IIQ", 9, 5, VOCAB) + token_types.tobytes(),
+    }
+
+
+def write_model(path: Path, shape: Shape, kind: str) -> None:
+    table, pairs = list(tensors(shape, kind)), metadata(shape, kind)
+    header = b"GGUF" + struct.pack("<IQQ", 3, len(table), len(pairs))
+    header += b"".join(string(key) + value for key, value in pairs.items())
+    offset = 0
+    for name, dims, type_name in table:  # Every size is a multiple of the alignment.
+        block = TYPES[type_name]
+        header += string(f"{name}.weight") + struct.pack(f"<I{len(dims)}QIQ", len(dims), *dims, block.id, offset)
+        offset += int(np.prod(dims)) // block.length * block.size
+
+    rng = np.random.default_rng(0)
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file:
+        file.write(header + bytes(-len(header) % ALIGNMENT))
+        for _, dims, type_name in table:
+            is_gain = len(dims) == 1
+            file.write(np.ones(dims, "<f4").tobytes() if is_gain else random_weights(rng, type_name, dims[0] * dims[1]))
+    partial.replace(path)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("type", choices=TYPES, type=str.upper)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--layers", type=int, help="fewer layers make quick measurements")
+    args = parser.parse_args()
+    shape = SHAPES[args.shape]
+    write_model(args.out, replace(shape, layers=args.layers or shape.layers), args.type)
+
+
+if __name__ == "__main__":
+    main()
