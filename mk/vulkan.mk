@@ -21,6 +21,12 @@ $(BUILD)/ggkit-vulkan.so: $(VULKAN_OBJECTS) $(FORMAT_LIB)
 	$(LINK) -shared $^ $(VULKAN_LIBS) $(FORMAT_LIBS) -lm -o $@ \
 	    $(if $(filter Darwin,$(shell uname)),-Xlinker -exported_symbol -Xlinker _gk_plugin_backend,-Xlinker --exclude-libs=ALL)
 
+$(BUILD)/tests/vulkan-spy.so: tests/vulkan_spy.c
+	@mkdir -p $(@D)
+	$(COMPILE) $(call packages,cflags,vulkan) -shared $< -ldl -o $@
+
+test-programs: $(if $(VULKAN),$(BUILD)/tests/vulkan-spy.so)
+
 all: vulkan
 vulkan: $(if $(VULKAN),$(BUILD)/ggkit-vulkan.so)
 	@echo "Vulkan plug-in: $(if $(VULKAN),built,not built (it needs glslc and the Vulkan loader's headers))"

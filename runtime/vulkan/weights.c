@@ -3,6 +3,8 @@
 
 #include "base/str.h"
 
+enum { MAX_THREADS = 256 };
+
 _Static_assert(GK_VK_MAX_HEAD == GK_MAX_HEAD_SIZE && GK_VK_MAX_HEAD <= 8 * GK_VK_TEAM, "a team spans a head");
 _Static_assert(GK_VK_NORM_NONE == GK_NORM_NONE && GK_VK_NORM_RMS == GK_NORM_RMS && GK_VK_NORM_LAYER == GK_NORM_LAYER,
                "the shaders take a gk_norm_kind");
@@ -87,7 +89,7 @@ static gk_status lay_out(gk_vk_weights *weights, gk_vk_pool pool, const gk_progr
 /* The least power of two that reaches `wanted`, within what is useful and allowed. */
 static uint32_t threads_for(const gk_vk_device *device, uint64_t wanted) {
     uint32_t threads = GK_VK_PANEL;
-    while (threads < wanted && 2 * threads <= GK_MIN(device->limits.threads, 256))
+    while (threads < wanted && 2 * threads <= GK_MIN(device->limits.threads, MAX_THREADS))
         threads *= 2;
     return threads;
 }
@@ -112,7 +114,7 @@ static gk_status compile_linear(const gk_vk_weights *weights, const gk_linear_st
     uint64_t cols = (uint64_t)linear->matrix[0].cols;
     for (gk_vk_product *product = step->products; product < step->products + step->product_count; product++) {
         uint32_t type = product->stack.matrices->type->id;
-        gk_vk_kernel matvec = {GK_VK_MATVEC, {threads_for(device, cols <= 1024 ? 64 : 256), type}};
+        gk_vk_kernel matvec = {GK_VK_MATVEC, {threads_for(device, MAX_THREADS), type}};
         gk_vk_kernel matmul = {GK_VK_MATMUL, {GK_VK_ROW_LANES * GK_VK_TOKEN_LANES, type, weights->square}};
         GK_TRY(gk_vk_pipeline(device, matvec, &product->for_few, err));
         GK_TRY(gk_vk_pipeline(device, matmul, &product->for_many, err));
@@ -143,7 +145,7 @@ static gk_status compile(gk_vk_weights *weights, gk_error *err) {
         case GK_STEP_ATTEND: GK_TRY(compile_attend(device, &source->attend, &weights->steps[i], err)); break;
         }
     }
-    gk_vk_kernel score = {GK_VK_SCORE, {threads_for(device, program->width[GK_BUF_LOGITS] <= 4096 ? 32 : 256)}};
+    gk_vk_kernel score = {GK_VK_SCORE, {threads_for(device, (uint64_t)program->width[GK_BUF_LOGITS] / 16)}};
     if (program->width[GK_BUF_LOGITS] > 0)
         GK_TRY(gk_vk_pipeline(device, score, &weights->score, err));
     gk_vk_kernels_save(device);

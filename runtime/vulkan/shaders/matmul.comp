@@ -22,7 +22,7 @@ uint own_row(uint i) {
 }
 
 uint own_token(uint i) {
-    return i * GK_VK_TOKEN_LANES + gl_LocalInvocationID.x / GK_VK_ROW_LANES;
+    return gl_LocalInvocationID.x / GK_VK_ROW_LANES * SQUARE + i;
 }
 
 /* Past the last row or token, a tile repeats it. */
@@ -45,10 +45,12 @@ void main() {
     [[unroll]] for (uint i = 0; i < SQUARE * SQUARE; i++)
         sums[i] = 0;
 
+    uint first_token = gl_WorkGroupID.x * TOKENS, first_row = gl_WorkGroupID.y * ROWS;
+    bool idle = first_token + own_token(0) >= args.tokens || first_row + own_row(0) >= args.rows;
     for (uint run = 0; run < run_count(); run++) {
         fill_tiles(run);
         barrier();
-        [[dont_unroll]] for (uint quad = 0; quad < QUADS; quad++) {
+        [[dont_unroll]] for (uint quad = idle ? QUADS : 0; quad < QUADS; quad++) {
             vec4 w[SQUARE];
             [[unroll]] for (uint r = 0; r < SQUARE; r++)
                 w[r] = row_tile[quad * ROWS + slot_of(own_row(r))];
@@ -72,7 +74,6 @@ void main() {
         [[unroll]] for (uint i = SQUARE; i < SQUARE * SQUARE; i++)
             sums[i - SQUARE] = sums[i];
         [[dont_unroll]] for (uint r = 0; r < SQUARE; r += 2)
-            finish(gl_WorkGroupID.x * TOKENS + own_token(t), gl_WorkGroupID.y * ROWS + own_row(r),
-                   row_tile[r / 2 * THREADS + thread].xy);
+            finish(first_token + own_token(t), first_row + own_row(r), row_tile[r / 2 * THREADS + thread].xy);
     }
 }
