@@ -56,9 +56,10 @@ static gk_status join(const gk_config *config, gk_plan *plan, const piece *piece
         return count == 1 ? GK_OK
                           : gk_fail(err, GK_ERR_FORMAT, "%s: tensor %.*s occurs twice; do not mix shards of two models",
                                     plan->path, GK_STR_ARG(out->name));
-    int64_t dim[2];
-    if (gk_slot_shape(&config->hparams, pieces->slot, dim) == 1)
+    if (out->rank == 1)
         return GK_OK;
+    int64_t dim[2];
+    gk_slot_shape(&config->hparams, pieces->slot, dim);
     int axis = out->dim[0] == dim[0] ? 1 : 0;
     int64_t slice = out->dim[axis];
     if (slice > 0 && dim[axis] % slice == 0 && dim[axis] / slice > (int64_t)count)
@@ -139,7 +140,7 @@ static gk_status add_pieces(gk_config *config, gk_plan *plan, const piece *piece
     GK_TRY(reorder(config, &plan->arena, slot.role, &tensor, err));
     GK_TRY(add(plan, slot, tensor, err));
 
-    if (config->unbiased && !slot.bias && config->family->biases & 1u << slot.role)
+    if (config->unbiased && !slot.bias && config->biases & 1u << slot.role)
         return add_vector(config, plan, (gk_slot){slot.role, slot.layer, true}, NULL, err);
     return GK_OK;
 }
@@ -148,7 +149,7 @@ static gk_status add_pieces(gk_config *config, gk_plan *plan, const piece *piece
 static gk_status check_biases(const gk_config *config, const gk_plan *plan, gk_error *err) {
     for (size_t i = 0; i < plan->tensor_count; i++) {
         gk_slot slot, next;
-        if (!gk_slot_parse(plan->tensors[i].name, &slot) || slot.bias || !(config->family->biases & 1u << slot.role))
+        if (!gk_slot_parse(plan->tensors[i].name, &slot) || slot.bias || !(config->biases & 1u << slot.role))
             continue;
         if (i + 1 == plan->tensor_count || !gk_slot_parse(plan->tensors[i + 1].name, &next) ||
             slot_order(next) != slot_order(slot) + 1)

@@ -219,6 +219,19 @@ static void read_rope(reader *r, const gk_checkpoint_family *family, gk_hparams 
     read_rope_scaling(r, h);
 }
 
+static void read_biases(reader *r, gk_config *config) {
+    const uint32_t feed_forward = 1u << GK_ROLE_FFN_GATE | 1u << GK_ROLE_FFN_UP | 1u << GK_ROLE_FFN_DOWN;
+    const gk_arch *arch = config->hparams.arch;
+    config->biases = config->family->biases;
+    if (gk_json_flag(r->root, "attention_bias", false) && !config->biases)
+        config->biases = arch->optional_biases & ~feed_forward;
+    if (gk_json_flag(r->root, "mlp_bias", false))
+        config->biases |= arch->optional_biases & feed_forward;
+    /* GPT-NeoX lets a model do without the biases that its GGUF form requires. */
+    config->unbiased =
+        config->family->unbiased || (arch->biases & config->biases && !gk_json_flag(r->root, "attention_bias", true));
+}
+
 static gk_status read_config(reader *r) {
     choose_family(r);
     GK_TRY(r->status);
@@ -237,8 +250,7 @@ static gk_status read_config(reader *r) {
     read_context(r, family, h);
     h->parallel_residual = gk_json_flag(r->root, "use_parallel_residual", family->parallel_residual);
     r->config->tied = gk_json_flag(r->root, "tie_word_embeddings", family->tied);
-    r->config->unbiased =
-        family->unbiased || (family->layout == GK_LAYOUT_QKV_BY_HEAD && !gk_json_flag(r->root, "attention_bias", true));
+    read_biases(r, r->config);
     return r->status;
 }
 

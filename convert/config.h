@@ -10,7 +10,8 @@ typedef struct gk_config {
     gk_hparams hparams;      /* `vocab` is 0 if the file does not say. */
     const float *rope_freqs; /* Llama 3's divisor for each rotated pair; NULL without that scaling. */
     bool tied;               /* The embedding may serve as the output matrix. */
-    bool unbiased;           /* The attention matrices have no biases. */
+    uint32_t biases; /* Bit set over gk_role: matrices that must have a bias, even where GGUF does not insist. */
+    bool unbiased;   /* The model has none of those, so they are zero. */
 } gk_config;
 
 /* Refuses by name whatever a GGUF file could not reproduce. The plan gets the notes, and owns the result. */

@@ -23,9 +23,8 @@ typedef struct gk_checkpoint_family {
     const char *arch;
     const gk_naming *naming;
     gk_row_layout layout;
-    bool transposed; /* The layers' matrices are stored [in, out]. */
-    /* Bit set over gk_role: attention biases that the GGUF file must have. They are zero in a model without them. */
-    uint32_t biases;
+    bool transposed;           /* The layers' matrices are stored [in, out]. */
+    uint32_t biases;           /* Bit set over gk_role: the attention matrices that have a bias in GGUF. */
     const char *pre_tokenizer; /* Used for a tokenizer without a definition, or with one that means the same. */
 
     /* Defaults for the config. */

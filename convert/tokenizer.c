@@ -20,11 +20,14 @@ gk_status gk_draft_put(gk_draft *draft, int64_t id, gk_draft_token token, gk_err
     if (id >= GK_MAX_TOKENS)
         return gk_fail(err, GK_ERR_LIMIT, "%s: token id %" PRId64 " is past the limit of %d tokens", draft->path, id,
                        GK_MAX_TOKENS);
-    if (id < 0 || !token.text.len)
+    if (id < 0)
+        return gk_fail(err, GK_ERR_FORMAT, "%s: token \"%.*s\" has no valid id; download the tokenizer again",
+                       draft->path, GK_STR_ARG(token.text));
+    if (!token.text.len)
         return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: token \"%.*s\" (id %" PRId64 ") lacks an id or a text; download the "
-                       "tokenizer again",
-                       draft->path, GK_STR_ARG(token.text), id);
+                       "%s: token %" PRId64
+                       " is empty, or is a NUL in a JSON key; use another of the model's tokenizer files",
+                       draft->path, id);
     size_t count = gk_draft_count(draft);
     token.text = gk_arena_str(&draft->plan->arena, token.text);
     if (((size_t)id >= count && !gk_buf_extend(&draft->tokens, ((size_t)id + 1 - count) * sizeof token)) ||

@@ -69,6 +69,8 @@ static gk_status read_bpe(gk_draft *draft, json_object *model, gk_error *err) {
                                      : add_merge_line(draft, draft->path, rank, gk_json_str(merge), err));
     }
     draft->vocab.unknown = gk_strmap_get(&draft->ids, gk_json_text(model, "unk_token"));
+    if (draft->vocab.unknown < 0 && draft->vocab.kind == GK_VOCAB_SPM)
+        draft->vocab.unknown = gk_strmap_get(&draft->ids, gk_cstr("<unk>"));
     return check_merges(draft, draft->path, gk_json_length(merges), err);
 }
 

@@ -1,0 +1,161 @@
+"""ggkit convert: each kind of tokenizer file gives the ids of the library that it belongs to."""
+
+import json
+
+import pytest
+from checkpoints import FIXTURES, Checkpoint
+from support import ggkit
+
+NORMAL, UNKNOWN, CONTROL, USER, UNUSED, BYTE = range(1, 7)
+
+
+def fixture(path):
+    return json.loads((FIXTURES / "tokenizers" / path).read_text())
+
+
+TEXTS = fixture("texts.json")
+BYTE_LEVEL = fixture("byte-level/tokenizer.json")
+PRE_TOKENIZERS = fixture("byte-level/expected.json")
+
+
+@pytest.fixture
+def model(tmp_path):
+    return Checkpoint(tmp_path / "model")
+
+
+def vocabulary(model, *flags):
+    values = model.convert("--vocab-only", *flags).values
+    return {key.rsplit(".", 1)[1]: value for key, value in values.items() if key.startswith("tokenizer.")}
+
+
+def ids(model):
+    return [json.loads(ggkit("tokenize", model.out, "-p", text, "--ids", "--no-bos").stdout) for text in TEXTS]
+
+
+@pytest.mark.parametrize("name", PRE_TOKENIZERS)
+def test_pre_tokenizer_is_recognised_from_its_definition(model, name):
+    case = PRE_TOKENIZERS[name]
+    bpe = dict(BYTE_LEVEL["model"], ignore_merges=case["ignore_merges"])
+    assert vocabulary(model.edit("tokenizer.json", pre_tokenizer=case["definition"], model=bpe))["pre"] == name
+    assert ids(model) == case["ids"]
+
+
+def test_the_familys_name_is_used_only_if_it_means_the_same(tmp_path):
+    bigcode = Checkpoint(tmp_path / "bigcode", "bigcode")
+    assert vocabulary(bigcode)["pre"] == "gpt-2"
+    bigcode.edit("tokenizer.json", pre_tokenizer=PRE_TOKENIZERS["smollm"]["definition"])
+    assert vocabulary(bigcode)["pre"] == "starcoder"
+
+
+def test_unknown_pre_tokenizer_needs_the_flag(model):
+    steps = [dict(type="Split", pattern=dict(Regex="[aeiou]+"), behavior="Isolated"), BYTE_LEVEL["pre_tokenizer"]]
+    message = model.edit("tokenizer.json", pre_tokenizer=dict(type="Sequence", pretokenizers=steps)).refusal()
+    assert "[aeiou]+" in message and "--pre-tokenizer" in message
+    assert vocabulary(model, "--pre-tokenizer", "falcon")["pre"] == "falcon"
+
+
+def test_merges_as_strings(model):
+    expected = model.bytes()
+    merges = [" ".join(pair) for pair in BYTE_LEVEL["model"]["merges"]]
+    assert model.edit("tokenizer.json", model=dict(BYTE_LEVEL["model"], merges=merges)).bytes() == expected
+
+
+def test_vocab_json_with_merges_txt(model):
+    expected = model.bytes()
+    model.use_tokenizer("byte-level", "vocab.json", "merges.txt").edit("added_tokens.json", HillT=320)
+    assert model.bytes() == expected and "assumed gpt-2" in model.notes
+
+
+@pytest.mark.parametrize(
+    "name, files, kind, start",
+    [
+        ("sentencepiece", ["tokenizer.model"], "llama", [UNKNOWN, CONTROL, CONTROL, BYTE]),
+        ("sentencepiece", ["tokenizer.json"], "llama", [UNKNOWN, CONTROL, CONTROL, BYTE]),
+        ("sentencepiece", ["tokenizer.json", "tokenizer.model"], "llama", [UNKNOWN, CONTROL, CONTROL, BYTE]),
+        ("unigram", ["spiece.model"], "t5", [UNKNOWN, CONTROL, USER]),
+        ("unigram", ["tokenizer.json"], "t5", [UNKNOWN, CONTROL, NORMAL]),
+        ("tiktoken", ["tokenizer.model"], "gpt2", [NORMAL]),
+    ],
+)
+def test_other_tokenizers(model, name, files, kind, start):
+    vocab = vocabulary(model.use_tokenizer(name, *files).edit(drop=["vocab_size"]))
+    assert (vocab["model"], vocab["token_type"][: len(start)]) == (kind, start)
+    assert (vocab["add_bos_token"], vocab["add_eos_token"]) == (name != "unigram", False)
+    assert ids(model) == fixture(f"{name}/expected.json")
+
+
+def test_tiktoken_gets_llama_3s_control_tokens(model):
+    vocab = vocabulary(model.use_tokenizer("tiktoken", "tokenizer.model").edit(vocab_size=276 + 256))
+    assert [vocab[f"{role}_token_id"] - 276 for role in ("bos", "eos", "eot")] == [0, 1, 9]
+    assert vocab["tokens"][276 + 6 : 276 + 8] == ["<|start_header_id|>", "<|end_header_id|>"]
+    assert vocab["tokens"][-1] == "<|reserved_special_token_247|>" and vocab["pre"] == "llama-bpe"
+
+
+def test_added_tokens_special_ids_and_padding(model):
+    added = {"340": dict(content="<|end|>", special=True), "341": dict(content="<tool>"), "352": dict(content="<late>")}
+    model.use_tokenizer("sentencepiece", "tokenizer.model").edit("added_tokens.json", **{"[PAD]": 343})
+    model.edit("tokenizer_config.json", added_tokens_decoder=added, eos_token="<|end|>", add_bos_token=False)
+    model.edit("special_tokens_map.json", pad_token=dict(content="[PAD]"))
+    vocab = vocabulary(model.edit("generation_config.json", eos_token_id=[2, 340]))
+    assert vocab["tokens"][340:344] == ["<|end|>", "<tool>", "[PAD342]", "[PAD]"] and len(vocab["tokens"]) == 352
+    assert vocab["token_type"][340:344] == [CONTROL, USER, UNUSED, CONTROL]
+    assert [vocab[f"{role}_token_id"] for role in ("bos", "eos", "eot", "padding")] == [1, 340, 2, 343]
+    assert not vocab["add_bos_token"] and "352 are left out" in model.notes
+
+
+def test_post_processor_says_what_starts_a_text(model):
+    assert not vocabulary(model)["add_bos_token"]
+    single = [dict(SpecialToken=dict(id="<|endoftext|>")), dict(Sequence=dict(id="A"))]
+    steps = [dict(type="ByteLevel"), dict(type="TemplateProcessing", single=single)]
+    vocab = vocabulary(model.edit("tokenizer.json", post_processor=dict(type="Sequence", processors=steps)))
+    assert vocab["add_bos_token"] and not vocab["add_eos_token"]
+
+
+def test_chat_template_sources(model):
+    assert vocabulary(model.edit("tokenizer_config.json", chat_template="one"))["chat_template"] == "one"
+    named = [dict(name="tool_use", template="two"), dict(name="default", template="three")]
+    assert vocabulary(model.edit("tokenizer_config.json", chat_template=named))["chat_template"] == "three"
+    (model / "chat_template.jinja").write_text("four\n")
+    assert vocabulary(model)["chat_template"] == "four\n"
+
+
+@pytest.mark.parametrize(
+    "tokenizer",
+    [("byte-level", "tokenizer.json"), ("byte-level", "vocab.json", "merges.txt"), ("tiktoken", "tokenizer.model")],
+)
+def test_bom_and_crlf_change_nothing(model, tokenizer):
+    model.shard().use_tokenizer(*tokenizer).edit("tokenizer_config.json", model_max_length=10**30)
+    (model / "chat_template.jinja").write_text("{{ a }}\n{{ b }}\n")
+    expected = model.bytes()
+    for path in model.folder.iterdir():
+        if path.suffix not in (".safetensors", ".f32"):
+            path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+    assert model.bytes() == expected
+
+
+def with_vocab(**changes):
+    return dict(model=dict(BYTE_LEVEL["model"], vocab=BYTE_LEVEL["model"]["vocab"] | changes))
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (dict(model=dict(type="WordPiece", vocab={"a": 0})), '"WordPiece" tokenizer is not supported'),
+        (dict(normalizer=dict(type="Lowercase")), "Lowercase"),
+        (dict(model=dict(BYTE_LEVEL["model"], merges=["a zebra"])), '"a zebra" does not join'),
+        (with_vocab(**{"a\0": 321}), "no token has id"),
+        (with_vocab(**{"\0": 321}), "NUL"),
+        (with_vocab(zebra=5), "has the id of another"),
+        (with_vocab(zebra=1 << 22), "limit"),
+        (with_vocab(**{f"zebra{i}": i for i in range(321, 360)}), "360 tokens, but the model has only 352"),
+        (dict(added_tokens=[dict(id=330, content="a")]), "330"),
+    ],
+)
+def test_refused_tokenizer(model, change, cause):
+    assert cause in model.edit("tokenizer.json", **change).refusal()
+
+
+def test_missing_or_cut_off_tokenizer(model):
+    assert "no tokenizer.json" in model.use_tokenizer("sentencepiece").refusal()
+    (model / "tokenizer.model").write_bytes((FIXTURES / "tokenizers/sentencepiece/tokenizer.model").read_bytes()[:999])
+    assert "cut off" in model.refusal()
