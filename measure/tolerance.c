@@ -31,8 +31,8 @@ static float byte_rounding_variance(const float *x, int64_t count) {
     return worst * worst / 3;
 }
 
-/* For each run of one token's inputs, the summed variance of their errors. */
-static void input_noise(const gk_linear_step *step, const float *x, float *noise) {
+/* For each run of one token's inputs, their sum and the summed variance of their errors. */
+static void input_noise(const gk_linear_step *step, const float *x, float *sums, float *noise) {
     bool quantized = false;
     float relative = F16_ERROR;
     for (int i = 0; i < step->matrix_count; i++) {
@@ -45,6 +45,7 @@ static void input_noise(const gk_linear_step *step, const float *x, float *noise
     for (int64_t i = 0; i < cols; i++) {
         if (quantized && i % SCALE_SPAN == 0)
             rounding = byte_rounding_variance(x + i, GK_MIN(SCALE_SPAN, cols - i));
+        sums[i / RUN] += x[i];
         noise[i / RUN] += rounding + relative * relative * x[i] * x[i] / 3;
     }
 }
@@ -53,10 +54,10 @@ typedef struct linear_work {
     const gk_linear_step *step;
     int tokens;
     int64_t cols, runs;
-    float *normed, *noise; /* A row for each token. */
+    float *normed, *sums, *noise; /* A row for each token. */
 } linear_work;
 
-/* A decoded row, and the square of each run's largest weight. That stands for the whole run, because a kernel may
+/* A decoded row, and each run's largest weight. That stands for the whole run, because a kernel may
  * multiply by codes before their offset is taken off. */
 typedef struct weight_row {
     float *weights, *peaks, bias;
@@ -64,15 +65,18 @@ typedef struct weight_row {
 
 static void load_row(const linear_work *work, const gk_matrix *matrix, int64_t row, weight_row *out) {
     matrix->type->decode(gk_matrix_row(matrix, row), out->weights, work->cols);
-    for (int64_t run = 0; run < work->runs; run++) {
-        float top = peak(out->weights + run * RUN, GK_MIN(RUN, work->cols - run * RUN));
-        out->peaks[run] = top * top;
-    }
+    for (int64_t run = 0; run < work->runs; run++)
+        out->peaks[run] = peak(out->weights + run * RUN, GK_MIN(RUN, work->cols - run * RUN));
     out->bias = matrix->bias ? matrix->bias[row] : 0;
 }
 
+/* Equal weights all round the same way, so against inputs of one sign their errors add outright. */
 static float product_tolerance(const linear_work *work, const weight_row *row, int token) {
-    return DEVIATIONS * sqrtf(gk_scalar_dot(row->peaks, work->noise + token * work->runs, work->runs));
+    const float *noise = work->noise + token * work->runs, *sums = work->sums + token * work->runs;
+    float variance = 0;
+    for (int64_t run = 0; run < work->runs; run++)
+        variance += row->peaks[run] * row->peaks[run] * noise[run];
+    return DEVIATIONS * sqrtf(variance) + F16_ERROR * fabsf(gk_scalar_dot(row->peaks, sums, work->runs));
 }
 
 static float product_size(const linear_work *work, const weight_row *row, int token) {
@@ -106,23 +110,23 @@ static void column_tolerances(const linear_work *work, int64_t column, weight_ro
 bool gk_linear_tolerance(const gk_linear_step *step, const float *input, const float *expected, int tokens, int threads,
                          float *tolerance) {
     int64_t cols = step->matrix[0].cols, runs = (cols + RUN - 1) / RUN, width = gk_linear_width(step);
-    float *memory = calloc((size_t)(tokens + 2 * threads) * (size_t)(cols + runs), sizeof *memory);
+    int64_t shared = tokens * (cols + 2 * runs), each = 2 * (cols + runs);
+    float *memory = calloc((size_t)(shared + threads * each), sizeof *memory);
     if (!memory)
         return false;
-    linear_work work = {step, tokens, cols, runs, memory, memory + tokens * cols};
+    linear_work work = {step, tokens, cols, runs, memory, memory + tokens * cols, memory + tokens * (cols + runs)};
     for (int token = 0; token < tokens; token++) {
         gk_scalar_norm(&step->norm, input + token * cols, work.normed + token * cols, cols);
-        input_noise(step, work.normed + token * cols, work.noise + token * runs);
+        input_noise(step, work.normed + token * cols, work.sums + token * runs, work.noise + token * runs);
     }
 #pragma omp parallel for num_threads(threads)
     for (int thread = 0; thread < threads; thread++) {
-        float *own = memory + (tokens + 2 * thread) * (cols + runs);
+        float *own = memory + shared + thread * each;
         weight_row rows[2] = {{own, own + cols}, {own + cols + runs, own + 2 * cols + runs}};
         for (int64_t column = thread; column < width; column += threads)
             column_tolerances(&work, column, rows, tolerance);
     }
     free(memory);
-    /* Equal weights or inputs all round the same way, and that error grows with the result. */
     for (int64_t i = 0; i < tokens * width; i++)
         tolerance[i] += 2 * F16_ERROR * fabsf(expected[i]);
     return true;
