@@ -3,6 +3,7 @@
 
 #include <limits.h>
 #include <strings.h>
+#include <sys/stat.h>
 
 #include "base/system.h"
 #include "runtime/context.h"
@@ -115,44 +116,49 @@ static void warn_of_length(const cli_model *loaded, const gk_model_options *opti
         cli_note("the model was trained on %u tokens of context, and may do badly beyond them", model->hparams.context);
 }
 
-int cli_model_open(const cli_args *args, const char *path, int length, cli_model *out) {
+static gk_status load(const cli_args *args, const char *path, const gk_plan *plan, int length, cli_model *out,
+                      gk_error *err) {
     *out = (cli_model){0};
-    if (!path)
-        return cli_usage(args, "name a model with -m FILE");
     double start = gk_seconds();
-    gk_context_options context = {.length = length ? length : (int)cli_int(args, "-c", 0),
+    gk_context_options context = {.length = (int)cli_int(args, "-c", length),
                                   .batch = (int)cli_int(args, "-b", 0),
                                   .threads = (int)cli_int(args, "-t", 0)};
     gk_model_options options = cli_model_options(args, (int)cli_int(args, "-ngl", 0));
     options.context = &context;
-    gk_error err;
-    if (gk_model_load(path, &options, &out->model, &err) != GK_OK)
-        return cli_fail(&err);
+    GK_TRY(plan ? gk_model_load_plan(plan, &options, &out->model, err)
+                : gk_model_load(path, &options, &out->model, err));
     if (context.length == 0 && cli_has(args, "-c"))
-        context.length = (int)GK_MIN(out->model->hparams.context, INT_MAX);
-    if (gk_context_create(out->model, &context, &out->context, &err) != GK_OK)
-        return cli_fail(&err);
+        context.length = (int)out->model->hparams.context;
+    GK_TRY(gk_context_create(out->model, &context, &out->context, err));
     out->load_seconds = gk_seconds() - start;
-
     cli_print_model(args, out->context);
     warn_of_length(out, &options);
-    return CLI_OK;
+    return GK_OK;
 }
 
-int cli_open_for_text(const cli_args *args, const char *path, const char *text, int least, cli_model *model,
-                      gk_corpus *corpus) {
-    *model = (cli_model){0};
-    *corpus = (gk_corpus){0};
-    if (path && !text)
-        return cli_usage(args, "name a text with -f FILE");
-    int status = cli_model_open(args, path, cli_has(args, "-c") ? 0 : DEFAULT_CHUNK, model);
-    if (status != CLI_OK)
-        return status;
+int cli_model_open(const cli_args *args, const char *path, int length, cli_model *out) {
+    *out = (cli_model){0};
     gk_error err;
-    if (gk_corpus_read(text, model->model->tokenizer, gk_context_length(model->context), least,
-                       (int)cli_int(args, "--chunks", 0), corpus, &err) != GK_OK)
-        return cli_fail(&err);
-    return CLI_OK;
+    if (!path)
+        return cli_usage(args, "name a model with -m FILE");
+    return load(args, path, NULL, length, out, &err) == GK_OK ? CLI_OK : cli_fail(&err);
+}
+
+gk_status cli_model_load(const cli_args *args, const char *path, const gk_plan *plan, cli_model *out, gk_error *err) {
+    return load(args, path, plan, DEFAULT_CHUNK, out, err);
+}
+
+gk_status cli_read_corpus(const cli_args *args, const cli_model *model, const char *text, int least, gk_corpus *out,
+                          gk_error *err) {
+    return gk_corpus_read(text, model->model->tokenizer, gk_context_length(model->context), least,
+                          (int)cli_int(args, "--chunks", 0), out, err);
+}
+
+gk_status cli_protect_text(gk_plan *plan, const char *text, gk_error *err) {
+    struct stat info;
+    const gk_source *source;
+    bool is_file = stat(text, &info) == 0 && S_ISREG(info.st_mode);
+    return is_file ? gk_plan_open_source(plan, text, &source, err) : GK_OK;
 }
 
 void cli_model_close(cli_model *model) {

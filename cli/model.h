@@ -21,14 +21,20 @@ typedef struct cli_model {
 } cli_model;
 
 /* Loads the model as the two tables' options say, makes a context, and prints a summary on stderr. `path` is NULL if
- * the user named none. The context holds `length` tokens; if that is 0, as many as -c and the model allow. Returns
+ * the user named none. Without -c the context holds `length` tokens, or if that is 0 the library's default. Returns
  * the exit status. Close it either way. */
 int cli_model_open(const cli_args *args, const char *path, int length, cli_model *out);
 void cli_model_close(cli_model *model);
 
-/* Opens a model to evaluate a text in chunks of -c tokens, and reads at least `least` of them. Free both either way. */
-int cli_open_for_text(const cli_args *args, const char *path, const char *text, int least, cli_model *model,
-                      gk_corpus *corpus);
+/* The same for measuring on a text, with a context of one chunk. `plan` may be NULL; if not, it replaces the path. */
+gk_status cli_model_load(const cli_args *args, const char *path, const gk_plan *plan, cli_model *out, gk_error *err);
+
+/* Reads at least `least` chunks for such a model. Free the corpus either way. */
+gk_status cli_read_corpus(const cli_args *args, const cli_model *model, const char *text, int least, gk_corpus *out,
+                          gk_error *err);
+
+/* Counts a text among the plan's inputs, so that no output replaces it. */
+gk_status cli_protect_text(gk_plan *plan, const char *text, gk_error *err);
 
 /* -m, or else the first operand, or NULL. */
 const char *cli_model_path(const cli_args *args);

@@ -46,11 +46,14 @@ static int score(const cli_args *args, const gk_corpus *corpus, gk_context *cont
 static int run(const cli_args *args) {
     if (cli_has(args, "--list-devices"))
         return cli_list_devices();
+    if (!cli_model_path(args) || !cli_has(args, "-f"))
+        return cli_usage(args, "name a model with -m FILE and a text with -f FILE");
     cli_model model;
-    gk_corpus corpus;
-    int status = cli_open_for_text(args, cli_model_path(args), cli_text(args, "-f", NULL), 2, &model, &corpus);
-    if (status == CLI_OK)
-        status = score(args, &corpus, model.context);
+    gk_corpus corpus = {0};
+    gk_error err;
+    bool ready = cli_model_load(args, cli_model_path(args), NULL, &model, &err) == GK_OK &&
+                 cli_read_corpus(args, &model, cli_text(args, "-f", NULL), 2, &corpus, &err) == GK_OK;
+    int status = ready ? score(args, &corpus, model.context) : cli_fail(&err);
     gk_corpus_free(&corpus);
     cli_model_close(&model);
     return status;

@@ -35,10 +35,6 @@ typedef struct region {
     int64_t width;
 } region;
 
-static gk_buffer input_of(const gk_step *step) {
-    return step->kind == GK_STEP_LINEAR ? step->linear.input : GK_BUF_QKV;
-}
-
 static region output_of(const gk_program *program, const gk_step *step, const gk_batch *batch) {
     region out = {step->kind == GK_STEP_EMBED ? GK_BUF_RESIDUAL : GK_BUF_ATTN, 0, batch->count};
     if (step->kind == GK_STEP_LINEAR) {
@@ -151,11 +147,11 @@ static gk_status check_step(runner *r, const gk_batch *batch, gk_error *err) {
     if (step->kind == GK_STEP_LINEAR && step->linear.finish == GK_FINISH_ADD)
         GK_TRY(copy_to_device(r, out.buffer, batch->count, err));
     if (step->kind != GK_STEP_EMBED)
-        GK_TRY(copy_to_device(r, input_of(step), batch->count, err));
+        GK_TRY(copy_to_device(r, gk_step_input(step), batch->count, err));
     GK_TRY(gk_scalar_backend.run(r->reference, batch, err));
     GK_TRY(r->backend->run(r->stepwise, batch, err));
     if (step->kind == GK_STEP_LINEAR)
-        GK_TRY(check_input_kept(r, input_of(step), batch->count, err));
+        GK_TRY(check_input_kept(r, gk_step_input(step), batch->count, err));
     if (out.count == 0)
         return GK_OK;
 

@@ -1,2 +1,2 @@
-# A weak reference does not pull a member out of an archive.
-LINK += $(if $(shell grep -ls 'gk_backend gk_cpu_backend =' runtime/cpu/*.c),-u gk_cpu_backend)
+# Calibration statistics need speed more than the same last bit on every machine.
+$(BUILD)/obj/measure/gemm.o: FILE_CFLAGS = -ffp-contract=fast

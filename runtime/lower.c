@@ -172,9 +172,6 @@ static gk_status sort_tensors(lowering *l, const gk_plan *plan, gk_error *err) {
 }
 
 gk_status gk_lower(gk_plan *plan, const gk_hparams *hparams, gk_program *out, gk_error *err) {
-    if (hparams->head_size > GK_MAX_HEAD_SIZE || hparams->head_size % 2)
-        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: its heads have %u values; ggkit runs even sizes up to %d",
-                       plan->path, hparams->head_size, GK_MAX_HEAD_SIZE);
     lowering l = {&plan->arena, hparams};
     l.tensors = gk_arena_alloc(l.arena, hparams->layers + 1, sizeof *l.tensors);
     l.steps = GK_NEW(l.arena, gk_step, STEPS_PER_LAYER * hparams->layers + 2);
@@ -191,6 +188,13 @@ int64_t gk_linear_width(const gk_linear_step *step) {
     for (int i = 1; step->finish == GK_FINISH_STORE && i < step->matrix_count; i++)
         width += step->matrix[i].rows;
     return width;
+}
+
+int64_t gk_program_widest(const gk_program *program) {
+    int64_t widest = 0;
+    for (int i = 0; i < GK_BUF_LOGITS; i++)
+        widest = GK_MAX(widest, program->width[i]);
+    return widest;
 }
 
 gk_program gk_program_of(const gk_step *steps, int count) {

@@ -11,6 +11,14 @@ gk_status gk_lower(gk_plan *plan, const gk_hparams *hparams, gk_program *out, gk
 /* The program made of these steps, with the buffer widths that they need. */
 gk_program gk_program_of(const gk_step *steps, int count);
 
+/* Floats in the widest row of any buffer but LOGITS. */
+int64_t gk_program_widest(const gk_program *program);
+
+/* For any step but an embedding. */
+static inline gk_buffer gk_step_input(const gk_step *step) {
+    return step->kind == GK_STEP_LINEAR ? step->linear.input : GK_BUF_QKV;
+}
+
 /* Floats in a row of the step's output. */
 int64_t gk_linear_width(const gk_linear_step *step);
 

@@ -24,19 +24,6 @@ static gk_status override_rope(gk_hparams *hparams, const gk_model_options *opti
     return GK_OK;
 }
 
-static gk_status read_model(gk_model *model, const gk_model_options *options, gk_error *err) {
-    gk_plan *plan = model->plan;
-    const char *departure = gk_gguf_departure(plan);
-    if (departure)
-        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %s; upgrade it with `ggkit migrate %s`", plan->path, departure,
-                       plan->path);
-    GK_TRY(gk_hparams_read(plan, &model->hparams, err));
-    GK_TRY(gk_arch_check_tensors(plan, &model->hparams, err));
-    GK_TRY(override_rope(&model->hparams, options, err));
-    GK_TRY(gk_lower(plan, &model->hparams, &model->program, err));
-    return gk_tokenizer_create(plan, &model->tokenizer, err);
-}
-
 static void add_piece(gk_model *model, const gk_target *target, int first_step, int end_step) {
     if (first_step < end_step)
         model->pieces[model->piece_count++] =
@@ -84,6 +71,8 @@ static gk_status refuse_offload(gk_model *model, const gk_target *host, const gk
                    gk_format_bytes(gpu->device.free_memory).text, fits);
 }
 
+typedef bool tensor_filter(const gk_model *model, const gk_tensor *tensor);
+
 static bool host_reads(const gk_model *model, const gk_tensor *tensor) {
     gk_slot slot;
     int host_layers = (int)model->hparams.layers - model->gpu_layers;
@@ -92,28 +81,43 @@ static bool host_reads(const gk_model *model, const gk_tensor *tensor) {
     return slot.role == GK_ROLE_OUTPUT ? model->gpu_layers == 0 : slot.layer < host_layers;
 }
 
-static uint64_t host_bytes(const gk_model *model) {
+static bool needs_reading(const gk_model *model, const gk_tensor *tensor) {
+    (void)model;
+    const void *data = gk_tensor_data(tensor);
+    return !data || (uintptr_t)data % GK_GGUF_ALIGNMENT != 0;
+}
+
+static uint64_t bytes_of(const gk_model *model, tensor_filter *wanted) {
     uint64_t bytes = 0;
     for (size_t i = 0; i < model->plan->tensor_count; i++)
-        if (host_reads(model, &model->plan->tensors[i]))
+        if (wanted(model, &model->plan->tensors[i]))
             bytes += gk_align_up(gk_tensor_bytes(&model->plan->tensors[i]), TENSOR_ALIGNMENT);
     return bytes;
 }
 
-/* Reads the host's tensors into private memory, and makes the plan point there. */
-static gk_status copy_weights(gk_model *model, gk_error *err) {
+static gk_status pin(gk_model *model, uint64_t bytes, const char *advice, gk_error *err) {
+    model->pinned_bytes += bytes;
+    if (model->pinned_bytes > gk_usable_memory())
+        return gk_fail(err, GK_ERR_MEMORY, "%s: %s of weights do not fit in memory; %s", model->plan->path,
+                       gk_format_bytes(model->pinned_bytes).text, advice);
+    return GK_OK;
+}
+
+/* Reads tensors into private memory, makes the plan point there, and lowers it afresh. */
+static gk_status read_weights(gk_model *model, tensor_filter *wanted, gk_error *err) {
     gk_plan *plan = model->plan;
-    size_t size = gk_align_up(model->pinned_bytes, HUGE_PAGE);
-    char *next = aligned_alloc(HUGE_PAGE, size);
-    if (!next || !gk_arena_defer(&plan->arena, free, next))
+    size_t size = gk_align_up(bytes_of(model, wanted), HUGE_PAGE);
+    char *next = size ? aligned_alloc(HUGE_PAGE, size) : NULL;
+    if (size && (!next || !gk_arena_defer(&plan->arena, free, next)))
         return gk_fail_memory(err);
 #ifdef MADV_HUGEPAGE
     madvise(next, size, MADV_HUGEPAGE);
 #endif
-    for (gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++) {
-        if (!host_reads(model, tensor))
+    for (gk_tensor *tensor = plan->tensors; next && tensor < plan->tensors + plan->tensor_count; tensor++) {
+        if (!wanted(model, tensor))
             continue;
         GK_TRY(gk_tensor_read(tensor, 0, gk_tensor_rows(tensor), next, err));
+        tensor->read = NULL;
         tensor->source = NULL;
         tensor->state = next;
         next += gk_align_up(gk_tensor_bytes(tensor), TENSOR_ALIGNMENT);
@@ -148,14 +152,10 @@ static gk_status place_weights(gk_model *model, const gk_model_options *options,
         if (gpu.device.memory > 0 && !gk_piece_fits(model, gk_last_piece(model), &capacity))
             return refuse_offload(model, &host, &gpu, &capacity, err);
     }
-    model->pinned_bytes = options->no_mmap || options->mlock ? host_bytes(model) : 0;
-    if (model->pinned_bytes > gk_usable_memory())
-        return gk_fail(err, GK_ERR_MEMORY,
-                       "%s: its %s of weights do not fit in memory; leave out --no-mmap and --mlock", model->plan->path,
-                       gk_format_bytes(model->pinned_bytes).text);
-
-    if (options->no_mmap && model->pinned_bytes > 0) {
-        GK_TRY(copy_weights(model, err));
+    if (options->no_mmap || options->mlock)
+        GK_TRY(pin(model, bytes_of(model, host_reads), "leave out --no-mmap and --mlock", err));
+    if (options->no_mmap) {
+        GK_TRY(read_weights(model, host_reads, err));
         cut(model, &host, &gpu, gpu_layers);
     }
     if (options->mlock)
@@ -164,7 +164,12 @@ static gk_status place_weights(gk_model *model, const gk_model_options *options,
 }
 
 static gk_status load(gk_model *model, const gk_model_options *options, gk_error *err) {
-    GK_TRY(read_model(model, options, err));
+    GK_TRY(gk_hparams_read(model->plan, &model->hparams, err));
+    GK_TRY(gk_arch_check_tensors(model->plan, &model->hparams, err));
+    GK_TRY(override_rope(&model->hparams, options, err));
+    GK_TRY(gk_tokenizer_create(model->plan, &model->tokenizer, err));
+    GK_TRY(pin(model, bytes_of(model, needs_reading), "write the model as a GGUF file first", err));
+    GK_TRY(read_weights(model, needs_reading, err));
     GK_TRY(place_weights(model, options, err));
     for (gk_piece *piece = model->pieces; piece < model->pieces + model->piece_count; piece++) {
         void *weights = NULL;
@@ -175,20 +180,42 @@ static gk_status load(gk_model *model, const gk_model_options *options, gk_error
     return gk_arena_check(&model->plan->arena, err);
 }
 
-gk_status gk_model_load(const char *path, const gk_model_options *options, gk_model **out, gk_error *err) {
+/* Takes over the plan; or, if `status` says that making it failed, frees it. */
+static gk_status adopt(gk_status status, gk_plan *plan, const gk_model_options *options, gk_model **out,
+                       gk_error *err) {
     static const gk_model_options defaults;
     *out = NULL;
-    gk_model *model = calloc(1, sizeof *model);
-    if (!model)
-        return gk_fail_memory(err);
-    gk_status status = gk_gguf_open(path, NULL, &model->plan, err);
-    if (status == GK_OK)
-        status = load(model, options ? options : &defaults, err);
+    gk_model *model = status == GK_OK ? calloc(1, sizeof *model) : NULL;
+    if (!model) {
+        gk_plan_free(plan);
+        return status == GK_OK ? gk_fail_memory(err) : status;
+    }
+    model->plan = plan;
+    status = load(model, options ? options : &defaults, err);
     if (status == GK_OK)
         *out = model;
     else
         gk_model_free(model);
     return status;
+}
+
+gk_status gk_model_load(const char *path, const gk_model_options *options, gk_model **out, gk_error *err) {
+    gk_plan *plan = NULL;
+    gk_status status = gk_gguf_open(path, NULL, &plan, err);
+    const char *departure = status == GK_OK ? gk_gguf_departure(plan) : NULL;
+    if (departure)
+        status = gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %s; upgrade it with: ggkit migrate '%s'", path, departure, path);
+    return adopt(status, plan, options, out, err);
+}
+
+gk_status gk_model_load_plan(const gk_plan *source, const gk_model_options *options, gk_model **out, gk_error *err) {
+    gk_plan *plan = NULL;
+    gk_status status = gk_plan_create(source->path, &plan, err);
+    for (size_t i = 0; status == GK_OK && i < source->meta.count; i++)
+        gk_meta_set(&plan->meta, source->meta.entries[i].key, source->meta.entries[i].value);
+    for (size_t i = 0; status == GK_OK && i < source->tensor_count; i++)
+        status = gk_plan_add(plan, &source->tensors[i], err);
+    return adopt(status == GK_OK ? gk_arena_check(&plan->arena, err) : status, plan, options, out, err);
 }
 
 void gk_model_free(gk_model *model) {

@@ -26,6 +26,10 @@ struct gk_model {
     uint64_t pinned_bytes; /* Weights that the system cannot page out. */
 };
 
+/* As gk_model_load, for a model that need not be a file. `source` must outlast it. Tensors that cannot be used
+ * where they lie are read into memory. */
+gk_status gk_model_load_plan(const gk_plan *source, const gk_model_options *options, gk_model **out, gk_error *err);
+
 /* The one that gives the logits. */
 static inline const gk_piece *gk_last_piece(const gk_model *model) {
     return &model->pieces[model->piece_count - 1];

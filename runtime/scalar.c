@@ -117,15 +117,25 @@ static void linear(const session *s, const gk_linear_step *step, const gk_batch 
     }
 }
 
-void gk_scalar_rotate(const gk_attend_step *step, float *head, int position) {
+void gk_scalar_rotate(const gk_attend_step *step, float *qkv, int position) {
     for (int pair = 0; step->rope != GK_ROPE_NONE && pair < step->rope_pairs; pair++) {
         int i = step->rope == GK_ROPE_ADJACENT ? 2 * pair : pair;
         int j = step->rope == GK_ROPE_ADJACENT ? i + 1 : i + step->rope_pairs;
         float angle = (float)position * step->rope_freq[pair], cosine = cosf(angle), sine = sinf(angle);
-        float a = head[i], b = head[j];
-        head[i] = a * cosine - b * sine;
-        head[j] = a * sine + b * cosine;
+        for (float *x = qkv; x < qkv + (step->heads + step->kv_heads) * step->head_size; x += step->head_size) {
+            float a = x[i], b = x[j];
+            x[i] = a * cosine - b * sine;
+            x[j] = a * sine + b * cosine;
+        }
     }
+}
+
+void gk_scalar_place(const gk_attend_step *step, float *qkv, int position) {
+    for (int head = 0; head < step->heads + step->kv_heads; head++) {
+        float *x = qkv + head * step->head_size;
+        gk_scalar_norm(head < step->heads ? &step->q_norm : &step->k_norm, x, x, step->head_size);
+    }
+    gk_scalar_rotate(step, qkv, position);
 }
 
 /* Floats that one position takes in a cache. */
@@ -163,11 +173,7 @@ static void attend(const session *s, const gk_attend_step *step, float *cache, c
     for (int token = 0; token < batch->count; token++) {
         float *qkv = buffer_row(s, GK_BUF_QKV, token);
         int position = batch->position + token;
-        for (int head = 0; head < step->heads + step->kv_heads; head++) {
-            float *x = qkv + head * size;
-            gk_scalar_norm(head < step->heads ? &step->q_norm : &step->k_norm, x, x, size);
-            gk_scalar_rotate(step, x, position);
-        }
+        gk_scalar_place(step, qkv, position);
         memcpy(cache + position * cache_width(step), qkv + step->heads * size, cache_width(step) * sizeof *cache);
     }
 #pragma omp parallel for num_threads(s->threads)
@@ -228,12 +234,10 @@ static gk_status prepare(void *weights, const gk_capacity *capacity, void **out,
     if (!s)
         return gk_fail_memory(err);
     const gk_program *program = s->program = weights;
-    int64_t widest = 0;
+    int64_t widest = gk_program_widest(program);
     for (int i = 0; i < GK_BUF_COUNT; i++) {
         int rows = i == GK_BUF_LOGITS ? capacity->outputs : capacity->batch;
         s->buffers[i] = GK_NEW(&s->arena, float, rows * program->width[i]);
-        if (i != GK_BUF_LOGITS)
-            widest = GK_MAX(widest, program->width[i]);
     }
     s->threads = GK_MAX(capacity->threads, 1);
     s->scratch_len = GK_MAX(widest, capacity->context);

@@ -1,0 +1,62 @@
+/* ggkit imatrix: what a text shows of each matrix's inputs and of how much the matrix matters. */
+#include "cli/calibrate.h"
+#include "cli/model.h"
+#include "tools/open.h"
+
+static const cli_option options[] = {
+    {"-m --model", CLI_PATH, "FILE", "the model: a GGUF, an old .bin file or a checkpoint folder"},
+    {"-f --file", CLI_PATH, "FILE", "the calibration text; - for standard input"},
+    {"-o --output --output-file", CLI_PATH, "FILE", "where to write the result (default imatrix.gguf)"},
+    {"--force", CLI_FLAG, NULL, "replace the output if it exists"},
+    {"-t --threads", CLI_INT, "N", "threads (default: one for each physical core)", -1, 1024},
+    {"-b --batch-size", CLI_INT, "N", "tokens evaluated at once (default: what suits the device)", 1, 1 << 16},
+    {"--process-output", CLI_FLAG, NULL, "accepted as llama-imatrix takes it; the output tensor is always covered"},
+    {"--no-ppl", CLI_FLAG, NULL, "accepted as llama-imatrix takes it; no perplexity is computed"},
+    {"--list-devices", CLI_FLAG, NULL, "list the devices and exit"},
+    {0},
+};
+
+static gk_status collect(const cli_args *args, gk_plan **plan, gk_imatrix **imatrix, gk_error *err) {
+    const char *text = cli_text(args, "-f", NULL), *output = cli_text(args, "-o", "imatrix.gguf");
+    gk_write_options write = {(int)cli_int(args, "-t", 0), cli_has(args, "--force")};
+    GK_TRY(gk_open_model(cli_model_path(args), plan, err));
+    GK_TRY(cli_protect_text(*plan, text, err));
+    GK_TRY(gk_outfile_check(output, *plan, write.overwrite, err));
+    cli_print_notes(*plan);
+    GK_TRY(cli_calibrate(args, *plan, text, true, imatrix, err));
+    write.progress = cli_progress();
+    GK_TRY(gk_imatrix_write(*imatrix, output, &write, err));
+    cli_progress_clear();
+    fputs("wrote ", stdout);
+    cli_print_text(stdout, gk_cstr(output), 0);
+    printf(": %zu matrices, %.0f tokens\n", (*imatrix)->count, (*imatrix)->entries[0].counts[0]);
+    return GK_OK;
+}
+
+static int run(const cli_args *args) {
+    if (cli_has(args, "--list-devices"))
+        return cli_list_devices();
+    if (!cli_model_path(args) || !cli_has(args, "-f"))
+        return cli_usage(args, "name a model with -m FILE and a text with -f FILE");
+    gk_plan *plan = NULL;
+    gk_imatrix *imatrix = NULL;
+    gk_error err;
+    int status = collect(args, &plan, &imatrix, &err) == GK_OK ? CLI_OK : cli_fail(&err);
+    gk_imatrix_free(imatrix);
+    gk_plan_free(plan);
+    return status;
+}
+
+const cli_command cli_imatrix = {
+    .name = "imatrix",
+    .operands = "[MODEL]",
+    .summary = "collect an importance matrix for quantizing",
+    .details = "Runs a text through the model and records each matrix's inputs, how they correlate, and how much an\n"
+               "error in the matrix moves the output. `ggkit quantize --imatrix` uses all three; llama-quantize reads\n"
+               "the same file and uses the first. Tens of thousands of tokens of varied text are enough.\n"
+               "\n"
+               "  ggkit imatrix -m model-f16.gguf -f calibration.txt -o model.imatrix.gguf --chunks 64\n",
+    .options = {options, cli_calibrate_table},
+    .max_operands = 1,
+    .run = run,
+};

@@ -1,0 +1,223 @@
+/* The derivative of each kind of step, in the order of runtime/scalar.c. Only a step's input is kept from the forward
+ * pass; whatever else the derivative needs is worked out again. */
+#include "measure/backward.h"
+
+#include <math.h>
+#include <string.h>
+
+#include "runtime/lower.h"
+#include "runtime/scalar.h"
+
+/* Weights are decoded a square at a time. Its side is whole blocks of every type. */
+enum { SIDE = 256 };
+
+static int64_t scratch_len(const gk_backward *pass) {
+    return GK_MAX(SIDE * SIDE, 2 * (int64_t)pass->tokens * pass->tokens);
+}
+
+static void clear(float *values, int64_t count) {
+    memset(values, 0, (size_t)count * sizeof *values);
+}
+
+/* Turns the gradient of a norm's output into that of its input `x`. */
+static void norm_backward(const gk_norm *norm, const float *x, float *gradient, int64_t count) {
+    if (norm->kind == GK_NORM_NONE)
+        return;
+    double mean = 0, drift = 0, squares = 0, along = 0, n = (double)count;
+    for (int64_t i = 0; i < count; i++) {
+        gradient[i] *= norm->gain[i];
+        mean += x[i];
+        drift += gradient[i];
+    }
+    mean = norm->kind == GK_NORM_LAYER ? mean / n : 0;
+    drift = norm->kind == GK_NORM_LAYER ? drift / n : 0;
+    for (int64_t i = 0; i < count; i++) {
+        squares += (x[i] - mean) * (x[i] - mean);
+        along += (x[i] - mean) * gradient[i];
+    }
+    double variance = squares / n + norm->eps, scale = 1 / sqrt(variance), slope = along / n / variance;
+    for (int64_t i = 0; i < count; i++)
+        gradient[i] = (float)(scale * (gradient[i] - drift - slope * (x[i] - mean)));
+}
+
+/* dst += src · matrix if `transposed` is false, or src · its transpose. Each thread takes whole strips of `dst`. */
+static void multiply(const gk_backward *pass, const gk_matrix *matrix, bool transposed, gk_view src, float *dst,
+                     int64_t stride) {
+    int64_t width = transposed ? matrix->rows : matrix->cols, depth = transposed ? matrix->cols : matrix->rows;
+#pragma omp parallel for num_threads(pass->threads)
+    for (int thread = 0; thread < pass->threads; thread++) {
+        float *square = pass->scratch + thread * scratch_len(pass);
+        for (int64_t strip = thread * SIDE; strip < width; strip += pass->threads * SIDE)
+            for (int64_t level = 0; level < depth; level += SIDE) {
+                int64_t top = transposed ? strip : level, left = transposed ? level : strip;
+                for (int64_t row = top; row < GK_MIN(top + SIDE, matrix->rows); row++)
+                    matrix->type->decode((const char *)gk_matrix_row(matrix, row) + gk_row_bytes(matrix->type, left),
+                                         square + (row - top) * SIDE, GK_MIN(SIDE, matrix->cols - left));
+                gk_gemm(pass->tokens, GK_MIN(SIDE, width - strip), GK_MIN(SIDE, depth - level),
+                        (gk_view){src.data + level, src.down, 1},
+                        (gk_view){square, transposed ? 1 : SIDE, transposed ? SIDE : 1}, dst + strip, stride);
+            }
+    }
+}
+
+/* The rows of all the step's matrices. */
+static int64_t product_width(const gk_linear_step *step) {
+    return gk_linear_width(step) * (step->finish == GK_FINISH_GATE ? 2 : 1);
+}
+
+static void repeat_products(const gk_backward *pass, const gk_linear_step *step) {
+    int64_t width = product_width(step);
+    float *products = pass->products;
+    for (const gk_matrix *matrix = step->matrix; matrix < step->matrix + step->matrix_count; matrix++) {
+        for (int token = 0; token < pass->tokens; token++)
+            for (int64_t row = 0; row < matrix->rows; row++)
+                products[token * width + row] = matrix->bias ? matrix->bias[row] : 0;
+        multiply(pass, matrix, true, (gk_view){pass->normed, matrix->cols, 1}, products, width);
+        products += matrix->rows;
+    }
+}
+
+static float sigmoid(float x) {
+    return 1 / (1 + expf(-x));
+}
+
+/* Replaces one token's products by their gradients. GELU is x · sigmoid(a x + b x³). */
+static void finish_backward(const gk_linear_step *step, const float *gradient, float *products, int64_t width) {
+    for (int64_t i = 0; i < width; i++) {
+        float x = products[i];
+        if (step->finish == GK_FINISH_GATE) {
+            float s = sigmoid(x);
+            products[i] = gradient[i] * products[width + i] * s * (1 + x * (1 - s));
+            products[width + i] = gradient[i] * x * s;
+        } else if (step->finish == GK_FINISH_GELU) {
+            float a = 1.5957691216f, b = a * 0.044715f, s = sigmoid(x * (a + b * x * x));
+            products[i] = gradient[i] * s * (1 + x * (1 - s) * (a + 3 * b * x * x));
+        } else {
+            products[i] = fabsf(x) > step->clamp ? 0 : gradient[i];
+        }
+    }
+}
+
+/* The gradients of the step's products, side by side. */
+static gk_view product_gradients(const gk_backward *pass, const gk_linear_step *step) {
+    const float *gradient = pass->gradients[step->output];
+    int64_t width = gk_linear_width(step), stride = product_width(step);
+    if (step->finish == GK_FINISH_ADD || (step->finish == GK_FINISH_STORE && step->clamp <= 0))
+        return (gk_view){gradient, width, 1};
+    repeat_products(pass, step);
+#pragma omp parallel for num_threads(pass->threads)
+    for (int token = 0; token < pass->tokens; token++)
+        finish_backward(step, gradient + token * width, pass->products + token * stride, width);
+    return (gk_view){pass->products, stride, 1};
+}
+
+static void linear_backward(const gk_backward *pass, int index, gk_gradient_fn *visit, void *state) {
+    const gk_linear_step *step = &pass->program->steps[index].linear;
+    const float *input = pass->inputs[index];
+    int64_t cols = step->matrix[0].cols;
+    for (int token = 0; token < pass->tokens; token++)
+        gk_scalar_norm(&step->norm, input + token * cols, pass->normed + token * cols, cols);
+
+    gk_view gradient = product_gradients(pass, step);
+    clear(pass->normed_gradient, pass->tokens * cols);
+    for (int which = 0; which < step->matrix_count; which++) {
+        visit(state, index, which, (gk_view){pass->normed, cols, 1}, gradient);
+        multiply(pass, &step->matrix[which], false, gradient, pass->normed_gradient, cols);
+        gradient.data += step->matrix[which].rows;
+    }
+    /* The residual is read by many steps, and each other buffer by one. */
+    float *result = pass->gradients[step->input];
+    if (step->input != GK_BUF_RESIDUAL)
+        clear(result, pass->tokens * cols);
+    for (int64_t at = 0; at < pass->tokens * cols; at += cols) {
+        norm_backward(&step->norm, input + at, pass->normed_gradient + at, cols);
+        for (int64_t i = at; i < at + cols; i++)
+            result[i] += pass->normed_gradient[i];
+    }
+}
+
+/* For one query: turns q·k into shares, and the gradients of the shares into those of q·k. */
+static void softmax_backward(const gk_attend_step *step, int head, int position, int tokens, float *scores,
+                             float *gradient) {
+    float top = -INFINITY, total = 0, mean = 0;
+    for (int past = 0; past <= position; past++) {
+        scores[past] = scores[past] * step->scale - (step->alibi ? step->alibi[head] * (float)(position - past) : 0);
+        top = GK_MAX(top, scores[past]);
+    }
+    for (int past = 0; past <= position; past++)
+        total += scores[past] = gk_normal_exp(scores[past] - top);
+    for (int past = 0; past < tokens; past++) {
+        scores[past] = past <= position ? scores[past] / total : 0;
+        mean += scores[past] * gradient[past];
+    }
+    for (int past = 0; past < tokens; past++)
+        gradient[past] = scores[past] * (gradient[past] - mean) * step->scale;
+}
+
+/* pass->normed holds QKV as attention used it. */
+static void head_backward(const gk_backward *pass, const gk_attend_step *step, int head, float *scratch) {
+    int64_t n = pass->tokens, size = step->head_size, width = pass->program->width[GK_BUF_QKV];
+    int64_t q = head * size, k = (step->heads + head / (step->heads / step->kv_heads)) * size;
+    int64_t v = k + step->kv_heads * size;
+    const float *x = pass->normed;
+    float *result = pass->gradients[GK_BUF_QKV], *shares = scratch, *slopes = scratch + n * n;
+    gk_view output = {pass->gradients[GK_BUF_ATTN] + q, step->heads * size, 1};
+
+    clear(scratch, 2 * n * n);
+    gk_gemm(n, n, size, (gk_view){x + q, width, 1}, (gk_view){x + k, 1, width}, shares, n);
+    gk_gemm(n, n, size, output, (gk_view){x + v, 1, width}, slopes, n);
+    for (int token = 0; token < n; token++)
+        softmax_backward(step, head, token, (int)n, shares + token * n, slopes + token * n);
+    gk_gemm(n, size, n, (gk_view){slopes, n, 1}, (gk_view){x + k, width, 1}, result + q, width);
+    gk_gemm(n, size, n, (gk_view){slopes, 1, n}, (gk_view){x + q, width, 1}, result + k, width);
+    gk_gemm(n, size, n, (gk_view){shares, 1, n}, output, result + v, width);
+}
+
+static void attend_backward(const gk_backward *pass, const gk_attend_step *step, const float *input) {
+    int64_t size = step->head_size, width = pass->program->width[GK_BUF_QKV];
+    int group = step->heads / step->kv_heads, turned = step->heads + step->kv_heads;
+    float *result = pass->gradients[GK_BUF_QKV];
+    memcpy(pass->normed, input, (size_t)(pass->tokens * width) * sizeof *input);
+    clear(result, pass->tokens * width);
+#pragma omp parallel for num_threads(pass->threads)
+    for (int token = 0; token < pass->tokens; token++)
+        gk_scalar_place(step, pass->normed + token * width, token);
+#pragma omp parallel for num_threads(pass->threads)
+    for (int thread = 0; thread < pass->threads; thread++)
+        for (int head = 0; head < step->heads; head++)
+            if (head / group % pass->threads == thread) /* A group's heads add to the same keys and values. */
+                head_backward(pass, step, head, pass->scratch + thread * scratch_len(pass));
+#pragma omp parallel for num_threads(pass->threads)
+    for (int token = 0; token < pass->tokens; token++) {
+        gk_scalar_rotate(step, result + token * width, -token);
+        for (int64_t head = 0, at = token * width; head < turned; head++, at += size)
+            norm_backward(head < step->heads ? &step->q_norm : &step->k_norm, input + at, result + at, size);
+    }
+}
+
+void gk_backward_run(const gk_backward *pass, gk_gradient_fn *visit, void *state) {
+    const gk_program *program = pass->program;
+    clear(pass->gradients[GK_BUF_RESIDUAL], pass->tokens * program->width[GK_BUF_RESIDUAL]);
+    for (int i = program->step_count - 1; i >= 0; i--) {
+        if (program->steps[i].kind == GK_STEP_LINEAR)
+            linear_backward(pass, i, visit, state);
+        else if (program->steps[i].kind == GK_STEP_ATTEND)
+            attend_backward(pass, &program->steps[i].attend, pass->inputs[i]);
+    }
+}
+
+gk_status gk_backward_init(gk_arena *arena, const gk_program *program, int tokens, int threads, gk_backward *out,
+                           gk_error *err) {
+    *out = (gk_backward){program, tokens, threads, GK_NEW(arena, float *, (size_t)program->step_count)};
+    for (int i = 0; out->inputs && i < program->step_count; i++)
+        if (program->steps[i].kind != GK_STEP_EMBED)
+            out->inputs[i] = GK_NEW(arena, float, (size_t)(tokens * program->width[gk_step_input(&program->steps[i])]));
+    for (int i = 0; i < GK_BUF_COUNT; i++)
+        out->gradients[i] = GK_NEW(arena, float, (size_t)(tokens * program->width[i]));
+    size_t size = (size_t)(tokens * gk_program_widest(program));
+    out->normed = GK_NEW(arena, float, size);
+    out->normed_gradient = GK_NEW(arena, float, size);
+    out->products = GK_NEW(arena, float, 2 * size);
+    out->scratch = GK_NEW(arena, float, (size_t)(threads * scratch_len(out)));
+    return gk_arena_check(arena, err);
+}

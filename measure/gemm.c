@@ -1,0 +1,79 @@
+/* Both operands are copied into small padded panels, so that one register tile serves any strides and sizes. */
+#include "measure/gemm.h"
+
+#include <string.h>
+
+#include "base/error.h"
+
+enum { LANES = 8, TILE_ROWS = 6, TILE_COLS = 2 * LANES, DEPTH = 128, PANELS = 12 };
+
+typedef float lanes __attribute__((vector_size(LANES * sizeof(float))));
+
+#define INLINE static inline __attribute__((always_inline))
+
+/* panel[d][i] = element (first + i, level + d) for i < count, and 0 up to `width`. */
+INLINE void pack(gk_view view, int64_t first, int64_t count, int64_t level, int64_t depth, int width, float *panel) {
+    const float *src = view.data + first * view.down + level * view.across;
+    if (count >= width && view.down == 1) {
+        for (int64_t d = 0; d < depth; d++)
+            memcpy(panel + d * width, src + d * view.across, (size_t)width * sizeof *panel);
+        return;
+    }
+    for (int i = 0; i < width; i++)
+        for (int64_t d = 0; d < depth; d++)
+            panel[d * width + i] = i < count ? src[i * view.down + d * view.across] : 0;
+}
+
+INLINE void multiply_tile(const float *a, const lanes *b, int64_t depth, int64_t rows, int64_t cols, float *c,
+                          int64_t stride) {
+    lanes sums[TILE_ROWS][2] = {0};
+    for (int64_t d = 0; d < depth; d++)
+#pragma GCC unroll 6
+        for (int i = 0; i < TILE_ROWS; i++) {
+            sums[i][0] += a[d * TILE_ROWS + i] * b[2 * d];
+            sums[i][1] += a[d * TILE_ROWS + i] * b[2 * d + 1];
+        }
+    float tile[TILE_ROWS][TILE_COLS];
+    memcpy(tile, sums, sizeof tile);
+    for (int64_t i = 0; i < rows; i++)
+#pragma omp simd
+        for (int64_t j = 0; j < cols; j++)
+            c[i * stride + j] += tile[i][j];
+}
+
+INLINE void multiply(int64_t m, int64_t n, int64_t k, gk_view a, gk_view b, float *c, int64_t stride) {
+    lanes b_panels[PANELS][2 * DEPTH];
+    float a_panel[TILE_ROWS * DEPTH];
+    gk_view b_columns = {b.data, b.across, b.down};
+    for (int64_t level = 0; level < k; level += DEPTH) {
+        int64_t depth = GK_MIN(DEPTH, k - level);
+        for (int64_t left = 0; left < n; left += PANELS * TILE_COLS) {
+            int64_t right = GK_MIN(left + PANELS * TILE_COLS, n);
+            for (int64_t j = left; j < right; j += TILE_COLS)
+                pack(b_columns, j, n - j, level, depth, TILE_COLS, (float *)b_panels[(j - left) / TILE_COLS]);
+            for (int64_t i = 0; i < m; i += TILE_ROWS) {
+                pack(a, i, m - i, level, depth, TILE_ROWS, a_panel);
+                for (int64_t j = left; j < right; j += TILE_COLS)
+                    multiply_tile(a_panel, b_panels[(j - left) / TILE_COLS], depth, GK_MIN(TILE_ROWS, m - i),
+                                  GK_MIN(TILE_COLS, n - j), c + i * stride + j, stride);
+            }
+        }
+    }
+}
+
+#ifdef __x86_64__
+__attribute__((target("avx2,fma"))) static void multiply_avx2(int64_t m, int64_t n, int64_t k, gk_view a, gk_view b,
+                                                              float *c, int64_t stride) {
+    multiply(m, n, k, a, b, c, stride);
+}
+#endif
+
+void gk_gemm(int64_t m, int64_t n, int64_t k, gk_view a, gk_view b, float *c, int64_t stride) {
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+        multiply_avx2(m, n, k, a, b, c, stride);
+        return;
+    }
+#endif
+    multiply(m, n, k, a, b, c, stride);
+}
