@@ -27,7 +27,7 @@ TOOLS_LIBS := $(call packages,libs,$(TOOLS_PACKAGES)) $(RUN_LIBS)
 CLI_LIBS   := $(call packages,libs,$(CLI_PACKAGES)) $(TOOLS_LIBS)
 
 # Plain loops over weights, which -O2 leaves scalar.
-$(BUILD)/obj/format/decode.o $(BUILD)/obj/format/adapters.o: FILE_CFLAGS := -O3
+$(BUILD)/obj/format/decode.o $(BUILD)/obj/format/adapters.o $(BUILD)/obj/tools/scan.o: FILE_CFLAGS := -O3
 
 # ---- Libraries and the program
 

@@ -47,6 +47,12 @@ gk_status gk_error_within(gk_error *err, gk_status status, const char *where) {
     return status;
 }
 
+const char *gk_error_cause(const gk_error *err, const char *path) {
+    size_t len = strlen(path);
+    bool named = strncmp(err->message, path, len) == 0 && strncmp(err->message + len, ": ", 2) == 0;
+    return err->message + (named ? len + 2 : 0);
+}
+
 gk_status gk_progress_report(const gk_progress *progress, const char *stage, uint64_t done, uint64_t total,
                              gk_error *err) {
     if (progress && progress->report && !progress->report(progress->user, stage, done, total))

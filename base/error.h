@@ -33,6 +33,9 @@ void gk_error_set_errno(gk_error *err, const char *path, const char *verb);
 /* Puts "WHERE: " before the message if `status` is a failure, and returns `status`. */
 gk_status gk_error_within(gk_error *err, gk_status status, const char *where);
 
+/* The message without its leading "PATH: ". */
+const char *gk_error_cause(const gk_error *err, const char *path);
+
 /* Reports progress; fails if the user cancels. `progress` may be NULL. */
 gk_status gk_progress_report(const gk_progress *progress, const char *stage, uint64_t done, uint64_t total,
                              gk_error *err);

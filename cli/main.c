@@ -2,6 +2,7 @@
 #include <signal.h>
 #include <unistd.h>
 
+#include "cli/model.h"
 #include "cli/options.h"
 
 extern const cli_command cli_migrate __attribute__((weak));
@@ -68,6 +69,7 @@ static int dispatch(int count, char **words) {
     }
     if (is_one_of(words[0], "version -V --version")) {
         printf("ggkit %s\n", gk_version());
+        cli_print_backends();
         return CLI_OK;
     }
     for (const cli_command *const *command = cli_commands; *command; command++)

@@ -20,6 +20,9 @@ gk_status gk_gguf_open(const char *path, const gk_gguf_options *options, gk_plan
 /* NULL if the file's container and tensor types are canonical; otherwise why not, such as "it is GGUF version 2". */
 const char *gk_gguf_departure(const gk_plan *plan);
 
+/* For whatever takes tensor data as it is stored. */
+gk_status gk_gguf_require_little_endian(const gk_plan *plan, gk_error *err);
+
 /* Where the last tensor of a single file ends, with canonical padding. */
 uint64_t gk_gguf_data_end(const gk_plan *part);
 

@@ -163,3 +163,10 @@ const char *gk_gguf_departure(const gk_plan *plan) {
             return "it has tensors of a retired type";
     return NULL;
 }
+
+gk_status gk_gguf_require_little_endian(const gk_plan *plan, gk_error *err) {
+    if (plan->origin.big_endian)
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: it is big-endian; upgrade it first with: ggkit migrate '%s'",
+                       plan->path, plan->path);
+    return GK_OK;
+}

@@ -5,7 +5,7 @@
 #include "format/limits.h"
 #include "format/parts.h"
 
-enum { PADDING_BYTES = 8192, OWN_KEYS = 7, MOST_PARTS = 65535 };
+enum { OWN_KEYS = 7, MOST_PARTS = 65535 };
 
 typedef struct {
     size_t first, count; /* Its tensors. */
@@ -94,9 +94,9 @@ static gk_status lay_out(writer *w, const gk_write_options *options, gk_error *e
     w->entries = GK_NEW(&w->arena, gk_entry, plan->meta.count + OWN_KEYS);
     w->hashes = GK_NEW(&w->arena, uint64_t, plan->tensor_count);
     w->offsets = GK_NEW(&w->arena, uint64_t, plan->tensor_count);
-    char *padding = GK_NEW(&w->arena, char, PADDING_BYTES);
+    char *padding = GK_NEW(&w->arena, char, GK_PADDING_BYTES);
     GK_TRY(gk_arena_check(&w->arena, err));
-    w->padding = (gk_str){memset(padding, ' ', PADDING_BYTES), PADDING_BYTES};
+    w->padding = (gk_str){memset(padding, ' ', GK_PADDING_BYTES), GK_PADDING_BYTES};
 
     GK_TRY(cut_parts(w, options, err));
     for (size_t index = 0; index < w->part_count; index++) {

@@ -9,6 +9,9 @@
 #define GK_KEY_METADATA_HASH "ggkit.hash.metadata"
 #define GK_KEY_PADDING "ggkit.padding"
 
+/* The length of the padding in a file as it is first written. */
+enum { GK_PADDING_BYTES = 8192 };
+
 /* Of the tensors' names, types and shapes, in order. */
 uint64_t gk_table_hash(const gk_plan *plan);
 

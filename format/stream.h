@@ -17,7 +17,7 @@ typedef gk_status gk_chunk_fn(void *state, const gk_chunk *chunk, gk_error *err)
 
 typedef struct gk_walk {
     gk_chunk_fn *parallel; /* Called in any order, from several threads at once. May be NULL. */
-    gk_chunk_fn *ordered;  /* Called after `parallel`, for one chunk at a time, in order. May be NULL. */
+    gk_chunk_fn *ordered;  /* Called next by the same thread, for one chunk at a time, in order. May be NULL. */
     void *state;
     int threads;
     const char *stage;

@@ -1,0 +1,79 @@
+/* ggkit hash */
+#include <inttypes.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "cli/cli.h"
+#include "format/gguf.h"
+
+typedef struct {
+    XXH64_state_t tensor, whole;
+    uint64_t *hashes;
+} hasher;
+
+static gk_status hash_chunk(void *state, const gk_chunk *chunk, gk_error *err) {
+    (void)err;
+    hasher *h = state;
+    if (chunk->row == 0)
+        XXH64_reset(&h->tensor, 0);
+    XXH64_update(&h->tensor, chunk->data, chunk->size);
+    XXH64_update(&h->whole, chunk->data, chunk->size);
+    h->hashes[chunk->index] = XXH64_digest(&h->tensor);
+    return GK_OK;
+}
+
+static void print_line(uint64_t hash, const char *path, const gk_tensor *tensor) {
+    printf("xxh64     %016" PRIx64 "  ", hash);
+    cli_print_text(stdout, gk_cstr(path), 0);
+    if (tensor) {
+        putchar(':');
+        cli_print_text(stdout, tensor->name, 0);
+    }
+    putchar('\n');
+}
+
+static gk_status print_hashes(gk_plan *plan, gk_error *err) {
+    hasher h = {.hashes = GK_NEW(&plan->arena, uint64_t, plan->tensor_count)};
+    if (!h.hashes)
+        return gk_fail_memory(err);
+    XXH64_reset(&h.whole, 0);
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        h.hashes[i] = XXH64("", 0, 0);
+    gk_walk walk = {NULL, hash_chunk, &h, .stage = "reading", .progress = cli_progress()};
+    GK_TRY(gk_tensors_walk(plan->tensors, plan->tensor_count, &walk, err));
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        print_line(h.hashes[i], plan->path, &plan->tensors[i]);
+    print_line(XXH64_digest(&h.whole), plan->path, NULL);
+    return GK_OK;
+}
+
+static int run(const cli_args *args) {
+    gk_gguf_options reading = {.one_part = cli_has(args, "--one-part")};
+    int status = CLI_OK;
+    const char *path;
+    for (int i = 0; (path = cli_operand(args, i)) && !cli_interrupted(); i++) {
+        gk_plan *plan = NULL;
+        gk_error err;
+        if (gk_gguf_open(path, &reading, &plan, &err) != GK_OK || print_hashes(plan, &err) != GK_OK)
+            status = cli_fail(&err);
+        gk_plan_free(plan);
+    }
+    return cli_interrupted() ? CLI_FAILED : status;
+}
+
+static const cli_option options[] = {
+    {"--one-part", CLI_FLAG, NULL, "hash a shard by itself, instead of the whole split model"},
+    {0},
+};
+
+const cli_command cli_hash = {
+    .name = "hash",
+    .operands = "FILE...",
+    .summary = "print the XXH64 of each tensor and of all together",
+    .details = "The lines are those of llama-gguf-hash. Metadata does not count, so an edit leaves them unchanged.",
+    .options = {options},
+    .min_operands = 1,
+    .max_operands = -1,
+    .run = run,
+};

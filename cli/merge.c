@@ -1,0 +1,35 @@
+/* ggkit merge */
+#include "tools/merge.h"
+#include "cli/cli.h"
+#include "format/parts.h"
+
+static int run(const cli_args *args) {
+    const char *first = cli_operand(args, 0), *output = cli_operand(args, 1);
+    gk_part_name name;
+    bool shard = gk_shard_name_parse(first, &name);
+    if (!output && !shard && !gk_byte_part_name_parse(first, &name))
+        return cli_usage(args, "the name of %s suggests none for the output; give OUT", first);
+
+    gk_arena arena = {0};
+    if (!output)
+        output = gk_arena_printf(&arena, "%.*s%s", (int)name.prefix.len, name.prefix.ptr, shard ? ".gguf" : "").ptr;
+    gk_write_options writing = cli_write_options(args);
+    gk_error err;
+    bool done = gk_arena_check(&arena, &err) == GK_OK && gk_merge(first, output, &writing, &err) == GK_OK;
+    if (done)
+        cli_note("wrote %s%s", writing.split_max_bytes ? "shards of " : "", output);
+    gk_arena_free(&arena);
+    return done ? CLI_OK : cli_fail(&err);
+}
+
+const cli_command cli_merge = {
+    .name = "merge",
+    .operands = "FIRST [OUT]",
+    .summary = "join a model's shards or byte parts into one file",
+    .details = "FIRST is NAME-00001-of-0000N.gguf, NAME.part1ofN, or a file of shards joined with cat.\n"
+               "OUT defaults to the name without its numbers.",
+    .options = {cli_write_table},
+    .min_operands = 1,
+    .max_operands = 2,
+    .run = run,
+};

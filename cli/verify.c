@@ -1,0 +1,91 @@
+/* ggkit verify */
+#include "tools/verify.h"
+#include "cli/cli.h"
+#include "cli/json.h"
+#include "format/gguf.h"
+
+static const char *const verdict_names[] = {"ok", "skipped", "warning", "failed"};
+
+static bool all_pass(const gk_finding *findings) {
+    while (findings && findings->verdict != GK_VERDICT_FAILED)
+        findings = findings->next;
+    return !findings;
+}
+
+static void print_findings(const char *path, const gk_finding *findings) {
+    cli_progress_clear();
+    cli_print_text(stdout, gk_cstr(path), 0);
+    puts(all_pass(findings) ? ": OK" : ": FAILED");
+    for (const gk_finding *finding = findings; finding; finding = finding->next) {
+        printf("  %-10s %-8s ", finding->check, verdict_names[finding->verdict]);
+        cli_print_text(stdout, finding->text, 0);
+        putchar('\n');
+    }
+}
+
+static void add_findings(json_object *files, const char *path, const gk_finding *findings) {
+    json_object *file = cli_json_object(files, NULL);
+    cli_json_text(file, "file", path);
+    cli_json_bool(file, "ok", all_pass(findings));
+    json_object *list = cli_json_array(file, "findings");
+    for (const gk_finding *finding = findings; finding; finding = finding->next) {
+        json_object *entry = cli_json_object(list, NULL);
+        cli_json_text(entry, "check", finding->check);
+        cli_json_text(entry, "verdict", verdict_names[finding->verdict]);
+        cli_json_str(entry, "text", finding->text);
+        if (finding->tensor.len)
+            cli_json_str(entry, "tensor", finding->tensor);
+    }
+}
+
+static bool verify_file(const cli_args *args, const char *path, json_object *files) {
+    gk_plan *plan = NULL;
+    const gk_finding *findings = NULL;
+    gk_finding unreadable = {.check = "structure", .verdict = GK_VERDICT_FAILED};
+    gk_error err;
+    if (gk_gguf_open(path, NULL, &plan, &err) != GK_OK ||
+        gk_verify(plan, (int)cli_int(args, "--threads", 0), cli_progress(), &findings, &err) != GK_OK) {
+        cli_fail(&err);
+        unreadable.text = gk_cstr(err.message);
+        findings = &unreadable;
+    } else {
+        cli_print_notes(plan);
+    }
+    if (cli_has(args, "--json"))
+        add_findings(files, path, findings);
+    else if (findings != &unreadable)
+        print_findings(path, findings);
+    bool passed = all_pass(findings);
+    gk_plan_free(plan);
+    return passed;
+}
+
+static int run(const cli_args *args) {
+    json_object *files = cli_has(args, "--json") ? cli_json_array(NULL, NULL) : NULL;
+    bool passed = true;
+    const char *path;
+    for (int i = 0; (path = cli_operand(args, i)); i++)
+        passed = !cli_interrupted() && verify_file(args, path, files) && passed;
+    if (cli_has(args, "--json") && cli_json_print(files) != CLI_OK)
+        return CLI_FAILED;
+    return passed ? CLI_OK : CLI_FAILED;
+}
+
+static const cli_option options[] = {
+    {"--json", CLI_FLAG, NULL, "print a list with one object for each file"},
+    {"-t --threads", CLI_INT, "N", "threads to use (default: the cores available)", 1, 1024},
+    {0},
+};
+
+const cli_command cli_verify = {
+    .name = "verify",
+    .operands = "FILE...",
+    .summary = "check GGUF files for damage and mistakes",
+    .details = "Checks the structure, the architecture's keys and shapes, the tokenizer, that weights are finite,\n"
+               "the hashes that ggkit stores, and whether llama.cpp's reader would accept the file.\n"
+               "Exits with 1 if any check fails; warnings and skipped checks do not count.",
+    .options = {options},
+    .min_operands = 1,
+    .max_operands = -1,
+    .run = run,
+};

@@ -1,0 +1,10 @@
+/* Making one file of a model that came in pieces. */
+#ifndef GK_TOOLS_MERGE_H
+#define GK_TOOLS_MERGE_H
+
+#include "format/stream.h"
+
+/* `first` is a first shard, a first byte part, or shards that were joined with cat. */
+gk_status gk_merge(const char *first, const char *output, const gk_write_options *options, gk_error *err);
+
+#endif

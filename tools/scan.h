@@ -1,0 +1,18 @@
+/* One pass over a plan's stored bytes, at the speed of reading them. */
+#ifndef GK_TOOLS_SCAN_H
+#define GK_TOOLS_SCAN_H
+
+#include "format/stream.h"
+
+typedef struct gk_scanned {
+    uint64_t hash;   /* XXH3. */
+    int64_t bad_row; /* The first that decodes to a NaN or an infinity, or -1. */
+} gk_scanned;
+
+/* Whether bad_row is looked for in this type. */
+bool gk_scan_checks_values(const gk_type *type);
+
+/* Fills one entry of `results` for each tensor. */
+gk_status gk_scan(const gk_plan *plan, int threads, gk_progress progress, gk_scanned *results, gk_error *err);
+
+#endif
