@@ -77,32 +77,6 @@ static gk_status join(const gk_config *config, gk_plan *plan, const piece *piece
     return gk_error_within(err, gk_tensor_join(&plan->arena, slices, count, axis, out, err), plan->path);
 }
 
-/* The checkpoint's row that becomes `row`. */
-static int64_t source_row(gk_row_layout layout, const gk_hparams *h, int64_t row) {
-    int64_t size = h->head_size, half = h->rope_dims / 2, head = row / size, i = row % size;
-    if (layout == GK_LAYOUT_QKV_BY_HEAD)
-        return (head % h->heads * 3 + head / h->heads) * size + i;
-    if (i >= 2 * half)
-        return row;
-    return head * size + (layout == GK_LAYOUT_ROPE_HALVES ? i % 2 * half + i / 2 : i % half * 2 + i / half);
-}
-
-static gk_status reorder(const gk_config *config, gk_arena *arena, gk_role role, gk_tensor *tensor, gk_error *err) {
-    gk_row_layout layout = config->family->layout;
-    const gk_hparams *h = &config->hparams;
-    bool moves = layout == GK_LAYOUT_QKV_BY_HEAD
-                     ? role == GK_ROLE_ATTN_QKV && h->kv_heads == h->heads
-                     : layout != GK_LAYOUT_SAME && (role == GK_ROLE_ATTN_Q || role == GK_ROLE_ATTN_K);
-    if (!moves)
-        return GK_OK;
-    int64_t rows = tensor->dim[tensor->rank - 1], *order = GK_NEW(arena, int64_t, (size_t)rows);
-    if (!order)
-        return gk_fail_memory(err);
-    for (int64_t row = 0; row < rows; row++)
-        order[row] = source_row(layout, h, row);
-    return gk_tensor_gather(arena, tensor, order, rows, err);
-}
-
 static gk_status check_shape(const gk_config *config, gk_plan *plan, gk_slot slot, const gk_tensor *tensor,
                              gk_error *err) {
     gk_tensor wanted = {.dim = {1, 1, 1, 1}};
@@ -137,7 +111,7 @@ static gk_status add_pieces(gk_config *config, gk_plan *plan, const piece *piece
     if (!config->hparams.vocab && (slot.role == GK_ROLE_TOKEN_EMBD || slot.role == GK_ROLE_OUTPUT))
         config->hparams.vocab = (uint32_t)GK_MIN(tensor.dim[1], GK_MAX_TOKENS);
     GK_TRY(check_shape(config, plan, slot, &tensor, err));
-    GK_TRY(reorder(config, &plan->arena, slot.role, &tensor, err));
+    GK_TRY(gk_tensor_reorder(&plan->arena, &tensor, slot.role, config->family->layout, &config->hparams, err));
     GK_TRY(add(plan, slot, tensor, err));
 
     if (config->unbiased && !slot.bias && config->biases & 1u << slot.role)

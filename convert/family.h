@@ -2,15 +2,7 @@
 #ifndef GK_CONVERT_FAMILY_H
 #define GK_CONVERT_FAMILY_H
 
-#include "format/arch.h"
-
-/* How a checkpoint orders the rows of its attention matrices, where GGUF differs. */
-typedef enum gk_row_layout {
-    GK_LAYOUT_SAME,
-    GK_LAYOUT_ROPE_HALVES,   /* Q and K rotate pairs (i, i + n/2), and the architecture rotates neighbours. */
-    GK_LAYOUT_ROPE_ADJACENT, /* The reverse. */
-    GK_LAYOUT_QKV_BY_HEAD,   /* Q, K and V alternate head by head, unless heads share their K and V. */
-} gk_row_layout;
+#include "format/rows.h"
 
 typedef struct gk_naming {
     const char *prefix; /* Optional at the start of any name. */
