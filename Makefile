@@ -5,6 +5,36 @@ CFLAGS ?= -O2 -g
 OPENMP ?= -fopenmp
 PYTHON ?= $(firstword $(foreach p,python3 /usr/bin/python3,$(shell $p -c 'import pytest, numpy, jinja2' 2>/dev/null && echo $p)) python3)
 
+PREFIX ?= /usr/local
+VERSION := $(shell sed -n 's/.*GK_VERSION "\(.*\)"/\1/p' include/ggkit_format.h)
+CORES   := $(shell getconf _NPROCESSORS_ONLN)
+MACOS   := $(filter Darwin,$(shell uname))
+
+.DEFAULT_GOAL := all
+ifeq ($(MAKELEVEL)$(filter clean,$(MAKECMDGOALS)),0)
+MAKEFLAGS += -j$(CORES)
+endif
+
+help:
+	@echo "make deps        install missing system packages"
+	@echo "make             build $(BUILD)/ggkit, the examples and any GPU plug-ins"
+	@echo "make demo        upgrade an old file, inspect it and generate from it"
+	@echo "make test        run the tests (TESTS=... passes arguments to pytest)"
+	@echo "make lint        check formatting and run the linters"
+	@echo "make bench       measure speed against peers (BENCH=--help)"
+	@echo "make gpu-check   check and time the back ends on a real GPU"
+	@echo "make fuzz        run each fuzzer for FUZZ_SECONDS"
+	@echo "make install     install under PREFIX and DESTDIR; also uninstall, dist, deb and clean"
+
+# Make reads an included file again after remaking it, so the rest of this one sees the new packages.
+deps: ; @:
+ifeq ($(filter deps,$(MAKECMDGOALS))$(MAKE_RESTARTS),deps)
+include $(BUILD)/deps.stamp
+$(BUILD)/deps.stamp: FORCE
+	@packaging/deps
+	@mkdir -p $(@D) && touch $@
+endif
+
 # ---- Flags
 
 packages = $(shell pkg-config --$1 $2 2>/dev/null)
@@ -52,12 +82,61 @@ $(BUILD)/obj/%.o: %.c
 $(FORMAT_LIB): $(FORMAT_OBJECTS)
 $(RUN_LIB): $(RUN_OBJECTS)
 $(TOOLS_LIB): $(TOOLS_OBJECTS)
-$(LIBRARIES):
+$(LIBRARIES) $(BUILD)/libggkit.a:
 	@rm -f $@
 	$(AR) rcs $@ $^
 
 $(BUILD)/ggkit: $(CLI_OBJECTS) $(LIBRARIES)
 	$(LINK) $^ $(CLI_LIBS) -o $@
+
+SONAME := libggkit.so.$(firstword $(subst ., ,$(VERSION)))
+
+$(BUILD)/libggkit.a $(BUILD)/libggkit.so: $(FORMAT_OBJECTS) $(RUN_OBJECTS) $(TOOLS_OBJECTS)
+$(BUILD)/libggkit.so:
+	$(LINK) -shared $^ $(TOOLS_LIBS) -o $@ \
+	    $(if $(MACOS),-install_name $(PREFIX)/lib/$(SONAME),-Xlinker -soname=$(SONAME) -Xlinker --gc-sections)
+
+demo: $(BUILD)/ggkit
+	$< migrate tests/data/legacy/small-ggjt1-q4_0.bin $(BUILD)/demo.gguf --force
+	$< inspect $(BUILD)/demo.gguf --summary
+	$< run $(BUILD)/demo.gguf "The king" -n 64 --seed 1
+
+# ---- Installing
+
+ROOT := $(DESTDIR)$(PREFIX)
+MANUALS := man:man/man1/ggkit.1 bash:bash-completion/completions/ggkit zsh:zsh/site-functions/_ggkit \
+           fish:fish/vendor_completions.d/ggkit.fish
+
+install: all $(BUILD)/libggkit.a $(BUILD)/libggkit.so
+	install -d $(foreach d,bin include lib/ggkit lib/pkgconfig $(addprefix share/doc/ggkit/,docs spec examples),"$(ROOT)/$d")
+	install $(BUILD)/ggkit "$(ROOT)/bin"
+	install -m 644 include/*.h "$(ROOT)/include"
+	install -m 644 $(BUILD)/libggkit.a "$(ROOT)/lib"
+	install $(BUILD)/libggkit.so "$(ROOT)/lib/libggkit.so.$(VERSION)"
+	ln -sf libggkit.so.$(VERSION) "$(ROOT)/lib/$(SONAME)"
+	ln -sf $(SONAME) "$(ROOT)/lib/libggkit.so"
+	for plugin in $(BUILD)/ggkit-*.so; do test ! -e $$plugin || install $$plugin "$(ROOT)/lib/ggkit" || exit; done
+	sed -e 's|@PREFIX@|$(PREFIX)|; s|@VERSION@|$(VERSION)|; s|@PRIVATE_LIBS@|$(TOOLS_LIBS) -pthread $(OPENMP)|' \
+	    -e 's|@RPATH@|$(if $(filter /usr,$(PREFIX)),,$(RPATH))|' packaging/ggkit.pc.in > "$(ROOT)/lib/pkgconfig/ggkit.pc"
+	for manual in $(MANUALS); do file="$(ROOT)/share/$${manual#*:}"; \
+	    install -d "$${file%/*}" && $(BUILD)/ggkit manual $${manual%:*} > "$$file" || exit; done
+	install -m 644 README.md LICENSE "$(ROOT)/share/doc/ggkit"
+	for folder in docs spec examples; do install -m 644 $$folder/* "$(ROOT)/share/doc/ggkit/$$folder" || exit; done
+install: RPATH = -Wl,-rpath,$${prefix}/lib
+
+uninstall:
+	rm -f "$(ROOT)/bin/ggkit" "$(ROOT)/lib/libggkit."* "$(ROOT)/lib/pkgconfig/ggkit.pc" \
+	    $(foreach f,$(wildcard include/*.h) $(foreach m,$(MANUALS),share/$(lastword $(subst :, ,$m))),"$(ROOT)/$f")
+	rm -rf "$(ROOT)/lib/ggkit" "$(ROOT)/share/doc/ggkit"
+
+dist:
+	@mkdir -p $(BUILD)
+	git archive --prefix=ggkit-$(VERSION)/ -o $(BUILD)/ggkit-$(VERSION).tar.gz HEAD
+
+deb: all
+	rm -rf $(BUILD)/deb
+	$(MAKE) install PREFIX=/usr DESTDIR=$(BUILD)/deb
+	packaging/deb $(BUILD)/deb $(VERSION) $(BUILD)
 
 # ---- Tests
 
@@ -67,7 +146,7 @@ $(UNIT_TESTS): $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARIES)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(call packages,libs,cmocka) $(TOOLS_LIBS) -o $@
 
-test-programs: all $(UNIT_TESTS)
+test-programs: all $(UNIT_TESTS) $(BUILD)/libggkit.a $(BUILD)/libggkit.so
 
 test: test-programs
 	GGKIT_BUILD=$(BUILD) $(PYTHON) -m pytest $(TESTS)
@@ -76,12 +155,12 @@ test: test-programs
 
 FILES ?= $(shell git ls-files '*.c')
 tidy:
-	printf '%s\n' $(FILES) | xargs -P "$$(nproc)" -I{} clang-tidy --quiet {} -- $(GK_CPPFLAGS) -I$(BUILD) -std=c11
+	printf '%s\n' $(FILES) | xargs -P $(CORES) -I{} clang-tidy --quiet {} -- $(GK_CPPFLAGS) -I$(BUILD) -std=c11
 
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all test test-programs tidy clean
+.PHONY: all help deps demo install uninstall dist deb test test-programs tidy clean FORCE
 .DELETE_ON_ERROR:
 .SECONDARY:
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

@@ -23,11 +23,12 @@ extern const cli_command cli_compare __attribute__((weak));
 extern const cli_command cli_tokenize __attribute__((weak));
 extern const cli_command cli_bench __attribute__((weak));
 extern const cli_command cli_selftest __attribute__((weak));
+extern const cli_command cli_manual;
 
 static const cli_command *const all[] = {
-    &cli_migrate, &cli_convert,    &cli_quantize, &cli_imatrix,  &cli_export, &cli_inspect,
-    &cli_verify,  &cli_hash,       &cli_edit,     &cli_split,    &cli_merge,  &cli_run,
-    &cli_chat,    &cli_perplexity, &cli_compare,  &cli_tokenize, &cli_bench,  &cli_selftest,
+    &cli_migrate, &cli_convert,  &cli_quantize, &cli_imatrix,  &cli_export, &cli_inspect, &cli_verify,
+    &cli_hash,    &cli_edit,     &cli_split,    &cli_merge,    &cli_run,    &cli_chat,    &cli_perplexity,
+    &cli_compare, &cli_tokenize, &cli_bench,    &cli_selftest, &cli_manual,
 };
 const cli_command *cli_commands[32];
 
