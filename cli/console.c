@@ -15,7 +15,7 @@
 
 enum { HISTORY_LINES = 1000, TAB_COLUMNS = 8, IMPATIENT = 3 };
 
-static volatile sig_atomic_t interrupts;
+static volatile sig_atomic_t interrupts, reading;
 
 static struct {
     bool terminal, color;
@@ -31,17 +31,23 @@ static struct {
 
 /* ---- Ctrl-C */
 
-static void count_interrupt(int number) {
+static void on_signal(int number) {
+    if (number != SIGINT)
+        return;
+    if (reading) /* In case the read had not quite begun, another signal follows to break it off. */
+        alarm(1);
     if (++interrupts >= IMPATIENT) { /* One batch of a large model can take minutes. */
-        signal(number, SIG_DFL);
-        raise(number);
+        signal(SIGINT, SIG_DFL);
+        raise(SIGINT);
     }
 }
 
 /* A read must be broken off by Ctrl-C, and a write must not. */
 static void catch_interrupts(bool while_reading) {
-    struct sigaction action = {.sa_handler = count_interrupt, .sa_flags = while_reading ? 0 : SA_RESTART};
+    struct sigaction action = {.sa_handler = on_signal, .sa_flags = while_reading ? 0 : SA_RESTART};
+    sigaction(SIGALRM, &action, NULL);
     sigaction(SIGINT, &action, NULL);
+    reading = while_reading;
 }
 
 int cli_console_interrupts(void) {

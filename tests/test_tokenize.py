@@ -1,0 +1,140 @@
+"""The tokenizers, against the ids that tokenizers and sentencepiece give (tests/data/text/make.py)."""
+
+import json
+import random
+
+import pytest
+from support import DATA, TINY_MODEL, Gguf, ggkit, refusal
+
+FIXTURE = json.loads((DATA / "text" / "tokenizers.json").read_text())
+TEXTS, BPE = FIXTURE["texts"], FIXTURE["bpe"]
+NORMAL, CONTROL, ADDED = 1, 3, 4
+CUT = "<|cut|>"
+
+
+def vocabulary(model, tokens, types, extra, **keys):
+    """`extra` maps further tokens to their types. The last token is always CUT."""
+    extra = {**extra, CUT: CONTROL}
+    file = Gguf().set("tokenizer.ggml.model", model, "string")
+    file.set("tokenizer.ggml.tokens", [*tokens, *extra], "string[]")
+    file.set("tokenizer.ggml.token_type", [*types, *extra.values()], "i32[]")
+    for key, (value, type) in keys.items():
+        file.set(f"tokenizer.ggml.{key}", value, type)
+    return file
+
+
+def bpe(path, pre="gpt-2", extra=None, **keys):
+    keys |= {"merges": (BPE["merges"], "string[]")} | ({"pre": (pre, "string")} if pre else {})
+    return vocabulary("gpt2", BPE["tokens"], [NORMAL] * len(BPE["tokens"]), extra or {}, **keys).write(path / "v.gguf")
+
+
+def pieces(path, name):
+    v = FIXTURE["pieces"][name]
+    return vocabulary(
+        v["model"],
+        v["tokens"],
+        v["types"],
+        {},
+        scores=([*v["scores"], 0], "f32[]"),
+        unknown_token_id=(0, "u32"),
+        add_space_prefix=(v["prefix"], "bool"),
+        remove_extra_whitespaces=(v["squeeze"], "bool"),
+    ).write(path / "v.gguf")
+
+
+def encode(model, text, *flags):
+    data = text if isinstance(text, bytes) else text.encode()
+    return json.loads(ggkit("tokenize", model, "--stdin", "--ids", "--no-bos", *flags, input=data, text=False).stdout)
+
+
+def decode(model, ids, *flags):
+    return ggkit("tokenize", model, "--stdin", "--decode", *flags, input=str(ids).encode(), text=False).stdout
+
+
+def assert_encodes(model, texts, expected, cut):
+    """One run takes all the texts, twice, since a word met again is copied and not encoded."""
+    assert encode(model, CUT.join([*texts, *texts, ""]), "--special") == [
+        i for ids in expected * 2 for i in [*ids, cut]
+    ]
+
+
+@pytest.mark.parametrize("names", BPE["ids"])
+def test_byte_level_bpe(names, tmp_path):
+    for pre in names.split() + [None] * (names == "default"):
+        assert_encodes(bpe(tmp_path, pre), TEXTS, BPE["ids"][names], len(BPE["tokens"]))
+
+
+@pytest.mark.parametrize("name", FIXTURE["pieces"])
+def test_sentencepiece(name, tmp_path):
+    v = FIXTURE["pieces"][name]
+    assert_encodes(pieces(tmp_path, name), TEXTS, v["ids"], len(v["tokens"]))
+
+
+@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
+def test_public_vectors(name, shared):
+    model = shared / "vectors" / f"ggml-vocab-{name}.gguf"
+    texts = model.with_suffix(".gguf.inp").read_bytes().split(b"\n__ggml_vocab_test__\n")[:-1]
+    expected = [list(map(int, line.split())) for line in model.with_suffix(".gguf.out").read_text().split("\n")[:-1]]
+    assert len(texts) == len(expected) == 46
+    name, cut = (b"<|endoftext|>", 50256) if name == "gpt-2" else (b"</s>", 2)
+    assert encode(model, name.join([*texts, b""]), "--special") == [i for ids in expected for i in [*ids, cut]]
+
+
+@pytest.mark.parametrize("kind", ["gpt-2", "qwen2", "falcon", "gpt-4o", "llama", "across-words"])
+def test_any_bytes_come_back(kind, tmp_path):
+    model = pieces(tmp_path, kind) if kind in FIXTURE["pieces"] else bpe(tmp_path, kind)
+    rng = random.Random(5)
+    source = "".join(TEXTS).encode() + CUT.encode() + bytes(range(256)) + b"\xed\xa0\x80\xf4\x90\x80\x80\xc0\xaf"
+    text = b" " + b"".join(source[at : at + rng.randrange(9)] for at in rng.choices(range(len(source)), k=3000))
+    assert decode(model, encode(model, text)) == text
+    assert (
+        decode(model, encode(model, text + CUT.encode() + text, "--special"), "--special") == text + CUT.encode() + text
+    )
+
+
+@pytest.mark.parametrize("kind", ["gpt-2", "gpt-4o", "llama", "replit"])
+def test_long_runs_do_not_take_quadratic_time(kind, tmp_path):
+    """Quadratic time would be minutes, and so fail by the timeout."""
+    model = pieces(tmp_path, kind) if kind in FIXTURE["pieces"] else bpe(tmp_path, kind)
+    text = "".join(unit * 100_000 + "." for unit in ["ab", "A", " ", "\n ", "7", "<|"])
+    assert int(ggkit("tokenize", model, "--stdin", "--count", input=text, timeout=60).stdout) > 100_000
+
+
+def test_special_tokens(tmp_path):
+    extra = {"<a>": CONTROL, "<a>b": ADDED, "   ": ADDED, "    ": ADDED, "<|im_end|>": NORMAL}
+    control, tag, three, four, end = range(len(BPE["tokens"]), len(BPE["tokens"]) + 5)
+    model = bpe(tmp_path, extra=extra)
+    x = encode(model, "x")
+    assert encode(model, "x<a>b       x") == [*x, tag, four, three, *x]
+    assert encode(model, "<a><a>bx<|im_end|>", "--special") == [control, tag, *x, end]
+    assert max(encode(model, "<a><|im_end|>")) < control
+    assert decode(model, [control, tag, three, end]) == b"<a>b   "
+
+
+def test_start_and_end_tokens(tmp_path):
+    def ids(pre, **keys):
+        model = bpe(tmp_path, pre, bos_token_id=(7, "u32"), eos_token_id=(8, "u32"), **keys)
+        return ggkit("tokenize", "-m", model, "-p", "", "--ids").stdout
+
+    assert ids("gpt-2") == "[]\n"
+    assert ids("llama-bpe") == "[7]\n"
+    assert ids("llama-bpe", add_bos_token=(False, "bool"), add_eos_token=(True, "bool")) == "[8]\n"
+
+
+def test_text_is_literal_and_output_is_inert(tmp_path):
+    text = "a\\n\x1b[2J\r\n"
+    (tmp_path / "my text").write_bytes(b"\xef\xbb\xbf" + text.encode())
+    table = ggkit("tokenize", TINY_MODEL, text).stdout
+    assert table == ggkit("tokenize", "-m", TINY_MODEL, "-f", tmp_path / "my text").stdout
+    assert table.startswith("     1  <s>\n") and "'\\x1b'" in table and "\x1b" not in table
+    listed = json.loads(ggkit("tokenize", TINY_MODEL, text, "--json").stdout)
+    assert decode(TINY_MODEL, [token["id"] for token in listed]) == text.encode()
+
+
+def test_refusals(tmp_path):
+    assert "'made-up' is not supported; ggkit has gpt-2" in refusal("tokenize", bpe(tmp_path, "made-up"), "a")
+    assert "ggkit migrate" in refusal("tokenize", bpe(tmp_path, extra={"a": NORMAL}), "a")
+    assert "the limit is 1024" in refusal("tokenize", bpe(tmp_path, extra={"<" * 2000: ADDED}), "a")
+    assert "no token 99999" in refusal("tokenize", TINY_MODEL, "--decode", "1 99999", status=2)
+    assert "'2x' is not a token id" in refusal("tokenize", TINY_MODEL, "--decode", "[1, 2x]", status=2)
+    assert "give the text once" in refusal("tokenize", TINY_MODEL, status=2)
