@@ -48,22 +48,39 @@ static inline lanes nearby_steps(const gk_scheme *scheme, lanes exact, int n) {
     return clamp(closest + toward * (float)distance, scheme->low_steps, scheme->high_steps);
 }
 
+/* How many steps of scale to try for a group, and of offset for each of those. */
+typedef struct {
+    int scales, offsets;
+} breadth;
+
+/* Where one weight costs more than all the others, hitting it exactly is worth a grid far from the one wanted. */
+static breadth breadth_for(const gk_scheme *scheme, group g) {
+    float most = 0, total = 0;
+    for (int i = 0; i < scheme->group_len; i++) {
+        most = GK_MAX(most, g.cost[i][0]);
+        total += g.cost[i][0];
+    }
+    if (most > 4 * (total - most))
+        return has_offset(scheme) ? (breadth){15, 9} : (breadth){31, 1};
+    return (breadth){3, has_offset(scheme) ? 2 : 1};
+}
+
 /* The n-th candidate for a group's steps. The offset makes up for the scale's change at the middle of the grid. */
-static inline grid candidate_steps(const gk_scheme *scheme, grid unit, grid wanted, int n) {
-    int offsets = has_offset(scheme) ? 2 : 1;
-    grid steps = {nearby_steps(scheme, ratio(wanted.scale, unit.scale), n / offsets)};
+static inline grid candidate_steps(const gk_scheme *scheme, grid unit, grid wanted, breadth tries, int n) {
+    grid steps = {nearby_steps(scheme, ratio(wanted.scale, unit.scale), n / tries.offsets)};
     if (has_offset(scheme)) {
         lanes offset = wanted.offset + (wanted.scale - steps.scale * unit.scale) * (scheme->high / 2);
-        steps.offset = nearby_steps(scheme, ratio(offset, unit.offset), n % offsets);
+        steps.offset = nearby_steps(scheme, ratio(offset, unit.offset), n % tries.offsets);
     }
     return steps;
 }
 
 static grid choose_steps(const gk_scheme *scheme, group g, grid unit, grid wanted) {
+    breadth tries = breadth_for(scheme, g);
     grid best = {0};
     lanes least_loss = splat(__builtin_inff()), levels[GK_MAX_GROUP];
-    for (int n = 0; n < (has_offset(scheme) ? 6 : 3); n++) {
-        grid steps = candidate_steps(scheme, unit, wanted, n);
+    for (int n = 0; n < tries.scales * tries.offsets; n++) {
+        grid steps = candidate_steps(scheme, unit, wanted, tries, n);
         lanes loss = round_group(scheme, g, times(unit, steps), levels);
         best = pick_grid(loss < least_loss, steps, best);
         least_loss = lesser(loss, least_loss);
@@ -71,17 +88,50 @@ static grid choose_steps(const gk_scheme *scheme, group g, grid unit, grid wante
     return best;
 }
 
+/* Rounds the block on `unit`, with the steps that it has. */
+static lanes round_block(const gk_scheme *scheme, group whole, grid unit, block *b) {
+    lanes loss = {0};
+    for (int g = 0; g < scheme->groups; g++)
+        loss += round_group(scheme, group_at(scheme, whole, g), times(unit, b->steps[g]),
+                            b->levels + g * scheme->group_len);
+    return loss;
+}
+
+/* The unit that fits the block's steps and levels best, by least squares on what the present one leaves. */
+static grid refit_unit(const gk_scheme *scheme, group whole, const block *b) {
+    lanes ss = {0}, so = {0}, oo = {0}, s_error = {0}, o_error = {0};
+    for (int g = 0, i = 0; g < scheme->groups; g++)
+        for (int end = i + scheme->group_len; i < end; i++) {
+            lanes s = b->steps[g].scale * b->levels[i], o = b->steps[g].offset;
+            lanes error = whole.x[i] - (s * b->unit.scale + o * b->unit.offset);
+            ss += whole.cost[i] * s * s;
+            so += whole.cost[i] * s * o;
+            oo += whole.cost[i] * o * o;
+            s_error += whole.cost[i] * s * error;
+            o_error += whole.cost[i] * o * error;
+        }
+    lanes slope = ratio(so, oo), independent = greater(ss - slope * so, ss * 0x1p-12f);
+    lanes change = ratio(s_error - slope * o_error, independent);
+    return nearest_half_grid((grid){b->unit.scale + change, b->unit.offset + ratio(o_error - change * so, oo)});
+}
+
 static void encode_block(const gk_scheme *scheme, group whole, int tries, block *out) {
+    if (scheme->groups == 1) {
+        out->unit = nearest_half_grid(fit_group(scheme, whole, tries));
+        out->steps[0] = (grid){splat(1), splat(1)};
+        round_group(scheme, whole, out->unit, out->levels);
+        return;
+    }
     grid wanted[GK_MAX_GROUPS];
     for (int g = 0; g < scheme->groups; g++)
         wanted[g] = fit_group(scheme, group_at(scheme, whole, g), tries);
-    bool stepped = scheme->groups > 1;
-    out->unit = stepped ? choose_unit(scheme, wanted) : nearest_half_grid(wanted[0]);
-    for (int g = 0; g < scheme->groups; g++) {
-        group part = group_at(scheme, whole, g);
-        out->steps[g] = stepped ? choose_steps(scheme, part, out->unit, wanted[g]) : (grid){splat(1), splat(1)};
-        round_group(scheme, part, times(out->unit, out->steps[g]), out->levels + g * scheme->group_len);
-    }
+    out->unit = choose_unit(scheme, wanted);
+    for (int g = 0; g < scheme->groups; g++)
+        out->steps[g] = choose_steps(scheme, group_at(scheme, whole, g), out->unit, wanted[g]);
+    lanes loss = round_block(scheme, whole, out->unit, out);
+    grid refitted = refit_unit(scheme, whole, out);
+    out->unit = pick_grid(round_block(scheme, whole, refitted, out) < loss, refitted, out->unit);
+    round_block(scheme, whole, out->unit, out);
 }
 
 #endif

@@ -20,7 +20,8 @@ static gk_status apply_rule(gk_plan *plan, const gk_rule *rule, bool *matches, g
                        "%s: '%s' matches no weight matrix of %s (norms and biases keep their type); --dry-run without "
                        "this rule lists the tensors",
                        rule->origin, rule->pattern, plan->path);
-    bool heeded = false;
+    const gk_tensor *output = gk_output_tensor(plan);
+    bool heeded = false, tied = output && gk_str_is(output->name, GK_EMBEDDING_NAME) && matches[output - plan->tensors];
     for (size_t i = 0; i < plan->tensor_count; i++) {
         if (!matches[i])
             continue;
@@ -30,8 +31,8 @@ static gk_status apply_rule(gk_plan *plan, const gk_rule *rule, bool *matches, g
         heeded = heeded || choices[i].wanted == type;
     }
     if (!heeded)
-        gk_plan_note(plan, "%s: '%s' has no effect, because earlier rules decide every tensor that it matches",
-                     rule->origin, rule->pattern);
+        gk_plan_note(plan, "%s: '%s' has no effect, because earlier rules decide every tensor that it matches%s",
+                     rule->origin, rule->pattern, tied ? "; --untie lets the embedding and the output differ" : "");
     return GK_OK;
 }
 

@@ -4,9 +4,13 @@
 #ifndef GK_QUANTIZE_FIT_H
 #define GK_QUANTIZE_FIT_H
 
+#include "base/error.h"
 #include "format/blocks.h"
 #include "quantize/lanes.h"
 #include "quantize/scheme.h"
+
+/* No type reaches this far, and its square is still far from overflowing. */
+#define LARGEST_WEIGHT 0x1p30f
 
 typedef struct {
     lanes scale, offset;
@@ -41,10 +45,16 @@ static inline grid pick_grid(lane_ints mask, grid a, grid b) {
     return (grid){pick(mask, a.scale, b.scale), pick(mask, a.offset, b.offset)};
 }
 
-/* The n-th of a sequence that covers [-inside, outside] evenly however soon it stops. `stride` is an irrational
- * fraction of 2^16. */
+/* Irrational fractions of 2^16, whose multiples cover a line, or together a square, evenly however soon they stop. */
+enum { GOLDEN = 40503, PLASTIC_X = 49472, PLASTIC_Y = 37345 };
+
+/* The n-th sample of [-below, above]. The first is 0. */
+static inline float scatter(int n, int stride, float below, float above) {
+    return n == 0 ? 0 : (float)(n * stride & 0xffff) * 0x1p-16f * (below + above) - below;
+}
+
 static inline float overshoot(const gk_scheme *scheme, int n, int stride) {
-    return n == 0 ? 0 : (float)(n * stride & 0xffff) * 0x1p-16f * (scheme->inside + scheme->outside) - scheme->inside;
+    return scatter(n, stride, scheme->inside, scheme->outside);
 }
 
 /* The best grid so far, and how much of the weights' energy it accounts for. */
@@ -71,7 +81,7 @@ static grid fit_scale(const gk_scheme *scheme, group g, lanes least, lanes most,
     lanes per_peak = ratio(splat(1), pick(most > -least, most, least));
     fit best = {0};
     for (int n = 0; n < tries; n++) {
-        float past = overshoot(scheme, n, 40503);
+        float past = overshoot(scheme, n, GOLDEN);
         try_scale(scheme, g, per_peak * (n % 4 == 3 ? scheme->high + past : scheme->low - past), &best);
     }
     if (tries > 4)
@@ -123,7 +133,7 @@ static grid fit_scale_and_offset(const gk_scheme *scheme, group g, lanes least, 
         least = lesser(least, splat(0));
     fit best = {.grid = {(most - least) / scheme->high, least}};
     for (int n = 0; n < tries; n++) {
-        float below = overshoot(scheme, n, 49472), above = overshoot(scheme, n, 37345);
+        float below = overshoot(scheme, n, PLASTIC_X), above = overshoot(scheme, n, PLASTIC_Y);
         lanes scale = (most - least) * (1 / (scheme->high + below + above));
         try_grid(scheme, &centered, (grid){scale, least + scale * below}, &best);
     }

@@ -1,9 +1,7 @@
 /* The block encoder, built once for each instruction set. Define LANES, and KERNEL as the function's name. */
 #include "base/error.h"
+#include "quantize/compensate.h"
 #include "quantize/pack.h"
-
-/* No type reaches this far, and its square is still far from overflowing. */
-#define LARGEST_WEIGHT 0x1p30f
 
 /* Up to LANES rows, encoded side by side. Spare lanes repeat the last row. */
 typedef struct {
@@ -31,6 +29,7 @@ static void load_costs(const float *importance, int len, lanes *cost) {
     float most = 1e-30f;
     for (int i = 0; i < len; i++)
         most = GK_MAX(most, importance[i]);
+
     for (int i = 0; i < len; i++)
         cost[i] = splat(importance[i] / most + 1e-6f);
 }
@@ -51,25 +50,36 @@ static void add_error(const gk_scheme *scheme, const lanes *x, const block *b, i
     }
 }
 
-gk_encode_error KERNEL(const gk_scheme *shared_scheme, const gk_encode_job *job) {
-    const gk_scheme scheme = *shared_scheme;
-    const int len = (int)job->type->block_len, tries = job->importance ? scheme.weighted_tries : scheme.plain_tries;
+/* Encodes the job's columns, or those of its band, in the tile's rows. `errors` has room for a band. */
+static void encode_tile(const gk_scheme *scheme, const gk_encode_job *job, tile t, lanes *errors,
+                        gk_encode_error *total) {
+    const gk_band *band = job->band;
+    const int len = (int)job->type->block_len, tries = job->importance ? scheme->weighted_tries : scheme->plain_tries;
     const size_t size = job->type->block_bytes, stride = gk_row_bytes(job->type, job->columns);
-    gk_encode_error total = {0};
     lanes x[GK_MAX_BLOCK], cost[GK_MAX_BLOCK];
     block b;
     for (int i = 0; i < len; i++)
         cost[i] = splat(1);
-    for (int64_t row = 0; row < job->rows; row += LANES) {
-        tile t = tile_at(job, row);
-        for (int64_t column = 0; column < job->columns; column += len, t.dst += size) {
-            load_block(&t, column, len, x);
+    for (int64_t turn = 0, index = 0; turn < (band ? band->width : job->columns); turn += len, index++) {
+        if (band)
+            index = (band->first + band->order[turn]) / len;
+        load_block(&t, index * len, len, x);
+        if (band && band->shares) {
+            compensate_block(scheme, band, (int)turn, x, errors, &b);
+        } else {
             if (job->importance)
-                load_costs(job->importance + column, len, cost);
-            encode_block(&scheme, (group){x, cost}, tries, &b);
-            add_error(&scheme, x, &b, t.count, &total);
-            pack_block(&scheme, &b, size, t.count, t.dst, stride);
+                load_costs(job->importance + index * len, len, cost);
+            encode_block(scheme, (group){x, cost}, tries, &b);
         }
+        add_error(scheme, x, &b, t.count, total);
+        pack_block(scheme, &b, size, t.count, t.dst + index * size, stride);
     }
+}
+
+gk_encode_error KERNEL(const gk_scheme *scheme, const gk_encode_job *job) {
+    gk_encode_error total = {0};
+    lanes errors[GK_BAND_MAX];
+    for (int64_t row = 0; row < job->rows; row += LANES)
+        encode_tile(scheme, job, tile_at(job, row), errors, &total);
     return total;
 }

@@ -1,5 +1,5 @@
 /* The block encoder for x86-64 processors with AVX2. */
-#include "quantize/scheme.h"
+#include "quantize/band.h"
 
 #ifdef __x86_64__
 #include <immintrin.h>

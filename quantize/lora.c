@@ -42,62 +42,39 @@ static gk_status read_merged(const gk_tensor *tensor, int64_t row, int64_t count
     return status;
 }
 
-static gk_status merge_pair(gk_plan *plan, const gk_plan *adapter, gk_tensor *weight, const gk_tensor *a,
-                            const gk_tensor *b, float scale, gk_error *err) {
+static gk_status merge_pair(gk_arena *arena, gk_tensor *weight, const gk_tensor *a, const gk_tensor *b, float alpha,
+                            float scale, gk_error *err) {
     update u = {*b, *a, scale};
-    if (gk_str_is(weight->name, GK_EMBEDDING_NAME) && b->rank == 2) { /* Its rows are inputs, not outputs. */
+    if (gk_str_is(weight->name, GK_EMBEDDING_NAME)) { /* Its rows are inputs, not outputs. */
         u = (update){*a, *b, scale};
-        GK_TRY(gk_tensor_cast(&plan->arena, &u.right, GK_TYPE_F32, err));
-        GK_TRY(gk_tensor_transpose(&plan->arena, &u.right, err));
+        GK_TRY(gk_tensor_cast(arena, &u.right, GK_TYPE_F32, err));
+        GK_TRY(gk_tensor_transpose(arena, &u.right, err));
     }
-    int64_t rank = u.left.dim[0];
-    if (rank == 0 || gk_tensor_rows(&u.right) != rank || u.right.dim[0] != weight->dim[0] ||
-        gk_tensor_rows(&u.left) != gk_tensor_rows(weight))
-        return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: A %s and B %s do not fit %.*s, which is %s in %s; use the model that the adapter was "
-                       "trained on",
-                       adapter->path, gk_tensor_shape(a).text, gk_tensor_shape(b).text, GK_STR_ARG(weight->name),
-                       gk_tensor_shape(weight).text, plan->path);
-    double alpha;
-    if (gk_value_float(gk_meta_get(&adapter->meta, "adapter.lora.alpha"), &alpha) && alpha != 0)
-        u.scale *= (float)alpha / (float)rank;
-    GK_TRY(gk_tensor_wrap(&plan->arena, weight, read_merged, &u, sizeof u, err));
+    if (alpha != 0)
+        u.scale *= alpha / (float)u.left.dim[0];
+    GK_TRY(gk_tensor_wrap(arena, weight, read_merged, &u, sizeof u, err));
     weight->type = gk_type_by_id(GK_TYPE_F32);
     return GK_OK;
 }
 
-static gk_status merge_all(gk_plan *plan, const gk_plan *adapter, gk_strmap *weights, gk_strmap *parts, float scale,
-                           gk_error *err) {
-    GK_TRY(gk_plan_index(plan, weights, err));
+static gk_status merge_all(gk_plan *plan, const gk_plan *adapter, gk_strmap *parts, float scale, gk_error *err) {
+    double alpha = 0;
+    gk_value_float(gk_meta_get(&adapter->meta, "adapter.lora.alpha"), &alpha);
     GK_TRY(gk_plan_index(adapter, parts, err));
-    for (size_t i = 0; i < adapter->tensor_count; i++) {
-        const gk_tensor *part = &adapter->tensors[i];
-        bool is_a = gk_str_ends(part->name, ".lora_a"), is_half = is_a || gk_str_ends(part->name, ".lora_b");
-        gk_str name = {part->name.ptr, part->name.len - (is_half ? strlen(".lora_a") : 0)};
-        gk_str other_name = gk_arena_printf(&plan->arena, "%.*s.lora_%c", GK_STR_ARG(name), is_a ? 'b' : 'a');
-        GK_TRY(gk_arena_check(&plan->arena, err));
-        int32_t other = gk_strmap_get(parts, other_name), weight = gk_strmap_get(weights, name);
-        if (!is_half || other < 0)
-            return gk_fail(err, GK_ERR_FORMAT,
-                           "%s: tensor %.*s is not one of a lora_a and lora_b pair; convert the "
-                           "adapter again",
-                           adapter->path, GK_STR_ARG(part->name));
-        if (weight < 0)
-            return gk_fail(err, GK_ERR_FORMAT,
-                           "%s: it adapts %.*s, which %s lacks; use the model that the adapter was "
-                           "trained on",
-                           adapter->path, GK_STR_ARG(name), plan->path);
-        if (is_a)
-            GK_TRY(merge_pair(plan, adapter, &plan->tensors[weight], part, &adapter->tensors[other], scale, err));
+    for (gk_tensor *weight = plan->tensors; weight < plan->tensors + plan->tensor_count; weight++) {
+        int32_t a = gk_strmap_get(parts, gk_arena_printf(&plan->arena, "%.*s.lora_a", GK_STR_ARG(weight->name)));
+        int32_t b = gk_strmap_get(parts, gk_arena_printf(&plan->arena, "%.*s.lora_b", GK_STR_ARG(weight->name)));
+        if (a >= 0 && b >= 0)
+            GK_TRY(
+                merge_pair(&plan->arena, weight, &adapter->tensors[a], &adapter->tensors[b], (float)alpha, scale, err));
     }
-    return GK_OK;
+    return gk_arena_check(&plan->arena, err);
 }
 
 gk_status gk_lora_merge(gk_plan *plan, gk_plan *adapter, float scale, gk_error *err) {
     GK_TRY(gk_plan_adopt(plan, adapter, err));
-    gk_strmap weights = {0}, parts = {0};
-    gk_status status = merge_all(plan, adapter, &weights, &parts, scale, err);
-    gk_strmap_free(&weights);
+    gk_strmap parts = {0};
+    gk_status status = merge_all(plan, adapter, &parts, scale, err);
     gk_strmap_free(&parts);
     return status;
 }

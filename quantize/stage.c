@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "base/half.h"
+#include "quantize/feedback.h"
 
 /* Rows pass through as floats in slabs that stay in cache. */
 enum { SLAB_WEIGHTS = 1 << 16, SLAB_ROW_STEP = 8 };
@@ -13,6 +14,7 @@ enum { SLAB_WEIGHTS = 1 << 16, SLAB_ROW_STEP = 8 };
 typedef struct {
     const char *path;
     const gk_imatrix_entry *inputs; /* May be NULL. */
+    gk_feedback *feedback;          /* May be NULL. */
     gk_encode_error *error;
 } stage;
 
@@ -83,7 +85,11 @@ static gk_status encode_slab(const gk_tensor *tensor, int64_t row, int64_t count
     gk_encode_job job = {tensor->type, floats, dst, count, tensor->dim[0]};
     if (self->inputs)
         job.importance = self->inputs->sums + row / tensor->dim[1] % tensor->dim[2] * tensor->dim[0];
-    gk_encode_error error = gk_encode(&job);
+    gk_encode_error error = {0};
+    if (self->feedback)
+        GK_TRY(gk_feedback_encode(self->feedback, &job, &error, err));
+    else
+        error = gk_encode(&job);
     if (self->error) {
         pthread_mutex_lock(&error_lock);
         self->error->squared_error += error.squared_error;
@@ -99,7 +105,7 @@ static gk_status read_encoded(const gk_tensor *tensor, int64_t row, int64_t coun
 
 gk_status gk_tensor_encode(gk_arena *arena, gk_tensor *tensor, const gk_type *type, const gk_imatrix *imatrix,
                            const char *path, gk_encode_error *error, gk_error *err) {
-    stage self = {path, imatrix ? gk_imatrix_find(imatrix, tensor->name) : NULL, error};
+    stage self = {path, imatrix ? gk_imatrix_find(imatrix, tensor->name) : NULL, NULL, error};
     if (type == tensor->type) {
         bool checkable = type->decode && gk_tensor_elements(tensor) > 0;
         return checkable ? gk_tensor_wrap(arena, tensor, read_checked, &self, sizeof self, err) : GK_OK;
@@ -113,6 +119,8 @@ gk_status gk_tensor_encode(gk_arena *arena, gk_tensor *tensor, const gk_type *ty
                        "%s: has %" PRId64 " values for %.*s, which is %s in %s; collect one for this model",
                        imatrix->file->path, self.inputs->columns * self.inputs->experts, GK_STR_ARG(tensor->name),
                        gk_tensor_shape(tensor).text, path);
+    if (self.inputs)
+        GK_TRY(gk_feedback_create(arena, tensor, type, self.inputs, imatrix->band, &self.feedback, err));
     GK_TRY(gk_tensor_wrap(arena, tensor, read_encoded, &self, sizeof self, err));
     tensor->type = type;
     return GK_OK;

@@ -1,0 +1,339 @@
+"""ggkit quantize: types, rules and stages. tests/data/quantize/make.py recorded the other programs' answers."""
+
+import json
+import os
+import re
+
+import numpy as np
+import pytest
+import quantize_models as models
+from quantize_models import floats, tensor
+from support import DATA, TENSOR_TYPES, TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
+
+FIXTURES = DATA / "quantize"
+
+
+def types_of(*args):
+    report = json.loads(ggkit("quantize", *args, "--dry-run", "--json").stdout)
+    return {entry["name"]: entry["type"] for entry in report["tensors"]}
+
+
+def quantized(source, *args):
+    out = source.with_name("out.gguf")
+    ggkit("quantize", source, out, *args, "--force", "-t", 1)
+    return read_gguf(out)
+
+
+def round_trip(source, *args):
+    """The weights that a quantized model stands for."""
+    quantized(source, *args)
+    return decoded(source.with_name("out.gguf").rename(source.with_name("small.gguf")))
+
+
+def decoded(source):
+    return {name: floats(t) for name, t in quantized(source, "f32").tensors.items()}
+
+
+@pytest.fixture
+def model():
+    return models.outline(2)
+
+
+@pytest.fixture
+def source(model, tmp_path):
+    return model.write(tmp_path / "my model-F16.gguf")
+
+
+@pytest.fixture
+def tied(tmp_path):
+    return models.outline(2, tied=True).write(tmp_path / "tied.gguf")
+
+
+def test_decoders_agree_with_the_gguf_package(model, tmp_path):
+    known = np.load(FIXTURES / "blocks.npz")
+    for type in [*models.BLOCK_TYPES, "BF16"]:
+        model.tensors[f"{type}.weight"] = Tensor(type, (256, 2), known[type].tobytes())
+    ours = decoded(model.write(tmp_path / "blocks.gguf"))
+    for type in [*models.BLOCK_TYPES, "BF16"]:
+        assert np.array_equal(ours[f"{type}.weight"].ravel(), known[f"{type} values"]), type
+
+
+@pytest.mark.parametrize("name", models.OUTLINES)
+def test_recipes_choose_as_llama_quantize(name, tmp_path):
+    model = models.outline(**models.OUTLINES[name])
+    path, imatrix = model.write(tmp_path / "m.gguf"), models.even_importance(model).write(tmp_path / "i.gguf")
+    cases = [case[1:] for case in json.loads((FIXTURES / "recipes.json").read_text()) if case[0] == name]
+    assert {recipe for recipe, _, _ in cases} == set(models.RECIPES)
+    for recipe, weighted, expected in cases:
+        options = ["--imatrix", imatrix] if weighted else []
+        assert models.summarize(types_of(path, recipe, *options)) == expected, (recipe, weighted)
+
+
+@pytest.mark.parametrize("type", models.BLOCK_TYPES)
+def test_error_is_below_llama_quantize(type, tmp_path):
+    model, sums = models.error_trial()
+    path, imatrix = model.write(tmp_path / "m.gguf"), models.importance_matrix(sums).write(tmp_path / "i.gguf")
+    theirs = json.loads((FIXTURES / "errors.json").read_text())
+    for key, options in [(type, []), (f"{type} weighted", ["--imatrix", imatrix])]:
+        ours = round_trip(path, type, "--pure", *options)
+        for (name, importance), limit in zip(sums.items(), theirs[key], strict=True):
+            squares = (ours[name] - floats(model.tensors[name])) ** 2
+            assert (squares * (importance if options else 1)).sum() < limit, (key, name)
+
+
+@pytest.mark.parametrize("type", ["q4_k_m", "Q5_1", "bf16"])
+def test_reported_error_and_size_are_the_real_ones(type, model, source):
+    out = source.with_name("reported.gguf")
+    report = json.loads(ggkit("quantize", source, out, type, "--json").stdout)
+    assert report["bytes"] == out.stat().st_size and report["file_type"] == type.upper()
+    assert f"({report['bytes']} bytes)" in ggkit("quantize", source, type, "--dry-run").stdout
+    values = decoded(out)
+    for entry in report["tensors"]:
+        weights = floats(model.tensors[entry["name"]]).astype(float)
+        error = np.linalg.norm(values[entry["name"]] - weights)
+        assert entry["relative_error"] == pytest.approx(error / np.linalg.norm(weights), rel=1e-3)
+        assert entry["rms_error"] == pytest.approx(error / weights.size**0.5, rel=1e-3)
+        assert entry["copied"] == ("norm" in entry["name"])
+
+
+def test_operands_as_llama_quantize_takes_them(source):
+    table = ggkit("quantize", source, "q4_k", 2).stdout
+    assert re.search(r"^attn_q +Q4_K +2 +576 bytes +[67]\.\d+%$", table, re.M)
+    by_name = source.with_name("my model-Q4_K_M.gguf")
+    ggkit("quantize", source, source.with_name("n.gguf"), 15, 1)
+    assert by_name.read_bytes() == source.with_name("n.gguf").read_bytes()
+    assert "Q4_K_M" in refusal("quantize", source, "q4_z", status=2)
+    assert "no TYPE" in refusal("quantize", source, "out.gguf", status=2)
+    assert "threads" in refusal("quantize", source, "q4_0", "out.gguf", status=2)
+    assert "--imatrix" in refusal("quantize", source, "q2_k_s", status=2)
+
+
+def test_threads_do_not_change_the_bytes(tmp_path):
+    model = models.outline(1, kinds=[], tied=True, rows=4111)
+    source = model.write(tmp_path / "m.gguf")
+    for threads in 1, 3:
+        ggkit("quantize", source, tmp_path / f"{threads}.gguf", "q4_0", "--pure", threads)
+    assert (tmp_path / "1.gguf").read_bytes() == (tmp_path / "3.gguf").read_bytes()
+
+
+@pytest.mark.parametrize("base", ["q4_k_m", "f16", "copy"])
+def test_rules_win_over_any_base(base, source):
+    rules = ["--tensor-type", r"blk\.0\.ffn_down=Q8_0", "--tensor-type", "FFN_(down|up)=q5_k"]
+    types = types_of(source, base, *rules, "--output-tensor-type", "iq4_nl", "--token-embedding-type", "BF16")
+    names = ["blk.0.ffn_down", "blk.1.ffn_down", "blk.0.ffn_up", "output", "token_embd", "blk.0.attn_norm"]
+    assert [types[f"{name}.weight"] for name in names] == ["Q8_0", "Q5_K", "Q5_K", "IQ4_NL", "BF16", "F32"]
+    assert types["blk.0.attn_output.weight"] == ("Q4_K" if base == "q4_k_m" else "F16")
+
+
+def test_output_rules_reach_a_tied_embedding(tied):
+    for rule in [("--output-tensor-type", "f16"), ("--leave-output-tensor",), ("--tensor-type", "^output=f16")]:
+        assert types_of(tied, "q4_0", *rule)["token_embd.weight"] == "F16"
+    both = ["q4_0", "--output-tensor-type", "f16", "--token-embedding-type", "q5_0"]
+    assert "--untie" in ggkit("quantize", tied, *both, "--dry-run").stderr
+    untied = quantized(tied, *both, "--untie").tensors
+    assert untied["token_embd.weight"].type == "Q5_0"
+    assert untied["output.weight"] == read_gguf(tied).tensors["token_embd.weight"]
+
+
+def test_rules_reach_a_router_only_when_aimed_at_it(tmp_path):
+    source = models.outline(1, kinds=models.EXPERTS, experts=2).write(tmp_path / "m.gguf")
+    assert types_of(source, "q4_0", "--tensor-type", "ffn_gate=q8_0")["blk.0.ffn_gate_inp.weight"] == "F16"
+    assert types_of(source, "q4_0", "--tensor-type", "gate_inp=q8_0")["blk.0.ffn_gate_inp.weight"] == "Q8_0"
+
+
+@pytest.mark.parametrize(
+    ("rule", "message"),
+    [("ffn_dwon=q8_0", "matches no"), ("attn_norm=f16", "matches no"), ("ffn", "REGEX=TYPE"), ("(=f16", "regular")]
+    + [("ffn=q4_k_m", "not a tensor type"), ("ffn=iq2_xxs", "not a tensor type")],
+)
+def test_bad_rules(rule, message, source):
+    assert message in refusal("quantize", source, "q4_0", "--tensor-type", rule, status=2)
+
+
+def test_recipe_files(source, tmp_path):
+    recipe = tmp_path / "mix.txt"
+    recipe.write_bytes(b"\xef\xbb\xbf# mine\r\n\r\n attn_q = Q8_0 # why\r\nffn_up=q5_1")
+    mixed = quantized(source, "q3_k_m", "--recipe", recipe, "--save-recipe", tmp_path / "saved.txt")
+    assert [mixed.tensors[f"blk.1.{kind}.weight"].type for kind in ["attn_q", "ffn_up"]] == ["Q8_0", "Q5_1"]
+    assert quantized(source, "--recipe", tmp_path / "saved.txt").tensors == mixed.tensors
+    recipe.write_text("attn_q=q8_0 ffn_up=q5_1\n")
+    assert quantized(source, "q3_k_m", "--tensor-type-file", recipe) == mixed
+    recipe.write_text("attn_q=q8_0\nnothing=q5_1\n")
+    assert "mix.txt:2:" in refusal("quantize", source, "q4_0", "--recipe", recipe, status=2)
+    assert "input" in refusal(
+        "quantize", source, tmp_path / "saved.txt", "--recipe", tmp_path / "saved.txt", "--force", status=None
+    )
+
+
+def test_dry_run_shows_fallbacks_and_writes_nothing(tmp_path):
+    model = models.outline(1, columns=96)
+    model.tensors["blk.0.ffn_down.weight"] = tensor(np.ones((2, 50)))
+    listing = ggkit("quantize", model.write(tmp_path / "m.gguf"), "q4_k_s", "--pure", "--dry-run").stdout
+    assert re.search(r"^blk.0.attn_q.weight .* F16 +Q5_0 .* fallback: Q4_K", listing, re.M)
+    assert re.search(r"^blk.0.ffn_down.weight .* F32 +F16 .* fallback: Q4_K", listing, re.M)
+    assert os.listdir(tmp_path) == ["m.gguf"]
+
+
+def test_quantized_input_is_copied_or_refused(tmp_path):
+    source, original = tmp_path / "m.gguf", read_gguf(TINY_MODEL)
+    original.write(source)
+    assert quantized(source, "q4_0", "--pure", "--leave-output-tensor").tensors == original.tensors
+    assert "--allow-requantize" in refusal("quantize", source, "q5_0")
+    assert quantized(source, "q5_0", "--allow-requantize").tensors["blk.0.attn_q.weight"].type == "Q5_0"
+
+
+def test_take(model, source, tmp_path):
+    small = quantized(source, "q4_0", "--pure")
+    path = small.write(tmp_path / "small.gguf")
+    expected = small.tensors | {"output.weight": model.tensors["output.weight"]}
+    for base in [], ["q4_0"]:
+        assert quantized(path, *base, "--take", f"^output={source}").tensors == expected
+    assert (
+        quantized(path, "--take", f"^output={source}", "--output-tensor-type", "q8_0").tensors["output.weight"].type
+        == "Q8_0"
+    )
+    assert "no tensor matches" in refusal("quantize", path, "copy", "--take", f"nothing={source}", status=2)
+    model.tensors["output.weight"] = model.tensors["token_embd.weight"]
+    assert (
+        "same model?" in ggkit("quantize", path, "copy", "--take", f"^output={model.write(source)}", "--dry-run").stderr
+    )
+    models.outline(2, rows=3).write(source)
+    assert "output.weight is [256, 3]" in refusal("quantize", path, "copy", "--take", f"^output={source}")
+
+
+def test_metadata_and_layers(model, source):
+    out = quantized(source, "f16", "--override-kv", "general.name=str:Mine", "--prune-layers", "0")
+    assert (out.values["general.name"], out.values["llama.block_count"]) == ("Mine", 1)
+    kept = {name.replace("blk.1", "blk.0"): t for name, t in model.tensors.items() if "blk.0" not in name}
+    assert out.tensors == kept
+    assert "below 2" in refusal("quantize", source, "q8_0", "--prune-layers", "0,2", status=2)
+
+
+def test_keep_split(source, tmp_path):
+    ggkit("quantize", source, tmp_path / "a", "f16", "--split-max-size", "12K")
+    parts = sorted(tmp_path.glob("a-*"))
+    ggkit("quantize", parts[0], tmp_path / "b", "q8_0", "--keep-split")
+    assert len(list(tmp_path.glob("b-*"))) == len(parts) > 1
+
+
+def test_lora(model, source, tmp_path):
+    random, adapter = np.random.RandomState(4), Gguf().set("general.architecture", "llama", "string")
+    adapter.set("general.type", "adapter", "string").set("adapter.type", "lora", "string")
+    adapter.set("adapter.lora.alpha", 6, "f32")
+    left, right = random.normal(size=(2, 3)), random.normal(size=(3, 256))
+    adapter.tensors = {"blk.1.attn_q.weight.lora_a": tensor(right), "blk.1.attn_q.weight.lora_b": tensor(left)}
+    adapter.tensors |= {"token_embd.weight.lora_a": tensor(left), "token_embd.weight.lora_b": tensor(right.T)}
+    path = adapter.write(tmp_path / "adapter.gguf")
+    merged = quantized(source, "f32", "--lora", f"{path}:0.25", "--lora", path).tensors
+    for name, original in model.tensors.items():
+        update = 1.25 * 6 / 3 * left @ right if f"{name}.lora_a" in adapter.tensors else 0
+        assert np.allclose(floats(merged[name]), floats(original) + update, rtol=0, atol=1e-5)
+    assert {t.type for t in quantized(source, "--lora", path).tensors.values() if len(t.shape) == 2} == {"F16"}
+    small = quantized(source, "q8_0").write(tmp_path / "small.gguf")
+    assert "--allow-requantize" in refusal("quantize", small, "q8_0", "--lora", path)
+    adapter.tensors["blk.1.attn_q.weight.lora_a"] = tensor(right[:, :128])
+    assert "blk.1.attn_q.weight" in refusal("quantize", source, "f16", "--lora", adapter.write(path))
+
+
+@pytest.mark.parametrize(("value", "word"), [(np.nan, "a NaN"), (-np.inf, "an infinite")])
+@pytest.mark.parametrize("type", ["q4_0", "f16"])
+def test_a_weight_that_is_not_finite_is_named(type, value, word, model, source):
+    weights = np.zeros((300, 256))
+    weights[290, 7] = value
+    model.tensors["blk.1.ffn_up.weight"] = tensor(weights, "F16")
+    message = refusal("quantize", model.write(source), source.with_name("out.gguf"), type)
+    assert f"blk.1.ffn_up.weight has {word} weight in row 290, column 7" in message
+    assert os.listdir(source.parent) == [source.name]
+
+
+def test_the_input_is_never_the_output(source):
+    before = source.read_bytes()
+    os.symlink(source, source.with_name("soft"))
+    os.link(source, source.with_name("hard"))
+    for out in source, source.with_name("soft"), source.with_name("hard"):
+        assert "input" in refusal("quantize", source, out, "q4_0", "--force", status=None)
+    assert source.read_bytes() == before
+
+
+def test_both_of_llama_imatrix_s_formats(tmp_path):
+    source = quantized(read_gguf(TINY_MODEL).write(tmp_path / "m.gguf"), "f16").write(tmp_path / "f16.gguf")
+    name = "blk.0.attn_q.weight"
+    importance, weights = floats(read_gguf(FIXTURES / "imatrix.gguf").tensors[f"{name}.in_sum2"]), decoded(source)[name]
+    costs = []
+    for options in [], ["--imatrix", FIXTURES / "imatrix.gguf"], ["--imatrix", FIXTURES / "imatrix.dat"]:
+        costs.append(((round_trip(source, "iq4_nl", *options)[name] - weights) ** 2 * importance).sum())
+    assert costs[1] < costs[0] and costs[2] == pytest.approx(costs[1], rel=1e-4)
+    values = quantized(source, "q4_0", "--imatrix", FIXTURES / "imatrix.dat").values
+    assert (values["quantize.imatrix.file"], values["quantize.imatrix.dataset"]) == ("imatrix.dat", "LICENSE")
+
+
+def test_each_expert_has_its_own_importance(tmp_path):
+    model, name = models.outline(1, kinds=["ffn_up_exps"], experts=2, rows=5), "blk.0.ffn_up_exps.weight"
+    sums = np.ones((2, 256))
+    sums[0, ::32] = sums[1, 1::32] = 1e4
+    imatrix = models.importance_matrix({name: sums}).write(tmp_path / "i.gguf")
+    values = round_trip(model.write(tmp_path / "m.gguf"), "q5_1", "--imatrix", imatrix)[name]
+    error = np.abs(values - floats(model.tensors[name]))
+    for expert in 0, 1:
+        assert error[expert, :, expert::32].mean() < error[expert, :, 1 - expert :: 32].mean() / 5
+
+
+def test_imatrix_coverage(model, source, tmp_path):
+    path, name = tmp_path / "i.gguf", "blk.0.attn_q.weight"
+    command = ["quantize", source, "q4_1", "--imatrix", path, "--dry-run"]
+    models.importance_matrix({name: np.arange(256)}).write(path)
+    assert "no data for 13 of" in ggkit(*command).stderr
+    for sums, message in [
+        ({name: np.ones(128)}, f"128 values for {name}"),
+        ({"other.weight": np.ones(256)}, "covers no tensor"),
+        ({name: np.full(256, np.nan)}, "NaN"),
+    ]:
+        models.importance_matrix(sums).write(path)
+        assert message in refusal(*command)
+    for content in b"", b"some text, not a matrix", (FIXTURES / "imatrix.dat").read_bytes()[:999], source.read_bytes():
+        path.write_bytes(content)
+        assert "not an importance matrix" in refusal(*command)
+
+    models.even_importance(model).write(path)
+    plain, weighted = quantized(source, "q4_1").tensors, quantized(source, "q4_1", "--imatrix", path).tensors
+    assert plain[name] != weighted[name]
+    for flag, named, others in ("--include-weights", weighted, plain), ("--exclude-weights", plain, weighted):
+        out = quantized(source, "q4_1", "--imatrix", path, flag, "attn_q").tensors
+        assert out == {key: (named if "attn_q" in key else others)[key] for key in out}
+
+
+def correlated(tmp_path, tokens, columns=768, band=512):
+    """A matrix, calibration inputs that have a few strong directions, and more such inputs to judge with."""
+    random, name = np.random.RandomState(5), "blk.0.attn_q.weight"
+    mixing = random.normal(size=(24, columns)) * random.lognormal(0, 0.5, columns)
+    seen, unseen = (random.normal(size=(n, 24)) @ mixing + random.normal(size=(n, columns)) for n in (tokens, 512))
+    products = seen.T @ seen
+    imatrix = models.importance_matrix({name: products.diagonal()}, tokens).set("ggkit.imatrix.band", band, "u32")
+    plain = imatrix.write(tmp_path / "plain.gguf")
+    imatrix.tensors[f"{name}.in_prod"] = tensor(
+        np.concatenate([products[i, i - i % band : i + 1] for i in range(columns)])
+    )
+    model = models.outline(1, columns=columns, kinds=["attn_q"], rows=19)
+    source = model.write(tmp_path / "m.gguf")
+
+    def output_error(type, path):
+        error = round_trip(source, type, "--pure", "--imatrix", path)[name] - floats(model.tensors[name])
+        return ((error @ unseen.T) ** 2).sum()
+
+    return imatrix, lambda type: output_error(type, imatrix.write(tmp_path / "full.gguf")) / output_error(type, plain)
+
+
+def test_correlations_lower_the_output_error(tmp_path):
+    _, ratio = correlated(tmp_path, 6000)
+    for type in models.BLOCK_TYPES:
+        assert ratio(type) < 0.6, type
+
+
+def test_poor_correlations_do_no_harm(tmp_path):
+    assert correlated(tmp_path, 16)[1]("q4_k") == 1
+    imatrix, ratio = correlated(tmp_path, 300)  # Fewer tokens than columns: a singular matrix.
+    assert ratio("q4_k") < 1
+    products = imatrix.tensors["blk.0.attn_q.weight.in_prod"]
+    for damage in 1e30, np.nan:
+        products.data = np.full(products.shape, damage, "<f4").tobytes()
+        assert ratio("q4_k") == 1

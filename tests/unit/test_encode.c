@@ -1,0 +1,138 @@
+/* The encoders: the same bytes everywhere, and finite values from any finite weights. */
+#include <float.h>
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdlib.h>
+
+#include <cmocka.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "base/half.h"
+#include "quantize/band.h"
+
+enum { ROWS = 11, COLUMNS = 512, COUNT = ROWS * COLUMNS };
+
+/* The hashes are this encoder's own, from x86-64: they hold every other machine and compiler to the same bytes. */
+static const struct {
+    const char *name;
+    float tolerance; /* Of a weight, relative to the largest. */
+    uint32_t hash;
+} types[] = {
+    {"Q4_0", 0.15f, 0xf9591087}, {"Q4_1", 0.15f, 0xf2f8b87b},  {"Q5_0", 0.08f, 0x8a42353c},
+    {"Q5_1", 0.08f, 0x53538cfa}, {"Q8_0", 0.01f, 0x154ae12d},  {"Q2_K", 0.6f, 0x58e34ac9},
+    {"Q3_K", 0.3f, 0x640f4bef},  {"Q4_K", 0.15f, 0xe8b34f74},  {"Q5_K", 0.08f, 0x28d313bc},
+    {"Q6_K", 0.04f, 0x0f659b48}, {"IQ4_NL", 0.2f, 0xa0ce889c}, {"IQ4_XS", 0.2f, 0x11c310ba},
+    {"F16", 0.001f, 0x388fd690}, {"BF16", 0.004f, 0x3e0a4e58},
+};
+
+static float weights[COUNT], values[COUNT], sums[COLUMNS], products[COLUMNS * (COLUMNS + 1) / 2];
+static uint16_t encoded[COUNT], again[COUNT];
+
+typedef enum { PLAIN, WEIGHTED, FED_BACK, MODES } mode;
+
+static float uniform(uint32_t *seed) {
+    *seed = *seed * 1664525 + 1013904223;
+    return (float)(*seed >> 8) * 0x1p-23f - 1;
+}
+
+/* Inputs of uneven strength, one of them overwhelming and one dead, each correlated with all the others. */
+static int make_inputs(void **state) {
+    (void)state;
+    uint32_t seed = 1;
+    float size[COLUMNS];
+    for (int i = 0, at = 0; i < COLUMNS; i++) {
+        size[i] = i == 70 ? 40 : i == 300 ? 0 : 1.2f + uniform(&seed);
+        for (int k = 0; k <= i; k++)
+            sums[i] = products[at++] = size[i] * size[k] * (k == i ? 1 : 0.5f);
+    }
+    return 0;
+}
+
+/* Encodes `weights` with the given kernel, or the one that gk_encode picks. */
+static void encode(const gk_type *type, mode how, gk_encode_kernel *kernel, uint16_t *dst) {
+    const gk_scheme *scheme = gk_scheme_of(type);
+    gk_imatrix_entry inputs = {{0}, COLUMNS, 1, sums, &(float){1e5f}, products};
+    gk_band *band = how == FED_BACK && scheme ? gk_band_create(&inputs, COLUMNS, 0, scheme, false) : NULL;
+    gk_encode_job job = {type, weights, dst, ROWS, COLUMNS, how == PLAIN ? NULL : sums, band};
+    if (kernel && scheme)
+        kernel(scheme, &job);
+    else
+        gk_encode(&job);
+    free(band);
+}
+
+static void bytes_are_the_same_everywhere(void **state) {
+    (void)state;
+    uint32_t seed = 2;
+    for (int i = 0; i < COUNT; i++) { /* Rows of very different sizes, down to F16's subnormal scales. */
+        float a = uniform(&seed), b = uniform(&seed);
+        weights[i] = ldexpf(a * b, 4 - 2 * (i / COLUMNS));
+    }
+    for (size_t t = 0; t < GK_COUNT(types); t++) {
+        const gk_type *type = gk_type_by_name(types[t].name);
+        size_t size = gk_row_bytes(type, COUNT);
+        uint32_t hash = 0;
+        for (mode how = PLAIN; how < MODES; how++) {
+            encode(type, how, NULL, encoded);
+            encode(type, how, gk_encode_baseline, again);
+            assert_memory_equal(encoded, again, size);
+            hash = XXH32(encoded, size, hash);
+        }
+        if (hash != types[t].hash)
+            fail_msg("%s gives hash 0x%08x", type->name, hash);
+        encode(type, PLAIN, NULL, encoded);
+        gk_encode_row(type, weights, NULL, again, COUNT);
+        assert_memory_equal(encoded, again, size);
+    }
+}
+
+/* Checks that the values are finite and, unless `largest` is negative, close to the weights. */
+static void check_round_trips(float largest) {
+    for (size_t t = 0; t < GK_COUNT(types); t++)
+        for (mode how = PLAIN; how < MODES; how++) {
+            const gk_type *type = gk_type_by_name(types[t].name);
+            encode(type, how, NULL, encoded);
+            type->decode(encoded, values, COUNT);
+            float allowed = largest < 0 || (how != PLAIN && largest > 0) ? INFINITY : largest * types[t].tolerance;
+            for (int i = 0; i < COUNT; i++)
+                if (!isfinite(values[i]) || fabsf(values[i] - weights[i]) > allowed)
+                    fail_msg("%s in mode %d turns %g into %g", type->name, how, weights[i], values[i]);
+        }
+}
+
+static void constant_blocks_are_kept(void **state) {
+    (void)state;
+    static const float constants[] = {0, -0.0f, 1, -0.37f, 900};
+    for (size_t c = 0; c < GK_COUNT(constants); c++) {
+        for (int i = 0; i < COUNT; i++)
+            weights[i] = constants[c];
+        check_round_trips(fabsf(constants[c]));
+    }
+}
+
+static void extreme_weights_stay_finite(void **state) {
+    (void)state;
+    static const float sizes[ROWS] = {FLT_TRUE_MIN, 1e-39f, 1e-25f, 1e-19f, 1e-12f, 1e-7f,
+                                      7e4f,         1e7f,   1e12f,  1e25f,  FLT_MAX};
+    uint32_t seed = 3;
+    for (int pattern = 0; pattern < 3; pattern++) {
+        for (int i = 0; i < COUNT; i++) {
+            float size = sizes[i / COLUMNS], spike = i % 37 ? uniform(&seed) : -size;
+            weights[i] = pattern == 0 ? size : pattern == 1 ? size * uniform(&seed) : spike;
+        }
+        check_round_trips(-1);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(bytes_are_the_same_everywhere),
+        cmocka_unit_test(constant_blocks_are_kept),
+        cmocka_unit_test(extreme_weights_stay_finite),
+    };
+    return cmocka_run_group_tests(tests, make_inputs, NULL);
+}
