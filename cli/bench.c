@@ -158,6 +158,9 @@ static gk_status run_test(bench *b, const gk_model *model, gk_context_options wa
     wanted.length = t.depth + t.prompt + t.generation;
     if (wanted.length == t.depth)
         return GK_OK;
+    if ((uint32_t)wanted.length > gk_model_positions(model))
+        return gk_fail(err, GK_ERR_LIMIT, "%s: it has only %u positions; use a smaller -p, -n or -d", model->plan->path,
+                       gk_model_positions(model));
     gk_context *context;
     GK_TRY(gk_context_create(model, &wanted, &context, err));
     describe(b, context);

@@ -84,7 +84,7 @@ static gk_matrix fill_matrix(gk_synth *synth, const gk_type *type, int64_t rows,
     float spread = 1 / sqrtf((float)cols);
     for (int64_t i = 0; data && i < rows * blocks; i++)
         fill_block(synth, type, spread, row_bytes ? row_bytes[i / blocks] : -1, data + i * type->block_bytes);
-    return (gk_matrix){gk_cstr("random weights"), type, rows, cols, data};
+    return (gk_matrix){gk_cstr("random"), type, rows, cols, data};
 }
 
 gk_matrix gk_synth_matrix(gk_synth *synth, const gk_type *type, int64_t rows, int64_t cols) {

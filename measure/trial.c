@@ -162,17 +162,24 @@ static gk_status check_step(runner *r, const gk_batch *batch, gk_error *err) {
     return out.buffer == GK_BUF_LOGITS && r->backend->score ? check_losses(r, out, err) : GK_OK;
 }
 
+static const char *describe_step(gk_arena *arena, const gk_step *step) {
+    if (step->kind == GK_STEP_ATTEND)
+        return gk_arena_printf(arena, "attention of layer %d", step->layer).ptr;
+    const gk_matrix *matrices = step->kind == GK_STEP_EMBED ? &step->embed.tokens : step->linear.matrix;
+    const char *text = "";
+    for (int i = 0; i < (step->kind == GK_STEP_EMBED ? 1 : step->linear.matrix_count); i++)
+        text = gk_arena_printf(arena, "%s%s%.*s %s [%lld, %lld]", text, i ? ", " : "", GK_STR_ARG(matrices[i].name),
+                               matrices[i].type->name, (long long)matrices[i].cols, (long long)matrices[i].rows)
+                   .ptr;
+    return text;
+}
+
 static gk_status check_named_step(runner *r, const gk_batch *batch, gk_error *err) {
     gk_status status = check_step(r, batch, err);
     if (status == GK_OK)
         return GK_OK;
-    const gk_step *step = &r->trial->program->steps[batch->first_step];
-    const gk_matrix *matrix = step->kind == GK_STEP_EMBED ? &step->embed.tokens : &step->linear.matrix[0];
-    gk_str name = step->kind == GK_STEP_ATTEND
-                      ? gk_arena_printf(&r->arena, "attention of layer %d", step->layer)
-                      : gk_arena_printf(&r->arena, "%.*s, %s, %lld rows of %lld", GK_STR_ARG(matrix->name),
-                                        matrix->type->name, (long long)matrix->rows, (long long)matrix->cols);
-    gk_str where = gk_arena_printf(&r->arena, "step %d (%s), batch of %d at position %d", batch->first_step, name.ptr,
+    const char *step = describe_step(&r->arena, &r->trial->program->steps[batch->first_step]);
+    gk_str where = gk_arena_printf(&r->arena, "step %d (%s), batch of %d at position %d", batch->first_step, step,
                                    batch->count, batch->position);
     return gk_error_within(err, status, where.ptr);
 }

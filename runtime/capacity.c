@@ -16,8 +16,7 @@ gk_status gk_model_capacity(const gk_model *model, const gk_context_options *opt
     if (wanted.length < 0 || wanted.batch < 0)
         return gk_fail(err, GK_ERR_ARGUMENT, "a context's length and batch size cannot be negative");
     int length = wanted.length ? wanted.length : (int)GK_MIN(h->context, DEFAULT_LENGTH);
-    if (h->arch->positions == GK_POSITIONS_LEARNED)
-        length = (int)GK_MIN((uint32_t)length, h->context);
+    length = GK_MIN(length, (int)gk_model_positions(model));
 
     const gk_backend *last = gk_last_piece(model)->target.backend;
     int batch = GK_MIN(wanted.batch ? wanted.batch : last->batch, length);

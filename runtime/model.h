@@ -35,6 +35,11 @@ static inline const gk_piece *gk_last_piece(const gk_model *model) {
     return &model->pieces[model->piece_count - 1];
 }
 
+/* The longest context that it can hold at all. */
+static inline uint32_t gk_model_positions(const gk_model *model) {
+    return model->hparams.arch->positions == GK_POSITIONS_LEARNED ? model->hparams.context : INT32_MAX;
+}
+
 /* Fills in the defaults of `options`, which may be NULL. */
 gk_status gk_model_capacity(const gk_model *model, const gk_context_options *options, gk_capacity *out, gk_error *err);
 
