@@ -36,13 +36,12 @@ gk_status cli_migrate_file(const cli_migrate_settings *settings, const char *inp
     gk_migration migration;
     GK_TRY(gk_migration_prepare(input, &settings->options, settings->gqa, &migration, err));
     *canonical = migration.canonical;
-    gk_status status = GK_OK;
     if (migration.canonical && !copy_canonical)
         output = NULL;
-    else if (!settings->dry_run)
-        status = gk_migration_write(&migration, output, settings->write, err);
-    else
-        status = gk_arena_check(&migration.plan->arena, err);
+    if (output && settings->dry_run && !settings->write.overwrite && gk_path_exists(output))
+        gk_plan_note(migration.plan, "%s already exists, so writing it will take --force", output);
+    gk_status status = output && !settings->dry_run ? gk_migration_write(&migration, output, settings->write, err)
+                                                    : gk_arena_check(&migration.plan->arena, err);
     cli_progress_clear();
     if (status == GK_OK && json)
         cli_migrate_json(json, &migration, output, settings->dry_run);

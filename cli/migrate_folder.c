@@ -7,6 +7,7 @@
 
 #include "cli/migrate.h"
 #include "format/gguf.h"
+#include "format/parts.h"
 #include "format/sniff.h"
 
 typedef enum outcome { UPGRADED, PLANNED, DONE, CANONICAL, SKIPPED, FAILED, OUTCOME_COUNT } outcome;
@@ -33,10 +34,8 @@ static bool is_later_part(gk_arena *arena, const char *path) {
     const char *dot = strrchr(path, '.');
     if (dot && dot[1] && !dot[1 + strspn(dot + 1, "0123456789")])
         return gk_path_exists(gk_arena_str(arena, (gk_str){path, dot - path}).ptr);
-    size_t len = strlen(path), tail = strlen("-00002-of-00003.gguf");
-    return len > tail && gk_str_ends(gk_cstr(path), ".gguf") && path[len - tail] == '-' &&
-           gk_str_starts(gk_cstr(path + len - tail + 6), "-of-") &&
-           !gk_str_starts(gk_cstr(path + len - tail), "-00001");
+    gk_part_name shard;
+    return gk_shard_name_parse(path, &shard) && shard.number > 1;
 }
 
 /* By content; a file that only has a model's name, such as a failed download, is listed so that its error shows. */

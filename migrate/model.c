@@ -112,7 +112,7 @@ static gk_status check_hparams(const gk_plan *plan, const gk_hparams *hp, gk_err
     return gk_arch_check_tensors(plan, hp, err);
 }
 
-/* A quantizer of March 2023 turned F16 input into nothing but zeros. One scale from each matrix tells. */
+/* Until April 2023 these families' quantizer turned F16 input into nothing but zeros. One scale from each matrix tells. */
 static gk_status check_not_blank(const gk_plan *plan, gk_error *err) {
     bool quantized = false;
     for (const gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++) {
@@ -148,7 +148,8 @@ static gk_status add_weights(gk_migration *m, const gk_legacy *legacy, const gk_
     gk_plan *plan = m->plan;
     gk_hparams hp = {gk_arch_by_name(gk_cstr(rules->arch))};
     GK_TRY(add_renamed(plan, legacy->plan, rules->names, err));
-    GK_TRY(check_not_blank(plan, err));
+    if (legacy->family != GK_FAMILY_LLAMA && legacy->generation == 1)
+        GK_TRY(check_not_blank(plan, err));
     if (legacy->family == GK_FAMILY_GPT2 || legacy->family == GK_FAMILY_GPTJ)
         GK_TRY(undo_transposition(m, gk_meta_int(&legacy->plan->meta, "n_embd", 0), err));
     GK_TRY(derive_hparams(plan, legacy, &hp, err));

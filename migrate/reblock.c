@@ -13,7 +13,9 @@ enum { STRIP_BYTES = 128 << 10, F16_EXPONENT = 0x7c00, GPTQ_FILE_TYPE = 4 };
 gk_status gk_for_strips(const gk_tensor *from, int64_t row, int64_t count, gk_convert_rows *convert, void *state,
                         gk_error *err) {
     size_t row_bytes = GK_MAX(gk_tensor_row_bytes(from), 1);
-    int64_t strip = GK_MAX(STRIP_BYTES / row_bytes, 1);
+    /* A view of floats may be a transposition, which costs as much for a few rows as for many. */
+    bool at_once = from->read && from->type->block_len == 1;
+    int64_t strip = GK_MAX(at_once ? count : GK_MIN((int64_t)(STRIP_BYTES / row_bytes), count), 1);
     uint8_t *rows = malloc(strip * row_bytes);
     gk_status status = rows ? GK_OK : gk_fail_memory(err);
     for (int64_t end = row + count; row < end && status == GK_OK; row += strip) {
@@ -119,14 +121,7 @@ static gk_status convert_to(gk_plan *plan, gk_tensor *tensor, const gk_type *typ
     return GK_OK;
 }
 
-/* The smallest types that keep perplexity within 0.4%; docs/migrate.md has the measurements. */
-static gk_type_id default_wide_type(const gk_tensor *tensor) {
-    return tensor->dim[0] % 256 ? GK_TYPE_Q8_0 : GK_TYPE_Q6_K;
-}
-
 static gk_status widen(gk_plan *plan, gk_tensor *tensor, const gk_type *type, gk_error *err) {
-    if (!type)
-        type = gk_type_by_id(default_wide_type(tensor));
     if (tensor->dim[0] % type->block_len)
         return gk_fail(err, GK_ERR_ARGUMENT,
                        "%s: the rows of %.*s are no multiple of %s's %u weights; try --widen Q8_0", plan->path,
@@ -151,13 +146,13 @@ static gk_status modernize(gk_plan *plan, const gk_type *wide, gk_tensor *tensor
                            gk_treatment *treatment, gk_error *err) {
     const gk_retired_type *old = gk_retired(tensor->type);
     *treatment = GK_REPACKED;
-    if (old && old->has_twin) {
+    if (old && old->successor == old->type.id) {
         *treatment = old->float_scales ? GK_ROUNDED : GK_REPACKED;
         return convert_to(plan, tensor, gk_type_by_id(old->type.id), repack, err);
     }
     if (old) {
         *treatment = GK_WIDENED;
-        return widen(plan, tensor, wide, err);
+        return widen(plan, tensor, wide ? wide : gk_type_by_id(old->successor), err);
     }
     if (gk_is_interleaved(tensor->type))
         return gk_deinterleave(plan, tensor, witness, err);

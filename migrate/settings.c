@@ -80,11 +80,11 @@ void gk_assume_settings(gk_migration *m, const gk_legacy *legacy, gk_hparams *hp
         assume_number(m, "RoPE base", hp->rope_base, model->reason, "--rope-freq-base");
     if (legacy->family != GK_FAMILY_LLAMA)
         return;
-    if (given->rope_freq_scale == 0)
-        assume_number(m, "RoPE scale", 1, "right for all but long-context fine-tunes", "--rope-freq-scale");
     hp->context = model->context;
     if (given->context_length == 0)
         assume_number(m, "context", hp->context, model->reason, "-c");
+    if (given->rope_freq_scale == 0)
+        assume_number(m, "RoPE scale", 1, "right for all but long-context fine-tunes", "--rope-freq-scale");
 }
 
 const char *gk_arch_key(gk_plan *plan, const char *suffix) {

@@ -123,6 +123,9 @@ static void report_container(gk_migration *m) {
         gk_repaired(m, "big-endian numbers swapped");
     if (origin->alignment != GK_GGUF_ALIGNMENT)
         gk_repaired(m, "alignment changed from %llu to %d", (unsigned long long)origin->alignment, GK_GGUF_ALIGNMENT);
+    const gk_value *alignment = gk_meta_get(&m->plan->meta, "general.alignment");
+    if (alignment && alignment->type != GK_U32)
+        gk_repaired(m, "general.alignment, which was not a u32, dropped");
     if (!origin->packed)
         gk_repaired(m, "tensors put in table order, without gaps");
 }

@@ -41,9 +41,10 @@ static gk_status spot_starcoder(gk_legacy *legacy, gk_error *err) {
             heads = gk_meta_int(&legacy->plan->meta, "n_head", 0);
     if (!fused || heads < 2 || width % heads || fused->dim[1] != 3 * width)
         return GK_OK;
-    bool repeat;
-    GK_TRY(gk_heads_repeat(fused, width, width / heads, heads, &repeat, err));
-    if (repeat)
+    bool keys_repeat, queries_repeat; /* Both do in a blank matrix. */
+    GK_TRY(gk_heads_repeat(fused, width, width / heads, heads, &keys_repeat, err));
+    GK_TRY(gk_heads_repeat(fused, 0, width / heads, heads, &queries_repeat, err));
+    if (keys_repeat && !queries_repeat)
         legacy->family = GK_FAMILY_STARCODER;
     return GK_OK;
 }

@@ -17,13 +17,19 @@ static inline int bits(uint8_t byte, int first, int count) {
     return byte >> first & ((1 << count) - 1);
 }
 
-/* The 4-bit code of weight i, in the two orders. */
-static inline int paired(const uint8_t *codes, int i) {
-    return bits(codes[i / 2], 4 * (i % 2), 4);
+/* The 4-bit codes of a block, from either order. */
+static inline void pairs(const uint8_t *restrict bytes, uint8_t *restrict codes, int count) {
+    for (int j = 0; j < count / 2; j++) {
+        codes[2 * j] = bits(bytes[j], 0, 4);
+        codes[2 * j + 1] = bits(bytes[j], 4, 4);
+    }
 }
 
-static inline int halved(const uint8_t *codes, int i) {
-    return bits(codes[i % 16], 4 * (i / 16), 4);
+static inline void halves(const uint8_t *restrict bytes, uint8_t *restrict codes) {
+    for (int j = 0; j < 16; j++) {
+        codes[j] = bits(bytes[j], 0, 4);
+        codes[j + 16] = bits(bytes[j], 4, 4);
+    }
 }
 
 static inline int fifth_bit(const uint8_t *high, int i) {
@@ -43,54 +49,58 @@ static inline int four(const uint8_t *plane, int i) {
     return bits(plane[i % 32], 4 * (i / 32), 4);
 }
 
-/* Defines a layout by the value of weight `i` of the block at `b`. */
-#define LAYOUT(symbol, type_id, label, weights, bytes, value, ...)                                                     \
+/* Defines a layout by its block at `b`: its scale `d` and minimum `m`, how to unpack its codes `q` if it is worth doing
+ * at once, and the value of weight `i`. */
+#define LAYOUT(symbol, type_id, weights, bytes, scale, minimum, unpack, value, ...)                                    \
     static void decode_##symbol(const void *restrict src, float *restrict dst, int64_t count) {                        \
-        for (const uint8_t *b = src; count > 0; count -= (weights), b += (bytes), dst += (weights))                    \
+        for (const uint8_t *b = src; count > 0; count -= (weights), b += (bytes), dst += (weights)) {                  \
+            __attribute__((unused)) const float d = (scale), m = (minimum);                                            \
+            __attribute__((unused)) uint8_t q[32];                                                                     \
+            (void)(unpack);                                                                                            \
             for (int i = 0; i < (weights); i++)                                                                        \
                 dst[i] = (value);                                                                                      \
+        }                                                                                                              \
     }                                                                                                                  \
-    static const gk_retired_type symbol = {{type_id, label, weights, bytes, true, decode_##symbol}, __VA_ARGS__}
-
-#define TWIN .has_twin = true
-#define NO_TWIN .has_twin = false
+    static const gk_retired_type symbol = {{type_id, #symbol, weights, bytes, true, decode_##symbol}, __VA_ARGS__}
 
 // clang-format off
-LAYOUT(q4_0_v1, GK_TYPE_Q4_0, "Q4_0_V1", 32, 20, f32_at(b) * (paired(b + 4, i) - 8),
-       TWIN, .float_scales = true, .paired = true);
-LAYOUT(q4_1_v1, GK_TYPE_Q4_1, "Q4_1_V1", 32, 24, f32_at(b) * paired(b + 8, i) + f32_at(b + 4),
-       TWIN, .float_scales = true, .paired = true);
-LAYOUT(q5_0_v1, GK_TYPE_Q5_0, "Q5_0_V1", 32, 22, f16_at(b) * (paired(b + 6, i) + fifth_bit(b + 2, i) - 16),
-       TWIN, .paired = true);
-LAYOUT(q5_1_v1, GK_TYPE_Q5_1, "Q5_1_V1", 32, 24, f16_at(b) * (paired(b + 8, i) + fifth_bit(b + 4, i)) + f16_at(b + 2),
-       TWIN, .paired = true);
-LAYOUT(q8_0_v1, GK_TYPE_Q8_0, "Q8_0_V1", 32, 36, f32_at(b) * (int8_t)b[4 + i],
-       TWIN, .float_scales = true);
-LAYOUT(q4_0_v2, GK_TYPE_Q4_0, "Q4_0_V2", 32, 20, f32_at(b) * (halved(b + 4, i) - 8),
-       TWIN, .float_scales = true);
-LAYOUT(q4_1_v2, GK_TYPE_Q4_1, "Q4_1_V2", 32, 24, f32_at(b) * halved(b + 8, i) + f32_at(b + 4),
-       TWIN, .float_scales = true);
+LAYOUT(Q4_0_V1, GK_TYPE_Q4_0, 32, 20, f32_at(b), 0, pairs(b + 4, q, 32),
+       d * (q[i] - 8), GK_TYPE_Q4_0, .float_scales = true, .paired = true);
+LAYOUT(Q4_1_V1, GK_TYPE_Q4_1, 32, 24, f32_at(b), f32_at(b + 4), pairs(b + 8, q, 32),
+       d * q[i] + m, GK_TYPE_Q4_1, .float_scales = true, .paired = true);
+LAYOUT(Q5_0_V1, GK_TYPE_Q5_0, 32, 22, f16_at(b), 0, pairs(b + 6, q, 32),
+       d * (q[i] + fifth_bit(b + 2, i) - 16), GK_TYPE_Q5_0, .paired = true);
+LAYOUT(Q5_1_V1, GK_TYPE_Q5_1, 32, 24, f16_at(b), f16_at(b + 2), pairs(b + 8, q, 32),
+       d * (q[i] + fifth_bit(b + 4, i)) + m, GK_TYPE_Q5_1, .paired = true);
+LAYOUT(Q8_0_V1, GK_TYPE_Q8_0, 32, 36, f32_at(b), 0, 0,
+       d * (int8_t)b[4 + i], GK_TYPE_Q8_0, .float_scales = true);
+LAYOUT(Q4_0_V2, GK_TYPE_Q4_0, 32, 20, f32_at(b), 0, halves(b + 4, q),
+       d * (q[i] - 8), GK_TYPE_Q4_0, .float_scales = true);
+LAYOUT(Q4_1_V2, GK_TYPE_Q4_1, 32, 24, f32_at(b), f32_at(b + 4), halves(b + 8, q),
+       d * q[i] + m, GK_TYPE_Q4_1, .float_scales = true);
 
-LAYOUT(q4_2, GK_TYPE_Q4_2, "Q4_2", 16, 10, f16_at(b) * (paired(b + 2, i) - 8), NO_TWIN);
-LAYOUT(q4_3, GK_TYPE_Q4_3, "Q4_3", 16, 12, f16_at(b) * paired(b + 4, i) + f16_at(b + 2), NO_TWIN);
-
-LAYOUT(q2_k_64, GK_TYPE_Q2_K, "Q2_K_64", 64, 24,
-       f16_at(b + 20) * bits(b[i / 16], 0, 4) * two(b + 4, i) - f16_at(b + 22) * bits(b[i / 16], 4, 4), NO_TWIN);
-LAYOUT(q3_k_64, GK_TYPE_Q3_K, "Q3_K_64", 64, 28,
-       f16_at(b + 26) * (paired(b + 24, i / 16) - 8) * (two(b + 8, i) + 4 * one(b, i) - 4), NO_TWIN);
-LAYOUT(q4_k_64, GK_TYPE_Q4_K, "Q4_K_64", 64, 38,
-       f16_at(b) * bits(b[4 + i / 32], 0, 4) * four(b + 6, i) - f16_at(b + 2) * bits(b[4 + i / 32], 4, 4), NO_TWIN);
-LAYOUT(q5_k_64, GK_TYPE_Q5_K, "Q5_K_64", 64, 46,
-       f16_at(b) * (int8_t)b[2 + i / 16] * (four(b + 14, i) + 16 * one(b + 6, i) - 16), NO_TWIN);
-LAYOUT(q6_k_64, GK_TYPE_Q6_K, "Q6_K_64", 64, 54,
-       f16_at(b + 52) * (int8_t)b[48 + i / 16] * (four(b, i) + 16 * two(b + 32, i) - 32), NO_TWIN);
+/* No twins. Each goes to the smallest type that keeps perplexity within 0.4%; docs/migrate.md has the figures. */
+LAYOUT(Q4_2, GK_TYPE_Q4_2, 16, 10, f16_at(b), 0, pairs(b + 2, q, 16),
+       d * (q[i] - 8), GK_TYPE_Q5_0);
+LAYOUT(Q4_3, GK_TYPE_Q4_3, 16, 12, f16_at(b), f16_at(b + 2), pairs(b + 4, q, 16),
+       d * q[i] + m, GK_TYPE_Q5_1);
+LAYOUT(Q2_K_64, GK_TYPE_Q2_K, 64, 24, f16_at(b + 20), f16_at(b + 22), 0,
+       d * bits(b[i / 16], 0, 4) * two(b + 4, i) - m * bits(b[i / 16], 4, 4), GK_TYPE_Q5_1);
+LAYOUT(Q3_K_64, GK_TYPE_Q3_K, 64, 28, f16_at(b + 26), 0, pairs(b + 24, q, 4),
+       d * (q[i / 16] - 8) * (two(b + 8, i) + 4 * one(b, i) - 4), GK_TYPE_Q5_0);
+LAYOUT(Q4_K_64, GK_TYPE_Q4_K, 64, 38, f16_at(b), f16_at(b + 2), 0,
+       d * bits(b[4 + i / 32], 0, 4) * four(b + 6, i) - m * bits(b[4 + i / 32], 4, 4), GK_TYPE_Q5_1);
+LAYOUT(Q5_K_64, GK_TYPE_Q5_K, 64, 46, f16_at(b), 0, 0,
+       d * (int8_t)b[2 + i / 16] * (four(b + 14, i) + 16 * one(b + 6, i) - 16), GK_TYPE_Q8_0);
+LAYOUT(Q6_K_64, GK_TYPE_Q6_K, 64, 54, f16_at(b + 52), 0, 0,
+       d * (int8_t)b[48 + i / 16] * (four(b, i) + 16 * two(b + 32, i) - 32), GK_TYPE_Q8_0);
 // clang-format on
 
 /* Each list ends with NULL. An id that a list lacks had today's layout. */
-static const gk_retired_type *const generation_1[] = {&q4_0_v1, &q4_1_v1, &q4_2,    &q4_3,
-                                                      &q5_0_v1, &q5_1_v1, &q8_0_v1, NULL};
-static const gk_retired_type *const generation_2[] = {&q4_0_v2, &q4_1_v2, &q8_0_v1, NULL};
-static const gk_retired_type *const small_k[] = {&q2_k_64, &q3_k_64, &q4_k_64, &q5_k_64, &q6_k_64, NULL};
+static const gk_retired_type *const generation_1[] = {&Q4_0_V1, &Q4_1_V1, &Q4_2,    &Q4_3,
+                                                      &Q5_0_V1, &Q5_1_V1, &Q8_0_V1, NULL};
+static const gk_retired_type *const generation_2[] = {&Q4_0_V2, &Q4_1_V2, &Q8_0_V1, NULL};
+static const gk_retired_type *const small_k[] = {&Q2_K_64, &Q3_K_64, &Q4_K_64, &Q5_K_64, &Q6_K_64, NULL};
 
 static const gk_type *find(const gk_retired_type *const *list, uint32_t id) {
     for (; *list; list++)

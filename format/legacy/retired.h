@@ -9,7 +9,7 @@ enum { GK_TYPE_Q4_2 = 4, GK_TYPE_Q4_3 = 5 };
 
 typedef struct gk_retired_type {
     gk_type type;
-    bool has_twin;     /* Today's type of the same id holds the same codes. */
+    gk_type_id successor; /* If it is this type's own id, it is a twin: it holds the same codes. */
     bool float_scales; /* Scale and minimum are F32. */
     bool paired;       /* Byte j holds weights 2j and 2j+1. */
 } gk_retired_type;
