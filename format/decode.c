@@ -22,6 +22,7 @@ void gk_decode_bf16(const void *restrict src, float *restrict dst, int64_t count
 
 /* The 32 codes of a block, with a fifth bit if there is a `qh`. */
 static inline void unpack_codes(const uint8_t *restrict qs, const uint8_t *restrict qh, uint8_t *restrict codes) {
+#pragma GCC unroll 1 /* Unrolled, as at -O3, it is no longer vectorized. */
     for (int i = 0; i < 16; i++) {
         codes[i] = qs[i] & 15;
         codes[i + 16] = qs[i] >> 4;

@@ -112,7 +112,8 @@ static gk_status check_hparams(const gk_plan *plan, const gk_hparams *hp, gk_err
     return gk_arch_check_tensors(plan, hp, err);
 }
 
-/* Until April 2023 these families' quantizer turned F16 input into nothing but zeros. One scale from each matrix tells. */
+/* Until April 2023 these families' quantizer turned F16 input into nothing but zeros. One scale from each matrix tells.
+ */
 static gk_status check_not_blank(const gk_plan *plan, gk_error *err) {
     bool quantized = false;
     for (const gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++) {

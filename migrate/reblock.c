@@ -36,22 +36,31 @@ typedef struct sink {
 } sink;
 
 /* Weights 0 to 15 are the nibbles of the first eight bytes, and become the low nibbles of all sixteen. */
-static inline void pairs_to_halves(const uint8_t *restrict src, uint8_t *restrict dst) {
-    for (int i = 0; i < 8; i++) {
-        dst[2 * i] = (src[i] & 0x0f) | src[8 + i] << 4;
-        dst[2 * i + 1] = src[i] >> 4 | (src[8 + i] & 0xf0);
-    }
+static inline void pairs_to_halves(const uint8_t *src, uint8_t *dst) {
+    typedef uint8_t bytes __attribute__((vector_size(8)));
+    typedef uint16_t pairs __attribute__((vector_size(16)));
+    bytes first, second;
+    memcpy(&first, src, sizeof first);
+    memcpy(&second, src + sizeof first, sizeof second);
+    pairs low = __builtin_convertvector(first, pairs), high = __builtin_convertvector(second, pairs);
+    pairs halves = (low & 0x0f) | (low & 0xf0) << 4 | (high & 0x0f) << 4 | (high & 0xf0) << 8;
+    memcpy(dst, &halves, sizeof halves);
 }
 
 /* Returns the index of the first block with a scale that F16 cannot hold, or `blocks`. */
 static size_t round_scales(const uint8_t *src, size_t src_stride, uint8_t *dst, size_t dst_stride, size_t blocks) {
-    for (size_t i = 0; i < blocks; i++) {
-        float scale;
-        memcpy(&scale, src + i * src_stride, sizeof scale);
-        uint16_t half = gk_f32_to_f16(scale);
-        if ((half & F16_EXPONENT) == F16_EXPONENT)
-            return i;
-        memcpy(dst + i * dst_stride, &half, sizeof half);
+    float scales[256];
+    uint16_t rounded[GK_COUNT(scales)];
+    for (size_t first = 0; first < blocks; first += GK_COUNT(scales)) {
+        size_t count = GK_MIN(blocks - first, GK_COUNT(scales));
+        for (size_t i = 0; i < count; i++)
+            memcpy(&scales[i], src + (first + i) * src_stride, sizeof *scales);
+        gk_f32_to_f16_row(scales, rounded, count);
+        for (size_t i = 0; i < count; i++) {
+            if ((rounded[i] & F16_EXPONENT) == F16_EXPONENT)
+                return first + i;
+            memcpy(dst + (first + i) * dst_stride, &rounded[i], sizeof *rounded);
+        }
     }
     return blocks;
 }
@@ -75,10 +84,11 @@ static gk_status repack(const gk_tensor *from, const uint8_t *src, int64_t row, 
                            "probably damaged, so fetch it again",
                            out->path, (long long)(row + done / per_row), GK_STR_ARG(from->name));
     }
+    bool paired = old->paired, wide_codes = old->type.id == GK_TYPE_Q8_0;
     for (; blocks > 0; blocks--, src += old_size, dst += size) { /* The codes end every block. */
-        if (old->paired)
+        if (paired)
             pairs_to_halves(src + old_size - 16, dst + size - 16);
-        else if (old->type.id == GK_TYPE_Q8_0)
+        else if (wide_codes)
             memcpy(dst + size - 32, src + old_size - 32, 32);
         else
             memcpy(dst + size - 16, src + old_size - 16, 16);

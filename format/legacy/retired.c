@@ -7,10 +7,14 @@ static inline float f16_at(const uint8_t *bytes) {
     return gk_f16_to_f32((uint16_t)(bytes[0] | bytes[1] << 8));
 }
 
-static inline float f32_at(const uint8_t *bytes) {
-    float value;
+static inline uint32_t u32_at(const uint8_t *bytes) {
+    uint32_t value;
     memcpy(&value, bytes, sizeof value);
     return value;
+}
+
+static inline float f32_at(const uint8_t *bytes) {
+    return gk_f32_from_bits(u32_at(bytes));
 }
 
 static inline int bits(uint8_t byte, int first, int count) {
@@ -32,8 +36,8 @@ static inline void halves(const uint8_t *restrict bytes, uint8_t *restrict codes
     }
 }
 
-static inline int fifth_bit(const uint8_t *high, int i) {
-    return 16 * bits(high[i / 8], i % 8, 1);
+static inline int five_bits(const gk_block_fields *f, int i) {
+    return f->q[i] + 16 * (int)(f->qh >> i & 1);
 }
 
 /* The 1-, 2- and 4-bit planes of a 64-weight K-quant block. */
@@ -49,51 +53,56 @@ static inline int four(const uint8_t *plane, int i) {
     return bits(plane[i % 32], 4 * (i / 32), 4);
 }
 
-/* Defines a layout by its block at `b`: its scale `d` and minimum `m`, how to unpack its codes `q` if it is worth doing
- * at once, and the value of weight `i`. */
-#define LAYOUT(symbol, type_id, weights, bytes, scale, minimum, unpack, value, ...)                                    \
+/* Defines a layout by its block at `b`: where its fields are, and the value of weight `i` given those fields, `f`. */
+#define LAYOUT(symbol, type_id, weights, bytes, scale, minimum, fifth_bits, codes, value, ...)                         \
+    static inline void unpack_##symbol(const uint8_t *restrict b, gk_block_fields *restrict f, size_t count) {         \
+        for (; count > 0; count--, b += (bytes), f++) {                                                                \
+            f->d = (scale), f->m = (minimum), f->qh = (fifth_bits);                                                    \
+            (void)(codes);                                                                                             \
+        }                                                                                                              \
+    }                                                                                                                  \
     static void decode_##symbol(const void *restrict src, float *restrict dst, int64_t count) {                        \
         for (const uint8_t *b = src; count > 0; count -= (weights), b += (bytes), dst += (weights)) {                  \
-            __attribute__((unused)) const float d = (scale), m = (minimum);                                            \
-            __attribute__((unused)) uint8_t q[32];                                                                     \
-            (void)(unpack);                                                                                            \
+            gk_block_fields f[1];                                                                                      \
+            unpack_##symbol(b, f, 1);                                                                                  \
             for (int i = 0; i < (weights); i++)                                                                        \
                 dst[i] = (value);                                                                                      \
         }                                                                                                              \
     }                                                                                                                  \
-    static const gk_retired_type symbol = {{type_id, #symbol, weights, bytes, true, decode_##symbol}, __VA_ARGS__}
+    static const gk_retired_type symbol = {                                                                            \
+        {type_id, #symbol, weights, bytes, true, decode_##symbol}, unpack_##symbol, __VA_ARGS__}
 
 // clang-format off
-LAYOUT(Q4_0_V1, GK_TYPE_Q4_0, 32, 20, f32_at(b), 0, pairs(b + 4, q, 32),
-       d * (q[i] - 8), GK_TYPE_Q4_0, .float_scales = true, .paired = true);
-LAYOUT(Q4_1_V1, GK_TYPE_Q4_1, 32, 24, f32_at(b), f32_at(b + 4), pairs(b + 8, q, 32),
-       d * q[i] + m, GK_TYPE_Q4_1, .float_scales = true, .paired = true);
-LAYOUT(Q5_0_V1, GK_TYPE_Q5_0, 32, 22, f16_at(b), 0, pairs(b + 6, q, 32),
-       d * (q[i] + fifth_bit(b + 2, i) - 16), GK_TYPE_Q5_0, .paired = true);
-LAYOUT(Q5_1_V1, GK_TYPE_Q5_1, 32, 24, f16_at(b), f16_at(b + 2), pairs(b + 8, q, 32),
-       d * (q[i] + fifth_bit(b + 4, i)) + m, GK_TYPE_Q5_1, .paired = true);
-LAYOUT(Q8_0_V1, GK_TYPE_Q8_0, 32, 36, f32_at(b), 0, 0,
-       d * (int8_t)b[4 + i], GK_TYPE_Q8_0, .float_scales = true);
-LAYOUT(Q4_0_V2, GK_TYPE_Q4_0, 32, 20, f32_at(b), 0, halves(b + 4, q),
-       d * (q[i] - 8), GK_TYPE_Q4_0, .float_scales = true);
-LAYOUT(Q4_1_V2, GK_TYPE_Q4_1, 32, 24, f32_at(b), f32_at(b + 4), halves(b + 8, q),
-       d * q[i] + m, GK_TYPE_Q4_1, .float_scales = true);
+LAYOUT(Q4_0_V1, GK_TYPE_Q4_0, 32, 20, f32_at(b), 0, 0, pairs(b + 4, f->q, 32),
+       f->d * (f->q[i] - 8), GK_TYPE_Q4_0, .float_scales = true, .paired = true);
+LAYOUT(Q4_1_V1, GK_TYPE_Q4_1, 32, 24, f32_at(b), f32_at(b + 4), 0, pairs(b + 8, f->q, 32),
+       f->d * f->q[i] + f->m, GK_TYPE_Q4_1, .float_scales = true, .paired = true);
+LAYOUT(Q5_0_V1, GK_TYPE_Q5_0, 32, 22, f16_at(b), 0, u32_at(b + 2), pairs(b + 6, f->q, 32),
+       f->d * (five_bits(f, i) - 16), GK_TYPE_Q5_0, .paired = true);
+LAYOUT(Q5_1_V1, GK_TYPE_Q5_1, 32, 24, f16_at(b), f16_at(b + 2), u32_at(b + 4), pairs(b + 8, f->q, 32),
+       f->d * five_bits(f, i) + f->m, GK_TYPE_Q5_1, .paired = true);
+LAYOUT(Q8_0_V1, GK_TYPE_Q8_0, 32, 36, f32_at(b), 0, 0, memcpy(f->q, b + 4, 32),
+       f->d * (int8_t)f->q[i], GK_TYPE_Q8_0, .float_scales = true);
+LAYOUT(Q4_0_V2, GK_TYPE_Q4_0, 32, 20, f32_at(b), 0, 0, halves(b + 4, f->q),
+       f->d * (f->q[i] - 8), GK_TYPE_Q4_0, .float_scales = true);
+LAYOUT(Q4_1_V2, GK_TYPE_Q4_1, 32, 24, f32_at(b), f32_at(b + 4), 0, halves(b + 8, f->q),
+       f->d * f->q[i] + f->m, GK_TYPE_Q4_1, .float_scales = true);
 
 /* No twins. Each goes to the smallest type that keeps perplexity within 0.4%; docs/migrate.md has the figures. */
-LAYOUT(Q4_2, GK_TYPE_Q4_2, 16, 10, f16_at(b), 0, pairs(b + 2, q, 16),
-       d * (q[i] - 8), GK_TYPE_Q5_0);
-LAYOUT(Q4_3, GK_TYPE_Q4_3, 16, 12, f16_at(b), f16_at(b + 2), pairs(b + 4, q, 16),
-       d * q[i] + m, GK_TYPE_Q5_1);
-LAYOUT(Q2_K_64, GK_TYPE_Q2_K, 64, 24, f16_at(b + 20), f16_at(b + 22), 0,
-       d * bits(b[i / 16], 0, 4) * two(b + 4, i) - m * bits(b[i / 16], 4, 4), GK_TYPE_Q5_1);
-LAYOUT(Q3_K_64, GK_TYPE_Q3_K, 64, 28, f16_at(b + 26), 0, pairs(b + 24, q, 4),
-       d * (q[i / 16] - 8) * (two(b + 8, i) + 4 * one(b, i) - 4), GK_TYPE_Q5_0);
-LAYOUT(Q4_K_64, GK_TYPE_Q4_K, 64, 38, f16_at(b), f16_at(b + 2), 0,
-       d * bits(b[4 + i / 32], 0, 4) * four(b + 6, i) - m * bits(b[4 + i / 32], 4, 4), GK_TYPE_Q5_1);
-LAYOUT(Q5_K_64, GK_TYPE_Q5_K, 64, 46, f16_at(b), 0, 0,
-       d * (int8_t)b[2 + i / 16] * (four(b + 14, i) + 16 * one(b + 6, i) - 16), GK_TYPE_Q8_0);
-LAYOUT(Q6_K_64, GK_TYPE_Q6_K, 64, 54, f16_at(b + 52), 0, 0,
-       d * (int8_t)b[48 + i / 16] * (four(b, i) + 16 * two(b + 32, i) - 32), GK_TYPE_Q8_0);
+LAYOUT(Q4_2, GK_TYPE_Q4_2, 16, 10, f16_at(b), 0, 0, pairs(b + 2, f->q, 16),
+       f->d * (f->q[i] - 8), GK_TYPE_Q5_0);
+LAYOUT(Q4_3, GK_TYPE_Q4_3, 16, 12, f16_at(b), f16_at(b + 2), 0, pairs(b + 4, f->q, 16),
+       f->d * f->q[i] + f->m, GK_TYPE_Q5_1);
+LAYOUT(Q2_K_64, GK_TYPE_Q2_K, 64, 24, f16_at(b + 20), f16_at(b + 22), 0, 0,
+       f->d * bits(b[i / 16], 0, 4) * two(b + 4, i) - f->m * bits(b[i / 16], 4, 4), GK_TYPE_Q5_1);
+LAYOUT(Q3_K_64, GK_TYPE_Q3_K, 64, 28, f16_at(b + 26), 0, 0, pairs(b + 24, f->q, 4),
+       f->d * (f->q[i / 16] - 8) * (two(b + 8, i) + 4 * one(b, i) - 4), GK_TYPE_Q5_0);
+LAYOUT(Q4_K_64, GK_TYPE_Q4_K, 64, 38, f16_at(b), f16_at(b + 2), 0, 0,
+       f->d * bits(b[4 + i / 32], 0, 4) * four(b + 6, i) - f->m * bits(b[4 + i / 32], 4, 4), GK_TYPE_Q5_1);
+LAYOUT(Q5_K_64, GK_TYPE_Q5_K, 64, 46, f16_at(b), 0, 0, 0,
+       f->d * (int8_t)b[2 + i / 16] * (four(b + 14, i) + 16 * one(b + 6, i) - 16), GK_TYPE_Q8_0);
+LAYOUT(Q6_K_64, GK_TYPE_Q6_K, 64, 54, f16_at(b + 52), 0, 0, 0,
+       f->d * (int8_t)b[48 + i / 16] * (four(b, i) + 16 * two(b + 32, i) - 32), GK_TYPE_Q8_0);
 // clang-format on
 
 /* Each list ends with NULL. An id that a list lacks had today's layout. */

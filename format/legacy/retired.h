@@ -7,11 +7,19 @@
 
 enum { GK_TYPE_Q4_2 = 4, GK_TYPE_Q4_3 = 5 };
 
+/* A block of up to 32 weights, taken apart. What it lacks is 0. */
+typedef struct gk_block_fields {
+    _Alignas(16) uint8_t q[32]; /* In the order of the weights. */
+    uint32_t qh;                /* Bit i is the fifth bit of code i. */
+    float d, m;
+} gk_block_fields;
+
 typedef struct gk_retired_type {
     gk_type type;
+    void (*unpack)(const uint8_t *blocks, gk_block_fields *out, size_t count);
     gk_type_id successor; /* If it is this type's own id, it is a twin: it holds the same codes. */
-    bool float_scales; /* Scale and minimum are F32. */
-    bool paired;       /* Byte j holds weights 2j and 2j+1. */
+    bool float_scales;    /* Scale and minimum are F32. */
+    bool paired;          /* Byte j holds weights 2j and 2j+1. */
 } gk_retired_type;
 
 /* What `id` meant in block generation 1, 2 or 3: a retired type or a current one. NULL if it meant nothing. */
