@@ -1,16 +1,11 @@
-/* ggkit quantize: each option adds a stage to the input's plan, and one pass then writes it. */
-#include <math.h>
+/* ggkit quantize: its options, operands and rules. */
+#include "cli/quantize.h"
+
 #include <stdlib.h>
 #include <strings.h>
 
-#include "cli/cli.h"
-#include "cli/quantize_report.h"
+#include "cli/calibrate.h"
 #include "format/gguf.h"
-#include "migrate/migrate.h"
-#include "quantize/lora.h"
-#include "quantize/surgery.h"
-#include "tools/open.h"
-#include "tools/quantize.h"
 
 static const cli_option type_options[] = {
     {"--output-tensor-type", CLI_TEXT, "TYPE", "type of the output tensor, or of an embedding that serves as one"},
@@ -23,6 +18,9 @@ static const cli_option type_options[] = {
     {"--pure", CLI_FLAG, NULL, "use the recipe's base type without its exceptions"},
     {"--allow-requantize", CLI_FLAG, NULL, "round tensors that are already quantized to another type"},
     {"--imatrix", CLI_PATH, "FILE", "importance matrix from `ggkit imatrix` or llama-imatrix"},
+    {"--calibrate", CLI_PATH, "TEXT", "collect the importance matrix from this text first"},
+    {"--target-size", CLI_SIZE, "SIZE", "in place of TYPE, choose the best mix for a file of this size, such as 4.2G"},
+    {"--target-bpw", CLI_REAL, "BITS", "the same for this many bits per weight", 0, 32},
     {"--include-weights", CLI_TEXT, "TEXT", "use the matrix only for tensors with TEXT in their names (repeatable)"},
     {"--exclude-weights", CLI_TEXT, "TEXT", "do not use the matrix for those tensors (repeatable)"},
     {0},
@@ -40,21 +38,8 @@ static const cli_option model_options[] = {
     {0},
 };
 
-typedef struct {
-    const cli_args *args;
-    gk_arena arena;
-    const char *output; /* NULL for a dry run. */
-    const gk_recipe *recipe;
-    gk_write_options write;
-    gk_rules rules;
-    gk_plan *plan;
-    gk_imatrix *imatrix;
-    bool *taken;
-    gk_choice *choices;
-} job;
-
 /* "models/x-f16.gguf" gives "models/x-Q4_K_M.gguf". */
-static const char *default_output(gk_arena *arena, const char *input, const gk_recipe *recipe) {
+static const char *default_output(gk_arena *arena, const char *input, const char *label) {
     static const char *const endings[] = {".gguf", ".bin", ".safetensors", ".pth", "-f16", "-bf16", "-f32"};
     gk_str stem = gk_cstr(input);
     if (gk_str_starts(stem, "hf:")) {
@@ -69,7 +54,7 @@ static const char *default_output(gk_arena *arena, const char *input, const gk_r
             stem.len -= len;
     }
     return gk_arena_printf(arena, "%.*s%s-%s.gguf", (int)stem.len, stem.ptr, gk_str_ends(stem, ".") ? "/model" : "",
-                           recipe ? recipe->name : "COPY")
+                           label)
         .ptr;
 }
 
@@ -80,7 +65,7 @@ static bool has_any(const cli_args *args, const char *const *names) {
 }
 
 /* IN [OUT] TYPE [THREADS], where other options may say enough to do without TYPE. */
-static gk_status read_operands(job *j, gk_error *err) {
+static gk_status read_operands(cli_quantize_job *j, gk_error *err) {
     static const char *const changes[] = {"--recipe", "--tensor-type-file", "--take", "--lora", NULL};
     const char *first = cli_operand(j->args, 1);
     bool first_is_type = first && gk_recipe_find(first, &j->recipe, err) == GK_OK;
@@ -91,7 +76,7 @@ static gk_status read_operands(job *j, gk_error *err) {
         j->output = first;
         if (cli_operand(j->args, 2))
             GK_TRY(gk_recipe_find(cli_operand(j->args, 2), &j->recipe, err));
-        else if (!has_any(j->args, changes))
+        else if (!j->mix && !has_any(j->args, changes))
             return gk_fail(err, GK_ERR_ARGUMENT, "no TYPE given; add one such as Q4_K_M, or COPY to keep the types");
     }
     const char *threads = cli_operand(j->args, next);
@@ -106,11 +91,39 @@ static gk_status read_operands(job *j, gk_error *err) {
     if (cli_has(j->args, "--dry-run"))
         j->output = NULL;
     else if (!j->output)
-        j->output = default_output(&j->arena, cli_operand(j->args, 0), j->recipe);
+        j->output = default_output(&j->arena, cli_operand(j->args, 0),
+                                   j->recipe ? j->recipe->name
+                                   : j->mix  ? "MIX"
+                                             : "COPY");
     return gk_arena_check(&j->arena, err);
 }
 
-static gk_status add_flag_rule(job *j, const char *flag, const char *pattern, gk_error *err) {
+static gk_status check_options(const cli_quantize_job *j, gk_error *err) {
+    static const char *const conflicts[][2] = {
+        {"--include-weights", "--exclude-weights"},
+        {"--imatrix", "--calibrate"},
+        {"--target-size", "--target-bpw"},
+        {"--target-size", "--prune-layers"},
+        {"--target-bpw", "--prune-layers"},
+        {"--target-size", "--pure"},
+        {"--target-bpw", "--pure"},
+    };
+    static const char *const need_imatrix[] = {"--include-weights", "--exclude-weights", "--target-size",
+                                               "--target-bpw"};
+    for (size_t i = 0; i < GK_COUNT(conflicts); i++)
+        if (cli_has(j->args, conflicts[i][0]) && cli_has(j->args, conflicts[i][1]))
+            return gk_fail(err, GK_ERR_ARGUMENT, "%s and %s conflict; give one of them", conflicts[i][0],
+                           conflicts[i][1]);
+    for (size_t i = 0; i < GK_COUNT(need_imatrix); i++)
+        if (cli_has(j->args, need_imatrix[i]) && !cli_has(j->args, "--imatrix") && !cli_has(j->args, "--calibrate"))
+            return gk_fail(err, GK_ERR_ARGUMENT, "%s needs calibration; add --calibrate TEXT or --imatrix FILE",
+                           need_imatrix[i]);
+    if (j->mix && j->recipe)
+        return gk_fail(err, GK_ERR_ARGUMENT, "a target size chooses the types itself; leave out %s", j->recipe->name);
+    return GK_OK;
+}
+
+static gk_status add_flag_rule(cli_quantize_job *j, const char *flag, const char *pattern, gk_error *err) {
     if (!cli_has(j->args, flag))
         return GK_OK;
     const char *type = strcmp(flag, "--leave-output-tensor") == 0 ? "COPY" : cli_text(j->args, flag, "");
@@ -118,7 +131,7 @@ static gk_status add_flag_rule(job *j, const char *flag, const char *pattern, gk
 }
 
 /* From the most particular option to the least. */
-static gk_status read_rules(job *j, gk_error *err) {
+static gk_status read_rules(cli_quantize_job *j, gk_error *err) {
     const char *text;
     j->rules.arena = &j->arena;
     GK_TRY(add_flag_rule(j, "--output-tensor-type", "^output\\.weight$", err));
@@ -133,97 +146,7 @@ static gk_status read_rules(job *j, gk_error *err) {
     return GK_OK;
 }
 
-static gk_status open_source(job *j, const char *source, gk_plan **out, gk_error *err) {
-    const char *path;
-    GK_TRY(cli_resolve_source(&j->arena, source, false, &path, err));
-    GK_TRY(gk_open_model(path, out, err));
-    cli_print_notes(*out);
-    (*out)->note_count = 0;
-    return GK_OK;
-}
-
-static gk_status open_model(job *j, gk_error *err) {
-    GK_TRY(open_source(j, cli_operand(j->args, 0), &j->plan, err));
-    if (cli_has(j->args, "--untie"))
-        GK_TRY(gk_untie_output(j->plan, err));
-    j->taken = GK_NEW(&j->arena, bool, j->plan->tensor_count);
-    const char *text;
-    for (int i = 0; (text = cli_nth(j->args, "--take", i)); i++) {
-        const char *equals = strchr(text, '=');
-        if (!equals || equals == text || !equals[1])
-            return gk_fail(err, GK_ERR_ARGUMENT, "--take: '%s' lacks a pattern or a file; write REGEX=FILE", text);
-        const char *pattern = gk_arena_str(&j->arena, (gk_str){text, (size_t)(equals - text)}).ptr;
-        gk_plan *donor;
-        GK_TRY(gk_arena_check(&j->arena, err));
-        GK_TRY(open_source(j, equals + 1, &donor, err));
-        GK_TRY(gk_take_tensors(j->plan, pattern, donor, j->taken, err));
-    }
-    return gk_arena_check(&j->arena, err);
-}
-
-static gk_status open_imatrix(job *j, gk_error *err) {
-    bool include = cli_has(j->args, "--include-weights"), exclude = cli_has(j->args, "--exclude-weights");
-    const char *path = cli_text(j->args, "--imatrix", NULL),
-               *flag = include ? "--include-weights" : "--exclude-weights";
-    if (include && exclude)
-        return gk_fail(err, GK_ERR_ARGUMENT, "--include-weights and --exclude-weights conflict; give one of them");
-    if (!path)
-        return include || exclude ? gk_fail(err, GK_ERR_ARGUMENT, "%s has nothing to act on; add --imatrix", flag)
-                                  : GK_OK;
-    GK_TRY(gk_imatrix_open(path, &j->imatrix, err));
-    size_t count = 0;
-    while (cli_nth(j->args, flag, (int)count))
-        count++;
-    const char **parts = GK_NEW(&j->arena, const char *, count);
-    if (!parts)
-        return gk_fail_memory(err);
-    for (size_t i = 0; i < count; i++)
-        parts[i] = cli_nth(j->args, flag, (int)i);
-    return gk_imatrix_select(j->imatrix, parts, count, include, err);
-}
-
-static gk_status merge_adapters(job *j, gk_error *err) {
-    const char *text;
-    for (int i = 0; (text = cli_nth(j->args, "--lora", i)); i++) {
-        const char *colon = gk_path_exists(text) ? NULL : strrchr(text, ':');
-        char *end = NULL;
-        float scale = colon ? strtof(colon + 1, &end) : 1;
-        if (colon && (end == colon + 1 || *end || !isfinite(scale)))
-            return gk_fail(err, GK_ERR_ARGUMENT, "--lora: '%s' is no file, and '%s' no scale; write ADAPTER:0.5", text,
-                           colon + 1);
-        const char *path = colon ? gk_arena_str(&j->arena, (gk_str){text, (size_t)(colon - text)}).ptr : text;
-        gk_plan *adapter;
-        GK_TRY(gk_arena_check(&j->arena, err));
-        GK_TRY(gk_migrate_open_adapter(path, j->plan, &adapter, err));
-        cli_print_notes(adapter);
-        GK_TRY(gk_lora_merge(j->plan, adapter, scale, err));
-    }
-    return GK_OK;
-}
-
-static gk_status choose_types(job *j, gk_error *err) {
-    gk_choose_options options = {j->recipe, cli_has(j->args, "--pure"), j->imatrix != NULL, &j->rules, j->taken};
-    return gk_choose_types(j->plan, &options, &j->choices, err);
-}
-
-/* The files beside the model that were read count among its inputs, so that no output replaces one. */
-static gk_status check_outputs(job *j, gk_error *err) {
-    static const char *const flags[] = {"--imatrix", "--recipe", "--tensor-type-file"};
-    const char *path, *recipe = cli_text(j->args, "--save-recipe", NULL);
-    const gk_source *source;
-    for (size_t f = 0; f < GK_COUNT(flags); f++)
-        for (int i = 0; (path = cli_nth(j->args, flags[f], i)); i++)
-            if (gk_plan_open_source(j->plan, path, &source, err) == GK_ERR_MEMORY) /* A pipe needs no protection. */
-                return GK_ERR_MEMORY;
-    if (recipe && j->output && strcmp(recipe, j->output) == 0)
-        return gk_fail(err, GK_ERR_ARGUMENT, "%s: is both the model and --save-recipe; name two files", recipe);
-    if (recipe)
-        GK_TRY(gk_outfile_check(recipe, j->plan, j->write.overwrite, err));
-    bool in_parts = j->write.split_max_bytes || (cli_has(j->args, "--keep-split") && j->plan->origin.parts > 1);
-    return j->output && !in_parts ? gk_outfile_check(j->output, j->plan, j->write.overwrite, err) : GK_OK;
-}
-
-static gk_status save_recipe(const job *j, const char *path, gk_error *err) {
+static gk_status save_recipe(const cli_quantize_job *j, const char *path, gk_error *err) {
     gk_buf text = {0};
     gk_buf_printf(&text, "# Tensor types for `ggkit quantize IN OUT --recipe FILE`.\n");
     for (size_t i = 0; i < j->plan->tensor_count; i++)
@@ -235,26 +158,11 @@ static gk_status save_recipe(const job *j, const char *path, gk_error *err) {
     return status;
 }
 
-static gk_status build_plan(job *j, gk_error *err) {
-    const char *text;
-    GK_TRY(choose_types(j, err));
-    GK_TRY(merge_adapters(j, err));
-    GK_TRY(check_outputs(j, err));
-    gk_quantize_options options = {j->recipe, j->imatrix, cli_has(j->args, "--allow-requantize")};
-    GK_TRY(gk_quantize_apply(j->plan, j->choices, &options, err));
-    if ((text = cli_text(j->args, "--prune-layers", NULL)))
-        GK_TRY(gk_prune_layers(j->plan, text, j->choices, err));
-    for (int i = 0; (text = cli_nth(j->args, "--override-kv", i)); i++)
-        GK_TRY(gk_meta_assign(&j->plan->meta, text, err));
-    return gk_arena_check(&j->plan->arena, err);
-}
-
-static gk_status quantize(job *j, gk_error *err) {
+static gk_status quantize(cli_quantize_job *j, gk_error *err) {
     GK_TRY(read_operands(j, err));
+    GK_TRY(check_options(j, err));
     GK_TRY(read_rules(j, err));
-    GK_TRY(open_imatrix(j, err));
-    GK_TRY(open_model(j, err));
-    GK_TRY(build_plan(j, err));
+    GK_TRY(cli_quantize_plan(j, err));
     cli_print_notes(j->plan);
     size_t parts = (size_t)j->plan->origin.parts;
     if (cli_has(j->args, "--keep-split") && parts > 1)
@@ -266,10 +174,10 @@ static gk_status quantize(job *j, gk_error *err) {
 }
 
 static int run(const cli_args *args) {
-    job j = {.args = args, .write = cli_write_options(args)};
+    cli_quantize_job j = {.args = args, .write = cli_write_options(args)};
+    j.mix = cli_has(args, "--target-size") || cli_has(args, "--target-bpw");
     gk_error err;
-    int status = quantize(&j, &err) == GK_OK ? cli_quantize_report(j.plan, j.choices, j.output, cli_has(args, "--json"))
-                                             : cli_fail(&err);
+    int status = quantize(&j, &err) == GK_OK ? cli_quantize_report(&j) : cli_fail(&err);
     gk_plan_free(j.plan);
     gk_imatrix_free(j.imatrix);
     gk_arena_free(&j.arena);
@@ -290,8 +198,9 @@ const cli_command cli_quantize = {
                "  ggkit quantize model-f16.gguf Q4_K_M\n"
                "  ggkit quantize model-f16.gguf out.gguf Q4_0 --output-tensor-type f16\n"
                "  ggkit quantize model-f16.gguf Q4_K_S --tensor-type 'ffn_down=q6_k' --dry-run\n"
+               "  ggkit quantize model-f16.gguf out.gguf --target-size 4.2G --calibrate text.txt\n"
                "  ggkit quantize old-q4_0.bin out.gguf --take '^output.weight=old-f16.bin'",
-    .options = {type_options, model_options, cli_write_table},
+    .options = {type_options, model_options, cli_calibrate_table, cli_write_table},
     .min_operands = 1,
     .max_operands = 4,
     .run = run,

@@ -1,10 +1,9 @@
 /* The types that a dry run would write, and the error that a real one has left. */
-#include "cli/quantize_report.h"
 
 #include <math.h>
 
-#include "cli/cli.h"
 #include "cli/json.h"
+#include "cli/quantize.h"
 #include "format/gguf.h"
 
 static double bits_per_weight(uint64_t bytes, uint64_t weights) {
@@ -116,31 +115,38 @@ static void add_tensor_json(json_object *list, const gk_tensor *tensor, const gk
     }
 }
 
-static int print_json(const gk_plan *plan, const gk_choice *choices, const char *output) {
+static int print_json(const cli_quantize_job *job) {
+    const gk_plan *plan = job->plan;
     json_object *root = cli_json_object(NULL, NULL);
     cli_json_text(root, "input", plan->path);
-    cli_json_text(root, "output", output);
+    cli_json_text(root, "output", job->output);
     cli_json_text(root, "file_type", gk_file_type_name((uint32_t)gk_meta_int(&plan->meta, "general.file_type", -1)));
     cli_json_int(root, "bytes", (int64_t)gk_gguf_size(plan));
     cli_json_real(root, "bits_per_weight", bits_per_weight(gk_plan_tensor_bytes(plan), gk_plan_parameters(plan)));
+    if (job->mix)
+        cli_json_real(root, "estimated_divergence", job->divergence);
     json_object *tensors = cli_json_array(root, "tensors");
     for (size_t i = 0; i < plan->tensor_count; i++)
-        add_tensor_json(tensors, &plan->tensors[i], &choices[i], output != NULL);
+        add_tensor_json(tensors, &plan->tensors[i], &job->choices[i], job->output != NULL);
     return cli_json_print(root);
 }
 
-int cli_quantize_report(gk_plan *plan, const gk_choice *choices, const char *output, bool json) {
+int cli_quantize_report(const cli_quantize_job *job) {
+    gk_plan *plan = job->plan;
+    const char *output = job->output;
     cli_progress_clear();
-    if (json)
-        return print_json(plan, choices, output);
+    if (cli_has(job->args, "--json"))
+        return print_json(job);
     if (!output)
-        print_tensors(plan, choices);
-    else if (print_families(plan, choices) != CLI_OK)
+        print_tensors(plan, job->choices);
+    else if (print_families(plan, job->choices) != CLI_OK)
         return CLI_FAILED;
     uint64_t size = gk_gguf_size(plan);
     printf("\n%s", output ? "wrote " : "would write");
     cli_print_text(stdout, gk_cstr(output ? output : ""), 0);
     printf("%s %s (%llu bytes), %.3f bits per weight\n", output ? ":" : "", gk_format_bytes(size).text,
            (unsigned long long)size, bits_per_weight(gk_plan_tensor_bytes(plan), gk_plan_parameters(plan)));
+    if (job->mix)
+        printf("estimated KL divergence: %.3g\n", job->divergence);
     return CLI_OK;
 }

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import quantize_models as models
 from quantize_models import floats, tensor
-from support import DATA, TENSOR_TYPES, TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
+from support import DATA, TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
 
 FIXTURES = DATA / "quantize"
 

@@ -68,13 +68,16 @@ static const gk_type *commonest_type(const gk_plan *plan, const gk_choice *choic
     return gk_type_by_id(best);
 }
 
-static void record_label(gk_plan *plan, const gk_choice *choices, const gk_recipe *recipe) {
+void gk_quantize_describe(gk_plan *plan, const gk_choice *choices, const gk_quantize_options *options) {
+    const gk_recipe *recipe = options->recipe;
     const gk_type *commonest = commonest_type(plan, choices, false);
-    if (!recipe && commonest != commonest_type(plan, choices, true))
+    if (!recipe && (commonest != commonest_type(plan, choices, true) || options->imatrix))
         recipe = gk_recipe_for(commonest);
     if (recipe)
         gk_meta_set_u32(&plan->meta, "general.file_type", (uint32_t)gk_file_type_by_name(recipe->name));
     gk_meta_set_u32(&plan->meta, "general.quantization_version", 2);
+    if (options->imatrix)
+        record_imatrix(&plan->meta, options->imatrix);
 }
 
 gk_status gk_quantize_apply(gk_plan *plan, gk_choice *choices, const gk_quantize_options *options, gk_error *err) {
@@ -85,11 +88,9 @@ gk_status gk_quantize_apply(gk_plan *plan, gk_choice *choices, const gk_quantize
                        options->recipe->name);
     if (!options->allow_requantize)
         GK_TRY(gk_refuse_requantizing(plan, choices, err));
-    if (options->imatrix) {
+    if (options->imatrix)
         GK_TRY(check_coverage(plan, choices, options->imatrix, err));
-        record_imatrix(&plan->meta, options->imatrix);
-    }
-    record_label(plan, choices, options->recipe);
+    gk_quantize_describe(plan, choices, options);
     for (size_t i = 0; i < plan->tensor_count; i++) {
         gk_choice *choice = &choices[i];
         if (choice->type != plan->tensors[i].type || choice->type != choice->from)

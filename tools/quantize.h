@@ -14,7 +14,10 @@ typedef struct gk_quantize_options {
 /* Fails if the choices would round quantized weights a second time. */
 gk_status gk_refuse_requantizing(const gk_plan *plan, const gk_choice *choices, gk_error *err);
 
-/* Gives each tensor the type chosen for it, and records in the metadata what was done. */
+/* Records in the metadata how the model is quantized. */
+void gk_quantize_describe(gk_plan *plan, const gk_choice *choices, const gk_quantize_options *options);
+
+/* Gives each tensor the type chosen for it, and describes that. */
 gk_status gk_quantize_apply(gk_plan *plan, gk_choice *choices, const gk_quantize_options *options, gk_error *err);
 
 /* Applies the named recipe ("q4_k_m", "F16", ...) with the defaults of `ggkit quantize`. An unknown name fails with

@@ -1,0 +1,29 @@
+/* The parts of `ggkit quantize`. */
+#ifndef GK_CLI_QUANTIZE_H
+#define GK_CLI_QUANTIZE_H
+
+#include "cli/cli.h"
+#include "tools/quantize.h"
+
+typedef struct cli_quantize_job {
+    const cli_args *args;
+    gk_arena arena;
+    const char *output; /* NULL for a dry run. */
+    const gk_recipe *recipe;
+    bool mix; /* Types are to be chosen for a size. */
+    gk_rules rules;
+    gk_write_options write;
+    /* What cli_quantize_plan adds: */
+    gk_plan *plan;
+    gk_imatrix *imatrix;
+    gk_choice *choices;
+    double divergence; /* Estimated, for a mix. */
+} cli_quantize_job;
+
+/* Opens the inputs and makes the plan that is to be written. */
+gk_status cli_quantize_plan(cli_quantize_job *job, gk_error *err);
+
+/* Prints the result, and returns the exit status. */
+int cli_quantize_report(const cli_quantize_job *job);
+
+#endif
