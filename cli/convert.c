@@ -24,16 +24,17 @@ static void print_tensors(const gk_plan *plan) {
     }
 }
 
-static void print_summary(const gk_plan *plan, const char *path) {
+static void print_summary(const gk_plan *plan, const char *label) {
     const gk_value *tokens = gk_meta_get(&plan->meta, "tokenizer.ggml.tokens");
     gk_str pre = gk_meta_string(&plan->meta, "tokenizer.ggml.pre");
-    cli_print_text(stdout, gk_cstr(path), 0);
+    cli_print_text(stdout, gk_cstr(label), 0);
     printf(": %.*s, %zu tokens (%.*s)", GK_STR_ARG(gk_meta_string(&plan->meta, "general.architecture")),
            tokens->array.count, GK_STR_ARG(pre.len ? pre : gk_cstr("SentencePiece")));
     if (plan->tensor_count)
-        printf(", %zu tensors, %" PRIu64 " parameters, %s", plan->tensor_count, gk_plan_parameters(plan),
-               gk_file_type_name((uint32_t)gk_meta_int(&plan->meta, "general.file_type", 0)));
-    printf(", %s\n", gk_format_bytes(gk_gguf_size(plan)).text);
+        printf(", %zu tensors, %" PRIu64 " parameters, %s, %s", plan->tensor_count, gk_plan_parameters(plan),
+               gk_file_type_name((uint32_t)gk_meta_int(&plan->meta, "general.file_type", 0)),
+               gk_format_bytes(gk_gguf_size(plan)).text);
+    putchar('\n');
 }
 
 static gk_status open_source(const cli_args *args, gk_arena *arena, gk_plan **plan, gk_error *err) {
@@ -44,6 +45,9 @@ static gk_status open_source(const cli_args *args, gk_arena *arena, gk_plan **pl
     if (repository && cli_has(args, "--dry-run"))
         return cli_preview_repository(source, convert, plan, err);
     GK_TRY(cli_resolve_source(arena, source, convert.vocab_only, &path, err));
+    if (!gk_path_exists(path))
+        return gk_fail(err, GK_ERR_IO,
+                       "%s: no such file or folder; check the path, or for a model on the hub write hf:ORG/REPO", path);
     return gk_convert_open(path, &convert, plan, err);
 }
 
@@ -52,7 +56,7 @@ static gk_status convert(const cli_args *args, const char *out, gk_arena *arena,
     bool dry_run = cli_has(args, "--dry-run"), keep_types = strcasecmp(type, "auto") == 0;
     gk_write_options write = cli_write_options(args);
     const gk_recipe *recipe;
-    /* What can be refused before a download is. */
+    /* These two come first, so that a typing mistake does not cost a download. */
     if (!keep_types)
         GK_TRY(gk_recipe_find(type, &recipe, err));
     if (!dry_run && !write.split_max_bytes)

@@ -106,8 +106,11 @@ static gk_status fetch_checkpoint(cli_hub *hub, bool download, int64_t *bytes, g
 gk_status cli_resolve_source(gk_arena *arena, const char *source, bool tokenizer_only, const char **path,
                              gk_error *err) {
     *path = source;
-    if (!gk_str_starts(gk_cstr(source), "hf:"))
+    if (!cli_is_remote(source))
         return GK_OK;
+    if (!gk_str_starts(gk_cstr(source), "hf:"))
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: download it first, or name a model on the hub as hf:ORG/REPO",
+                       source);
     cli_hub hub;
     const char *found;
     int64_t bytes;

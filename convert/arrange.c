@@ -135,7 +135,7 @@ static gk_status check_biases(const gk_config *config, const gk_plan *plan, gk_e
 
 static gk_status compare(gk_arena *arena, const gk_tensor *a, const gk_tensor *b, bool *same, gk_error *err) {
     *same = a->type == b->type;
-    if (!a->read && !b->read && a->source == b->source && a->offset == b->offset)
+    if (a->read == b->read && a->state == b->state && a->source == b->source && a->offset == b->offset)
         return GK_OK;
     size_t size = gk_tensor_row_bytes(a);
     void *left = gk_arena_alloc(arena, size, 1), *right = gk_arena_alloc(arena, size, 1);
@@ -149,25 +149,27 @@ static gk_status compare(gk_arena *arena, const gk_tensor *a, const gk_tensor *b
     return GK_OK;
 }
 
-/* A tied checkpoint may store the matrix under either name or both. GGUF stores it once where it can. */
+static gk_tensor *find(gk_plan *plan, gk_role role) {
+    return gk_plan_find(plan, gk_slot_name(&plan->arena, (gk_slot){role}));
+}
+
+/* A checkpoint may store a tied matrix under either name or both. GGUF stores it once where it can. */
 static gk_status tie(const gk_config *config, gk_plan *plan, gk_error *err) {
-    const gk_slot output_slot = {GK_ROLE_OUTPUT}, embedding_slot = {GK_ROLE_TOKEN_EMBD};
-    gk_tensor *output = gk_plan_find(plan, gk_slot_name(&plan->arena, output_slot));
-    gk_tensor *embedding = gk_plan_find(plan, gk_slot_name(&plan->arena, embedding_slot));
-    bool required = config->hparams.arch->weights & 1u << GK_ROLE_OUTPUT;
-    GK_TRY(gk_arena_check(&plan->arena, err));
-    if (!output && embedding && !config->tied)
-        return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: %s.weight is missing and tie_word_embeddings is off; convert the whole language model",
-                       plan->path, config->family->naming->roles[GK_ROLE_OUTPUT]);
-    if (!output || !config->tied)
-        return !output && embedding && required ? add(plan, output_slot, *embedding, err) : GK_OK;
-    if (!embedding) {
-        GK_TRY(add(plan, embedding_slot, *output, err));
-        return tie(config, plan, err);
+    gk_tensor *embedding = find(plan, GK_ROLE_TOKEN_EMBD), *output = find(plan, GK_ROLE_OUTPUT);
+    if (!embedding || !output) {
+        gk_role absent = embedding ? GK_ROLE_OUTPUT : GK_ROLE_TOKEN_EMBD;
+        if (!config->tied || (!embedding && !output))
+            return gk_fail(
+                err, GK_ERR_FORMAT,
+                "%s: %s.weight is missing, and is not tied to another matrix; convert the whole language model",
+                plan->path, config->family->naming->roles[absent]);
+        GK_TRY(add(plan, (gk_slot){absent}, embedding ? *embedding : *output, err));
+        embedding = find(plan, GK_ROLE_TOKEN_EMBD);
+        output = find(plan, GK_ROLE_OUTPUT);
+        GK_TRY(gk_arena_check(&plan->arena, err));
     }
     bool same = false;
-    if (!required)
+    if (config->hparams.arch->optional_weights & 1u << GK_ROLE_OUTPUT)
         GK_TRY(compare(&plan->arena, embedding, output, &same, err));
     if (same)
         memmove(output, output + 1, (size_t)(plan->tensors + --plan->tensor_count - output) * sizeof *output);

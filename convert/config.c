@@ -249,7 +249,7 @@ static gk_status read_config(reader *r) {
     }
     read_context(r, family, h);
     h->parallel_residual = gk_json_flag(r->root, "use_parallel_residual", family->parallel_residual);
-    r->config->tied = gk_json_flag(r->root, "tie_word_embeddings", family->tied);
+    r->config->tied = gk_json_flag(r->root, "tie_word_embeddings|tied_embeddings", family->tied);
     read_biases(r, r->config);
     return r->status;
 }

@@ -136,7 +136,7 @@ static const gk_checkpoint_family families[] = {
 };
 /* clang-format on */
 
-const gk_checkpoint_family gk_meta_family = {"llama", "llama", &meta, .eps = 1e-5f, .tied = true};
+const gk_checkpoint_family gk_meta_family = {"llama", "llama", &meta, .eps = 1e-5f};
 
 const gk_checkpoint_family *gk_checkpoint_family_by_type(gk_str model_type) {
     for (size_t i = 0; i < GK_COUNT(families); i++)

@@ -114,6 +114,11 @@ size_t gk_json_length(json_object *array) {
     return json_object_is_type(array, json_type_array) ? json_object_array_length(array) : 0;
 }
 
+size_t gk_json_size(json_object *value) {
+    return json_object_is_type(value, json_type_object) ? (size_t)json_object_object_length(value)
+                                                        : gk_json_length(value);
+}
+
 json_object *gk_json_at(json_object *array, size_t index) {
     return index < gk_json_length(array) ? json_object_array_get_idx(array, index) : NULL;
 }

@@ -28,6 +28,7 @@ gk_str gk_json_text(json_object *root, const char *keys);
 gk_str gk_json_str(json_object *value);
 int64_t gk_json_index(json_object *value); /* A non-negative integer, or else -1. */
 size_t gk_json_length(json_object *array);
+size_t gk_json_size(json_object *value); /* Of an array or an object. */
 json_object *gk_json_at(json_object *array, size_t index);
 
 /* for (gk_json_member m = gk_json_members(object); gk_json_next(&m);) */

@@ -146,9 +146,14 @@ static uint64_t operand(machine *m, unsigned size) {
     return gk_cursor_uint(m->cursor, size);
 }
 
+/* A name can be referred to any number of times, so one that is too long to be real is dropped. */
 static void push_string(machine *m, unsigned length_size) {
+    enum { MAX_NAME = 1024 };
     gk_str text = gk_cursor_str(m->cursor, operand(m, length_size));
-    push(m, GK_PICKLE_STRING)->text = text;
+    if (text.len > MAX_NAME)
+        push(m, GK_PICKLE_OTHER);
+    else
+        push(m, GK_PICKLE_STRING)->text = text;
 }
 
 /* Two's complement, of any length. No size or offset is negative or wider than 64 bits. */

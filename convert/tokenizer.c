@@ -38,9 +38,13 @@ gk_status gk_draft_put(gk_draft *draft, int64_t id, gk_draft_token token, gk_err
 }
 
 void gk_draft_merge(gk_draft *draft, gk_str left, gk_str right) {
-    gk_str merge =
-        gk_arena_printf(&draft->plan->arena, "%.*s %.*s", (int)left.len, left.ptr, (int)right.len, right.ptr);
-    gk_buf_append(&draft->merges, &merge, sizeof merge);
+    char *text = GK_NEW(&draft->plan->arena, char, left.len + 1 + right.len);
+    if (!text)
+        return;
+    memcpy(text, left.ptr, left.len);
+    text[left.len] = ' ';
+    memcpy(text + left.len + 1, right.ptr, right.len);
+    gk_buf_append(&draft->merges, &(gk_str){text, left.len + 1 + right.len}, sizeof(gk_str));
 }
 
 /* ---- Choosing the file */
@@ -54,6 +58,8 @@ static const char *find_file(gk_draft *draft, const char *const *names) {
     }
     return NULL;
 }
+
+#define FIND_FILE(draft, ...) find_file(draft, (const char *[]){__VA_ARGS__, NULL})
 
 /* SentencePiece's first field is a piece, with the tag 0x0a. tiktoken's first line is a byte in Base64. */
 static gk_status read_model_file(gk_draft *draft, gk_error *err) {
@@ -78,21 +84,31 @@ static gk_status read_named_file(gk_draft *draft, json_object **tokenizer_json, 
     return gk_draft_tokenizer_json(draft, root, err);
 }
 
-/* tokenizer.json comes first, as in transformers, unless it was made from a SentencePiece file that is there too:
- * only that has the scores. */
+/* Meta's first downloads kept one tokenizer above the folders of all sizes. */
+static const char *find_model_file(gk_draft *draft) {
+    const char *path = FIND_FILE(draft, "tokenizer.model", "spiece.model");
+    if (!path && FIND_FILE(draft, "params.json") && !FIND_FILE(draft, "tokenizer.json", "vocab.json"))
+        return FIND_FILE(draft, "../tokenizer.model");
+    return path;
+}
+
+/* tokenizer.json comes first, as in transformers. But if it was made from a SentencePiece file that is there too, and
+ * has not been extended since, that file is better: it has the scores. */
 static gk_status read_folder(gk_draft *draft, json_object **tokenizer_json, gk_error *err) {
     const char *json = gk_path_join(&draft->plan->arena, draft->folder, "tokenizer.json");
-    const char *model = find_file(draft, (const char *[]){"tokenizer.model", "spiece.model", NULL});
-    const char *vocab = find_file(draft, (const char *[]){"vocab.json", NULL});
-    /* Meta's first downloads kept one tokenizer above the folders of all sizes. */
-    if (!model && !vocab && find_file(draft, (const char *[]){"params.json", NULL}) && !gk_path_exists(json))
-        model = find_file(draft, (const char *[]){"../tokenizer.model", NULL});
     GK_TRY(gk_json_load(draft->plan, &draft->scratch, json, tokenizer_json, err));
-    if (*tokenizer_json && (!model || gk_pipeline_is_byte_level(*tokenizer_json))) {
+    if (!gk_pipeline_is_byte_level(*tokenizer_json) && (draft->path = find_model_file(draft))) {
+        GK_TRY(read_model_file(draft, err));
+        if (gk_draft_count(draft) >= gk_json_size(gk_json_get(*tokenizer_json, "model.vocab")))
+            return GK_OK;
+        gk_buf_free(&draft->tokens);
+        gk_strmap_free(&draft->ids);
+    }
+    if (*tokenizer_json) {
         draft->path = json;
         return gk_draft_tokenizer_json(draft, *tokenizer_json, err);
     }
-    if (!(draft->path = model ? model : vocab))
+    if (!(draft->path = FIND_FILE(draft, "vocab.json")))
         return gk_fail(err, GK_ERR_IO,
                        "%s: it has no tokenizer.json, tokenizer.model, spiece.model or vocab.json; copy the model's "
                        "tokenizer into it",
@@ -197,11 +213,13 @@ gk_status gk_tokenizer_files_read(gk_plan *plan, const char *path, const gk_toke
                                   gk_error *err) {
     gk_draft draft = {.plan = plan, .request = request};
     gk_status status = read_all(&draft, path, out, err);
-    if (draft.scratch.failed)
+    if (draft.scratch.failed || draft.joined.failed || plan->arena.failed) /* Whatever it seemed to cause. */
+
         status = gk_fail_memory(err);
     gk_strmap_free(&draft.ids);
     gk_buf_free(&draft.tokens);
     gk_buf_free(&draft.merges);
+    gk_buf_free(&draft.joined);
     gk_arena_free(&draft.scratch);
     return status;
 }

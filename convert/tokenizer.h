@@ -31,8 +31,10 @@ typedef struct gk_draft {
     const char *folder, *path; /* `path` is the file that the vocabulary comes from. */
     gk_vocab vocab;            /* All but the tokens and merges. */
     gk_buf tokens, merges;     /* Arrays of gk_draft_token and of gk_str. */
+    gk_buf joined;             /* The token that a merge makes. */
     gk_strmap ids;
-    bool tiktoken;
+    bool tiktoken; /* The vocabulary is from such a file. */
+    bool strips;   /* An added token has lstrip or rstrip, and the user has been told. */
 } gk_draft;
 
 size_t gk_draft_count(const gk_draft *draft);

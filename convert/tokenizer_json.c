@@ -20,6 +20,8 @@ static gk_status put(gk_draft *draft, int64_t id, gk_str text, float score, gk_e
 #define UNMERGED (-1e9f)
 
 static gk_status read_ids(gk_draft *draft, json_object *ids, gk_error *err) {
+    if (!gk_strmap_reserve(&draft->ids, gk_json_size(ids)))
+        return gk_fail_memory(err);
     for (gk_json_member m = gk_json_members(ids); gk_json_next(&m);)
         GK_TRY(put(draft, gk_json_index(m.value), gk_cstr(m.key), UNMERGED, err));
     return GK_OK;
@@ -27,13 +29,15 @@ static gk_status read_ids(gk_draft *draft, json_object *ids, gk_error *err) {
 
 /* Byte-level BPE keeps its merges. SentencePiece's form has scores instead: a token's first merge gives it one. */
 static gk_status add_merge(gk_draft *draft, const char *path, size_t rank, gk_str left, gk_str right, gk_error *err) {
-    gk_str both = gk_arena_printf(&draft->scratch, "%.*s%.*s", (int)left.len, left.ptr, (int)right.len, right.ptr);
+    draft->joined.len = 0;
+    gk_buf_append(&draft->joined, left.ptr, left.len);
+    gk_buf_append(&draft->joined, right.ptr, right.len);
+    gk_str both = gk_buf_str(&draft->joined);
     gk_draft_token *token = gk_draft_token_at(draft, gk_strmap_get(&draft->ids, both));
-    if (!token || gk_strmap_get(&draft->ids, left) < 0 || gk_strmap_get(&draft->ids, right) < 0 ||
-        gk_str_contains(both, " "))
+    if (!token || !left.len || !right.len || memchr(both.ptr, ' ', both.len))
         return gk_fail(
             err, GK_ERR_FORMAT,
-            "%s: the merge \"%.*s %.*s\" does not join two tokens into a third; use the files of one tokenizer", path,
+            "%s: the merge \"%.*s %.*s\" does not join two parts into a token; use the files of one tokenizer", path,
             GK_STR_ARG(left), GK_STR_ARG(right));
     if (draft->vocab.kind == GK_VOCAB_BPE)
         gk_draft_merge(draft, left, right);

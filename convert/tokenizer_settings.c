@@ -30,6 +30,11 @@ static gk_status add_token(gk_draft *draft, int64_t id, gk_str text, bool specia
 }
 
 static gk_status add_described(gk_draft *draft, int64_t id, json_object *token, gk_error *err) {
+    if (!draft->strips && (gk_json_flag(token, "lstrip", false) || gk_json_flag(token, "rstrip", false))) {
+        draft->strips = true;
+        gk_plan_note(draft->plan, "added tokens such as %.*s no longer swallow the spaces beside them",
+                     GK_STR_ARG(content(token)));
+    }
     return add_token(draft, id, content(token), gk_json_flag(token, "special", false), err);
 }
 

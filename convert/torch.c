@@ -56,8 +56,10 @@ static gk_status next_member(archive *a, unzFile zip, gk_str *name, extent *plac
 }
 
 static gk_status list_members(archive *a, unzFile zip, gk_cursor *pickle, gk_error *err) {
+    enum { ENTRY_BYTES = 46 }; /* At least, in the directory. */
     unz_global_info64 info;
-    if (!zip || unzGetGlobalInfo64(zip, &info) != UNZ_OK || info.number_entry > GK_MIN(a->source->size, INT32_MAX) / 46)
+    if (!zip || unzGetGlobalInfo64(zip, &info) != UNZ_OK ||
+        info.number_entry > GK_MIN(a->source->size, INT32_MAX) / ENTRY_BYTES)
         return damaged(err, "its zip directory is missing, as when a download is cut off");
     if (!(a->extents = GK_NEW(&a->scratch, extent, info.number_entry)))
         return gk_fail_memory(err);
@@ -174,7 +176,7 @@ static bool view_fits(const gk_tensor *tensor, const strides *view, int64_t firs
 /* `call` is _rebuild_tensor_v2(storage, first element, sizes, strides, ...). */
 static gk_status add_tensor(archive *a, gk_str name, const gk_pickle *call, gk_error *err) {
     const gk_pickle *id = gk_pickle_item(call, 0), *shape = gk_pickle_item(call, 2);
-    gk_tensor tensor = {.name = gk_arena_str(&a->plan->arena, (gk_str){name.ptr, GK_MIN(name.len, 255)}),
+    gk_tensor tensor = {.name = gk_arena_str(&a->plan->arena, name),
                         .type = gk_weight_type(gk_pickle_item(id, ID_TYPE)->text),
                         .source = a->source};
     int32_t at = gk_strmap_get(&a->keys, gk_pickle_item(id, ID_KEY)->text);

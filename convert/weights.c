@@ -62,9 +62,9 @@ static bool is_plain_name(gk_str name) {
 
 static gk_status list_shards(gk_plan *plan, const char *path, json_object *map, gk_strmap *seen, const char ***out,
                              gk_error *err) {
-    if (!gk_json_members(map).next)
+    if (!json_object_is_type(map, json_type_object))
         return gk_fail(err, GK_ERR_FORMAT, "%s: it has no weight_map; download it again", path);
-    const char **names = *out = GK_NEW(&plan->arena, const char *, (size_t)json_object_object_length(map) + 1);
+    const char **names = *out = GK_NEW(&plan->arena, const char *, gk_json_size(map) + 1);
     if (!names)
         return gk_fail_memory(err);
     for (gk_json_member m = gk_json_members(map); gk_json_next(&m);) {

@@ -84,6 +84,14 @@ def test_other_tokenizers(model, name, files, kind, start):
     assert ids(model) == fixture(f"{name}/expected.json")
 
 
+def test_an_extended_tokenizer_json_wins_over_its_sentencepiece_file(model):
+    bpe = fixture("sentencepiece/tokenizer.json")["model"]
+    count = len(bpe["vocab"])
+    model.use_tokenizer("sentencepiece", "tokenizer.json", "tokenizer.model")
+    model.edit("tokenizer.json", model=dict(bpe, vocab=bpe["vocab"] | {"ñ": count}))
+    assert vocabulary(model)["tokens"][count] == "ñ"
+
+
 def test_tiktoken_gets_llama_3s_control_tokens(model):
     vocab = vocabulary(model.use_tokenizer("tiktoken", "tokenizer.model").edit(vocab_size=276 + 256))
     assert [vocab[f"{role}_token_id"] - 276 for role in ("bos", "eos", "eot")] == [0, 1, 9]
