@@ -147,6 +147,10 @@ static bool start_editor(void) {
     el_set(console.editor, EL_EDITOR, "emacs");
     el_set(console.editor, EL_PROMPT, editor_prompt);
     el_set(console.editor, EL_SIGNAL, 1);
+    /* libedit loses text when it inserts or deletes within a line that wraps. Without these it redraws instead. */
+    static const char *const shortcuts[] = {"IC", "ic", "im", "DC", "dc"};
+    for (size_t i = 0; i < GK_COUNT(shortcuts); i++)
+        el_set(console.editor, EL_SETTC, shortcuts[i], "", NULL);
     el_source(console.editor, NULL);
     return true;
 }

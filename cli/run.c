@@ -149,8 +149,8 @@ static void continue_text(cli_generator *g) {
     transcript t = {g, cli_generator_text(g, "--in-prefix"), cli_generator_text(g, "--in-suffix")};
     bool user_first = cli_has(g->args, "--interactive-first"), interactive = user_first || cli_has(g->args, "-i");
     if (interactive && cli_console_attended())
-        fputs("Ctrl-C interrupts the model, an empty line lets it go on, and Ctrl-D exits. End a line with \\ to add "
-              "another.\n\n",
+        fputs("Ctrl-C interrupts the model, an empty line lets it go on, and Ctrl-D exits.\n"
+              "End a line with \\ to add another, or with / to leave out its line break.\n\n",
               stderr);
     if (!queue_prompt(&t))
         return;

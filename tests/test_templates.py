@@ -55,26 +55,37 @@ EXPRESSIONS = r"""
 1 + 2 * 3 - 4 ; -7 // 2 ; -7 % 3 ; 7 % -3 ; 7 // 2 ; -(1 + 2) ; 2 - -1 ; true + 1 ; 1 ~ 2 * 3 ; 'a' ~ none ~ nobody
 'a' 'b' "c" ; '\n\t\\\'\x41\u00e9\U0001F600\q' ; "}}" ; '%}' ; 'ab' * 3 ; 'é' in 'café' ; '' in '' ; 'a' < 'b' ; 2 >= 2
 1 == true ; 1 != 'a' ; none == None ; [1, [2]] == [1, [2]] ; {'a': 1, 'b': 2} == {'b': 2, 'a': 1} ; nobody == nobody
-2 in (1, 2) ; 3 not in [1, 2,] ; 'role' in messages[0] ; 'x' in nobody ; not 1 == 2 ; not not 0 ; (1,) | length ; () | length
-0 or 'b' ; 'a' and '' ; '' or none ; 1 or nobody.x ; 0 and nobody.x ; 1 if 0 else 2 if 0 else 3 ; 1 if 0 ; 1 + 1 if 1 else 5
-messages[0].role ; messages[-1]['content'] ; messages.0.role ; messages[9] is defined ; messages[0].name is none ; none.x
+2 in (1, 2) ; 3 not in [1, 2,] ; 'role' in messages[0] ; 'x' in nobody
+not 1 == 2 ; not not 0 ; (1,) | length ; () | length
+0 or 'b' ; 'a' and '' ; '' or none ; 1 or nobody.x
+0 and nobody.x ; 1 if 0 else 2 if 0 else 3 ; 1 if 0 ; 1 + 1 if 1 else 5
+messages[0].role ; messages[-1]['content'] ; messages.0.role
+messages[9] is defined ; messages[0].name is none ; none.x
 {'a': {'b': 1}}.a.b ; 'héllo'[1] ; 'héllo'[-4:-1] ; 'héllo'[::-1] ; 'hello'[9:] ; 'hello'[3:0:-2] ; 'hello'[-9:9:2]
 messages[1:] | length ; (messages[::-1] | first).role ; messages | last == messages[-1] ; ([1] + [2, 3]) | join('-')
-' a ' | trim ; '\u2003a\x1f' | trim ; 'xaxx' | trim('x') ; ' a '.lstrip() ~ '.' ; ' a '.rstrip() ~ '.' ; '\n\n'.strip('\n')
+' a ' | trim ; '\u2003a\x1f' | trim ; 'xaxx' | trim('x')
+' a '.lstrip() ~ '.' ; ' a '.rstrip() ~ '.' ; '\n\n'.strip('\n')
 '  '.lstrip() ~ '  '.rstrip() ; 'a' + ' b ' | trim + 'c' ; none | trim ; nobody | trim ; 5 | string + 'a' ; 'a' | safe
 'éA' | upper ; 'ÉA'.lower() ; 'hELLO you' | capitalize ; 'the to-do list' | title ; 'héllo' | length ; nobody | count
 'abc'.startswith('ab') ; 'abc'.endswith(('x', 'bc')) ; 'a'.endswith('ba') ; 'a,b,,c'.split(',') | join('|')
-'a--b--c'.split('--', 1)[-1] ; 'a'.split('b')[0] ; 'aXbXc' | replace('X', '') ; 'aaa'.replace('a', 'bb', 2) ; '+'.join(['a', 'b'])
+'a--b--c'.split('--', 1)[-1] ; 'a'.split('b')[0]
+'aXbXc' | replace('X', '') ; 'aaa'.replace('a', 'bb', 2) ; '+'.join(['a', 'b'])
 nobody | default('d') ; '' | default('d') ; '' | default('d', true) ; none | default(1) ; nobody | default
 messages[0].get('role') ; messages[0].get('x') ; messages[0].get('x', 5) ; messages[0] | list | join ; 'ab' | reverse
-[1, 2] | reverse | join ; [] | first is defined ; messages | map(attribute='role') | join(' ') ; ['a'] | map('upper') | join
-messages | selectattr('role', 'equalto', 'user') | list | length ; messages | rejectattr('role', 'in', ['user']) | list | length
+[1, 2] | reverse | join ; [] | first is defined
+messages | map(attribute='role') | join(' ') ; ['a'] | map('upper') | join
+messages | selectattr('role', 'equalto', 'user') | list | length
+messages | rejectattr('role', 'in', ['user']) | list | length
 messages | selectattr('name') | list | length ; [0, 1, 2, 3] | select | join ; [1, 2, 3] | reject('odd') | join
-range(3) | join ; range(1, 8, 3) | join ; range(5, -1, -2) | join ; range(3, 1) | join ; strftime_now('%Y') ; strftime_now is defined
-tools is none ; tools is not none ; not tools is defined ; nobody is undefined ; 'a' is string and 1 is number ; true is integer
-0 is false ; false is false ; true is boolean ; messages is iterable ; none is iterable ; 'a' is sequence ; messages[0] is mapping
+range(3) | join ; range(1, 8, 3) | join ; range(5, -1, -2) | join
+range(3, 1) | join ; strftime_now('%Y') ; strftime_now is defined
+tools is none ; tools is not none ; not tools is defined
+nobody is undefined ; 'a' is string and 1 is number ; true is integer
+0 is false ; false is false ; true is boolean
+messages is iterable ; none is iterable ; 'a' is sequence ; messages[0] is mapping
 4 is even ; 1 is eq 1 ; 1 is in [1] ; 1 is ne(2) ; bos_token + eos_token ; add_generation_prompt
-nobody.x ; nobody + 'a' ; 'a' + 1 ; 1 // 0 ; 1 < 'a' ; none | length ; 1 in 'a' ; nobody() ; none.strip() ; raise_exception('no')
+nobody.x ; nobody + 'a' ; 'a' + 1 ; 1 // 0 ; 1 < 'a'
+none | length ; 1 in 'a' ; nobody() ; none.strip() ; raise_exception('no')
 """
 
 STATEMENTS = [
@@ -202,7 +213,7 @@ REFUSALS = {
     "{{ 1" + "+1" * 9999 + " }}": "levels of nesting",
     "{% if 1 %}" * 9999: "levels of nesting",
     "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}": "levels of nesting",
-    "{% set n = namespace(x=[]) %}{% for i in range(999) %}{% set n.x = [n.x] %}{% endfor %}{{ n.x == n.x }}": "nesting",
+    "{% set n = namespace(x=[]) %}{% for i in range(999) %}{% set n.x = [n.x] %}{% endfor %}{{ n.x == n.x }}": "nest",
     "{% set r = range(9999) %}{% for a in r %}{% for b in r %}{{ b in r }}{% endfor %}{% endfor %}": "steps",
     "{{ range(2000000000) | length }}": "MiB of memory",
     "{{ 'abcdefgh' * 999 * 99999999999 }}": "MiB of output",

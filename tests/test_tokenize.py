@@ -2,6 +2,7 @@
 
 import json
 import random
+from itertools import pairwise
 
 import pytest
 from support import DATA, TINY_MODEL, Gguf, ggkit, refusal
@@ -98,6 +99,16 @@ def test_long_runs_do_not_take_quadratic_time(kind, tmp_path):
     model = pieces(tmp_path, kind) if kind in FIXTURE["pieces"] else bpe(tmp_path, kind)
     text = "".join(unit * 100_000 + "." for unit in ["ab", "A", " ", "\n ", "7", "<|"])
     assert int(ggkit("tokenize", model, "--stdin", "--count", input=text, timeout=60).stdout) > 100_000
+
+
+@pytest.mark.parametrize("length", [700, 701, 702])
+def test_the_end_of_a_long_word_can_decide_its_start(length, tmp_path):
+    """Each pair of neighbours outranks the one to its left, so pairs form from the right, however far that is."""
+    letters = [chr(0x4E00 + i) for i in range(length)]
+    tokens = letters + [a + b for a, b in pairwise(letters)]
+    keys = {"scores": ([*range(len(tokens) + 1)], "f32[]"), "add_space_prefix": (False, "bool")}
+    model = vocabulary("llama", tokens, [NORMAL] * len(tokens), {}, **keys).write(tmp_path / "v.gguf")
+    assert encode(model, "".join(letters)) == [0] * (length % 2) + [*range(length + length % 2, len(tokens), 2)]
 
 
 def test_special_tokens(tmp_path):

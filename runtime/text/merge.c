@@ -5,6 +5,8 @@
 
 #define NO_RANK UINT32_MAX
 
+enum { FIRST_WINDOW = 512 };
+
 /* Indexed by the byte of the word at which it starts. */
 typedef struct {
     uint32_t len; /* 0 inside another symbol. */
@@ -90,13 +92,14 @@ static void join(merger *m, uint32_t start, uint32_t len) {
     offer(m, start);
 }
 
-void gk_merge_word(gk_encoder *encoder, gk_str word) {
+/* NULL if memory runs out. */
+static const symbol *merge(gk_encoder *encoder, gk_str word) {
     encoder->nodes.len = encoder->heap.len = encoder->pair.len = 0;
     /* A candidate for each pair at first; then each join takes one and adds at most two. */
     merger m = {encoder, word, gk_buf_extend(&encoder->nodes, word.len * sizeof(symbol)),
                 gk_buf_extend(&encoder->heap, 2 * word.len * sizeof(candidate))};
     if (!m.symbols || !m.heap || !gk_buf_extend(&encoder->pair, word.len + 1))
-        return;
+        return NULL;
 
     for (uint32_t at = 0, previous = 0; at < word.len; previous = at, at += m.symbols[at].len) {
         m.symbols[at] = (symbol){(uint32_t)gk_char_bytes(word, at), previous};
@@ -108,14 +111,41 @@ void gk_merge_word(gk_encoder *encoder, gk_str word) {
         if (pair_bytes(&m, (uint32_t)best.order) == best.len)
             join(&m, (uint32_t)best.order, best.len);
     }
-    for (size_t at = 0; at < word.len; at += m.symbols[at].len) {
-        gk_str name = {word.ptr + at, m.symbols[at].len};
-        gk_token token = gk_ordinary_token(encoder->tokenizer, name);
-        if (token >= 0)
-            gk_encoder_emit(encoder, token);
-        else
-            gk_encode_leftover(encoder, name);
+    return m.symbols;
+}
+
+static void emit_symbol(gk_encoder *encoder, gk_str name) {
+    gk_token token = gk_ordinary_token(encoder->tokenizer, name);
+    if (token >= 0)
+        gk_encoder_emit(encoder, token);
+    else
+        gk_encode_leftover(encoder, name);
+}
+
+/* Merges a window at a time, which keeps time linear and memory small. The result is exact: symbols are the encoding of
+ * their text if each two neighbours are the encoding of theirs, as any two from one window are. So each window starts
+ * at a symbol from near the end of the one before, and must find that same symbol again. False if one does not. */
+static bool merge_in_windows(gk_encoder *encoder, gk_str rest, size_t window) {
+    for (size_t shared = 0; rest.len > 0;) {
+        bool last = rest.len <= window;
+        const symbol *symbols = merge(encoder, (gk_str){rest.ptr, last ? rest.len : window});
+        if (!symbols)
+            return true;
+        size_t at = 0, trusted = last ? rest.len : window - window / 8;
+        for (; at < trusted && at + symbols[at].len <= trusted; at += symbols[at].len)
+            emit_symbol(encoder, (gk_str){rest.ptr + at, symbols[at].len});
+        if (at == 0 || (shared && symbols[0].len != shared))
+            return false;
+        shared = last ? 0 : symbols[at].len;
+        rest = (gk_str){rest.ptr + at, rest.len - at};
     }
+    return true;
+}
+
+void gk_merge_word(gk_encoder *encoder, gk_str word) {
+    size_t start = encoder->tokens.len;
+    for (size_t window = FIRST_WINDOW; !merge_in_windows(encoder, word, window); window *= 8)
+        encoder->tokens.len = start;
 }
 
 void gk_encode_leftover(gk_encoder *encoder, gk_str text) {
