@@ -1,14 +1,14 @@
 /* From a band's summed products to the order and factors that error feedback needs. */
 #include "quantize/band.h"
 
-#include <math.h>
 #include <stdlib.h>
 
-/* Added to every input's energy, as a share of the mean, for the sake of text unlike the calibration text. The rows of
- * an embedding are also used as they are, where every column counts alike. */
-static const float damping = 0.02f, embedding_damping = 0.1f;
+#define LANES 4
+#include "quantize/lanes.h"
 
-enum { RUN = 32 }; /* Every band is a multiple of this wide. */
+/* Added to every input's energy, as a share of a typical one, for the sake of text unlike the calibration text. The
+ * rows of an embedding are also used as they are, where every column counts alike. */
+static const float damping = 0.1f, embedding_damping = 0.5f;
 
 /* How far correlations are shrunk toward none. Those measured on few tokens are mostly chance. */
 static float doubt(const gk_imatrix_entry *inputs, int64_t band) {
@@ -22,7 +22,7 @@ bool gk_bands_help(const gk_imatrix_entry *inputs, int64_t band) {
 
 /* Orders `count` runs of `len` turns, the run with the strongest inputs first. Ties keep their order. */
 static void sort_runs(int *order, int count, int len, const float *sums) {
-    float strength[GK_BAND_MAX / RUN];
+    float strength[GK_BAND_MAX / GK_MAX_GROUP];
     for (int r = 0; r < count; r++) {
         int run[GK_MAX_BLOCK], at = r;
         float total = 0;
@@ -50,49 +50,71 @@ static void choose_order(gk_band *band, const gk_scheme *scheme, const float *su
     sort_runs(band->order, band->width / block_len, block_len, sums);
 }
 
-/* Fills `cost` with H's diagonal and `shares` with the rest, in turn order and in units of the mean diagonal. */
-static void load_products(gk_band *band, const float *products, const float *sums, float trust, float floor) {
-    double total = 0;
-    for (int i = 0; i < band->width; i++)
-        total += sums[i];
-    double unit = total > 0 ? band->width / total : 0;
+static int compare_floats(const void *a, const void *b) {
+    float x = *(const float *)a, y = *(const float *)b;
+    return (x > y) - (x < y);
+}
+
+/* The energy of an ordinary input. The mean would not do: a few inputs can be thousands of times the rest. */
+static float typical_sum(const float *sums, int count, float *scratch) {
+    memcpy(scratch, sums, (size_t)count * sizeof *sums);
+    qsort(scratch, (size_t)count, sizeof *scratch, compare_floats);
+    return GK_MAX(scratch[count / 2], scratch[count - 1] * 0x1p-24f);
+}
+
+/* Fills the lower triangle of `shares` with H, in turn order and in units of a typical input. */
+static void load_products(gk_band *band, const float *products, const float *sums, float trust, float added) {
+    float unit = 1 / GK_MAX(typical_sum(sums, band->width, band->cost), 1e-30f);
     for (int i = 0; i < band->width; i++) {
-        band->cost[i] = (float)(sums[band->order[i]] * unit) + floor;
+        float *row = band->shares + i * band->stride;
         for (int k = 0; k < i; k++) {
             int later = GK_MAX(band->order[i], band->order[k]), earlier = GK_MIN(band->order[i], band->order[k]);
-            band->shares[i * band->stride + k] = (float)(products[later * (later + 1) / 2 + earlier] * unit) * trust;
+            row[k] = products[later * (later + 1) / 2 + earlier] * unit * trust;
+        }
+        band->cost[i] = row[i] = sums[band->order[i]] * unit + added;
+    }
+}
+
+/* Takes from the four rows of H at `top` what the finished rows of L below them account for. */
+static void subtract_finished(gk_band *band, int top) {
+    const int stride = band->stride / LANES;
+    lanes *all = (lanes *)band->shares;
+    for (int column = 0; column <= top / LANES; column += 2) {
+        lanes sums[4][2] = {0};
+        for (int m = top + 4; m < band->width; m++) {
+            const lanes *finished = all + m * stride;
+            lanes times = finished[top / LANES] * band->cost[m];
+#pragma GCC unroll 4
+            for (int r = 0; r < 4; r++) {
+                sums[r][0] += times[r] * finished[column];
+                sums[r][1] += times[r] * finished[column + 1];
+            }
+        }
+#pragma GCC unroll 4
+        for (int r = 0; r < 4; r++) {
+            all[(top + r) * stride + column] -= sums[r][0];
+            all[(top + r) * stride + column + 1] -= sums[r][1];
         }
     }
 }
 
-/* Takes from `row` a multiple of each of four others, `stride` apart. */
-static void subtract_rows(float *restrict row, const float *restrict others, int stride, const float times[4],
-                          int len) {
-    const float *a = others, *b = a + stride, *c = b + stride, *d = c + stride;
-    const float ta = times[0], tb = times[1], tc = times[2], td = times[3];
-    for (int at = 0; at < len; at += RUN)
-        for (int k = 0; k < RUN; k++) /* A loop of fixed length is vectorized at any optimization level. */
-            row[at + k] -= (ta * a[at + k] + tb * b[at + k]) + (tc * c[at + k] + td * d[at + k]);
-}
-
-/* Turns H into L and D in place, from the last turn back. False if H is not positive definite, as no real one is. */
-static bool factor(gk_band *band, float *row) {
-    int width = band->width, stride = band->stride;
-    for (int i = width - 1; i >= 0; i--) {
-        float *shares = band->shares + i * stride;
-        memcpy(row, shares, (size_t)i * sizeof *row);
-        row[i] = band->cost[i];
-        for (int m = (i + 1) / 4 * 4; m < width; m += 4) {
-            float times[4];
-            for (int k = 0; k < 4; k++)
-                times[k] = m + k > i ? band->shares[(m + k) * stride + i] * band->cost[m + k] : 0;
-            subtract_rows(row, band->shares + m * stride, stride, times, i + 1);
+/* Turns H into L and D in place, from the last turn back. False if H is not positive definite, as every real one is
+ * once it is damped. */
+static bool factor(gk_band *band) {
+    for (int i = band->width - 1; i >= 0; i--) {
+        float *row = band->shares + i * band->stride;
+        if (i % 4 == 3)
+            subtract_finished(band, i - 3);
+        for (int m = i + 1; m % 4; m++) {
+            const float *finished = band->shares + m * band->stride, times = finished[i] * band->cost[m];
+            for (int k = 0; k <= i; k++)
+                row[k] -= times * finished[k];
         }
         if (!(row[i] > band->cost[i] * 0x1p-12f))
             return false;
         band->cost[i] = row[i];
         for (int k = 0; k < i; k++)
-            shares[k] = row[k] / row[i];
+            row[k] /= band->cost[i];
     }
     return true;
 }
@@ -101,16 +123,16 @@ gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band_width, int6
                         bool embedding) {
     size_t width = (size_t)GK_MIN(band_width, inputs->columns - first);
     size_t stride = width + 16; /* Rows a power of two apart would evict one another from the cache. */
-    gk_band *band = calloc(1, sizeof *band + width * ((stride + 2) * sizeof(float) + sizeof(int)));
+    size_t header = gk_align_up(sizeof(gk_band), sizeof(lanes));
+    gk_band *band = calloc(1, header + width * ((stride + 1) * sizeof(float) + sizeof(int)));
     if (!band)
         return NULL;
-    float *shares = (float *)(band + 1), *cost = shares + width * stride, *row = cost + width;
-    *band = (gk_band){first, (int)width, (int)stride, (int *)(row + width), cost, shares};
+    float *shares = (float *)((char *)band + header), *cost = shares + width * stride;
+    *band = (gk_band){first, (int)width, (int)stride, (int *)(cost + width), cost, shares};
     const float *sums = inputs->sums + first, *products = inputs->products + gk_products_row(band_width, first);
-    float floor = embedding ? embedding_damping : damping;
     choose_order(band, scheme, sums);
-    load_products(band, products, sums, 1 - doubt(inputs, band_width), floor);
-    if (!factor(band, row)) {
+    load_products(band, products, sums, 1 - doubt(inputs, band_width), embedding ? embedding_damping : damping);
+    if (!factor(band)) {
         band->shares = NULL;
         for (int i = 0; i < band->width; i++)
             band->order[i] = i;

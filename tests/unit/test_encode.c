@@ -22,10 +22,10 @@ static const struct {
     float tolerance; /* Of a weight, relative to the largest. */
     uint32_t hash;
 } types[] = {
-    {"Q4_0", 0.15f, 0xf9591087}, {"Q4_1", 0.15f, 0xf2f8b87b},  {"Q5_0", 0.08f, 0x8a42353c},
-    {"Q5_1", 0.08f, 0x53538cfa}, {"Q8_0", 0.01f, 0x154ae12d},  {"Q2_K", 0.6f, 0x58e34ac9},
-    {"Q3_K", 0.3f, 0x640f4bef},  {"Q4_K", 0.15f, 0xe8b34f74},  {"Q5_K", 0.08f, 0x28d313bc},
-    {"Q6_K", 0.04f, 0x0f659b48}, {"IQ4_NL", 0.2f, 0xa0ce889c}, {"IQ4_XS", 0.2f, 0x11c310ba},
+    {"Q4_0", 0.15f, 0x0ff116d3}, {"Q4_1", 0.15f, 0x6e646e91},  {"Q5_0", 0.08f, 0x21d5fda3},
+    {"Q5_1", 0.08f, 0xadec2b5e}, {"Q8_0", 0.01f, 0x269c4d52},  {"Q2_K", 0.6f, 0xda358e19},
+    {"Q3_K", 0.3f, 0xaa89ddd3},  {"Q4_K", 0.15f, 0xcadf3ba3},  {"Q5_K", 0.08f, 0x483a27c3},
+    {"Q6_K", 0.04f, 0xb41e0ffe}, {"IQ4_NL", 0.2f, 0x63e83a26}, {"IQ4_XS", 0.2f, 0x88296f8d},
     {"F16", 0.001f, 0x388fd690}, {"BF16", 0.004f, 0x3e0a4e58},
 };
 
