@@ -2,6 +2,7 @@
 
 BUILD  ?= build
 CFLAGS ?= -O2 -g
+CLANG  ?= clang
 OPENMP ?= -fopenmp
 PYTHON ?= $(firstword $(foreach p,python3 /usr/bin/python3,$(shell $p -c 'import pytest, numpy, jinja2' 2>/dev/null && echo $p)) python3)
 
@@ -23,7 +24,7 @@ help:
 	@echo "make lint        check formatting and run the linters"
 	@echo "make bench       measure speed against peers (BENCH=--help)"
 	@echo "make gpu-check   check and time the back ends on a real GPU"
-	@echo "make fuzz        run each fuzzer for FUZZ_SECONDS"
+	@echo "make fuzz        run each fuzzer for ten minutes (FUZZ=--help)"
 	@echo "make install     install under PREFIX and DESTDIR; also uninstall, dist, deb and clean"
 
 # Make reads an included file again after remaking it, so the rest of this one sees the new packages.
@@ -146,10 +147,30 @@ $(UNIT_TESTS): $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARIES)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(call packages,libs,cmocka) $(TOOLS_LIBS) -o $@
 
+$(BUILD)/tests/fuzz-replay: $(addprefix $(BUILD)/obj/tests/fuzz/,replay.o targets.o) $(LIBRARIES)
+	@mkdir -p $(@D)
+	$(LINK) $^ $(TOOLS_LIBS) -o $@
+
+$(BUILD)/tests/faults.so: tests/faults.c
+	@mkdir -p $(@D)
+	$(CC) $(GK_CPPFLAGS) -std=c11 -O1 -fPIC $(WARNINGS) -Wno-missing-prototypes -shared $< -ldl -o $@
+
+test-programs: $(BUILD)/tests/fuzz-replay $(if $(MACOS)$(SANITIZE),,$(BUILD)/tests/faults.so)
 test-programs: all $(UNIT_TESTS) $(BUILD)/libggkit.a $(BUILD)/libggkit.so
 
 test: test-programs
 	GGKIT_BUILD=$(BUILD) $(PYTHON) -m pytest $(TESTS)
+
+# ---- Fuzzing: make fuzz FUZZ="--seconds 60 gguf model"
+
+FUZZ_BUILD := BUILD=build-fuzz CC="$(CLANG)" OPENMP= SANITIZE=address,undefined,fuzzer-no-link CFLAGS="-O1 -g1"
+
+$(BUILD)/fuzzer: $(addprefix $(BUILD)/obj/tests/fuzz/,fuzzer.o targets.o) $(LIBRARIES)
+	$(LINK) -fsanitize=fuzzer -Wl,--wrap=mmap64,--wrap=munmap $^ $(TOOLS_LIBS) -o $@
+
+fuzz:
+	$(MAKE) $(FUZZ_BUILD) build-fuzz/fuzzer
+	PYTHONPATH=tests $(PYTHON) -m fuzz.run build-fuzz $(FUZZ)
 
 # ---- Checks
 
@@ -160,7 +181,7 @@ tidy:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all help deps demo install uninstall dist deb test test-programs tidy clean FORCE
+.PHONY: all help deps demo install uninstall dist deb test test-programs fuzz tidy clean FORCE
 .DELETE_ON_ERROR:
 .SECONDARY:
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
