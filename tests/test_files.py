@@ -230,13 +230,13 @@ def test_outputs_never_replace_inputs_or_unasked(model, tmp_path):
 
 @pytest.fixture
 def shards(model, tmp_path):
-    ggkit("split", model, tmp_path / "part", "--split-max-size", "150K")
+    ggkit("split", model, tmp_path / "part", "--split-max-size", "170K")
     return sorted(tmp_path.glob("part-*"))
 
 
 def test_split_and_merge(model, shards, tmp_path):
     assert [path.name for path in shards] == [f"part-0000{n}-of-00003.gguf" for n in (1, 2, 3)]
-    assert all(path.stat().st_size <= 150_000 for path in shards)
+    assert all(path.stat().st_size <= 170_000 for path in shards)
     assert verdicts(shards[0], "hashes", 0) == ["ok"]
     ggkit("merge", shards[0])
     assert (tmp_path / "part.gguf").read_bytes() == model.read_bytes()

@@ -93,9 +93,10 @@ static gk_status add_embedded_shard(gk_plan *plan, int64_t number, uint64_t *off
                        "%s: shard %" PRId64 " in it is out of order or cut off; get the shards again", plan->path,
                        number + 1);
     for (size_t i = 0; i < shard->tensor_count; i++) {
-        shard->tensors[i].source = source;
-        shard->tensors[i].offset += *offset;
-        GK_TRY(gk_plan_add(plan, &shard->tensors[i], err));
+        gk_tensor tensor = shard->tensors[i];
+        tensor.source = source;
+        tensor.offset += *offset;
+        GK_TRY(gk_plan_add(plan, &tensor, err));
     }
     *offset += gk_gguf_data_end(shard);
     return GK_OK;
