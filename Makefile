@@ -4,7 +4,7 @@ BUILD  ?= build
 CFLAGS ?= -O2 -g
 CLANG  ?= clang
 OPENMP ?= -fopenmp
-PYTHON ?= $(firstword $(foreach p,python3 /usr/bin/python3,$(shell $p -c 'import pytest, numpy, jinja2' 2>/dev/null && echo $p)) python3)
+PYTHON ?= $(firstword $(foreach p,python3 /usr/bin/python3,$(shell $p -c 'import xdist, numpy, jinja2' 2>/dev/null && echo $p)) python3)
 
 PREFIX ?= /usr/local
 VERSION := $(shell sed -n 's/.*GK_VERSION "\(.*\)"/\1/p' include/ggkit_format.h)
@@ -91,11 +91,12 @@ $(BUILD)/ggkit: $(CLI_OBJECTS) $(LIBRARIES)
 	$(LINK) $^ $(CLI_LIBS) -o $@
 
 SONAME := libggkit.so.$(firstword $(subst ., ,$(VERSION)))
+ELF_SHARED := -Wl,-soname=$(SONAME),--version-script=packaging/exports.map,--gc-sections
 
 $(BUILD)/libggkit.a $(BUILD)/libggkit.so: $(FORMAT_OBJECTS) $(RUN_OBJECTS) $(TOOLS_OBJECTS)
 $(BUILD)/libggkit.so:
 	$(LINK) -shared $^ $(TOOLS_LIBS) -o $@ \
-	    $(if $(MACOS),-install_name $(PREFIX)/lib/$(SONAME),-Xlinker -soname=$(SONAME) -Xlinker --gc-sections)
+	    $(if $(MACOS),-install_name $(PREFIX)/lib/$(SONAME),$(ELF_SHARED))
 
 demo: $(BUILD)/ggkit
 	$< migrate tests/data/legacy/small-ggjt1-q4_0.bin $(BUILD)/demo.gguf --force
@@ -159,7 +160,7 @@ test-programs: $(BUILD)/tests/fuzz-replay $(if $(MACOS)$(SANITIZE),,$(BUILD)/tes
 test-programs: all $(UNIT_TESTS) $(BUILD)/libggkit.a $(BUILD)/libggkit.so
 
 test: test-programs
-	GGKIT_BUILD=$(BUILD) $(PYTHON) -m pytest $(TESTS)
+	GGKIT_BUILD=$(BUILD) $(PYTHON) -m pytest -n $(CORES) $(TESTS)
 
 # ---- Fuzzing: make fuzz FUZZ="--seconds 60 gguf model"
 
@@ -178,10 +179,15 @@ FILES ?= $(shell git ls-files '*.c')
 tidy:
 	printf '%s\n' $(FILES) | xargs -P $(CORES) -I{} clang-tidy --quiet {} -- $(GK_CPPFLAGS) -I$(BUILD) -std=c11
 
+lint: tidy
+	git ls-files '*.[ch]' '*.cu' '*.cuh' '*.cpp' | xargs clang-format --dry-run --Werror
+	ruff check . && ruff format --check .
+	mypy bench
+
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all help deps demo install uninstall dist deb test test-programs fuzz tidy clean FORCE
+.PHONY: all help deps demo install uninstall dist deb test test-programs fuzz tidy lint clean FORCE
 .DELETE_ON_ERROR:
 .SECONDARY:
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
