@@ -101,8 +101,8 @@ gk_status gk_draft_tokenizer_json(gk_draft *draft, json_object *root, gk_error *
         start(draft, GK_VOCAB_UNIGRAM);
     else
         return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: this kind of \"%.*s\" tokenizer is not supported; supported: byte-level BPE, BPE with byte "
-                       "fallback, and Unigram",
+                       "%s: its \"%.*s\" tokenizer is not supported; supported: BPE with a ByteLevel step or with "
+                       "byte_fallback, and Unigram",
                        draft->path, GK_STR_ARG(type));
     GK_TRY(bpe ? read_bpe(draft, model, err) : read_unigram(draft, model, err));
     gk_draft_token *unknown = gk_draft_token_at(draft, draft->vocab.unknown);

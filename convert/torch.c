@@ -1,29 +1,20 @@
 /* What torch.save writes: a pickled dictionary of tensors, each a strided view of a storage. Since PyTorch 1.6 the
  * pickle and the storages are members of a zip; before, they followed one another in the file. */
-#include <unzip.h>
-
 #include "convert/pickle.h"
 #include "convert/weights.h"
+#include "convert/zip.h"
 #include "format/limits.h"
-
-typedef struct extent {
-    uint64_t offset, size;
-} extent;
 
 typedef struct archive {
     gk_plan *plan;
     const gk_source *source;
     gk_arena scratch;
-    gk_strmap keys; /* From a storage's key to its place in `extents`. */
-    extent *extents;
+    gk_strmap keys; /* From a storage's key to its place in `storages`. */
+    gk_member *storages;
     gk_pickle ids; /* Each is ("storage", type, key, device, elements). */
 } archive;
 
 enum { ID_TYPE = 1, ID_KEY = 2 };
-
-static gk_status damaged(gk_error *err, const char *what) {
-    return gk_fail(err, GK_ERR_FORMAT, "%s; download it again", what);
-}
 
 static bool allow(gk_str module, gk_str name) {
     if (gk_str_is(module, "torch._utils"))
@@ -37,52 +28,24 @@ static gk_status unpickle(archive *a, gk_cursor *cursor, const gk_pickle **out, 
 
 /* ---- The two containers */
 
-static gk_status next_member(archive *a, unzFile zip, gk_str *name, extent *place, gk_error *err) {
-    char path[1024] = "";
-    unz_file_info64 info;
-    if (unzGetCurrentFileInfo64(zip, &info, path, sizeof path - 1, NULL, 0, NULL, 0) != UNZ_OK ||
-        unzOpenCurrentFile2(zip, NULL, NULL, 1) != UNZ_OK)
-        return damaged(err, "its zip directory is damaged");
-    *place = (extent){unzGetCurrentFileZStreamPos64(zip), info.uncompressed_size};
-    unzCloseCurrentFile(zip);
-    const char *slash = strchr(path, '/'); /* Everything lies in one folder, of any name. */
-    *name = gk_arena_str(&a->scratch, gk_cstr(slash ? slash + 1 : path));
-    if (info.compression_method != 0 && place->size > 0)
-        return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "its member %s is compressed, which torch.save never does; repack it with zip -0", path);
-    if (place->offset > a->source->size || place->size > a->source->size - place->offset)
-        return damaged(err, "a member of its zip runs past the end");
-    return gk_arena_check(&a->scratch, err);
-}
-
-static gk_status list_members(archive *a, unzFile zip, gk_cursor *pickle, gk_error *err) {
-    enum { ENTRY_BYTES = 46 }; /* At least, in the directory. */
-    unz_global_info64 info;
-    if (!zip || unzGetGlobalInfo64(zip, &info) != UNZ_OK ||
-        info.number_entry > GK_MIN(a->source->size, INT32_MAX) / ENTRY_BYTES)
-        return damaged(err, "its zip directory is missing, as when a download is cut off");
-    if (!(a->extents = GK_NEW(&a->scratch, extent, info.number_entry)))
-        return gk_fail_memory(err);
-    for (int32_t i = 0; i < (int32_t)info.number_entry; i++, unzGoToNextFile(zip)) {
-        gk_str name;
-        GK_TRY(next_member(a, zip, &name, &a->extents[i], err));
-        gk_cursor content = {.data = a->source->data + a->extents[i].offset, .size = a->extents[i].size};
+static gk_status open_zip(archive *a, const gk_pickle **root, gk_error *err) {
+    size_t count;
+    gk_cursor pickle = {0};
+    GK_TRY(gk_zip_list(&a->plan->arena, a->source, &a->storages, &count, err));
+    for (size_t i = 0; i < count; i++) {
+        const gk_member *member = &a->storages[i];
+        gk_cursor content = {.data = member->source->data + member->offset, .size = member->size};
+        const char *slash = memchr(member->name.ptr, '/', member->name.len); /* All lie in one folder, of any name. */
+        gk_str name =
+            slash ? (gk_str){slash + 1, (size_t)(member->name.ptr + member->name.len - slash - 1)} : member->name;
         if (gk_str_is(name, "data.pkl"))
-            *pickle = content;
+            pickle = content;
         else if (gk_str_is(name, "byteorder") && gk_str_is(gk_cursor_str(&content, 3), "big"))
             return gk_fail(err, GK_ERR_UNSUPPORTED, "it is big-endian; use a safetensors copy of the model");
-        else if (gk_str_starts(name, "data/") && !gk_strmap_put(&a->keys, (gk_str){name.ptr + 5, name.len - 5}, i))
+        else if (gk_str_starts(name, "data/") &&
+                 !gk_strmap_put(&a->keys, (gk_str){name.ptr + 5, name.len - 5}, (int32_t)i))
             return gk_fail_memory(err);
     }
-    return GK_OK;
-}
-
-static gk_status open_zip(archive *a, const gk_pickle **root, gk_error *err) {
-    gk_cursor pickle = {0};
-    unzFile zip = unzOpen64(a->source->path);
-    gk_status status = list_members(a, zip, &pickle, err);
-    unzClose(zip);
-    GK_TRY(status);
     if (!pickle.data)
         return gk_fail(err, GK_ERR_FORMAT, "it is a zip archive without a data.pkl; unpack it and name the folder");
     if (pickle.size > GK_MAX_PICKLE_BYTES)
@@ -97,7 +60,7 @@ static gk_status open_sequence(archive *a, const gk_pickle **root, gk_error *err
     for (size_t i = 0; i < GK_COUNT(pickles); i++)
         GK_TRY(unpickle(a, &cursor, &pickles[i], err));
     *root = pickles[3];
-    if (!(a->extents = GK_NEW(&a->scratch, extent, a->ids.count)))
+    if (!(a->storages = GK_NEW(&a->scratch, gk_member, a->ids.count)))
         return gk_fail_memory(err);
     for (size_t i = 0; i < a->ids.count; i++)
         if (!gk_strmap_put(&a->keys, gk_pickle_item(a->ids.items[i], ID_KEY)->text, (int32_t)i))
@@ -107,11 +70,10 @@ static gk_status open_sequence(archive *a, const gk_pickle **root, gk_error *err
         int32_t at = gk_strmap_get(&a->keys, pickles[4]->items[i]->text);
         const gk_type *type = at < 0 ? NULL : gk_weight_type(gk_pickle_item(a->ids.items[at], ID_TYPE)->text);
         uint64_t elements = gk_cursor_uint(&cursor, 8);
-        if (!type || elements > a->source->size)
-            return damaged(err, "its storages are damaged or cut off");
-        a->extents[at] = (extent){cursor.at, elements * type->block_bytes};
-        if (!gk_cursor_take(&cursor, a->extents[at].size))
-            return damaged(err, "it is cut off");
+        if (!type || elements > gk_cursor_left(&cursor) / type->block_bytes)
+            return gk_fail(err, GK_ERR_FORMAT, "its storages are damaged or cut off; download it again");
+        a->storages[at] = (gk_member){.source = a->source, .offset = cursor.at, .size = elements * type->block_bytes};
+        gk_cursor_take(&cursor, a->storages[at].size);
     }
     return GK_OK;
 }
@@ -177,8 +139,7 @@ static bool view_fits(const gk_tensor *tensor, const strides *view, int64_t firs
 static gk_status add_tensor(archive *a, gk_str name, const gk_pickle *call, gk_error *err) {
     const gk_pickle *id = gk_pickle_item(call, 0), *shape = gk_pickle_item(call, 2);
     gk_tensor tensor = {.name = gk_arena_str(&a->plan->arena, name),
-                        .type = gk_weight_type(gk_pickle_item(id, ID_TYPE)->text),
-                        .source = a->source};
+                        .type = gk_weight_type(gk_pickle_item(id, ID_TYPE)->text)};
     int32_t at = gk_strmap_get(&a->keys, gk_pickle_item(id, ID_KEY)->text);
     int64_t first = index_at(call, 1), sizes[4];
     strides view = {0};
@@ -187,10 +148,11 @@ static gk_status add_tensor(archive *a, gk_str name, const gk_pickle *call, gk_e
         view.step[i] = index_at(gk_pickle_item(call, 3), shape->count - 1 - i);
     }
     if (!tensor.type || at < 0 || !gk_weight_shape(&tensor, sizes, shape->count) ||
-        !view_fits(&tensor, &view, first, (int64_t)(a->extents[at].size / tensor.type->block_bytes)))
+        !view_fits(&tensor, &view, first, (int64_t)(a->storages[at].size / tensor.type->block_bytes)))
         return gk_fail(err, GK_ERR_FORMAT, "tensor %s does not lie within a storage; download it again",
                        tensor.name.ptr);
-    tensor.offset = a->extents[at].offset + (uint64_t)first * tensor.type->block_bytes;
+    tensor.source = a->storages[at].source;
+    tensor.offset = a->storages[at].offset + (uint64_t)first * tensor.type->block_bytes;
     GK_TRY(apply_strides(&a->plan->arena, &tensor, &view, err));
     return gk_plan_add(a->plan, &tensor, err);
 }

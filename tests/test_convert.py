@@ -145,8 +145,15 @@ def test_a_pickle_that_calls_something_else(model, tmp_path, protocol):
     assert "calls posix.mkdir" in model.refusal() and not (tmp_path / "made").exists()
 
 
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_zip64_as_in_files_past_4_gib(model, reference, monkeypatch, compression):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 5000)
+    write_torch(model / "pytorch_model.bin", model.take_weights(), compression)
+    assert model.bytes() == reference
+
+
 @pytest.mark.parametrize(
-    "options, cause", [(dict(first=1), "within a storage"), (dict(compression=zipfile.ZIP_DEFLATED), "compressed")]
+    "options, cause", [(dict(first=1), "within a storage"), (dict(compression=zipfile.ZIP_BZIP2), "compressed")]
 )
 def test_unusable_pytorch_file(model, options, cause):
     write_torch(model / "pytorch_model.bin", model.take_weights(), **options)
