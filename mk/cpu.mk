@@ -21,3 +21,14 @@ $(BUILD)/obj/tests/cpu/emulated_%.o: runtime/cpu/isa_%.c
 else ifneq ($(filter aarch64% arm64%,$(MACHINE)),)
 $(ISA)_neon.o: FILE_CFLAGS += -march=armv8.2-a+dotprod
 endif
+
+# ---- Benchmarks
+
+$(BUILD)/ceiling: $(BUILD)/obj/bench/ceiling.o $(RUN_LIB) $(FORMAT_LIB)
+	$(LINK) $^ $(RUN_LIBS) -o $@
+
+# make bench BENCH="--llama DIR --ik DIR"; BENCH=--help lists the options.
+bench: all $(BUILD)/ceiling
+	GGKIT_BUILD=$(BUILD) $(PYTHON) bench/inference.py $(BENCH)
+
+.PHONY: bench

@@ -13,9 +13,7 @@
 
 INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word) {
     __m256i pairs = _mm256_maddubs_epi16((__m256i)codes, _mm256_set1_epi32(load_word(x, word)));
-    sums = (vi)_mm256_add_epi16((__m256i)sums, pairs);
-    __asm__("" : "+x"(sums)); /* Or the compiler puts off the additions, and spills every product. */
-    return sums;
+    return (vi)_mm256_add_epi16((__m256i)sums, pairs);
 }
 
 INLINE vi v_widen(vi sums, int16_t factor) {

@@ -23,6 +23,10 @@ INLINE float v_largest(vf a) {
     return v_max(a, _mm256_shuffle_ps(a, a, 0xb1))[0];
 }
 
+INLINE vu v_load_shorts(const void *src) {
+    return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(src));
+}
+
 INLINE vf v_load_halves(const void *src) {
     return _mm256_cvtph_ps(_mm_loadu_si128(src));
 }
@@ -39,8 +43,23 @@ INLINE void v_store_bytes(int8_t *dst, vi values) {
     memcpy(dst, &bytes, LANES);
 }
 
-INLINE vu v_load_quads(const uint8_t *const *src, size_t offset) {
-    return (vu)_mm256_loadu2_m128i((const void *)(src[1] + offset), (const void *)(src[0] + offset));
+INLINE __m128i eight_halves(const row_cursor *at, int first) {
+    __m128i halves = _mm_cvtsi32_si128(load_word(row_of(at, first), 0));
+    halves = _mm_insert_epi16(halves, half_of(at, first + 1), 1);
+    halves = _mm_insert_epi16(halves, half_of(at, first + 2), 2);
+    halves = _mm_insert_epi16(halves, half_of(at, first + 3), 3);
+    halves = _mm_insert_epi16(halves, half_of(at, first + 4), 4);
+    halves = _mm_insert_epi16(halves, half_of(at, first + 5), 5);
+    halves = _mm_insert_epi16(halves, half_of(at, first + 6), 6);
+    return _mm_insert_epi16(halves, half_of(at, first + 7), 7);
+}
+
+INLINE vf v_gather_halves(const row_cursor *at) {
+    return _mm256_cvtph_ps(eight_halves(at, 0));
+}
+
+INLINE vu v_load_quads(const row_cursor *at, int row) {
+    return (vu)_mm256_loadu2_m128i(row_of(at, row + 4), row_of(at, row));
 }
 
 INLINE void v_transpose_quads(vu words[4]) {

@@ -29,6 +29,10 @@ INLINE float v_largest(vf a) {
     return _mm512_reduce_max_ps(a);
 }
 
+INLINE vu v_load_shorts(const void *src) {
+    return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(src));
+}
+
 INLINE vf v_load_halves(const void *src) {
     return _mm512_cvtph_ps(_mm256_loadu_si256(src));
 }
@@ -41,9 +45,24 @@ INLINE void v_store_bytes(int8_t *dst, vi values) {
     _mm_storeu_si128((void *)dst, _mm512_cvtepi32_epi8((__m512i)values));
 }
 
-INLINE vu v_load_quads(const uint8_t *const *src, size_t offset) {
-    __m256i low = _mm256_loadu2_m128i((const void *)(src[1] + offset), (const void *)(src[0] + offset));
-    __m256i high = _mm256_loadu2_m128i((const void *)(src[3] + offset), (const void *)(src[2] + offset));
+INLINE __m128i eight_halves(const row_cursor *at, int first) {
+    __m128i halves = _mm_cvtsi32_si128(load_word(row_of(at, first), 0));
+    halves = _mm_insert_epi16(halves, half_of(at, first + 1), 1);
+    halves = _mm_insert_epi16(halves, half_of(at, first + 2), 2);
+    halves = _mm_insert_epi16(halves, half_of(at, first + 3), 3);
+    halves = _mm_insert_epi16(halves, half_of(at, first + 4), 4);
+    halves = _mm_insert_epi16(halves, half_of(at, first + 5), 5);
+    halves = _mm_insert_epi16(halves, half_of(at, first + 6), 6);
+    return _mm_insert_epi16(halves, half_of(at, first + 7), 7);
+}
+
+INLINE vf v_gather_halves(const row_cursor *at) {
+    return _mm512_cvtph_ps(_mm256_set_m128i(eight_halves(at, 8), eight_halves(at, 0)));
+}
+
+INLINE vu v_load_quads(const row_cursor *at, int row) {
+    __m256i low = _mm256_loadu2_m128i(row_of(at, row + 4), row_of(at, row));
+    __m256i high = _mm256_loadu2_m128i(row_of(at, row + 12), row_of(at, row + 8));
     return (vu)_mm512_inserti64x4(_mm512_castsi256_si512(low), high, 1);
 }
 

@@ -29,6 +29,10 @@ INLINE float v_largest(vf a) {
     return vmaxvq_f32((float32x4_t)a);
 }
 
+INLINE vu v_load_shorts(const void *src) {
+    return (vu)vmovl_u16(vreinterpret_u16_u8(vld1_u8(src)));
+}
+
 INLINE vf v_load_halves(const void *src) {
     return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(src)));
 }
@@ -43,8 +47,13 @@ INLINE void v_store_bytes(int8_t *dst, vi values) {
     memcpy(dst, &bytes, LANES);
 }
 
-INLINE vu v_load_quads(const uint8_t *const *src, size_t offset) {
-    return (vu)vld1q_u8(src[0] + offset);
+INLINE vf v_gather_halves(const row_cursor *at) {
+    uint16x4_t halves = {half_of(at, 0), half_of(at, 1), half_of(at, 2), half_of(at, 3)};
+    return (vf)vcvt_f32_f16(vreinterpret_f16_u16(halves));
+}
+
+INLINE vu v_load_quads(const row_cursor *at, int row) {
+    return (vu)vld1q_u8(row_of(at, row));
 }
 
 INLINE void v_transpose_quads(vu words[4]) {

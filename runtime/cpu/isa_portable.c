@@ -39,10 +39,14 @@ INLINE vf v_low_halves(vu words) {
     return (vf)((words & 0x8000) << 16 | choose(magnitude < 0x400, (vu)subnormal, ((vu)magnitude << 13) + rebias));
 }
 
+INLINE vu v_load_shorts(const void *src) {
+    uint16_t __attribute__((vector_size(2 * LANES))) shorts;
+    memcpy(&shorts, src, sizeof shorts);
+    return __builtin_convertvector(shorts, vu);
+}
+
 INLINE vf v_load_halves(const void *src) {
-    uint16_t halves[LANES];
-    memcpy(halves, src, sizeof halves);
-    return v_low_halves((vu){halves[0], halves[1], halves[2], halves[3]});
+    return v_low_halves(v_load_shorts(src));
 }
 
 INLINE void v_store_bytes(int8_t *dst, vi values) {
@@ -50,8 +54,12 @@ INLINE void v_store_bytes(int8_t *dst, vi values) {
         dst[i] = (int8_t)values[i];
 }
 
-INLINE vu v_load_quads(const uint8_t *const *src, size_t offset) {
-    return (vu)v_load(src[0] + offset);
+INLINE vf v_gather_halves(const row_cursor *at) {
+    return v_low_halves((vu){half_of(at, 0), half_of(at, 1), half_of(at, 2), half_of(at, 3)});
+}
+
+INLINE vu v_load_quads(const row_cursor *at, int row) {
+    return (vu)v_load(row_of(at, row));
 }
 
 INLINE void v_transpose_quads(vu words[4]) {
@@ -63,7 +71,7 @@ INLINE void v_transpose_quads(vu words[4]) {
 
 static vu shuffle_bytes(vbytes table, vbytes indices) {
     for (int i = 0; i < 16; i++)
-        indices[i] = table[indices[i]];
+        indices[i] = indices[i] < 16 ? table[indices[i]] : 0;
     return (vu)indices;
 }
 

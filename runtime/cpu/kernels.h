@@ -7,7 +7,8 @@
 
 enum {
     GK_CPU_ROW_GROUP = 32,   /* Matrix rows, cached positions and cached head sizes come in multiples of this. */
-    GK_CPU_STRIP = 64,       /* The most rows in one product. */
+    GK_CPU_STRIP = 64,       /* The most rows in one product with a batch. */
+    GK_CPU_LONG_STRIP = 768, /* The same with a single token. */
     GK_CPU_TOKEN_GROUP = 12, /* Inputs and outputs of products have room for a multiple of this many tokens. */
     GK_CPU_RUN = 32,         /* Activations that share a scale. */
     GK_CPU_KEY_BLOCK = 256,  /* Positions that attention scores at a time. */

@@ -5,12 +5,13 @@
 
 #include <string.h>
 
+_Static_assert(GK_CPU_LONG_STRIP <= GK_CPU_TOKEN_GROUP * GK_CPU_STRIP, "room for a single token's products");
+
 typedef struct linear_job {
     const gk_cpu_session *session;
     const gk_linear_step *step;
     const gk_cpu_scratch *scratch;
     int first_token, tokens;
-    int strip; /* Rows in a task. */
     gk_cpu_input inputs[3];
 } linear_job;
 
@@ -48,7 +49,7 @@ void gk_cpu_prepare_linear(gk_cpu_session *session) {
         session->inputs[m] = gk_cpu_alloc(session, tokens, input[m]);
     for (int i = 0; i < session->team.size; i++) {
         gk_cpu_scratch *scratch = &session->scratch[i];
-        scratch->last_rows = gk_cpu_alloc(session, GK_CPU_STRIP, last_row);
+        scratch->last_rows = gk_cpu_alloc(session, GK_CPU_ROW_GROUP, last_row);
         for (int m = 0; m < 3; m++)
             scratch->inputs[m] = gk_cpu_alloc(session, 1, input[m]);
         for (int m = 0; m < 2; m++)
@@ -80,44 +81,66 @@ static void encode_batch(const linear_job *job, gk_worker *worker) {
             encode_token(job, token);
 }
 
+/* `rows` is whole groups, or else the part of a group that ends the matrix. */
 static void multiply_strip(const linear_job *job, int m, int64_t first, int rows, float (*out)[GK_CPU_STRIP]) {
     const gk_matrix *matrix = &job->step->matrix[m];
-    size_t stride = row_bytes(matrix);
     const uint8_t *weights = gk_matrix_row(matrix, first);
-    int padded = (int)gk_round_up(rows, GK_CPU_ROW_GROUP);
-    if (padded > rows) {
+    if (rows < GK_CPU_ROW_GROUP) {
+        size_t stride = row_bytes(matrix);
         weights = memcpy(job->scratch->last_rows, weights, rows * stride);
-        memset(job->scratch->last_rows + rows * stride, 0, (padded - rows) * stride);
+        memset(job->scratch->last_rows + rows * stride, 0, (GK_CPU_ROW_GROUP - rows) * stride);
+        rows = GK_CPU_ROW_GROUP;
     }
-    product_of(job, m)->multiply(&job->inputs[m], weights, padded, out);
+    product_of(job, m)->multiply(&job->inputs[m], weights, rows, out);
 }
 
-static int strips_in(const linear_job *job, int matrix) {
-    return (int)gk_ceil_div(job->step->matrix[matrix].rows, job->strip);
-}
-
-/* Strips are numbered along the output row. A gate's strip takes the same rows of both its matrices. */
-static void run_strip(const linear_job *job, int strip) {
+/* A gate's strip takes the same rows of both its matrices. */
+static void run_strip(const linear_job *job, int m, int64_t first, int rows) {
     const gk_linear_step *step = job->step;
-    int m = 0;
-    int64_t column = 0;
-    for (; strip >= strips_in(job, m); m++) {
-        strip -= strips_in(job, m);
-        column += step->matrix[m].rows;
-    }
-    int64_t first = (int64_t)strip * job->strip;
-    int rows = (int)GK_MIN(job->strip, step->matrix[m].rows - first);
     const float *bias[2] = {0};
     for (int i = 0; i < (step->finish == GK_FINISH_GATE ? 2 : 1); i++) {
         multiply_strip(job, m + i, first, rows, job->scratch->products[i]);
         bias[i] = step->matrix[m + i].bias ? step->matrix[m + i].bias + first : NULL;
     }
+    int64_t column = first;
+    for (int i = 0; i < m; i++)
+        column += step->matrix[i].rows;
     int first_row = step->output == GK_BUF_LOGITS ? 0 : job->first_token;
     for (int token = 0; token < job->tokens; token++) {
-        const float *product[2] = {job->scratch->products[0][token], job->scratch->products[1][token]};
-        float *dst = gk_cpu_row(job->session, step->output, first_row + token) + column + first;
+        const float *product[2] = {(float *)(job->scratch->products[0] + token),
+                                   (float *)(job->scratch->products[1] + token)};
+        float *dst = gk_cpu_row(job->session, step->output, first_row + token) + column;
         job->session->kernels->finish(step, product, bias, dst, rows);
     }
+}
+
+/* Groups of rows are numbered along the output row. */
+static int64_t groups_in(const gk_linear_step *step, int m) {
+    return m > 0 && step->finish == GK_FINISH_GATE ? 0 : gk_ceil_div(step->matrix[m].rows, GK_CPU_ROW_GROUP);
+}
+
+static void run_groups(const linear_job *job, int64_t first_group, int64_t end_group) {
+    for (int m = 0; end_group > 0; m++) {
+        int64_t first = GK_MAX(first_group, 0) * GK_CPU_ROW_GROUP;
+        int64_t rows = GK_MIN(end_group * GK_CPU_ROW_GROUP, job->step->matrix[m].rows) - first;
+        int odd = (int)(rows % GK_CPU_ROW_GROUP);
+        if (rows >= GK_CPU_ROW_GROUP)
+            run_strip(job, m, first, (int)rows - odd);
+        if (odd > 0)
+            run_strip(job, m, first + rows - odd, odd);
+        first_group -= groups_in(job->step, m);
+        end_group -= groups_in(job->step, m);
+    }
+}
+
+/* A single token wants long streams, and so the fewest tasks that share out evenly. For a batch, wide strips read the
+ * input less often, but narrow ones share out better. */
+static int count_tasks(const linear_job *job, int64_t groups) {
+    int threads = job->session->team.size;
+    if (job->tokens == 1)
+        return (int)GK_MIN(groups, gk_round_up(gk_ceil_div(groups * GK_CPU_ROW_GROUP, GK_CPU_LONG_STRIP), threads));
+    int64_t wide = gk_ceil_div(groups * GK_CPU_ROW_GROUP, GK_CPU_STRIP);
+    return (int)(wide >= 8 * threads ? wide : groups);
 }
 
 void gk_cpu_linear(const gk_cpu_session *session, gk_worker *worker, const gk_batch *batch,
@@ -127,25 +150,21 @@ void gk_cpu_linear(const gk_cpu_session *session, gk_worker *worker, const gk_ba
     job.tokens = step->outputs_only ? batch->output_count : batch->count;
     if (job.tokens == 0)
         return;
-    /* Wide strips read a batch's input less often, but narrow ones share out more evenly. */
-    bool wide = job.tokens > 1 && step->matrix[0].rows >= 8 * GK_CPU_STRIP * session->team.size;
-    job.strip = wide ? GK_CPU_STRIP : GK_CPU_ROW_GROUP;
 
-    /* One token is quicker for each worker to encode than to wait for. */
-    bool encoded = job.tokens > 1;
-    int strips = 0;
+    bool encoded = job.tokens > 1; /* One token is quicker for each worker to encode than to wait for. */
+    int64_t groups = 0;
     for (int m = 0; m < step->matrix_count; m++) {
         void *data = (encoded ? session->inputs : job.scratch->inputs)[input_of(step, m)];
         job.inputs[m] = (gk_cpu_input){data, step->matrix[m].cols, job.tokens};
-        if (m == 0 || step->finish != GK_FINISH_GATE)
-            strips += strips_in(&job, m);
+        groups += groups_in(step, m);
     }
     if (encoded)
         encode_batch(&job, worker);
-    for (int strip = gk_first_task(worker, strips); strip >= 0; strip = gk_next_task(worker)) {
+    int tasks = count_tasks(&job, groups);
+    for (int task = gk_first_task(worker, tasks); task >= 0; task = gk_next_task(worker)) {
         if (!encoded)
             encode_token(&job, 0);
         encoded = true;
-        run_strip(&job, strip);
+        run_groups(&job, groups * task / tasks, groups * (task + 1) / tasks);
     }
 }

@@ -28,6 +28,10 @@ static inline __m512 _mm512_cvtph_ps(__m256i halves) {
 }
 #endif
 
+#ifndef _mm512_cvtepu16_epi32
+#define _mm512_cvtepu16_epi32(a) ((__m512i) __builtin_convertvector((uint16_t __attribute__((vector_size(32))))(a), vu))
+#endif
+
 #ifndef _mm512_cvtepi32_epi16
 #define _mm512_cvtepi32_epi16(a) ((__m256i) __builtin_convertvector((vi)(a), int16_t __attribute__((vector_size(32)))))
 #endif

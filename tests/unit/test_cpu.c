@@ -208,6 +208,8 @@ static void every_type_multiplies_exactly(void **state) {
     }
     assert_int_equal(types, 15);
     check_product(GK_TYPE_Q4_0, 8 * GK_CPU_STRIP + 33, 64, 3); /* Wide strips. */
+    check_product(GK_TYPE_Q8_0, 2 * GK_CPU_LONG_STRIP + 1, 32, 1);
+    check_product(GK_TYPE_Q4_1, 256, 256, 1); /* Streams a multiple of 1024 bytes apart. */
     check_product(GK_TYPE_F16, 8 * GK_CPU_STRIP + 1, 19, 3);
 }
 

@@ -12,11 +12,9 @@ INLINE size_t float_size(gk_type_id type) {
 }
 
 INLINE vf load_floats(gk_type_id type, const void *src) {
-    uint16_t __attribute__((vector_size(2 * LANES))) halves;
-    if (type != GK_TYPE_BF16)
-        return type == GK_TYPE_F16 ? v_load_halves(src) : v_load(src);
-    memcpy(&halves, src, sizeof halves);
-    return (vf)(__builtin_convertvector(halves, vu) << 16);
+    return type == GK_TYPE_F32   ? v_load(src)
+           : type == GK_TYPE_F16 ? v_load_halves(src)
+                                 : (vf)(v_load_shorts(src) << 16);
 }
 
 INLINE vf load_some_floats(gk_type_id type, const uint8_t *src, int64_t left) {
@@ -64,19 +62,32 @@ static void encode_floats(const gk_cpu_input *input, int token, const float *row
 
 /* ---- One token */
 
-INLINE float dot_floats(gk_type_id type, const uint8_t *row, const float *x, int64_t cols) {
-    size_t size = float_size(type);
-    vf sums[4] = {0};
-    int64_t k = 0;
-    for (; k + 4 * LANES <= cols; k += 4 * LANES) {
-        prefetch(row + k * size + 2048, 4 * LANES * size);
-        UNROLL for (int i = 0; i < 4; i++) {
-            sums[i] = v_fma(load_floats(type, row + (k + i * LANES) * size), v_load(x + k + i * LANES), sums[i]);
+/* Memory is fastest read as several long streams, so this takes a row from each quarter of the strip at once. */
+INLINE void multiply_floats_by_token(gk_type_id type, const gk_cpu_input *input, const uint8_t *weights, int rows,
+                                     float *out) {
+    const float *x = input->data;
+    size_t size = float_size(type), stride = (size_t)input->cols * size, gap = rows / 4 * stride;
+    for (int row = 0; row < rows / 4; row++, weights += stride) {
+        vf sums[8] = {0};
+        int64_t k = 0, line = (int64_t)GK_MAX(64 / size, PANEL);
+        for (; k + line <= input->cols; k += line) {
+            UNROLL for (int s = 0; s < 4; s++) {
+                const uint8_t *src = weights + s * gap + k * size;
+                prefetch(src + 2 * PREFETCH_DISTANCE, line * size);
+                UNROLL for (int i = 0; i < line; i += LANES) {
+                    vf *sum = &sums[2 * s + i / LANES % 2];
+                    *sum = v_fma(load_floats(type, src + i * size), v_load(x + k + i), *sum);
+                }
+            }
+        }
+        UNROLL for (int s = 0; s < 4; s++) {
+            vf sum = sums[2 * s] + sums[2 * s + 1];
+            for (int64_t i = k, left; (left = input->cols - i) > 0; i += LANES)
+                sum =
+                    v_fma(load_some_floats(type, weights + s * gap + i * size, left), v_load_some(x + i, left, 0), sum);
+            out[s * (rows / 4) + row] = v_sum(sum);
         }
     }
-    for (; k < cols; k += LANES)
-        sums[0] = v_fma(load_some_floats(type, row + k * size, cols - k), v_load_some(x + k, cols - k, 0), sums[0]);
-    return v_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
 }
 
 /* ---- A batch */
@@ -114,8 +125,7 @@ INLINE void multiply_floats(gk_type_id type, const gk_cpu_input *input, const ui
                             float (*out)[GK_CPU_STRIP]) {
     size_t stride = (size_t)input->cols * float_size(type), span = FLOAT_DEPTH * float_size(type);
     if (input->tokens == 1) {
-        for (int row = 0; row < rows; row++)
-            out[0][row] = dot_floats(type, weights + row * stride, input->data, input->cols);
+        multiply_floats_by_token(type, input, weights, rows, (float *)out);
         return;
     }
     vu panel[FLOAT_DEPTH * 2];

@@ -9,6 +9,9 @@
 
 enum { RUN_WORDS = GK_CPU_RUN / 4, PANEL_RUNS = 16 };
 
+/* Sums of byte products would overflow 16 bits at once, so without v_dot 8-bit codes are two planes of nibbles. */
+enum { WIDE_PLANES = HAS_DOT ? 1 : 2 };
+
 #define EACH_BYTE(value) (0x01010101u * (value))
 
 /* What the kernels must know of a type. A weight is scale * (code - offset), or scale * code + min. */
@@ -22,13 +25,17 @@ typedef struct block_format {
 
 /* Byte b of codes[w] belongs to weight 4w + b. */
 typedef struct weight_run {
-    vu codes[RUN_WORDS];
+    vu codes[WIDE_PLANES * RUN_WORDS];
     vf scale[2], min[2];
 } weight_run;
 
-/* Sums of byte products would overflow 16 bits at once, so without v_dot 8-bit codes are two planes of nibbles. */
 INLINE int planes(block_format format) {
-    return !HAS_DOT && format.bits == 8 ? 2 : 1;
+    return format.bits == 8 ? WIDE_PLANES : 1;
+}
+
+/* Unsigned 8-bit codes as the dot product takes them. */
+INLINE vu wide_plane(vu codes, int plane) {
+    return HAS_DOT ? codes ^ EACH_BYTE(SIGNED_DOT ? 128 : 0) : codes >> 4 * plane & EACH_BYTE(15);
 }
 
 INLINE bool signed_codes(block_format format) {
@@ -79,7 +86,7 @@ typedef struct packed_layout {
     int scale, min, size;
 } packed_layout;
 
-enum { MAX_PACKED = (HAS_DOT ? 1 : 2) * RUN_WORDS + 4 };
+enum { MAX_PACKED = WIDE_PLANES * RUN_WORDS + 4 };
 
 INLINE packed_layout layout_of(block_format format) {
     int scale = planes(format) * RUN_WORDS, min = scale + format.groups;
@@ -88,13 +95,8 @@ INLINE packed_layout layout_of(block_format format) {
 
 INLINE void pack_run(block_format format, const weight_run *run, vu *dst, int width) {
     packed_layout layout = layout_of(format);
-    UNROLL for (int w = 0; w < RUN_WORDS; w++) {
-        if (planes(format) == 2) {
-            dst[w * width] = run->codes[w] & EACH_BYTE(15);
-            dst[(RUN_WORDS + w) * width] = run->codes[w] >> 4 & EACH_BYTE(15);
-        } else {
-            dst[w * width] = run->codes[w] ^ EACH_BYTE(signed_codes(format) ? 128 : 0);
-        }
+    UNROLL for (int w = 0; w < layout.scale; w++) {
+        dst[w * width] = run->codes[w];
     }
     UNROLL for (int g = 0; g < format.groups; g++) {
         dst[(layout.scale + g) * width] = (vu)run->scale[g];
@@ -125,23 +127,26 @@ INLINE void dot_words(block_format format, int_tile tile, const vu *codes, const
     UNROLL for (int part = 0; part < planes(format) * count / chain; part++) {
         int plane = part * chain / count, start = first + part * chain % count;
         vi pairs[2 * INT_TILE] = {0};
+        if (part > 0)
+            OPAQUE(x); /* Loading it again is cheaper than keeping it. */
         UNROLL for (int w = start; w < start + chain; w++) {
             EACH_CELL(tile, i) {
                 vu word = codes[(plane * RUN_WORDS + w) * tile.width + i % tile.width];
                 pairs[i] = v_add_pairs(pairs[i], word, x[i / tile.width].codes, w);
+                COMPUTE_NOW(pairs[i]);
             }
         }
         EACH_CELL(tile, i) {
             sums[i] = (vi)((vu)sums[i] + (vu)v_widen(pairs[i], plane ? 16 : 1));
+            COMPUTE_NOW(sums[i]);
         }
     }
 #endif
 }
 
-/* scale * (sum - ROUNDER). Scales have at most 19 significant bits, so scale * ROUNDER is exact and both forms round
- * alike; the first is one instruction where tokens share the scale. */
-INLINE vf scale_sum(int_tile tile, vi sum, vf scale) {
-    return HAS_FMA && tile.tokens > 1 ? v_fma((vf)sum, scale, scale * -ROUNDER) : ((vf)sum - ROUNDER) * scale;
+/* scale * (sum - ROUNDER). Scales have at most 19 significant bits, so scale * ROUNDER is exact. */
+INLINE vf scale_sum(vi sum, vf scale) {
+    return HAS_FMA ? v_fma((vf)sum, scale, scale * -ROUNDER) : ((vf)sum - ROUNDER) * scale;
 }
 
 INLINE void multiply_run(block_format format, int_tile tile, const vu *packed, const gk_cpu_run *x, vf *totals) {
@@ -156,56 +161,97 @@ INLINE void multiply_run(block_format format, int_tile tile, const vu *packed, c
         EACH_CELL(tile, i) {
             const gk_cpu_run *token = &x[i / tile.width];
             const vu *group = packed + g * tile.width + i % tile.width;
-            vf scaled = scale_sum(tile, sums[i], (vf)group[layout.scale * tile.width]);
+            vf scaled = scale_sum(sums[i], (vf)group[layout.scale * tile.width]);
             totals[i] = v_fma(scaled, v_splat(token->scale), totals[i]);
             if (format.has_min)
                 totals[i] = v_fma((vf)group[layout.min * tile.width], v_splat(token->sum[g]), totals[i]);
+            COMPUTE_NOW(totals[i]);
         }
     }
 }
 
 /* ---- Where unpacked runs go */
 
+/* Each of these is a link in a long chain of dependent instructions. A run's sums are therefore scaled only when the
+ * next run's have begun, which gives the processor independent work to do meanwhile. */
 typedef struct run_sink {
-    block_format format;
-    bool to_panel;
-    vu *panel;
-    const gk_cpu_run *x;
+    vu *panel; /* For a batch; the rest is for one token. */
+    const gk_cpu_run *x, *last;
     vf total;
+    vi sums[2];
+    vf scale[2], min[2];
 } run_sink;
 
-INLINE void emit(run_sink *sink, const weight_run *run) {
-    if (sink->to_panel) {
-        pack_run(sink->format, run, sink->panel, 2);
-        sink->panel += 2 * layout_of(sink->format).size;
-    } else {
-        vu packed[MAX_PACKED];
-        pack_run(sink->format, run, packed, 1);
-        multiply_run(sink->format, (int_tile){1, 1}, packed, sink->x++, &sink->total);
+INLINE void settle(block_format format, run_sink *sink, const gk_cpu_run *x) {
+    UNROLL for (int g = 0; g < format.groups; g++) {
+        vi sum = sink->sums[g];
+        vf exact = format.has_min ? __builtin_convertvector(sum, vf) : (vf)((vu)sum + (uint32_t)x->start[g]) - ROUNDER;
+        sink->total = v_fma(exact * sink->scale[g], v_splat(x->scale), sink->total);
+        if (format.has_min)
+            sink->total = v_fma(sink->min[g], v_splat(x->sum[g]), sink->total);
     }
+    COMPUTE_NOW(sink->total);
+}
+
+typedef struct run_target {
+    block_format format;
+    bool to_panel;
+    run_sink *sink;
+} run_target;
+
+INLINE void emit(run_target to, const weight_run *run) {
+    block_format format = to.format;
+    run_sink *sink = to.sink;
+    if (to.to_panel) {
+        pack_run(format, run, sink->panel, 2);
+        sink->panel += 2 * layout_of(format).size;
+        return;
+    }
+    settle(format, sink, sink->last);
+    UNROLL for (int g = 0; g < format.groups; g++) {
+        int words = RUN_WORDS / format.groups;
+        sink->sums[g] = (vi){0};
+        dot_words(format, (int_tile){1, 1}, run->codes, sink->x, g * words, words, &sink->sums[g]);
+        sink->scale[g] = run->scale[g];
+        sink->min[g] = format.has_min ? run->min[g] : (vf){0};
+    }
+    sink->last = sink->x++;
 }
 
 /* Emits the runs of one block. */
-typedef void unpack_fn(const row_cursor *at, run_sink *sink);
+typedef void unpack_fn(const row_cursor *at, run_target to);
 
 /* ---- One token */
 
-INLINE void multiply_token(block_format format, unpack_fn *unpack, const gk_cpu_input *input, const uint8_t *weights,
-                           int rows, float *out) {
+/* Each lane takes `depth` consecutive rows. Memory is fastest read as several long streams. */
+INLINE void multiply_streams(block_format format, unpack_fn *unpack, const gk_cpu_input *input, const uint8_t *weights,
+                             int depth, float *out) {
     int64_t blocks = input->cols / GK_CPU_RUN / format.runs;
-    size_t stride = (size_t)blocks * format.bytes;
-    /* The hardware cannot follow this many short streams, so the next rows are fetched in file order. */
-    const uint8_t *ahead = weights + LANES * stride;
-    for (int row = 0; row < rows; row += LANES) {
-        row_cursor at = rows_at(weights + row * stride, stride);
-        run_sink sink = {.format = format, .x = input->data};
+    row_cursor at = rows_at(weights, (size_t)(depth * blocks) * format.bytes);
+    for (int row = 0, fetched = 0; row < depth; row++) {
+        run_sink sink = {.x = input->data, .last = input->data};
         for (int64_t block = 0; block < blocks; block++) {
-            prefetch(ahead, LANES * format.bytes);
-            ahead += LANES * format.bytes;
-            unpack(&at, &sink);
+            if (--fetched <= 0) {
+                prefetch_rows(&at, PREFETCH_DISTANCE, format.bytes);
+                fetched = 64 / format.bytes;
+            }
+            unpack(&at, (run_target){format, false, &sink});
             advance(&at, format.bytes);
         }
-        v_store(out + row, sink.total);
+        settle(format, &sink, sink.last);
+        for (int lane = 0; lane < LANES; lane++)
+            out[lane * depth + row] = sink.total[lane];
+    }
+}
+
+INLINE void multiply_token(block_format format, unpack_fn *unpack, const gk_cpu_input *input, const uint8_t *weights,
+                           int rows, float *out) {
+    size_t stride = (size_t)input->cols / GK_CPU_RUN / format.runs * format.bytes;
+    for (int row = 0, depth; row < rows; row += depth * LANES) {
+        depth = (rows - row) / LANES;
+        if (depth * stride % 1024 == 0) /* The streams would fight over a few cache sets; two odd parts do not. */
+            depth = depth % 2 ? depth : depth / 2 | 1;
+        multiply_streams(format, unpack, input, weights + row * stride, depth, out + row);
     }
 }
 
@@ -229,9 +275,9 @@ INLINE void fill_panel(block_format format, unpack_fn *unpack, const uint8_t *fi
                        vu *panel) {
     for (int half = 0; half < 2; half++) {
         row_cursor at = rows_at(first + half * LANES * stride, stride);
-        run_sink sink = {.format = format, .to_panel = true, .panel = panel + half};
+        run_sink sink = {.panel = panel + half};
         for (int block = 0; block < runs / format.runs; block++) {
-            unpack(&at, &sink);
+            unpack(&at, (run_target){format, true, &sink});
             advance(&at, format.bytes);
         }
     }
@@ -265,7 +311,7 @@ INLINE void multiply_batch(block_format format, unpack_fn *unpack, const gk_cpu_
                                 float(*out)[GK_CPU_STRIP]) {                                                           \
         const block_format format = {sizeof(gk_block_##name), __VA_ARGS__};                                            \
         if (input->tokens == 1)                                                                                        \
-            multiply_token(format, unpack_##name, input, weights, rows, out[0]);                                       \
+            multiply_token(format, unpack_##name, input, weights, rows, (float *)out);                                 \
         else                                                                                                           \
             multiply_batch(format, unpack_##name, input, weights, rows, out);                                          \
     }

@@ -26,17 +26,27 @@ INLINE vu bits(vu word, int from, int count, int to) {
     return (from > to ? word >> (from - to) : word << (to - from)) & EACH_BYTE(((1u << count) - 1) << to);
 }
 
+INLINE vu repeat_quad(const void *bytes) {
+    row_cursor at = rows_at(bytes, 0);
+    return v_load_quads(&at, 0);
+}
+
+/* For v_shuffle_bytes: each lane's own byte `index` in every place. */
+INLINE vu own_byte(int index) {
+    vu indices;
+    EACH(lane, LANES) {
+        indices[lane] = EACH_BYTE(lane % 4 * 4 + index);
+    }
+    return indices;
+}
+
 INLINE vf byte_value(vu word, int index) {
-    return __builtin_convertvector((vi)(word >> 8 * index & 255), vf);
+    vu byte = index % 3 ? v_shuffle_bytes(word, own_byte(index) | 0x80808000) : word >> 8 * index & 255;
+    return __builtin_convertvector((vi)byte, vf);
 }
 
 INLINE vf signed_byte_value(vu word, int index) {
     return __builtin_convertvector((vi)(word << (24 - 8 * index)) >> 24, vf);
-}
-
-INLINE vu repeat_quad(const void *bytes) {
-    const uint8_t *const src[4] = {bytes, bytes, bytes, bytes};
-    return v_load_quads(src, 0);
 }
 
 /* Sixteen bytes with weights 0 to 15 in their low nibbles and 16 to 31 in their high ones. */
@@ -50,9 +60,8 @@ INLINE void load_nibbles(const row_cursor *at, size_t offset, weight_run *run) {
 
 /* Bit i of `high` is the fifth bit of weight i. */
 INLINE void add_fifth_bits(vu high, weight_run *run) {
-    static const uint8_t first_bytes[16] = {0, 0, 0, 0, 4, 4, 4, 4, 8, 8, 8, 8, 12, 12, 12, 12};
     EACH(w, RUN_WORDS) {
-        vu spread = v_shuffle_bytes(w % 2 ? high : high << 4, repeat_quad(first_bytes) + EACH_BYTE(w / 2));
+        vu spread = v_shuffle_bytes(w % 2 ? high : high << 4, own_byte(w / 2));
         run->codes[w] |= v_min_bytes(spread & 0x80402010, (vu){0} + EACH_BYTE(16));
     }
 }
@@ -60,7 +69,10 @@ INLINE void add_fifth_bits(vu high, weight_run *run) {
 INLINE void look_up_iq4_levels(weight_run *run) {
     static const int8_t levels[16] = {GK_IQ4_LEVELS};
     EACH(w, RUN_WORDS) {
-        run->codes[w] = v_shuffle_bytes(repeat_quad(levels) ^ EACH_BYTE(128), run->codes[w]);
+        vu table = repeat_quad(levels) ^ EACH_BYTE(128), index = run->codes[w];
+        EACH(plane, WIDE_PLANES) {
+            run->codes[plane * RUN_WORDS + w] = v_shuffle_bytes(wide_plane(table, plane), index);
+        }
     }
 }
 
@@ -71,63 +83,66 @@ INLINE void set_scale_and_min(vu halves, weight_run *run) {
 
 /* ---- Blocks of 32 */
 
-INLINE void unpack_q4_0(const row_cursor *at, run_sink *sink) {
-    weight_run run = {.scale = {v_low_halves(word_at(at, 0, 0))}};
+INLINE void unpack_q4_0(const row_cursor *at, run_target to) {
+    weight_run run = {.scale = {v_gather_halves(at)}};
     load_nibbles(at, offsetof(gk_block_q4_0, qs), &run);
-    emit(sink, &run);
+    emit(to, &run);
 }
 DEFINE_PRODUCT(q4_0, .runs = 1, .bits = 4, .groups = 1, .offset = 8)
 
-INLINE void unpack_q4_1(const row_cursor *at, run_sink *sink) {
+INLINE void unpack_q4_1(const row_cursor *at, run_target to) {
     weight_run run;
     set_scale_and_min(word_at(at, 0, 0), &run);
     load_nibbles(at, offsetof(gk_block_q4_1, qs), &run);
-    emit(sink, &run);
+    emit(to, &run);
 }
 DEFINE_PRODUCT(q4_1, .runs = 1, .bits = 4, .groups = 1, .has_min = true)
 
-INLINE void unpack_q5_0(const row_cursor *at, run_sink *sink) {
+INLINE void unpack_q5_0(const row_cursor *at, run_target to) {
     vu head[4];
     load_words(at, 0, head);
     weight_run run = {.scale = {v_low_halves(head[0])}};
     load_nibbles(at, offsetof(gk_block_q5_0, qs), &run);
     add_fifth_bits(head[0] >> 16 | head[1] << 16, &run);
-    emit(sink, &run);
+    emit(to, &run);
 }
 DEFINE_PRODUCT(q5_0, .runs = 1, .bits = 5, .groups = 1, .offset = 16)
 
-INLINE void unpack_q5_1(const row_cursor *at, run_sink *sink) {
+INLINE void unpack_q5_1(const row_cursor *at, run_target to) {
     vu head[4];
     load_words(at, 0, head);
     weight_run run;
     set_scale_and_min(head[0], &run);
     load_nibbles(at, offsetof(gk_block_q5_1, qs), &run);
     add_fifth_bits(head[1], &run);
-    emit(sink, &run);
+    emit(to, &run);
 }
 DEFINE_PRODUCT(q5_1, .runs = 1, .bits = 5, .groups = 1, .has_min = true)
 
-INLINE void unpack_q8_0(const row_cursor *at, run_sink *sink) {
-    weight_run run = {.scale = {v_low_halves(word_at(at, 0, 0))}};
+INLINE void unpack_q8_0(const row_cursor *at, run_target to) {
+    weight_run run = {.scale = {v_gather_halves(at)}};
     load_32_bytes(at, offsetof(gk_block_q8_0, qs), run.codes);
     EACH(w, RUN_WORDS) {
-        run.codes[w] ^= EACH_BYTE(128);
+        vu word = run.codes[w] ^ EACH_BYTE(128);
+        EACH(plane, WIDE_PLANES) {
+            run.codes[plane * RUN_WORDS + w] = wide_plane(word, plane);
+        }
     }
-    emit(sink, &run);
+    emit(to, &run);
 }
 DEFINE_PRODUCT(q8_0, .runs = 1, .bits = 8, .groups = 1, .offset = 128)
 
-INLINE void unpack_iq4_nl(const row_cursor *at, run_sink *sink) {
-    weight_run run = {.scale = {v_low_halves(word_at(at, 0, 0))}};
+INLINE void unpack_iq4_nl(const row_cursor *at, run_target to) {
+    weight_run run = {.scale = {v_gather_halves(at)}};
     load_nibbles(at, offsetof(gk_block_iq4_nl, qs), &run);
     look_up_iq4_levels(&run);
-    emit(sink, &run);
+    emit(to, &run);
 }
 DEFINE_PRODUCT(iq4_nl, .runs = 1, .bits = 8, .groups = 1, .offset = 128)
 
 /* ---- Blocks of 256 */
 
-INLINE void unpack_q2_k(const row_cursor *at, run_sink *sink) {
+INLINE void unpack_q2_k(const row_cursor *at, run_target to) {
     vu scales[4], low[RUN_WORDS], halves = word_at(at, sizeof(gk_block_q2_k) - 16, 3);
     vf d = v_low_halves(halves), dmin = -v_low_halves(halves >> 16);
     load_words(at, offsetof(gk_block_q2_k, scales), scales);
@@ -136,18 +151,18 @@ INLINE void unpack_q2_k(const row_cursor *at, run_sink *sink) {
         if (r % 4 == 0)
             load_32_bytes(at, offsetof(gk_block_q2_k, qs) + 8 * r, low);
         EACH(w, RUN_WORDS) {
-            run.codes[w] = bits(low[w], r % 4 * 2, 2, 0);
+            run.codes[w] = bits(low[w], r % 4 * 2, 2, r % 2 * 2); /* Four times too large, to save a shift. */
         }
         EACH(g, 2) {
-            run.scale[g] = d * byte_value(bits(scales[r / 2], 0, 4, 0), r % 2 * 2 + g);
+            run.scale[g] = (r % 2 ? d / 4 : d) * byte_value(bits(scales[r / 2], 0, 4, 0), r % 2 * 2 + g);
             run.min[g] = dmin * byte_value(bits(scales[r / 2], 4, 4, 0), r % 2 * 2 + g);
         }
-        emit(sink, &run);
+        emit(to, &run);
     }
 }
-DEFINE_PRODUCT(q2_k, .runs = 8, .bits = 2, .groups = 2, .has_min = true)
+DEFINE_PRODUCT(q2_k, .runs = 8, .bits = 4, .groups = 2, .has_min = true)
 
-INLINE void unpack_q3_k(const row_cursor *at, run_sink *sink) {
+INLINE void unpack_q3_k(const row_cursor *at, run_target to) {
     vu tail[4], scales[3], low[RUN_WORDS], high[RUN_WORDS];
     load_words(at, offsetof(gk_block_q3_k, scales) - 2, tail);
     EACH(i, 3) {
@@ -166,13 +181,13 @@ INLINE void unpack_q3_k(const row_cursor *at, run_sink *sink) {
         EACH(g, 2) {
             run.scale[g] = v_fma(d, byte_value(four, r % 2 * 2 + g), d * -32);
         }
-        emit(sink, &run);
+        emit(to, &run);
     }
 }
 DEFINE_PRODUCT(q3_k, .runs = 8, .bits = 3, .groups = 2, .offset = 4)
 
 /* Q5_K is Q4_K with a plane of fifth bits before the nibbles. */
-INLINE void unpack_q4_k_or_q5_k(const row_cursor *at, run_sink *sink, bool five) {
+INLINE void unpack_q4_k_or_q5_k(const row_cursor *at, run_target to, bool five) {
     vu head[4], low[RUN_WORDS], high[RUN_WORDS] = {0};
     load_words(at, 0, head);
     vf d = v_low_halves(head[0]), dmin = -v_low_halves(head[0] >> 16);
@@ -188,21 +203,21 @@ INLINE void unpack_q4_k_or_q5_k(const row_cursor *at, run_sink *sink, bool five)
         EACH(w, RUN_WORDS) {
             run.codes[w] = bits(low[w], r % 2 * 4, 4, 0) | bits(high[w], r, 1, 4);
         }
-        emit(sink, &run);
+        emit(to, &run);
     }
 }
 
-INLINE void unpack_q4_k(const row_cursor *at, run_sink *sink) {
-    unpack_q4_k_or_q5_k(at, sink, false);
+INLINE void unpack_q4_k(const row_cursor *at, run_target to) {
+    unpack_q4_k_or_q5_k(at, to, false);
 }
 DEFINE_PRODUCT(q4_k, .runs = 8, .bits = 4, .groups = 1, .has_min = true)
 
-INLINE void unpack_q5_k(const row_cursor *at, run_sink *sink) {
-    unpack_q4_k_or_q5_k(at, sink, true);
+INLINE void unpack_q5_k(const row_cursor *at, run_target to) {
+    unpack_q4_k_or_q5_k(at, to, true);
 }
 DEFINE_PRODUCT(q5_k, .runs = 8, .bits = 5, .groups = 1, .has_min = true)
 
-INLINE void unpack_q6_k(const row_cursor *at, run_sink *sink) {
+INLINE void unpack_q6_k(const row_cursor *at, run_target to) {
     vu scales[4], low[2][RUN_WORDS], high[RUN_WORDS];
     vf d = v_low_halves(word_at(at, sizeof(gk_block_q6_k) - 16, 3) >> 16);
     load_words(at, offsetof(gk_block_q6_k, scales), scales);
@@ -218,12 +233,12 @@ INLINE void unpack_q6_k(const row_cursor *at, run_sink *sink) {
         EACH(g, 2) {
             run.scale[g] = d * signed_byte_value(scales[r / 2], r % 2 * 2 + g);
         }
-        emit(sink, &run);
+        emit(to, &run);
     }
 }
 DEFINE_PRODUCT(q6_k, .runs = 8, .bits = 6, .groups = 2, .offset = 32)
 
-INLINE void unpack_iq4_xs(const row_cursor *at, run_sink *sink) {
+INLINE void unpack_iq4_xs(const row_cursor *at, run_target to) {
     vu head[4];
     load_words(at, 0, head);
     vf d = v_low_halves(head[0]);
@@ -232,7 +247,7 @@ INLINE void unpack_iq4_xs(const row_cursor *at, run_sink *sink) {
         weight_run run = {.scale = {v_fma(d, __builtin_convertvector((vi)scale, vf), d * -32)}};
         load_nibbles(at, offsetof(gk_block_iq4_xs, qs) + 16 * r, &run);
         look_up_iq4_levels(&run);
-        emit(sink, &run);
+        emit(to, &run);
     }
 }
 DEFINE_PRODUCT(iq4_xs, .runs = 8, .bits = 8, .groups = 1, .offset = 128)

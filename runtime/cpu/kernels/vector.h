@@ -33,18 +33,42 @@ enum { PANEL = 2 * LANES }; /* Matrix rows that a product keeps in registers. */
 _Static_assert(GK_CPU_ROW_GROUP % PANEL == 0, "rows come in whole panels");
 _Static_assert(GK_CPU_TOKEN_GROUP % INT_TILE == 0 && GK_CPU_TOKEN_GROUP % FLOAT_TILE == 0, "room for whole tiles");
 
+/* A place in LANES consecutive rows of a matrix. Lane i of whatever is loaded from it belongs to row i. */
+typedef struct row_cursor {
+    const uint8_t *quad[LANES / 4]; /* The first of every four rows. */
+    size_t stride, three_strides;
+} row_cursor;
+
+/* Hides a value from the optimizer, which would otherwise precompute more addresses than there are registers. */
+#define OPAQUE(value) __asm__("" : "+r"(value))
+
+/* Has a vector computed here. The optimizer would put off a long sum until its end, and spill every term. */
+#if defined(SMALL_CODE)
+#define COMPUTE_NOW(vector) (void)(vector)
+#elif defined(__aarch64__)
+#define COMPUTE_NOW(vector) __asm__ volatile("" : : "w"(vector))
+#else
+#define COMPUTE_NOW(vector) __asm__ volatile("" : : "v"(vector))
+#endif
+
+INLINE const void *row_of(const row_cursor *at, int row) {
+    return at->quad[row / 4] + (row % 4 == 3 ? at->three_strides : row % 4 * at->stride);
+}
+
 /* No pointer below need be aligned. A quad is four lanes: 16 bytes. */
 
 INLINE vf v_fma(vf a, vf b, vf c); /* a * b + c */
 INLINE vf v_max(vf a, vf b);       /* NaN if `b` is. */
 INLINE float v_sum(vf a);
 INLINE float v_largest(vf a);
+INLINE vu v_load_shorts(const void *src);
 INLINE vf v_load_halves(const void *src);
-INLINE vf v_low_halves(vu words);                                 /* Reads each lane's low 16 bits as F16. */
-INLINE void v_store_bytes(int8_t *dst, vi values);                /* Each is within ±127. */
-INLINE vu v_load_quads(const uint8_t *const *src, size_t offset); /* Quad i is at src[i] + offset. */
-INLINE void v_transpose_quads(vu words[4]);      /* Within each quad, swaps lane i of [j] with lane j of [i]. */
-INLINE vu v_shuffle_bytes(vu table, vu indices); /* Within each quad; indices are below 16. */
+INLINE vf v_low_halves(vu words);                  /* Reads each lane's low 16 bits as F16. */
+INLINE void v_store_bytes(int8_t *dst, vi values); /* Each is within ±127. */
+INLINE vf v_gather_halves(const row_cursor *at);
+INLINE vu v_load_quads(const row_cursor *at, int row); /* Quad i comes from row 4i + row. */
+INLINE void v_transpose_quads(vu words[4]);            /* Within each quad, swaps lane i of [j] with lane j of [i]. */
+INLINE vu v_shuffle_bytes(vu table, vu indices); /* Within each quad; an index is below 16, or 128 and up for zero. */
 INLINE vu v_min_bytes(vu a, vu b);
 
 /* These multiply the four codes in each lane by x[4 * word] to x[4 * word + 3]. */
@@ -96,6 +120,12 @@ INLINE void v_store_some(float *dst, int64_t left, vf value) {
     }
 }
 
+INLINE uint16_t half_of(const row_cursor *at, int row) {
+    uint16_t value;
+    memcpy(&value, row_of(at, row), sizeof value);
+    return value;
+}
+
 INLINE int32_t load_word(const int8_t *x, int word) {
     int32_t value;
     memcpy(&value, x + 4 * word, sizeof value);
@@ -115,14 +145,8 @@ INLINE vf v_exp(vf x) {
     return v_fma(power, r, v_splat(1)) * (vf)((vu)exponent << 23);
 }
 
-/* A place in LANES consecutive rows of a matrix. Lane i of whatever is loaded from it belongs to row i. */
-typedef struct row_cursor {
-    const uint8_t *quad[LANES / 4]; /* The first row of each quad. */
-    size_t stride;
-} row_cursor;
-
 INLINE row_cursor rows_at(const uint8_t *first, size_t stride) {
-    row_cursor at = {.stride = stride};
+    row_cursor at = {.stride = stride, .three_strides = 3 * stride};
     UNROLL for (int i = 0; i < LANES / 4; i++) {
         at.quad[i] = first + 4 * i * stride;
     }
@@ -132,14 +156,18 @@ INLINE row_cursor rows_at(const uint8_t *first, size_t stride) {
 INLINE void advance(row_cursor *at, size_t bytes) {
     UNROLL for (int i = 0; i < LANES / 4; i++) {
         at->quad[i] += bytes;
-        __asm__("" : "+r"(at->quad[i])); /* Or the compiler keeps a pointer per row, and runs out of registers. */
+        OPAQUE(at->quad[i]);
     }
+    OPAQUE(at->stride);
+    OPAQUE(at->three_strides);
 }
 
 /* Four consecutive 32-bit words of every row. */
 INLINE void load_words(const row_cursor *at, size_t offset, vu words[4]) {
+    row_cursor here = *at;
+    advance(&here, offset);
     UNROLL for (int i = 0; i < 4; i++) {
-        words[i] = v_load_quads(at->quad, i * at->stride + offset);
+        words[i] = v_load_quads(&here, i);
     }
     v_transpose_quads(words);
 }
@@ -147,6 +175,17 @@ INLINE void load_words(const row_cursor *at, size_t offset, vu words[4]) {
 INLINE void prefetch(const uint8_t *start, size_t bytes) {
     UNROLL for (size_t i = 0; i < bytes; i += 64) {
         __builtin_prefetch(start + i);
+    }
+}
+
+#define PREFETCH_DISTANCE 256
+INLINE void prefetch_rows(const row_cursor *at, size_t offset, size_t bytes) {
+    UNROLL for (size_t line = 0; line < bytes; line += 64) {
+        row_cursor ahead = *at;
+        advance(&ahead, offset + line);
+        UNROLL for (int i = 0; i < LANES; i++) {
+            __builtin_prefetch(row_of(&ahead, i));
+        }
     }
 }
 
