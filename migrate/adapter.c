@@ -44,18 +44,12 @@ static int64_t head_size_of(const gk_plan *base) {
     return queries && heads > 0 ? queries->dim[1] / heads : 0;
 }
 
-/* The converter left B's rows as Hugging Face has them: each head's first halves of pairs, then the second halves. */
-static gk_status pair_up_rows(gk_plan *plan, gk_tensor *b, int64_t head_size, gk_error *err) {
-    if (b->rank != 2 || head_size % 2 || b->dim[1] % head_size)
-        return GK_OK; /* It does not fit the base, and the check will say so. */
-    int64_t *order = GK_NEW(&plan->arena, int64_t, b->dim[1]);
-    if (!order)
-        return gk_fail_memory(err);
-    for (int64_t row = 0; row < b->dim[1]; row++) {
-        int64_t i = row % head_size;
-        order[row] = row - i + i % 2 * (head_size / 2) + i / 2;
-    }
-    return gk_tensor_gather(&plan->arena, b, order, b->dim[1], err);
+/* The converter left B's rows in Hugging Face's order. Rows that make no whole heads fail the check of fit later. */
+static gk_status reorder_rows(gk_plan *plan, gk_tensor *b, gk_role role, int64_t head_size, gk_error *err) {
+    if (head_size == 0 || head_size > UINT32_MAX || b->dim[1] % head_size)
+        return GK_OK;
+    gk_hparams heads = {.head_size = head_size, .rope_dims = head_size};
+    return gk_tensor_reorder(&plan->arena, b, role, GK_LAYOUT_ROPE_HALVES, &heads, err);
 }
 
 static gk_status read_scaled(const gk_tensor *tensor, int64_t row, int64_t count, void *dst, gk_error *err) {
@@ -86,12 +80,11 @@ static gk_status add_factor(const old_adapter *adapter, gk_tensor tensor, gk_err
     if (gk_old_name_parse(gk_family_rules_of(GK_FAMILY_LLAMA)->names, f.weight, &slot))
         f.weight = gk_slot_name(&plan->arena, slot);
     bool embedding = gk_str_is(f.weight, "token_embd.weight"); /* There GGUF swaps the two, and transposes neither. */
-    bool rotated = gk_str_ends(f.weight, ".attn_q.weight") || gk_str_ends(f.weight, ".attn_k.weight");
     tensor.rank = 2;
     if (f.is_a && !embedding)
         GK_TRY(gk_tensor_transpose(&plan->arena, &tensor, err));
-    if (!f.is_a && rotated && adapter->head_size)
-        GK_TRY(pair_up_rows(plan, &tensor, adapter->head_size, err));
+    if (!f.is_a && gk_slot_parse(f.weight, &slot))
+        GK_TRY(reorder_rows(plan, &tensor, slot.role, adapter->head_size, err));
     if (!f.is_a)
         GK_TRY(keep_scale(plan, &tensor, adapter->rank, err));
     tensor.name = factor_name(&plan->arena, f.weight, f.is_a != embedding);

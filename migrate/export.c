@@ -83,7 +83,10 @@ static uint32_t choose_n_mult(gk_plan *plan, const gk_hparams *hp) {
     if (hp->ffn < least)
         gk_plan_note(plan, "old readers cannot derive a feed-forward width as small as %u, and will refuse the file",
                      hp->ffn);
-    return gk_align_up(least, 256) == hp->ffn ? 256 : hp->ffn;
+    for (uint32_t multiple = 256; multiple > 0; multiple /= 2)
+        if (gk_align_up(least, multiple) == hp->ffn)
+            return multiple;
+    return hp->ffn;
 }
 
 /* Whether the key is carried, or has a note of its own, or says nothing about the model. */
@@ -118,7 +121,7 @@ static gk_status note_losses(gk_plan *plan, const gk_hparams *hp, const gk_vocab
     return failed ? gk_fail_memory(err) : gk_arena_check(&plan->arena, err);
 }
 
-/* Readers that know the label of a type may still know no later one. */
+/* Old readers know no label after Q6_K's. */
 static uint32_t old_file_type(const gk_plan *plan) {
     int64_t label = gk_meta_int(&plan->meta, "general.file_type", -1);
     if (label >= 0 && label <= gk_file_type_by_name("Q6_K"))

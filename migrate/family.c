@@ -71,9 +71,9 @@ static const gk_tensor_names mpt = {"transformer.blocks.", '.', {
 static const gk_family_rules families[] = {
     [GK_FAMILY_LLAMA]     = {"llama",     &llama, gk_vocab_from_spm,     ""},
     [GK_FAMILY_GPT2]      = {"gpt2",      &gpt2,  gk_vocab_from_bpe,     "gpt-2"},
-    [GK_FAMILY_STARCODER] = {"starcoder", &gpt2,  gk_vocab_from_bpe,     "starcoder", GK_ROWS_REPEATED_KV},
-    [GK_FAMILY_GPTJ]      = {"phi2",      &gptj,  gk_vocab_from_bpe,     "gpt-2",     GK_ROWS_ADJACENT_PAIRS},
-    [GK_FAMILY_NEOX]      = {"gptneox",   &neox,  gk_vocab_from_bpe,     "olmo",      GK_ROWS_FUSED_BY_HEAD},
+    [GK_FAMILY_STARCODER] = {"starcoder", &gpt2,  gk_vocab_from_bpe,     "starcoder", .repeats_kv = true},
+    [GK_FAMILY_GPTJ]      = {"phi2",      &gptj,  gk_vocab_from_bpe,     "gpt-2",     GK_LAYOUT_ROPE_ADJACENT},
+    [GK_FAMILY_NEOX]      = {"gptneox",   &neox,  gk_vocab_from_bpe,     "olmo",      GK_LAYOUT_QKV_BY_HEAD},
     [GK_FAMILY_MPT]       = {"mpt",       &mpt,   gk_vocab_from_bpe,     "mpt"},
     [GK_FAMILY_REPLIT]    = {"mpt",       &mpt,   gk_vocab_from_unigram, ""},
 };

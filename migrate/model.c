@@ -75,7 +75,7 @@ static gk_status derive_hparams(const gk_plan *plan, const gk_legacy *legacy, gk
                     *keys = first_of(plan, GK_ROLE_ATTN_K);
     if (!embedding || !up)
         return gk_fail(err, GK_ERR_FORMAT, "%s: it lacks %s" DAMAGED, plan->path,
-                       up ? "its embedding" : "most tensors");
+                       up ? "its embedding" : "its layers");
     hp->vocab = legacy->token_count;
     hp->context = gk_meta_int(header, "n_ctx", 0);
     hp->width = gk_meta_int(header, "n_embd", 0);
@@ -136,11 +136,11 @@ static gk_status check_not_blank(const gk_plan *plan, gk_error *err) {
 }
 
 static gk_status add_vocab(gk_migration *m, const gk_legacy *legacy, const gk_family_rules *rules, gk_error *err) {
-    if (m->request.options.vocab_path)
-        return GK_OK;
     gk_vocab vocab;
-    GK_TRY(rules->read_vocab(m, legacy, &vocab, err));
-    vocab.pre = gk_cstr(rules->pre_tokenizer);
+    GK_TRY(m->request.options.vocab_path ? gk_read_given_vocab(m, legacy->tokens, legacy->token_count, &vocab, err)
+                                         : rules->read_vocab(m, legacy, &vocab, err));
+    if (*rules->pre_tokenizer)
+        vocab.pre = gk_cstr(rules->pre_tokenizer);
     gk_vocab_write(&m->plan->meta, &vocab);
     return GK_OK;
 }
@@ -158,9 +158,7 @@ static gk_status add_weights(gk_migration *m, const gk_legacy *legacy, const gk_
     if (legacy->family == GK_FAMILY_GPTJ)
         GK_TRY(add_zero_biases(plan, hp.width, err));
     GK_TRY(check_hparams(plan, &hp, err));
-    GK_TRY(gk_arrange_rows(m, rules->rows, &hp, err));
-    if (rules->rows == GK_ROWS_REPEATED_KV)
-        hp.kv_heads = 1;
+    GK_TRY(gk_arrange_attention(m, rules, &hp, err));
     gk_hparams_write(&plan->meta, &hp);
     /* Only LLaMA's labels tell recipes apart. The rest, and any that is retired, come from the types later. */
     if (legacy->family == GK_FAMILY_LLAMA)
@@ -178,7 +176,8 @@ gk_status gk_plan_old_model(gk_migration *m, const gk_legacy *legacy, gk_error *
         gk_meta_set_string(&plan->meta, "general.name", name);
         gk_assumed(m, (gk_assumption){"name", gk_arena_str(&plan->arena, name).ptr, "the file's", "--name"});
     }
-    if (legacy->plan->tensor_count)
+    /* No quantizer wrote vocabulary-only files. */
+    if (legacy->plan->tensor_count || gk_meta_int(&legacy->plan->meta, "ftype", 0) > GK_TYPE_F16)
         GK_TRY(add_weights(m, legacy, rules, err));
     else
         gk_plan_note(plan, "it ends after the vocabulary; if it should hold weights too, it is cut off");

@@ -121,19 +121,6 @@ static gk_status check_gqa(gk_migration *m, gk_error *err) {
                    plan->path, m->request.gqa, (long long)heads, (long long)kv_heads);
 }
 
-static gk_status replace_vocab(gk_migration *m, gk_error *err) {
-    gk_plan *plan = m->plan;
-    const gk_tensor *embedding = gk_plan_find(plan, gk_cstr("token_embd.weight"));
-    gk_vocab vocab;
-    GK_TRY(m->request.read_vocab(plan, m->request.options.vocab_path, embedding ? embedding->dim[1] : 0, &vocab, err));
-    for (size_t i = plan->meta.count; i-- > 0;)
-        if (gk_str_starts(plan->meta.entries[i].key, "tokenizer.ggml."))
-            gk_meta_remove(&plan->meta, plan->meta.entries[i].key);
-    gk_vocab_write(&plan->meta, &vocab);
-    gk_repaired(m, "vocabulary taken from %s", m->request.options.vocab_path);
-    return GK_OK;
-}
-
 static void set_real(gk_migration *m, const char *suffix, float value) {
     const char *key = gk_arch_key(m->plan, suffix);
     gk_meta_set_f32(&m->plan->meta, key, value);
@@ -186,8 +173,6 @@ gk_status gk_apply_settings(gk_migration *m, gk_error *err) {
     }
     if (given->name)
         set_text(m, "general.name", given->name);
-    if (given->vocab_path)
-        GK_TRY(replace_vocab(m, err));
     if (given->chat_template)
         set_text(m, "tokenizer.chat_template", given->chat_template);
     return GK_OK;

@@ -47,6 +47,9 @@ gk_status gk_vocab_from_spm(gk_migration *m, const gk_legacy *legacy, gk_vocab *
 gk_status gk_vocab_from_unigram(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
 gk_status gk_vocab_from_bpe(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
 
+/* Reads the tokenizer that the user named, refusing one that contradicts the `count` tokens of an old file. */
+gk_status gk_read_given_vocab(gk_migration *m, const gk_str *stored, size_t count, gk_vocab *out, gk_error *err);
+
 /* Whether it starts with the 32,000 tokens of LLaMA and Llama 2. */
 bool gk_has_llama_vocab(const gk_legacy *legacy);
 

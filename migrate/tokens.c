@@ -1,4 +1,4 @@
-/* What all vocabularies share: telling known ones apart, and keeping tokens unique. */
+/* What all vocabularies share: telling known ones apart, keeping tokens unique, and taking the user's instead. */
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
@@ -33,4 +33,35 @@ gk_status gk_rename_duplicates(gk_migration *m, gk_str *tokens, int32_t *types, 
     }
     gk_strmap_free(&first);
     return enough_memory ? gk_arena_check(arena, err) : gk_fail_memory(err);
+}
+
+/* Words of plain letters are spelled alike in every encoding, but for the space before them. */
+static bool take_word(gk_str *text) {
+    *text = gk_str_trim(*text);
+    for (size_t i = 0; i < text->len; i++)
+        if (text->ptr[i] < 'a' || text->ptr[i] > 'z')
+            return false;
+    return text->len > 1;
+}
+
+gk_status gk_read_given_vocab(gk_migration *m, const gk_str *stored, size_t count, gk_vocab *out, gk_error *err) {
+    gk_plan *plan = m->plan;
+    const char *path = m->request.options.vocab_path;
+    const gk_tensor *embedding = gk_plan_find(plan, gk_cstr("token_embd.weight"));
+    GK_TRY(m->request.read_vocab(plan, path, embedding ? embedding->dim[1] : 0, out, err));
+    size_t words = 0, same = 0;
+    for (size_t id = 0; id < GK_MIN(count, out->count); id++) {
+        gk_str word = stored[id], given = out->tokens[id];
+        if (take_word(&word)) {
+            words++;
+            same += given.len >= word.len && memcmp(given.ptr + given.len - word.len, word.ptr, word.len) == 0;
+        }
+    }
+    if (same < words / 2)
+        return gk_fail(err, GK_ERR_FORMAT,
+                       "%s: it is another model's tokenizer, as only %zu of %zu words have the id that they have in %s; "
+                       "give the one that the model was trained with",
+                       path, same, words, plan->path);
+    gk_repaired(m, "vocabulary taken from %s", path);
+    return GK_OK;
 }

@@ -1,4 +1,4 @@
-/* Block layouts that no current file may hold, as spec/retired-blocks.md defines them. Their decoders follow that
+/* Block layouts that no current file may hold, as spec/legacy-blocks.md defines them. Their decoders follow that
  * page weight by weight and share nothing with the repacking, which is checked against them. */
 #ifndef GK_FORMAT_LEGACY_RETIRED_H
 #define GK_FORMAT_LEGACY_RETIRED_H

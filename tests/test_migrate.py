@@ -1,0 +1,284 @@
+"""ggkit migrate on LLaMA files: every container and block layout, what it assumes, folders and bad input."""
+
+import json
+import re
+import resource
+import shutil
+import signal
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from old_files import BYTE_TOKENS, EXPECTED, LEGACY, hollow_llama, migrate, small_llama, tensors_sha256
+from support import DATA, GGKIT, ROOT, ggkit, read_gguf, refusal
+
+TWO_PARTS = "small-ggml-q4_0-2parts.bin"
+
+
+def assumed(report):
+    return {item["what"]: item["value"] for item in report["assumptions"]}
+
+
+@pytest.mark.parametrize("name", [name for name in EXPECTED if "ggla" not in name])
+def test_files_of_the_old_tools(name, tmp_path):
+    model, _ = migrate(LEGACY / name, tmp_path)
+    expected = EXPECTED[name]
+    if expected["tensors_sha256"]:
+        assert tensors_sha256(model) == expected["tensors_sha256"]
+    if not expected["tensors_sha256"] or name == TWO_PARTS:  # That one has no token scores.
+        result = ggkit("perplexity", "-m", tmp_path / "out.gguf", "-f", LEGACY / "eval.txt", "-c", 256, "-t", 1)
+        measured = float(re.search(r"PPL = ([\d.]+)", result.stdout + result.stderr)[1])
+        widened = "q4_2" in name or "qk64" in name
+        assert measured == pytest.approx(expected["perplexity"], rel=0.004 if widened else 0.002)
+
+
+def test_whole_corpus_has_the_reference_weights(shared, tmp_path):
+    for manifest in shared.glob("corpus/*/manifest.json"):
+        for entry in json.loads(manifest.read_text()):
+            if "ggla" not in entry["file"]:
+                model, _ = migrate(manifest.parent / entry["file"], tmp_path)
+                assert entry["tensors_sha256"] in (None, tensors_sha256(model)), entry["file"]
+
+
+LAYOUTS = [("ggml", 0, "Q4_0"), ("ggml", 0, "Q4_1"), ("ggml", 1, "Q4_0"), ("ggml", 1, "Q4_1"), ("ggml", 1, "F16")]
+LAYOUTS += [("ggmf", 1, "Q4_1"), ("ggmf-padded", 1, "Q4_1"), ("ggjt1", 1, "F32")]
+LAYOUTS += [(f"ggjt{n}", n, type) for n in (1, 2, 3) for type in ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0")]
+
+
+@pytest.mark.parametrize("container, generation, type", LAYOUTS)
+def test_codes_are_kept_and_the_error_is_reported(container, generation, type, tmp_path):
+    old, weights = small_llama(container, type, generation)
+    model, report = migrate(old, tmp_path)
+    assert model.tensors == {name: tensor.tensor() for name, tensor in weights.items()}
+    largest = 0
+    for tensor in weights.values():
+        before = tensor.values()
+        if generation < 3:
+            tensor.scales = tensor.scales.astype("<f2").astype("<f4")
+        largest = max(largest, np.abs(tensor.values() - before).max())
+    treatment = "rounded" if largest else "repacked" if generation == 1 and type.startswith("Q5") else "copied"
+    assert report["tensors"][0]["treatment"] == treatment
+    assert report["tensors"][0]["largest_error"] == pytest.approx(largest, rel=1e-4)
+    assert model.values["llama.attention.head_count_kv"] == 2 and model.values["llama.rope.dimension_count"] == 16
+
+
+@pytest.mark.parametrize("type, early_id", [("Q8_0", 6), ("Q4_2", 5), ("Q4_3", 6)])
+def test_reused_type_ids(type, early_id, tmp_path):
+    old, _ = small_llama("ggjt1", type, 1)
+    usual, _ = migrate(old, tmp_path)
+    for record in old.records.values():
+        record.type = record.type and early_id
+    assert migrate(old, tmp_path)[0].tensors == usual.tensors
+
+
+@pytest.mark.parametrize("type, wide, label", [("Q4_2", "Q5_0", 8), ("Q4_3", "Q5_1", 9)])
+def test_widening(type, wide, label, tmp_path):
+    old, weights = small_llama("ggjt1", type, 1)
+    model, report = migrate(old, tmp_path)
+    assert model.tensors["output.weight"].type == wide and model.values["general.file_type"] == label
+    assert report["tensors"][0]["treatment"] == "widened" and 0 < report["tensors"][0]["largest_error"] < 0.02
+    model, report = migrate(old, tmp_path, "--widen", "f32")
+    assert report["tensors"][0]["largest_error"] == 0
+    for name, tensor in weights.items():
+        assert np.array_equal(np.frombuffer(model.tensors[name].data, "<f4"), tensor.values())
+    assert "Q8_0" in refusal("migrate", tmp_path / "in.bin", "--widen", "Q2_K", status=2)
+    assert "no multiple" in refusal("migrate", tmp_path / "in.bin", "--widen", "Q6_K", status=2)
+
+
+def test_vocabulary(tmp_path):
+    old, _ = small_llama(pieces=[b" a", b"a", b"\xef\xbf\xbd", b"", b" a", b"<my token>", b"<pad>"])
+    old.tokens[131:259] = [b"\xef\xbf\xbd"] * 128
+    old.scores[-2:] = [-1000, 0]
+    values = migrate(old, tmp_path)[0].values
+    bytes_ = [f"<0x{byte:02X}>" for byte in range(256)]
+    pieces = ["▁a", "a", "\ufffd", "<control262>", "[PAD263]", "<my token>", "<pad>"]
+    assert values["tokenizer.ggml.tokens"] == ["<unk>", "<s>", "</s>", *bytes_, *pieces]
+    assert values["tokenizer.ggml.token_type"] == [2, 3, 3, *[6] * 256, 1, 1, 1, 3, 5, 4, 4]
+    assert values["tokenizer.ggml.scores"] == old.scores
+
+
+def test_gpt4all_lists_one_token_too_few(tmp_path):
+    old, _ = small_llama("ggml", "Q4_0", 1)
+    del old.tokens[-1], old.scores[-1]
+    values = migrate(old, tmp_path)[0].values
+    assert values["tokenizer.ggml.tokens"][-3:] == ["▁a", "b", "<pad>"]
+    assert values["tokenizer.ggml.scores"][-3:] == [0, -1, -1000]
+
+
+@pytest.fixture(scope="module")
+def llama_vocabulary(shared):
+    values = read_gguf(shared / "vectors" / "ggml-vocab-llama-spm.gguf").values
+    return values, BYTE_TOKENS + [piece.replace("▁", " ").encode() for piece in values["tokenizer.ggml.tokens"][259:]]
+
+
+def test_the_real_vocabulary_is_restored_exactly(llama_vocabulary, tmp_path):
+    real, tokens = llama_vocabulary
+    old = hollow_llama("ggml", tokens, 64, 0, 1, 1, 0)
+    old.header[-1], old.records = 0, {}
+    values = migrate(old, tmp_path)[0].values
+    for key in ("tokens", "scores", "token_type"):
+        assert values[f"tokenizer.ggml.{key}"] == real[f"tokenizer.ggml.{key}"]
+
+
+def settings_of(old, folder):
+    values = assumed(json.loads(ggkit("migrate", old.write(folder / "in.bin"), "--dry-run", "--json").stdout))
+    return float(values["eps"]), int(values["RoPE base"]), int(values["context"])
+
+
+SEVEN_B = (4096, 32, 32, 32, 11008)
+
+
+@pytest.mark.parametrize(
+    "shape, vocab, expected",
+    [
+        ((3200, 26, 32, 32, 8640), 32000, (1e-6, 10000, 2048)),
+        ((8192, 80, 64, 64, 22016), 32000, (1e-5, 10000, 2048)),
+        ((8192, 80, 64, 8, 28672), 32000, (1e-5, 10000, 4096)),
+        ((8192, 48, 64, 8, 22016), 32000, (1e-5, 1000000, 16384)),
+        (SEVEN_B, 32016, (1e-5, 1000000, 16384)),
+        (SEVEN_B, 32000, (1e-6, 10000, 2048)),
+    ],
+)
+def test_known_shapes(shape, vocab, expected, tmp_path):
+    tokens = BYTE_TOKENS + [b"t%d" % number for number in range(259, vocab)]
+    assert settings_of(hollow_llama("ggjt3", tokens, *shape), tmp_path) == expected
+
+
+@pytest.mark.parametrize(
+    "container, n_mult, expected",
+    [("ggjt2", 256, (1e-6, 10000, 2048)), ("ggjt3", 256, (5e-6, 10000, 2048)), ("ggjt3", 5504, (1e-5, 10000, 4096))],
+)
+def test_7b_models_are_dated(llama_vocabulary, container, n_mult, expected, tmp_path):
+    assert settings_of(hollow_llama(container, llama_vocabulary[1], *SEVEN_B, n_mult), tmp_path) == expected
+
+
+def test_assumptions_are_reported_and_recorded(tmp_path):
+    source = small_llama("ggml", "Q4_0", 1)[0].write(tmp_path / "my model.bin")
+    report = ggkit("migrate", source).stdout
+    values = read_gguf(tmp_path / "my model.gguf").values
+    for flag in ("--eps", "--rope-freq-base", "--rope-freq-scale", "-c", "--name", "--vocab-dir"):
+        assert f"({flag})" in report and f"({flag})" in " ".join(values["ggkit.migrate.assumptions"])
+    assert values["ggkit.migrate.source_format"] == "LLaMA, ggml (unversioned)" and values["general.name"] == "my model"
+
+
+def test_flags_replace_assumptions(tmp_path):
+    source = small_llama()[0].write(tmp_path / "in.bin")
+    flags = "--eps 0.125 --rope-freq-base 5e5 --rope-freq-scale 0.25 -c 8192 --name Mine --gqa 2 --chat-template chatml"
+    report = ggkit("migrate", "-i", source, "-o", tmp_path / "out.gguf", *flags.split()).stdout
+    values = read_gguf(tmp_path / "out.gguf").values
+    assert "assumed" not in report and "<|im_start|>" in values["tokenizer.chat_template"]
+    keys = ["attention.layer_norm_rms_epsilon", "rope.freq_base", "rope.scaling.factor", "context_length"]
+    assert [values[f"llama.{key}"] for key in keys] == [0.125, 5e5, 4, 8192] and values["general.name"] == "Mine"
+    assert "4 heads and 2 KV heads" in refusal("migrate", source, "--gqa", 8, status=2)
+    assert "zephyr" in refusal("migrate", source, "--chat-template", "other", status=2)
+
+
+def test_vocab_dir(tmp_path):
+    tokenizer = DATA / "convert" / "tokenizers" / "sentencepiece" / "tokenizer.model"
+    assert "another model's" in refusal("migrate", LEGACY / TWO_PARTS, tmp_path / "x.gguf", "--vocab-dir", tokenizer)
+    old, _ = small_llama(pieces=[b"?"] * 500)
+    old.tokens[1] = b"a BPE token"
+    assert "--vocab-dir" in refusal("migrate", old.write(tmp_path / "in.bin"))
+    tokens = migrate(old, tmp_path, "--vocab-dir", tokenizer)[0].values["tokenizer.ggml.tokens"]
+    assert tokens[1] == "<s>" and tokens[-1] == "[PAD758]"
+
+
+def statuses(*args, status):
+    return {Path(item["input"]).name: item["status"] for item in json.loads(ggkit(*args, status=status).stdout)}
+
+
+def test_folder(tmp_path):
+    (tmp_path / "7B").mkdir()
+    for name in (TWO_PARTS, TWO_PARTS + ".1", "small-ggla.bin", "eval.txt"):
+        shutil.copy(LEGACY / name, tmp_path / "7B")
+    whole = small_llama()[0].write(tmp_path / "whole.bin")
+    (tmp_path / "cut.bin").write_bytes(whole.read_bytes()[:-1])
+    before = sorted(tmp_path.rglob("*"))
+
+    def expected(status):
+        return {TWO_PARTS: status, "small-ggla.bin": "skipped", "cut.bin": "failed", "whole.bin": status}
+
+    assert statuses("migrate", tmp_path, "--json", "--dry-run", status=1) == expected("planned")
+    assert sorted(tmp_path.rglob("*")) == before
+    assert ggkit("migrate", tmp_path, status=1).stdout.endswith("2 upgraded, 1 skipped, 1 failed\n")
+    assert statuses("migrate", tmp_path, "--json", status=1) == expected("done")
+    assert statuses("migrate", tmp_path, "--json", "--force", status=1) == expected("upgraded")
+    ggkit("migrate", tmp_path / "7B", tmp_path / "new" / "place")
+    assert [path.name for path in (tmp_path / "new" / "place").iterdir()] == ["small-ggml-q4_0-2parts.gguf"]
+
+
+def test_folder_never_replaces_another_model(tmp_path):
+    small_llama()[0].write(tmp_path / "model.bin")
+    other = Path(shutil.copy(LEGACY / "gqa-q4_0_4_8.gguf", tmp_path / "model.gguf"))
+    found = statuses("migrate", tmp_path, "--json", "--force", status=1)
+    assert found == {"model.bin": "failed", "model.gguf": "upgraded"}
+    assert other.read_bytes() == (LEGACY / "gqa-q4_0_4_8.gguf").read_bytes()
+
+
+def fails_cleanly(source, **options):
+    """Returns the message of a run that must leave the folder as it was, an earlier output included."""
+    output = source.with_name("out.gguf")
+    output.write_bytes(b"earlier")
+    before = {path: path.read_bytes() for path in source.parent.iterdir()}
+    message = refusal("migrate", source, output, "--force", **options)
+    assert {path: path.read_bytes() for path in source.parent.iterdir()} == before
+    return message
+
+
+@pytest.mark.parametrize("container", ["ggml", "ggjt1"])
+def test_cut_off_anywhere(container, tmp_path):
+    old, _ = small_llama(container, "Q4_0", 1)
+    whole = old.write(tmp_path / "in.bin").read_bytes()
+    records = [whole.index(name.encode()) - 12 - 4 * len(old.records[name].shape) for name in old.records]
+    for size in (6, 20, 500, records[0], records[0] + 9, records[1] - 1, records[5], records[-1], len(whole) - 1):
+        (tmp_path / "in.bin").write_bytes(whole[:size])
+        assert re.search("cut off|is missing", fails_cleanly(tmp_path / "in.bin")), size
+
+
+@pytest.mark.parametrize("word, cause", [(0, "tokens"), (1, "width"), (3, "heads"), (4, "layers"), (6, "ftype")])
+def test_absurd_counts(word, cause, tmp_path):
+    old, _ = small_llama()
+    old.header[word] = 0xFFFFFFFF
+    assert cause in fails_cleanly(old.write(tmp_path / "in.bin"))
+
+
+@pytest.mark.parametrize("scale", [65520, np.nan])
+def test_scale_too_large(scale, tmp_path):
+    old, weights = small_llama("ggjt1", "Q4_1", 1)
+    weights["output.weight"].scales[7, 1] = scale
+    old.records["output.weight"] = weights["output.weight"].record(1)
+    assert "row 3 of output.weight" in fails_cleanly(old.write(tmp_path / "in.bin"))
+
+
+def test_parts_must_be_whole_and_belong_together(tmp_path):
+    first, second = Path(shutil.copy(LEGACY / TWO_PARTS, tmp_path)), tmp_path / f"{TWO_PARTS}.1"
+    assert f"{second.name} is missing" in fails_cleanly(first)
+    content = (LEGACY / second.name).read_bytes()
+    second.write_bytes(content)
+    assert "name the first" in fails_cleanly(second)
+    assert "same file as the input" in refusal("migrate", first, second, "--force")
+    second.write_bytes(content[:-1])
+    assert "cut off" in fails_cleanly(first)
+    norm = content.index(b"ffn_norm.weight") + 20
+    second.write_bytes(content[:norm] + b"\1\2\3\4" + content[norm + 4 :])
+    assert "another model" in fails_cleanly(first)
+
+
+def test_no_room_to_write(tmp_path):
+    source = small_llama()[0].write(tmp_path / "in.bin")
+    limit = (30000, 30000)
+    assert "cannot write" in fails_cleanly(source, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
+    assert "--force" in refusal("migrate", source, tmp_path / "out.gguf")
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs /proc/PID/io to see the writing start")
+def test_interrupt(tmp_path):
+    source = hollow_llama("ggjt1", BYTE_TOKENS, *SEVEN_B).write(tmp_path / "in.bin")
+    with subprocess.Popen([GGKIT, "migrate", source], cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+        while process.poll() is None and "wchar: 0\n" in Path(f"/proc/{process.pid}/io").read_text():
+            time.sleep(0.002)
+        process.send_signal(signal.SIGINT)
+        assert "interrupted" in process.stderr.read()
+    assert process.returncode != 0 and list(tmp_path.iterdir()) == [source]

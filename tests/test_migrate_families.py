@@ -1,0 +1,174 @@
+"""ggkit migrate on the families other than LLaMA, their relatives and their vocabularies."""
+
+import json
+import struct
+
+import numpy as np
+import pytest
+from old_files import LEGACY, OldFile, Record, migrate, read_ggml
+from support import ggkit, read_gguf, refusal
+
+PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+BYTE_ORDER = PRINTABLE + [byte for byte in range(256) if byte not in PRINTABLE]
+SPELLING = {chr(byte if byte in PRINTABLE else 256 + rank - 188): byte for rank, byte in enumerate(BYTE_ORDER)}
+SINGLE_BYTES = [bytes([byte]) for byte in BYTE_ORDER]
+
+
+def tiny_gpt2(tokens, transposed=False):
+    rng = np.random.default_rng(2)
+    shapes = {"wte": (8, len(tokens)), "wpe": (8, 4)}
+    for norm in ("ln_f", "h0/ln_1", "h0/ln_2"):
+        shapes |= {f"{norm}/g": (8,), f"{norm}/b": (8,)}
+    for name, shape in {"attn/c_attn": (8, 24), "attn/c_proj": (8, 8), "mlp/c_fc": (8, 32), "mlp/c_proj": (32, 8)}.items():
+        shapes |= {f"h0/{name}/w": shape, f"h0/{name}/b": shape[1:]}
+    model = OldFile("ggml", [len(tokens), 4, 8, 2, 1, 1, len(tokens)], tokens)
+    for name, shape in shapes.items():
+        values = rng.normal(size=shape[::-1]).astype("<f2")
+        if transposed and name.endswith("/w") and "mlp/c_proj" not in name:
+            values = values.T
+        model.records[f"model/{name}"] = Record(1, values.shape[::-1], values.tobytes())
+    return model
+
+
+def tokenizer_of(tokens, folder):
+    model, report = migrate(tiny_gpt2(tokens), folder)
+    return {key.removeprefix("tokenizer.ggml."): value for key, value in model.values.items()}, report
+
+
+def lossy(token):
+    return token.decode(errors="replace").encode()
+
+
+def test_transposed_matrices(tmp_path):
+    plain, _ = migrate(tiny_gpt2(SINGLE_BYTES), tmp_path)
+    assert migrate(tiny_gpt2(SINGLE_BYTES, transposed=True), tmp_path)[0].tensors == plain.tensors
+    assert {plain.tensors[name].type for name in ("position_embd.weight", "output_norm.bias")} == {"F32"}
+
+
+PIECES = [b"  ", b" t", b"he", b" the", b"<>", b"\xc3\xa9", b"\xe2\x80", b"   ", b"  ", b"### End", b"<|endoftext|>"]
+SPELLED = ["ĠĠ", "Ġt", "he", "Ġthe", "<>", "Ã©", "âĢ", "ĠĠĠ", "  ", "### End", "<|endoftext|>", "[PAD267]", "[PAD268]"]
+MERGES = ["Ġ Ġ", "Ġ t", "h e", "Ġt he", "< >", "Ã ©", "â Ģ", "ĠĠ Ġ"]
+
+
+@pytest.mark.parametrize("encode", [bytes, lambda token: token.decode("latin-1").encode()], ids=["raw", "code points"])
+def test_types_and_merges(encode, tmp_path):
+    values, _ = tokenizer_of([encode(token) for token in [*SINGLE_BYTES, *PIECES, PIECES[-1], b""]], tmp_path)
+    assert values["tokens"] == [*SPELLING, *SPELLED] and values["merges"] == MERGES
+    assert values["token_type"][256:] == [1] * 8 + [4, 3, 3, 5, 5]
+    assert (values["bos_token_id"], values["eos_token_id"], values["eot_token_id"]) == (266, 266, 265)
+
+
+def test_lossy_vocabulary(tmp_path):
+    values, report = tokenizer_of([lossy(token) for token in SINGLE_BYTES + PIECES], tmp_path)
+    assert values["tokens"][:263] == [*SPELLING, *SPELLED[:6], "[PAD262]"]
+    assert values["merges"] == [merge for merge in MERGES if merge != "â Ģ"] and "garbled 1 " in report["warnings"][0]
+    lacking = tiny_gpt2([lossy(token) for token in SINGLE_BYTES if token != b"\xf1"])
+    assert "--vocab-dir" in refusal("migrate", lacking.write(tmp_path / "in.bin"))
+
+
+def test_merges_of_the_real_gpt2_vocabulary(shared, tmp_path):
+    real = read_gguf(shared / "vectors" / "ggml-vocab-gpt-2.gguf")
+    tokens = real.values["tokenizer.ggml.tokens"]
+    values, _ = tokenizer_of([bytes(SPELLING[letter] for letter in token) for token in tokens], tmp_path)
+    assert values["merges"] == real.values["tokenizer.ggml.merges"] and values["tokens"] == tokens
+    del real.values["tokenizer.ggml.pre"]
+    assert migrate(real, tmp_path)[0].values["tokenizer.ggml.pre"] == "gpt-2"
+
+
+def assert_same_model(name, variant, folder):
+    models = [migrate(source, folder)[0] for source in (LEGACY / name, variant)]
+    values = [{k: v for k, v in model.values.items() if not k.startswith(("ggkit.", "general.name"))} for model in models]
+    assert models[0].tensors == models[1].tensors and values[0] == values[1]
+
+
+@pytest.mark.parametrize("ftype", [2009, 9])
+def test_rustformers_container(ftype, tmp_path):
+    old = read_ggml("gpt2-qv2-q5_1.bin", 7, 0, 24)
+    old.container, old.header[5] = "ggjt3", ftype
+    assert_same_model("gpt2-qv2-q5_1.bin", old, tmp_path)
+
+
+def test_gpt4all_replit(tmp_path):
+    old = read_ggml("replit-qv2-q8_0.bin", 6, 4, 34, scored=True)
+    old.container, old.header = "repl", [old.header[index] for index in (4, 1, 0, 2, 3, 5)]
+    assert_same_model("replit-qv2-q8_0.bin", old, tmp_path)
+
+
+def test_gpt4all_mpt(tmp_path):
+    old = read_ggml("mpt-unmarked-qv1-q4_0.bin", 8, 4, 20)
+    old.container, old.header = "ggmm", [old.header[index] for index in (4, 1, 3, 2, 0, 5, 6, 7, 4)]
+    for record in old.records.values():
+        if record.type:  # Back to the first generation's order of codes.
+            blocks = np.frombuffer(record.data, np.uint8).reshape(-1, 20)
+            codes = np.hstack([blocks[:, 4:] & 15, blocks[:, 4:] >> 4])
+            record.data = np.hstack([blocks[:, :4], codes[:, 0::2] | codes[:, 1::2] << 4]).tobytes()
+    content = bytearray(old.write(tmp_path / "flagged.bin").read_bytes())
+    content[43] |= 0x80  # The first token is special.
+    (tmp_path / "flagged.bin").write_bytes(content)
+    assert_same_model("mpt-unmarked-qv1-q4_0.bin", tmp_path / "flagged.bin", tmp_path)
+
+
+def test_unmarked_mpt_of_the_third_generation(tmp_path):
+    old = read_ggml("mpt-unmarked-qv1-q4_0.bin", 8, 4, 20)
+    for record in old.records.values():
+        if record.type:
+            blocks = np.frombuffer(record.data, [("d", "<f4"), ("codes", "u1", 16)])
+            record.data = blocks.astype([("d", "<f2"), ("codes", "u1", 16)]).tobytes()
+    assert_same_model("mpt-unmarked-qv1-q4_0.bin", old, tmp_path)
+
+
+@pytest.mark.parametrize("parallel", [0, 1])
+def test_long_neox_header(parallel, tmp_path):
+    old = read_ggml("neox-short-header-qv0-q4_2.bin", 7, 0, 20)
+    old.header.insert(6, parallel)
+    assert migrate(old, tmp_path)[0].values["gptneox.use_parallel_residual"] == bool(parallel)
+
+
+@pytest.mark.parametrize("name", ["model/h1/attn/c_attn/w", "model/h0/attn/c_attn/b"])
+def test_starcoder_drops_only_true_copies(name, tmp_path):
+    old = read_ggml("starcoder-qv2-q4_1.bin", 7, 0, 20)
+    assert migrate(old, tmp_path)[0].values["starcoder.attention.head_count_kv"] == 1
+    data = old.records[name].data
+    old.records[name].data = data[:-1] + bytes([data[-1] ^ 1])
+    assert "heads of blk." in refusal("migrate", old.write(tmp_path / "in.bin"))
+
+
+def test_matrices_that_a_faulty_quantizer_blanked(tmp_path):
+    old = read_ggml("gptj-planar-q4_0.bin", 8, 0, 20)
+    for record in old.records.values():
+        if record.type:
+            record.data = (bytes(4) + b"\x88" * 16) * (len(record.data) // 20)
+    assert "all zero" in refusal("migrate", old.write(tmp_path / "in.bin"))
+
+
+def with_tensors(container, header, *names):
+    return OldFile(container, header, [b"a", b"b"], records={name: Record(0, (8, 2), bytes(64)) for name in names})
+
+
+FALCON = "transformer.word_embeddings.weight"
+BLOOM = ["tok_embeddings.weight", "layers.0.attention.query_key_value.weight"]
+
+
+@pytest.mark.parametrize(
+    "family, source",
+    [
+        ("Falcon", with_tensors("ggjt3", [2, 8, 2, 1, 1, 7, 0], FALCON)),
+        ("Falcon", with_tensors("ggml", [2, 8, 2, 1, 1, 0], FALCON)),
+        ("Falcon", struct.pack("<10I", 0x67676363, 10, 65024, 4544, 71, 1, 32, 7, 2, 64784)),
+        ("BLOOM", with_tensors("ggml", [2, 8, 1, 2, 1, 0], *BLOOM)),
+        ("Whisper", struct.pack("<14I", 0x67676D6C, 51864, 1500, 384, 6, 4, 448, 384, 6, 4, 80, 1, 80, 201) + bytes(999)),
+        ("RWKV", struct.pack("<6I", 0x67676D66, 101, 50277, 768, 12, 1)),
+        ("BERT", struct.pack("<8I", 0x62657274, 30522, 512, 384, 1536, 12, 6, 1)),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_relatives_are_named(family, source, tmp_path):
+    path = tmp_path / "in.bin"
+    path.write_bytes(source) if isinstance(source, bytes) else source.write(path)
+    assert f"a {family} model" in refusal("migrate", path)
+    assert family in json.dumps(json.loads(ggkit("inspect", path, "--json").stdout))
+
+
+def test_an_unknown_family_is_not_misread(tmp_path):
+    old = with_tensors("ggjt3", [2, 8, 1, 2, 1, 4, 0], "encoder.weight")
+    assert "any family" in refusal("migrate", old.write(tmp_path / "in.bin"))

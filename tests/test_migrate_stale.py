@@ -1,0 +1,190 @@
+"""ggkit migrate on GGUF files and adapters, and the way back with ggkit export."""
+
+import numpy as np
+import pytest
+import support
+from old_files import EXPECTED, LEGACY, OldFile, Record, Weights, migrate, small_llama, tensors_sha256
+from support import TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
+
+
+def foreign_model():
+    """An architecture that we do not run, with keys that we do not know."""
+    rng = np.random.default_rng(3)
+    model = Gguf().set("general.architecture", "other", "string").set("other.block_count", 1, "u32")
+    model.set("other.secret", 2**40, "u64").set("custom.small", 7, "i64")
+    model.set("custom.list", [1.5, 2.5], "f64[]")
+    for type in ("F32", "F16", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0"):
+        model.tensors[type.lower()] = Weights(rng, type, (96, 8)).tensor()
+    return model
+
+
+def assert_restored(source, model, folder):
+    result, report = migrate(source, folder)
+    assert report["status"] == "upgraded" and result.tensors == model.tensors
+    for key, value in model.values.items():
+        assert (result.values[key], result.types[key]) == (value, model.types[key])
+    assert migrate(folder / "out.gguf", folder.joinpath("again").mkdir() or folder / "again")[1]["status"] == "canonical"
+    return result
+
+
+def test_canonical_file_is_left_alone(tmp_path):
+    source = foreign_model().write(tmp_path / "in.gguf")
+    assert "already canonical" in ggkit("migrate", source).stdout and list(tmp_path.iterdir()) == [source]
+    assert "already canonical" in ggkit("migrate", source, tmp_path / "copy.gguf").stdout
+    assert read_gguf(tmp_path / "copy.gguf").tensors == foreign_model().tensors
+
+
+@pytest.mark.parametrize("version, alignment", [(1, 32), (2, 32), (3, 8), (3, 256)])
+def test_versions_and_alignments(version, alignment, tmp_path):
+    stale = foreign_model().set("general.alignment", alignment, "u32")
+    assert_restored(stale.write(tmp_path / "in.gguf", version=version, alignment=alignment), foreign_model(), tmp_path)
+
+
+def test_gaps(tmp_path):
+    stale = foreign_model()
+    stale.tensors["f16"].data += bytes(64)
+    assert_restored(stale, foreign_model(), tmp_path)
+
+
+def test_big_endian(tmp_path):
+    stale = foreign_model()
+    numbers = {"F32": "f4", "F16": "f2", "Q4_0": "f2,16u1", "Q4_1": "f2,f2,16u1", "Q5_0": "f2,u4,16u1"}
+    numbers |= {"Q5_1": "f2,f2,u4,16u1", "Q8_0": "f2,32u1"}
+    for tensor in stale.tensors.values():
+        tensor.data = np.frombuffer(tensor.data, numbers[tensor.type]).byteswap().tobytes()
+    assert_restored(stale.write(tmp_path / "in.gguf", order=">"), foreign_model(), tmp_path)
+
+
+@pytest.mark.parametrize("id, rows, turn", [(31, 4, 4), (32, 4, 8), (33, 8, 8), (36, 4, 4)])
+def test_interleaved_rows(id, rows, turn, tmp_path, monkeypatch):
+    monkeypatch.setitem(support.TENSOR_TYPES, "ARM", (id, 32, 18))
+    stale, model = foreign_model(), foreign_model()
+    blocks = np.frombuffer(model.tensors["q4_0"].data, np.uint8).reshape(-1, rows, 3, 18).swapaxes(1, 2)
+    codes = blocks[..., 2:].reshape(-1, rows, 16 // turn, turn).swapaxes(1, 2) ^ (0 if id == 36 else 0x88)
+    columns = np.hstack([blocks[..., :2].reshape(-1, 2 * rows), codes.reshape(-1, 16 * rows)])
+    stale.tensors["q4_0"] = Tensor("ARM", (96, 8), columns.tobytes())
+    model.tensors["q4_0"].type = "IQ4_NL" if id == 36 else "Q4_0"
+    assert_restored(stale, model, tmp_path)
+
+
+@pytest.mark.parametrize("width", [64, 256])
+def test_k_quants_of_64_weights(width, tmp_path):
+    scales, codes = np.array([1, -2, 3, 4], np.int8), np.arange(64) % 16
+    block = bytes((codes[:32] | codes[32:] << 4).astype(np.uint8)) + b"\xaa" * 16 + scales.tobytes() + b"\x00\x38"
+    stale = foreign_model()
+    stale.tensors["last"] = Tensor("Q6_K", (width, 16), block * (width // 4))
+    tensor = migrate(stale, tmp_path, "--widen", "F32")[0].tensors["last"]
+    assert np.array_equal(np.frombuffer(tensor.data, "<f4"), np.tile(0.5 * scales.repeat(16) * codes, width // 4))
+
+
+def test_experts_are_stacked_in_numeric_order(tmp_path):
+    stale, model = foreign_model().set("other.expert_count", 11, "u32"), foreign_model()
+    for number in sorted(range(11), key=str):
+        stale.tensors[f"blk.0.ffn_up.{number}.weight"] = Tensor("F16", (2, 1), bytes([number]) * 4)
+    model.tensors["blk.0.ffn_up_exps.weight"] = Tensor("F16", (2, 1, 11), bytes(sorted([*range(11)] * 4)))
+    assert_restored(stale, model, tmp_path)
+    del stale.tensors["blk.0.ffn_up.10.weight"]
+    assert "experts of blk.0.ffn_up" in refusal("migrate", stale.write(tmp_path / "in.gguf"))
+
+
+def test_keys(tmp_path):
+    stale, model = foreign_model().set("other.rope.scale_linear", 4, "f64"), foreign_model()
+    model.set("other.rope.scaling.factor", 4, "f32").set("other.rope.scaling.type", "linear", "string")
+    for key, value, old, new in [
+        ("other.block_count", 1, "i32", "u32"),
+        ("other.rope.freq_base", 500000, "u64", "f32"),
+        ("other.attention.head_count_kv", [2, 4], "u64[]", "u32[]"),
+        ("tokenizer.ggml.eos_token_id", 2, "i64", "u32"),
+        ("tokenizer.ggml.token_type", [1, 3], "u8[]", "i32[]"),
+        ("tokenizer.ggml.add_bos_token", 1, "u8", "bool"),
+    ]:
+        stale.set(key, value, old), model.set(key, value, new)
+    result = assert_restored(stale.set("tokenizer.ggml.padding_token_id", -1, "i32"), model, tmp_path)
+    assert not {"other.rope.scale_linear", "tokenizer.ggml.padding_token_id"} & result.values.keys()
+    stale.set("other.block_count", 2**32, "u64")
+    assert "other.block_count does not fit" in refusal("migrate", stale.write(tmp_path / "in.gguf"))
+
+
+def test_tokens(tmp_path):
+    def with_tokens(tokens, types):
+        model = foreign_model().set("tokenizer.ggml.tokens", tokens, "string[]")
+        return model.set("tokenizer.ggml.token_type", types, "i32[]").set("tokenizer.ggml.model", "gpt2", "string")
+
+    stale = with_tokens(["a", "a", "[PAD1]", "<0xA>", "a"], [1, 1, 1, 6, 4])
+    assert_restored(stale, with_tokens(["a", "[PAD1.2]", "[PAD1]", "<0x0A>", "[PAD4]"], [1, 5, 1, 6, 5]), tmp_path)
+    assert "--pre-tokenizer" in migrate(stale, tmp_path)[1]["warnings"][0]
+
+
+# ---- Adapters
+
+ADAPTER, BASE = LEGACY / "small-ggla.bin", LEGACY / "small-ggjt1-q4_0.bin"
+
+
+def test_adapter_of_the_old_converter(tmp_path):
+    adapter, _ = migrate(ADAPTER, tmp_path, "--base", BASE)
+    assert tensors_sha256(adapter) == EXPECTED[ADAPTER.name]["tensors_sha256"]
+    assert adapter.values["adapter.lora.alpha"] == 8 and adapter.values["general.type"] == "adapter"
+
+
+def test_adapter_needs_its_base(tmp_path):
+    output = tmp_path / "out.gguf"
+    assert "--base" in refusal("migrate", ADAPTER, output, status=2)
+    assert "not a LoRA adapter" in refusal("migrate", BASE, output, "--base", BASE, status=2)
+    assert "blk.0.attn_v.weight" in refusal("migrate", ADAPTER, output, "--base", TINY_MODEL)
+
+
+def ggla(**pairs):
+    """Rank 2 in the header. Each pair is (rank, inputs, outputs), and holds 0, 1, 2, ..."""
+    adapter = OldFile("ggla", [2, 4])
+    for name, (rank, *sizes) in pairs.items():
+        for letter, size in zip("AB", sizes, strict=True):
+            values = np.arange(rank * size, dtype="<f4").tobytes()
+            adapter.records[f"{name.replace('__', '.')}.weight.lora{letter}"] = Record(0, (rank, size), values)
+    return adapter
+
+
+def test_only_adapters_from_peft_are_reordered(tmp_path):
+    def first_column(adapter, name):
+        tensor = adapter.tensors[name]
+        return list(np.frombuffer(tensor.data, "<f4")[:: tensor.shape[0]])
+
+    base = small_llama()[0].write(tmp_path / "base.bin")
+    adapter, _ = migrate(ggla(blk__0__attn_k=(2, 64, 32)), tmp_path, "--base", base)
+    rows = np.arange(32).reshape(2, 2, 8).swapaxes(1, 2).ravel()
+    assert first_column(adapter, "blk.0.attn_k.weight.lora_b") == list(2 * rows)
+    trained = ggla(blk__0__attn_k=(2, 64, 32), output_norm=(1, 64, 1), output=(1, 64, 262), token_embd=(2, 64, 262))
+    adapter, _ = migrate(trained, tmp_path, "--base", base)
+    assert first_column(adapter, "blk.0.attn_k.weight.lora_b") == list(range(0, 64, 2))
+    assert first_column(adapter, "output.weight.lora_b")[:3] == [0, 0.5, 1]  # Half the header's rank.
+    assert [adapter.tensors[f"token_embd.weight.lora_{side}"].shape for side in "ab"] == [(2, 262), (2, 64)]
+
+
+# ---- Export
+
+
+def test_export_gives_back_the_old_tools_bytes(tmp_path):
+    migrate(LEGACY / "gqa-ggjt3-q4_0.bin", tmp_path, "--eps", "1e-5", "--chat-template", "alpaca")
+    notes = ggkit("export", "--format", "ggjt3", tmp_path / "out.gguf", tmp_path / "back.bin").stderr
+    assert (tmp_path / "back.bin").read_bytes() == (LEGACY / "gqa-ggjt3-q4_0.bin").read_bytes()
+    assert all(part in notes for part in ("epsilon 1e-05", "4 heads per KV head", "tokenizer.chat_template"))
+
+
+def test_export_unties_the_output(tmp_path):
+    model, _ = migrate(small_llama()[0], tmp_path)
+    del model.tensors["output.weight"]
+    ggkit("export", "--format", "ggjt3", model.write(tmp_path / "tied.gguf"), tmp_path / "back.bin")
+    assert migrate(tmp_path / "back.bin", tmp_path)[0].tensors["output.weight"] == model.tensors["token_embd.weight"]
+
+
+def test_export_refuses_what_ggjt_cannot_hold(tmp_path):
+    def message(source):
+        return refusal("export", "--format", "ggjt3", source, tmp_path / "back.bin")
+
+    assert "gpt2, not llama" in message(LEGACY / "gpt2-qv2-q5_1.bin")
+    model, _ = migrate(small_llama()[0], tmp_path)
+    model.tensors["output.weight"].type = "IQ4_NL"
+    assert "output.weight is IQ4_NL" in message(model.write(tmp_path / "in.gguf"))
+    model.tensors["output.weight"].type = "Q4_0"
+    model.tensors["blk.0.attn_q.bias"] = Tensor("F32", (64,), bytes(256))
+    assert "attn_q.bias" in message(model.write(tmp_path / "in.gguf"))
+    assert "ggjt3" in refusal("export", "--format", "ggml", TINY_MODEL, tmp_path / "back.bin", status=2)
