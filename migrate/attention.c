@@ -11,8 +11,9 @@ static gk_status read_checking_copies(const gk_tensor *tensor, int64_t row, int6
             GK_TRY(gk_heads_repeat(&wrapped->inner, part * hp->width, hp->head_size, hp->heads, &repeat, err));
     if (!repeat)
         return gk_fail(err, GK_ERR_FORMAT,
- "%s: the K or V heads of %.*s differ, though StarCoder's are copies of one; the file is "
- "damaged, so fetch it again", wrapped->inner.source->path, GK_STR_ARG(tensor->name));
+                       "%s: the K or V heads of %.*s differ, though StarCoder's are copies of one; the file is "
+                       "damaged, so fetch it again",
+                       wrapped->inner.source->path, GK_STR_ARG(tensor->name));
     return gk_tensor_read(&wrapped->inner, row, count, dst, err);
 }
 

@@ -74,8 +74,7 @@ static gk_status derive_hparams(const gk_plan *plan, const gk_legacy *legacy, gk
     const gk_tensor *embedding = first_of(plan, GK_ROLE_TOKEN_EMBD), *up = first_of(plan, GK_ROLE_FFN_UP),
                     *keys = first_of(plan, GK_ROLE_ATTN_K);
     if (!embedding || !up)
-        return gk_fail(err, GK_ERR_FORMAT, "%s: it lacks %s" DAMAGED, plan->path,
-                       up ? "its embedding" : "its layers");
+        return gk_fail(err, GK_ERR_FORMAT, "%s: it lacks %s" DAMAGED, plan->path, up ? "its embedding" : "its layers");
     hp->vocab = legacy->token_count;
     hp->context = gk_meta_int(header, "n_ctx", 0);
     hp->width = gk_meta_int(header, "n_embd", 0);

@@ -168,7 +168,7 @@ static gk_status modernize(gk_plan *plan, const gk_type *wide, gk_tensor *tensor
         return gk_deinterleave(plan, tensor, witness, err);
     if (tensor->type->retired)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: %.*s is %s, which no released tool wrote; quantize the model again", plan->path,
+                       "%s: %.*s is %s, a layout that ggkit does not know; quantize the model again", plan->path,
                        GK_STR_ARG(tensor->name), tensor->type->name);
     if (must_be_f32(plan, tensor))
         return gk_tensor_cast(&plan->arena, tensor, GK_TYPE_F32, err);

@@ -55,6 +55,18 @@ static size_t pad_byte_tokens(gk_arena *arena, gk_str *tokens, const int32_t *ty
     return padded;
 }
 
+/* The first BPE converters stored raw bytes. A lone byte A1 shows it, as spelled tokens are valid UTF-8. */
+static bool spell_raw_tokens(gk_plan *plan, gk_str *tokens, const int32_t *types, size_t count) {
+    bool raw = false;
+    for (size_t id = 0; id < count; id++)
+        raw |= gk_str_is(tokens[id], "\xa1");
+    raw &= gk_str_is(gk_meta_string(&plan->meta, "tokenizer.ggml.model"), "gpt2");
+    for (size_t id = 0; raw && id < count; id++)
+        if (types[id] == GK_TOKEN_NORMAL)
+            tokens[id] = gk_spell_bytes(&plan->arena, tokens[id]);
+    return raw;
+}
+
 static gk_status repair_tokens(gk_migration *m, const gk_value *stored, gk_error *err) {
     gk_plan *plan = m->plan;
     const gk_value *stored_types = array_of(plan, TYPES, GK_I32);
@@ -72,12 +84,15 @@ static gk_status repair_tokens(gk_migration *m, const gk_value *stored, gk_error
     for (size_t id = 0; id < count; id++)
         types[id] = stored_types ? (int32_t)gk_value_item(stored_types, id).i : GK_TOKEN_NORMAL;
     size_t padded = pad_byte_tokens(&plan->arena, tokens, types, count);
+    bool spelled = spell_raw_tokens(plan, tokens, types, count);
     GK_TRY(gk_rename_duplicates(m, tokens, types, count, &renamed, err));
+    if (spelled)
+        gk_repaired(m, "tokens of raw bytes spelled as their merges are");
     if (padded)
         gk_repaired(m, "%zu byte tokens spelled with two digits", padded);
     if (renamed)
         gk_repaired(m, "%zu repeated tokens renamed and marked unused", renamed);
-    if (padded || renamed) {
+    if (padded || spelled || renamed) {
         gk_meta_set_array(&plan->meta, TOKENS, GK_STRING, tokens, count);
         gk_meta_set_array(&plan->meta, TYPES, GK_I32, types, count);
     }

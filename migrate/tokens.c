@@ -58,10 +58,11 @@ gk_status gk_read_given_vocab(gk_migration *m, const gk_str *stored, size_t coun
         }
     }
     if (same < words / 2)
-        return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: it is another model's tokenizer, as only %zu of %zu words have the id that they have in %s; "
-                       "give the one that the model was trained with",
-                       path, same, words, plan->path);
+        return gk_fail(
+            err, GK_ERR_FORMAT,
+            "%s: it is another model's tokenizer, as only %zu of %zu words have the id that they have in %s; "
+            "give the one that the model was trained with",
+            path, same, words, plan->path);
     gk_repaired(m, "vocabulary taken from %s", path);
     return GK_OK;
 }

@@ -169,3 +169,10 @@ def migrate(source, folder, *flags):
 
 def tensors_sha256(model):
     return hashlib.sha256(b"".join(tensor.data for _, tensor in sorted(model.tensors.items()))).hexdigest()
+
+
+def public_vocabulary(shared, name, folder):
+    """A real vocabulary-only file. These end unpadded, which read_gguf does not allow."""
+    content = (shared / "vectors" / f"ggml-vocab-{name}.gguf").read_bytes()
+    (folder / "vocabulary.gguf").write_bytes(content + bytes(-len(content) % 32))
+    return read_gguf(folder / "vocabulary.gguf")

@@ -11,8 +11,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from old_files import BYTE_TOKENS, EXPECTED, LEGACY, hollow_llama, migrate, small_llama, tensors_sha256
-from support import DATA, GGKIT, ROOT, ggkit, read_gguf, refusal
+from old_files import (
+    BYTE_TOKENS,
+    EXPECTED,
+    LEGACY,
+    hollow_llama,
+    migrate,
+    public_vocabulary,
+    small_llama,
+    tensors_sha256,
+)
+from support import DATA, GGKIT, ggkit, read_gguf, refusal
 
 TWO_PARTS = "small-ggml-q4_0-2parts.bin"
 
@@ -108,8 +117,8 @@ def test_gpt4all_lists_one_token_too_few(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def llama_vocabulary(shared):
-    values = read_gguf(shared / "vectors" / "ggml-vocab-llama-spm.gguf").values
+def llama_vocabulary(shared, tmp_path_factory):
+    values = public_vocabulary(shared, "llama-spm", tmp_path_factory.mktemp("vocabulary")).values
     return values, BYTE_TOKENS + [piece.replace("▁", " ").encode() for piece in values["tokenizer.ggml.tokens"][259:]]
 
 
@@ -276,7 +285,7 @@ def test_no_room_to_write(tmp_path):
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs /proc/PID/io to see the writing start")
 def test_interrupt(tmp_path):
     source = hollow_llama("ggjt1", BYTE_TOKENS, *SEVEN_B).write(tmp_path / "in.bin")
-    with subprocess.Popen([GGKIT, "migrate", source], cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen([GGKIT, "migrate", source], stderr=subprocess.PIPE, text=True) as process:
         while process.poll() is None and "wchar: 0\n" in Path(f"/proc/{process.pid}/io").read_text():
             time.sleep(0.002)
         process.send_signal(signal.SIGINT)

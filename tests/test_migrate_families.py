@@ -1,12 +1,11 @@
 """ggkit migrate on the families other than LLaMA, their relatives and their vocabularies."""
 
-import json
 import struct
 
 import numpy as np
 import pytest
-from old_files import LEGACY, OldFile, Record, migrate, read_ggml
-from support import ggkit, read_gguf, refusal
+from old_files import LEGACY, OldFile, Record, migrate, public_vocabulary, read_ggml
+from support import ggkit, refusal
 
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTE_ORDER = PRINTABLE + [byte for byte in range(256) if byte not in PRINTABLE]
@@ -19,7 +18,12 @@ def tiny_gpt2(tokens, transposed=False):
     shapes = {"wte": (8, len(tokens)), "wpe": (8, 4)}
     for norm in ("ln_f", "h0/ln_1", "h0/ln_2"):
         shapes |= {f"{norm}/g": (8,), f"{norm}/b": (8,)}
-    for name, shape in {"attn/c_attn": (8, 24), "attn/c_proj": (8, 8), "mlp/c_fc": (8, 32), "mlp/c_proj": (32, 8)}.items():
+    for name, shape in {
+        "attn/c_attn": (8, 24),
+        "attn/c_proj": (8, 8),
+        "mlp/c_fc": (8, 32),
+        "mlp/c_proj": (32, 8),
+    }.items():
         shapes |= {f"h0/{name}/w": shape, f"h0/{name}/b": shape[1:]}
     model = OldFile("ggml", [len(tokens), 4, 8, 2, 1, 1, len(tokens)], tokens)
     for name, shape in shapes.items():
@@ -67,7 +71,7 @@ def test_lossy_vocabulary(tmp_path):
 
 
 def test_merges_of_the_real_gpt2_vocabulary(shared, tmp_path):
-    real = read_gguf(shared / "vectors" / "ggml-vocab-gpt-2.gguf")
+    real = public_vocabulary(shared, "gpt-2", tmp_path)
     tokens = real.values["tokenizer.ggml.tokens"]
     values, _ = tokenizer_of([bytes(SPELLING[letter] for letter in token) for token in tokens], tmp_path)
     assert values["merges"] == real.values["tokenizer.ggml.merges"] and values["tokens"] == tokens
@@ -77,7 +81,9 @@ def test_merges_of_the_real_gpt2_vocabulary(shared, tmp_path):
 
 def assert_same_model(name, variant, folder):
     models = [migrate(source, folder)[0] for source in (LEGACY / name, variant)]
-    values = [{k: v for k, v in model.values.items() if not k.startswith(("ggkit.", "general.name"))} for model in models]
+    values = [
+        {k: v for k, v in model.values.items() if not k.startswith(("ggkit.", "general.name"))} for model in models
+    ]
     assert models[0].tensors == models[1].tensors and values[0] == values[1]
 
 
@@ -156,7 +162,10 @@ BLOOM = ["tok_embeddings.weight", "layers.0.attention.query_key_value.weight"]
         ("Falcon", with_tensors("ggml", [2, 8, 2, 1, 1, 0], FALCON)),
         ("Falcon", struct.pack("<10I", 0x67676363, 10, 65024, 4544, 71, 1, 32, 7, 2, 64784)),
         ("BLOOM", with_tensors("ggml", [2, 8, 1, 2, 1, 0], *BLOOM)),
-        ("Whisper", struct.pack("<14I", 0x67676D6C, 51864, 1500, 384, 6, 4, 448, 384, 6, 4, 80, 1, 80, 201) + bytes(999)),
+        (
+            "Whisper",
+            struct.pack("<14I", 0x67676D6C, 51864, 1500, 384, 6, 4, 448, 384, 6, 4, 80, 1, 80, 201) + bytes(999),
+        ),
         ("RWKV", struct.pack("<6I", 0x67676D66, 101, 50277, 768, 12, 1)),
         ("BERT", struct.pack("<8I", 0x62657274, 30522, 512, 384, 1536, 12, 6, 1)),
     ],
@@ -166,7 +175,7 @@ def test_relatives_are_named(family, source, tmp_path):
     path = tmp_path / "in.bin"
     path.write_bytes(source) if isinstance(source, bytes) else source.write(path)
     assert f"a {family} model" in refusal("migrate", path)
-    assert family in json.dumps(json.loads(ggkit("inspect", path, "--json").stdout))
+    assert family in ggkit("inspect", path).stdout
 
 
 def test_an_unknown_family_is_not_misread(tmp_path):

@@ -23,7 +23,7 @@ def assert_restored(source, model, folder):
     assert report["status"] == "upgraded" and result.tensors == model.tensors
     for key, value in model.values.items():
         assert (result.values[key], result.types[key]) == (value, model.types[key])
-    assert migrate(folder / "out.gguf", folder.joinpath("again").mkdir() or folder / "again")[1]["status"] == "canonical"
+    assert "already canonical" in ggkit("migrate", folder / "out.gguf").stdout
     return result
 
 
@@ -113,6 +113,9 @@ def test_tokens(tmp_path):
     stale = with_tokens(["a", "a", "[PAD1]", "<0xA>", "a"], [1, 1, 1, 6, 4])
     assert_restored(stale, with_tokens(["a", "[PAD1.2]", "[PAD1]", "<0x0A>", "[PAD4]"], [1, 5, 1, 6, 5]), tmp_path)
     assert "--pre-tokenizer" in migrate(stale, tmp_path)[1]["warnings"][0]
+    assert_restored(
+        with_tokens([b"\xa1", " a", "<a b>"], [1, 1, 3]), with_tokens(["¡", "Ġa", "<a b>"], [1, 1, 3]), tmp_path
+    )
 
 
 # ---- Adapters

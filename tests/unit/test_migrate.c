@@ -37,7 +37,11 @@ static void notices(void **state) {
 }
 
 #define CASE(label, file, ...)                                                                                         \
-    { label, notices, .initial_state = &(damage){"tests/data/legacy/" file, __VA_ARGS__} }
+    {                                                                                                                  \
+        label, notices, .initial_state = &(damage) {                                                                   \
+            "tests/data/legacy/" file, __VA_ARGS__                                                                     \
+        }                                                                                                              \
+    }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
