@@ -146,15 +146,33 @@ static gk_status read_rules(cli_quantize_job *j, gk_error *err) {
     return GK_OK;
 }
 
-static gk_status save_recipe(const cli_quantize_job *j, const char *path, gk_error *err) {
+static gk_status write_recipe(const cli_quantize_job *j, const char *path, gk_outfile **file, gk_error *err) {
     gk_buf text = {0};
     gk_buf_printf(&text, "# Tensor types for `ggkit quantize IN OUT --recipe FILE`.\n");
     for (size_t i = 0; i < j->plan->tensor_count; i++)
         if (gk_is_quantized_by_recipes(&j->plan->tensors[i]) || j->choices[i].type != j->choices[i].from)
             gk_rule_format(&text, j->plan->tensors[i].name, j->choices[i].type);
     gk_status status =
-        text.failed ? gk_fail_memory(err) : gk_outfile_save(path, j->plan, j->write.overwrite, gk_buf_str(&text), err);
+        text.failed ? gk_fail_memory(err) : gk_outfile_create(path, j->plan, j->write.overwrite, text.len, file, err);
+    if (status == GK_OK)
+        status = gk_outfile_write(*file, 0, text.data, text.len, err);
     gk_buf_free(&text);
+    return status;
+}
+
+/* The recipe gets its name only if the model does. */
+static gk_status write_outputs(cli_quantize_job *j, gk_error *err) {
+    const char *recipe_path = cli_text(j->args, "--save-recipe", NULL);
+    size_t parts = (size_t)j->plan->origin.parts;
+    if (cli_has(j->args, "--keep-split") && parts > 1)
+        j->write.split_max_tensors = (j->plan->tensor_count + parts - 1) / parts;
+    gk_outfile *recipe = NULL;
+    gk_status status = recipe_path ? write_recipe(j, recipe_path, &recipe, err) : GK_OK;
+    if (status == GK_OK && j->output)
+        status = gk_gguf_write(j->plan, j->output, &j->write, err);
+    if (status == GK_OK && recipe)
+        status = gk_outfile_commit(recipe, err);
+    gk_outfile_close(recipe);
     return status;
 }
 
@@ -163,14 +181,9 @@ static gk_status quantize(cli_quantize_job *j, gk_error *err) {
     GK_TRY(check_options(j, err));
     GK_TRY(read_rules(j, err));
     GK_TRY(cli_quantize_plan(j, err));
+    GK_TRY(cli_quantize_prepare_report(j, err));
     cli_print_notes(j->plan);
-    size_t parts = (size_t)j->plan->origin.parts;
-    if (cli_has(j->args, "--keep-split") && parts > 1)
-        j->write.split_max_tensors = (j->plan->tensor_count + parts - 1) / parts;
-    if (j->output)
-        GK_TRY(gk_gguf_write(j->plan, j->output, &j->write, err));
-    const char *recipe = cli_text(j->args, "--save-recipe", NULL);
-    return recipe ? save_recipe(j, recipe, err) : GK_OK;
+    return write_outputs(j, err);
 }
 
 static int run(const cli_args *args) {

@@ -18,10 +18,16 @@ typedef struct cli_quantize_job {
     gk_imatrix *imatrix;
     gk_choice *choices;
     double divergence; /* Estimated, for a mix. */
+                       /* What cli_quantize_prepare_report adds: */
+    uint64_t bytes;
+    struct cli_quantize_link *links;
 } cli_quantize_job;
 
 /* Opens the inputs and makes the plan that is to be written. */
 gk_status cli_quantize_plan(cli_quantize_job *job, gk_error *err);
+
+/* Gets what the summary needs, so that a file once written is not followed by a failure. */
+gk_status cli_quantize_prepare_report(cli_quantize_job *job, gk_error *err);
 
 /* Prints the result, and returns the exit status. */
 int cli_quantize_report(const cli_quantize_job *job);

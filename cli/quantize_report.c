@@ -1,13 +1,16 @@
 /* The types that a dry run would write, and the error that a real one has left. */
 
+#include <inttypes.h>
 #include <math.h>
 
+#include "base/escape.h"
 #include "cli/json.h"
 #include "cli/quantize.h"
 #include "format/gguf.h"
+#include "format/limits.h"
 
-static double bits_per_weight(uint64_t bytes, uint64_t weights) {
-    return weights ? 8.0 * (double)bytes / (double)weights : 0;
+static double bits_per_weight(const gk_plan *plan) {
+    return 8.0 * (double)gk_plan_tensor_bytes(plan) / (double)GK_MAX(gk_plan_parameters(plan), 1);
 }
 
 static double relative_error(gk_encode_error error) {
@@ -36,59 +39,61 @@ static void print_tensors(const gk_plan *plan, const gk_choice *choices) {
     }
 }
 
-/* The tensors of one kind that met the same fate. */
-typedef struct {
-    gk_str kind;
-    const gk_type *type;
-    bool encoded;
-    size_t count;
-    uint64_t bytes;
-    gk_encode_error error;
-} family;
-
-/* Fills `families` in order of appearance, and returns their number. Vectors that were copied make one. */
-static size_t gather_families(gk_plan *plan, const gk_choice *choices, family *families) {
-    gk_strmap index = {0};
-    size_t count = 0;
-    for (size_t i = 0; i < plan->tensor_count && !plan->arena.failed; i++) {
-        const gk_tensor *tensor = &plan->tensors[i];
-        bool encoded = choices[i].error != NULL;
-        gk_str kind =
-            encoded || gk_is_weight_matrix(tensor) ? gk_tensor_kind(tensor->name, NULL) : gk_cstr("(vectors)");
-        gk_str key = gk_arena_printf(&plan->arena, "%s %d %.*s", tensor->type->name, encoded, GK_STR_ARG(kind));
-        int32_t at = gk_strmap_get(&index, key);
-        if (at < 0) {
-            at = (int32_t)count++;
-            families[at] = (family){kind, tensor->type, encoded};
-            plan->arena.failed |= !gk_strmap_put(&index, key, at);
-        }
-        families[at].count++;
-        families[at].bytes += gk_tensor_bytes(tensor);
-        if (encoded) {
-            families[at].error.squared_error += choices[i].error->squared_error;
-            families[at].error.squared_weights += choices[i].error->squared_weights;
-        }
-    }
-    gk_strmap_free(&index);
-    return count;
+/* Copied vectors all count as one kind. */
+static gk_str kind_of(const gk_tensor *tensor, const gk_choice *choice) {
+    return choice->error || gk_is_weight_matrix(tensor) ? gk_tensor_kind(tensor->name, NULL) : gk_cstr("(vectors)");
 }
 
-static int print_families(gk_plan *plan, const gk_choice *choices) {
-    gk_error err;
-    family *families = GK_NEW(&plan->arena, family, plan->tensor_count);
-    size_t count = families ? gather_families(plan, choices, families) : 0;
-    if (gk_arena_check(&plan->arena, &err) != GK_OK)
-        return cli_fail(&err);
-    printf("%-20s %-7s %7s %11s  %s\n", "kind", "type", "tensors", "size", "relative error");
-    for (const family *f = families; f < families + count; f++) {
-        cli_print_text(stdout, f->kind, 20);
-        printf(" %-7s %7zu %11s  ", f->type->name, f->count, gk_format_bytes(f->bytes).text);
-        if (f->encoded)
-            printf("%7.3f%%\n", 100 * relative_error(f->error));
-        else
-            printf("%8s\n", "copied");
+/* A line of the summary is a chain of the tensors of one kind that meet the same fate. */
+struct cli_quantize_link {
+    size_t next; /* 0 at the end. */
+    bool follows;
+};
+
+gk_status cli_quantize_prepare_report(cli_quantize_job *job, gk_error *err) {
+    gk_strmap latest = {0};
+    job->bytes = gk_gguf_size(job->plan);
+    job->links = GK_NEW(&job->arena, struct cli_quantize_link, job->plan->tensor_count);
+    bool stored = job->links != NULL;
+    for (size_t i = 0; stored && i < job->plan->tensor_count; i++) {
+        const gk_choice *choice = &job->choices[i];
+        gk_str kind = kind_of(&job->plan->tensors[i], choice);
+        gk_str key = gk_arena_printf(&job->arena, "%s %d %.*s", choice->type->name, !choice->error, GK_STR_ARG(kind));
+        int32_t previous = gk_strmap_get(&latest, key);
+        if (previous >= 0)
+            job->links[previous].next = i;
+        job->links[i].follows = previous >= 0;
+        stored = gk_strmap_put(&latest, key, (int32_t)i);
     }
-    return CLI_OK;
+    gk_strmap_free(&latest);
+    return stored ? gk_arena_check(&job->arena, err) : gk_fail_memory(err);
+}
+
+static void print_kind(const cli_quantize_job *job, size_t first) {
+    const gk_choice *choice = &job->choices[first];
+    gk_encode_error error = {0};
+    uint64_t bytes = 0;
+    size_t count = 0, i = first;
+    do {
+        count++;
+        bytes += gk_tensor_bytes(&job->plan->tensors[i]);
+        if (choice->error)
+            gk_add_error(&error, *job->choices[i].error);
+    } while ((i = job->links[i].next));
+    char kind[GK_MAX_TENSOR_NAME + 1];
+    gk_escape_terminal_into(kind, sizeof kind, kind_of(&job->plan->tensors[first], choice));
+    printf("%-20s %-7s %7zu %11s  ", kind, choice->type->name, count, gk_format_bytes(bytes).text);
+    if (choice->error)
+        printf("%7.3f%%\n", 100 * relative_error(error));
+    else
+        printf("%8s\n", "copied");
+}
+
+static void print_kinds(const cli_quantize_job *job) {
+    printf("%-20s %-7s %7s %11s  %s\n", "kind", "type", "tensors", "size", "relative error");
+    for (size_t i = 0; i < job->plan->tensor_count; i++)
+        if (!job->links[i].follows)
+            print_kind(job, i);
 }
 
 /* Threads add up an error in any order, which shows in its last digits only. */
@@ -121,8 +126,8 @@ static int print_json(const cli_quantize_job *job) {
     cli_json_text(root, "input", plan->path);
     cli_json_text(root, "output", job->output);
     cli_json_text(root, "file_type", gk_file_type_name((uint32_t)gk_meta_int(&plan->meta, "general.file_type", -1)));
-    cli_json_int(root, "bytes", (int64_t)gk_gguf_size(plan));
-    cli_json_real(root, "bits_per_weight", bits_per_weight(gk_plan_tensor_bytes(plan), gk_plan_parameters(plan)));
+    cli_json_int(root, "bytes", (int64_t)job->bytes);
+    cli_json_real(root, "bits_per_weight", bits_per_weight(plan));
     if (job->mix)
         cli_json_real(root, "estimated_divergence", job->divergence);
     json_object *tensors = cli_json_array(root, "tensors");
@@ -132,20 +137,20 @@ static int print_json(const cli_quantize_job *job) {
 }
 
 int cli_quantize_report(const cli_quantize_job *job) {
-    gk_plan *plan = job->plan;
-    const char *output = job->output;
     cli_progress_clear();
     if (cli_has(job->args, "--json"))
         return print_json(job);
-    if (!output)
-        print_tensors(plan, job->choices);
-    else if (print_families(plan, job->choices) != CLI_OK)
-        return CLI_FAILED;
-    uint64_t size = gk_gguf_size(plan);
-    printf("\n%s", output ? "wrote " : "would write");
-    cli_print_text(stdout, gk_cstr(output ? output : ""), 0);
-    printf("%s %s (%llu bytes), %.3f bits per weight\n", output ? ":" : "", gk_format_bytes(size).text,
-           (unsigned long long)size, bits_per_weight(gk_plan_tensor_bytes(plan), gk_plan_parameters(plan)));
+    if (job->output) {
+        char path[1024];
+        gk_escape_terminal_into(path, sizeof path, gk_cstr(job->output));
+        print_kinds(job);
+        printf("\nwrote %s: ", path);
+    } else {
+        print_tensors(job->plan, job->choices);
+        printf("\nwould write ");
+    }
+    printf("%s (%" PRIu64 " bytes), %.3f bits per weight\n", gk_format_bytes(job->bytes).text, job->bytes,
+           bits_per_weight(job->plan));
     if (job->mix)
         printf("estimated KL divergence: %.3g\n", job->divergence);
     return CLI_OK;

@@ -11,6 +11,11 @@ typedef struct gk_encode_error {
     double squared_error, squared_weights;
 } gk_encode_error;
 
+static inline void gk_add_error(gk_encode_error *total, gk_encode_error part) {
+    total->squared_error += part.squared_error;
+    total->squared_weights += part.squared_weights;
+}
+
 typedef struct gk_encode_job {
     const gk_type *type;
     const float *src; /* Finite. Weights past the type's range saturate. */

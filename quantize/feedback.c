@@ -73,9 +73,7 @@ static gk_status encode_bands(gk_feedback *self, size_t visit, gk_encode_job job
         job.band = band_at(self, (visit + i) % self->count, job.type);
         if (!job.band)
             return gk_fail_memory(err);
-        gk_encode_error part = gk_encode(&job);
-        error->squared_error += part.squared_error;
-        error->squared_weights += part.squared_weights;
+        gk_add_error(error, gk_encode(&job));
     }
     return GK_OK;
 }

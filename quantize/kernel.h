@@ -44,10 +44,8 @@ static void add_error(const gk_scheme *scheme, const lanes *x, const block *b, i
             weights += x[i] * x[i];
         }
     }
-    for (int lane = 0; lane < count; lane++) {
-        total->squared_error += errors[lane];
-        total->squared_weights += weights[lane];
-    }
+    for (int lane = 0; lane < count; lane++)
+        gk_add_error(total, (gk_encode_error){errors[lane], weights[lane]});
 }
 
 /* Encodes the job's columns, or those of its band, in the tile's rows. `errors` has room for a band. */

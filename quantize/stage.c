@@ -92,8 +92,7 @@ static gk_status encode_slab(const gk_tensor *tensor, int64_t row, int64_t count
         error = gk_encode(&job);
     if (self->error) {
         pthread_mutex_lock(&error_lock);
-        self->error->squared_error += error.squared_error;
-        self->error->squared_weights += error.squared_weights;
+        gk_add_error(self->error, error);
         pthread_mutex_unlock(&error_lock);
     }
     return GK_OK;
