@@ -3,11 +3,9 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "base/escape.h"
 #include "cli/json.h"
 #include "cli/quantize.h"
 #include "format/gguf.h"
-#include "format/limits.h"
 
 static double bits_per_weight(const gk_plan *plan) {
     return 8.0 * (double)gk_plan_tensor_bytes(plan) / (double)GK_MAX(gk_plan_parameters(plan), 1);
@@ -80,9 +78,8 @@ static void print_kind(const cli_quantize_job *job, size_t first) {
         if (choice->error)
             gk_add_error(&error, *job->choices[i].error);
     } while ((i = job->links[i].next));
-    char kind[GK_MAX_TENSOR_NAME + 1];
-    gk_escape_terminal_into(kind, sizeof kind, kind_of(&job->plan->tensors[first], choice));
-    printf("%-20s %-7s %7zu %11s  ", kind, choice->type->name, count, gk_format_bytes(bytes).text);
+    cli_print_text(stdout, kind_of(&job->plan->tensors[first], choice), 20);
+    printf(" %-7s %7zu %11s  ", choice->type->name, count, gk_format_bytes(bytes).text);
     if (choice->error)
         printf("%7.3f%%\n", 100 * relative_error(error));
     else
@@ -141,10 +138,10 @@ int cli_quantize_report(const cli_quantize_job *job) {
     if (cli_has(job->args, "--json"))
         return print_json(job);
     if (job->output) {
-        char path[1024];
-        gk_escape_terminal_into(path, sizeof path, gk_cstr(job->output));
         print_kinds(job);
-        printf("\nwrote %s: ", path);
+        printf("\nwrote ");
+        cli_print_text(stdout, gk_cstr(job->output), 0);
+        printf(": ");
     } else {
         print_tensors(job->plan, job->choices);
         printf("\nwould write ");
