@@ -107,7 +107,7 @@ static gk_status encode(const gk_tensor *from, const uint8_t *src, int64_t row, 
                            "%s: row %lld of %.*s has a weight that is huge or no number; the file is probably damaged, "
                            "so fetch it again",
                            out->path, (long long)(row + i / from->dim[0]), GK_STR_ARG(from->name));
-    gk_encode_row(out->type, weights, NULL, out->at, count * from->dim[0]);
+    gk_encode_row(out->type, weights, out->at, count * from->dim[0]);
     out->at += count * gk_row_bytes(out->type, from->dim[0]);
     return GK_OK;
 }

@@ -86,8 +86,7 @@ gk_encode_error gk_encode(const gk_encode_job *job) {
     return gk_encode_baseline(scheme, job);
 }
 
-void gk_encode_row(const gk_type *type, const float *src, const float *importance, void *dst, int64_t count) {
-    /* Without importance the blocks are alike, and as rows of their own they fill the lanes. */
-    int64_t rows = importance ? 1 : count / type->block_len, columns = importance ? count : type->block_len;
-    gk_encode(&(gk_encode_job){type, src, dst, rows, columns, importance});
+void gk_encode_row(const gk_type *type, const float *src, void *dst, int64_t count) {
+    /* As rows of their own, the blocks fill the lanes. */
+    gk_encode(&(gk_encode_job){type, src, dst, count / type->block_len, type->block_len});
 }

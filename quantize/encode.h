@@ -28,7 +28,7 @@ typedef struct gk_encode_job {
 
 gk_encode_error gk_encode(const gk_encode_job *job);
 
-/* Encodes `count` finite weights, whole blocks. `importance` is NULL or has one non-negative value per weight. */
-void gk_encode_row(const gk_type *type, const float *src, const float *importance, void *dst, int64_t count);
+/* The same for `count` weights in a row, with no importance. */
+void gk_encode_row(const gk_type *type, const float *src, void *dst, int64_t count);
 
 #endif

@@ -85,7 +85,7 @@ static void bytes_are_the_same_everywhere(void **state) {
         if (hash != types[t].hash)
             fail_msg("%s gives hash 0x%08x", type->name, hash);
         encode(type, PLAIN, NULL, encoded);
-        gk_encode_row(type, weights, NULL, again, COUNT);
+        gk_encode_row(type, weights, again, COUNT);
         assert_memory_equal(encoded, again, size);
     }
 }
