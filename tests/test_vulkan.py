@@ -9,6 +9,7 @@ import pytest
 from support import BUILD, ROOT, TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
 
 PLUGIN = BUILD / "ggkit-vulkan.so"
+SPY = BUILD / "tests" / "vulkan-spy.so"
 TEXT = ROOT / "LICENSE"
 
 # Vulkan's own minimums, and buffers just large enough for the longest rows of the self-test.
@@ -30,8 +31,8 @@ LAYER_MESSAGE = re.compile(r"Validation (Error|Warning|Performance)|VUID-|SYNC-H
 
 @pytest.fixture(scope="module")
 def device():
-    if not PLUGIN.exists():
-        pytest.skip("the Vulkan plug-in is not built")
+    if not (PLUGIN.exists() and SPY.exists()):
+        pytest.skip("the Vulkan plug-in is not built, or this is not Linux")
     found = re.search(r"^(vulkan\d+) +llvmpipe", ggkit("selftest", "--list-devices", env=ENVIRONMENT).stdout, re.M)
     if not found:
         pytest.skip("Mesa's software Vulkan device is not installed")
@@ -43,7 +44,7 @@ def spy(device):
     """Runs a command on the device. The result's `counts` are what the spy saw."""
 
     def run(*args, limits="", status=0, silent=True, **env):
-        env = {**ENVIRONMENT, "LD_PRELOAD": BUILD / "tests" / "vulkan-spy.so", "GGKIT_VULKAN_LIMITS": limits, **env}
+        env = {**ENVIRONMENT, "LD_PRELOAD": SPY, "GGKIT_VULKAN_LIMITS": limits, **env}
         result = ggkit(*args, "--device", device, "-t", 1, status=status, env={k: str(v) for k, v in env.items()})
         assert not (silent and LAYER_MESSAGE.search(result.stdout + result.stderr)), result.stdout + result.stderr
         result.counts = {name: int(n) for name, n in re.findall(r"(\w+)=(\d+)", result.stderr.split("spy:")[-1])}
@@ -87,6 +88,16 @@ def test_selftest(spy, limits):
 @pytest.mark.parametrize("cases, buffer", [("whole models", "16K"), ("heads of 128", "64K"), ("scoring", "16K")])
 def test_selftest_with_every_table_split(spy, cases, buffer):
     assert "passed" in spy("selftest", "--only", cases, limits=f"{PHONE},buffer={buffer},work=16K").stdout
+
+
+def test_selftest_names_the_step_that_goes_wrong(spy):
+    # The first dispatches embed, norm, multiply, append and attend.
+    result = spy("selftest", "-m", TINY_MODEL, "--only", "model:", status=1, **NO_LAYERS, SPY_SKIP=5)
+    assert "step 2 (attention of layer 0)" in result.stdout
+
+
+def test_software_device_is_used_only_when_named(device):
+    assert f"device:  {device} " not in ggkit(*scoring(), "-ngl", 99, "-t", 1, env=ENVIRONMENT).stderr
 
 
 def test_unified_memory_takes_weights_without_a_copy(spy):
@@ -181,8 +192,11 @@ def test_too_little_memory_is_reported_before_loading(spy):
     assert spy(*scoring(), "-ngl", 1, limits=limits).counts["allocated"] <= (900 << 10) + staging_buffers
 
 
-def test_cache_too_long_for_a_buffer_is_refused_by_name(spy):
-    assert "one head's cache at this -c needs" in spy(*generating(1), "-c", 512, limits=CRAMPED, status=1).stderr
+@pytest.mark.parametrize(
+    "context, limits, message", [(512, CRAMPED, "one head's cache at this -c needs"), (65537, "", "at most 65536")]
+)
+def test_too_long_a_context_is_refused(spy, context, limits, message):
+    assert message in spy(*generating(1), "-c", context, limits=limits, status=1, **NO_LAYERS).stderr
 
 
 def test_pipeline_cache_is_kept_and_damage_is_ignored(spy, tmp_path):

@@ -4,16 +4,14 @@
  *
  *   SPY_LOSE=N        submission N reports a lost device
  *   SPY_DROP=N        submission N does nothing, and its fence says all is well
+ *   SPY_SKIP=N        dispatch N is left out
  *   SPY_NO_MEMORY=N   allocation N fails
  *   SPY_NO_BARRIERS=1 barriers are left out */
 #include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-#pragma GCC visibility push(default)
 #include <vulkan/vulkan.h>
-#pragma GCC visibility pop
 
 #define REAL(name) ((PFN_##name)dlsym(dlopen("libvulkan.so.1", RTLD_NOW), #name))
 
@@ -54,6 +52,12 @@ VkResult vkAllocateMemory(VkDevice device, const VkMemoryAllocateInfo *info, con
 void vkFreeMemory(VkDevice device, VkDeviceMemory memory, const VkAllocationCallbacks *allocator) {
     live -= memory != VK_NULL_HANDLE;
     REAL(vkFreeMemory)(device, memory, allocator);
+}
+
+void vkCmdDispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
+    static unsigned long dispatches;
+    if (++dispatches != setting("SPY_SKIP"))
+        REAL(vkCmdDispatch)(commands, x, y, z);
 }
 
 void vkCmdCopyBuffer(VkCommandBuffer commands, VkBuffer src, VkBuffer dst, uint32_t count, const VkBufferCopy *spans) {

@@ -113,7 +113,10 @@ static gk_status find_limits(gk_vk_device *device, gk_error *err) {
         .shared = own->maxComputeSharedMemorySize,
         .threads = GK_MIN(own->maxComputeWorkGroupInvocations, own->maxComputeWorkGroupSize[0]),
         /* Meant to take a tenth of a second on a slow device of each kind. Watchdogs allow a second or two. */
-        .work = (discrete ? 32ull : device->is_mobile ? 2ull : 8ull) << 30,
+        .work = (discrete            ? 32ull
+                 : device->is_mobile ? 2ull
+                                     : 8ull)
+                << 30,
         .memory = UINT64_MAX,
         .unified = device->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU || gk_vk_is_software(device),
     };

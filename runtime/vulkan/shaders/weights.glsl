@@ -133,7 +133,9 @@ vec4 iq4_levels(uvec4 codes) {
 
 vec4 expand(Group group, uint word) {
     uvec4 codes = uvec4(group.codes[word]) >> uvec4(0, 8, 16, 24) & 255;
-    return TYPE == IQ4_NL || TYPE == IQ4_XS ? iq4_levels(codes) * group.scale : vec4(codes) * group.scale + group.offset;
+    if (TYPE == IQ4_NL || TYPE == IQ4_XS)
+        return iq4_levels(codes) * group.scale;
+    return vec4(codes) * group.scale + group.offset;
 }
 
 vec4 widen(uvec2 words) {
