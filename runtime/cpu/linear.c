@@ -136,7 +136,7 @@ static void run_groups(const linear_job *job, int64_t first_group, int64_t end_g
 /* A single token wants long streams, and so the fewest tasks that share out evenly. For a batch, wide strips read the
  * input less often, but narrow ones share out better. */
 static int count_tasks(const linear_job *job, int64_t groups) {
-    int threads = job->session->team.size;
+    int threads = job->session->team.running;
     if (job->tokens == 1)
         return (int)GK_MIN(groups, gk_round_up(gk_ceil_div(groups * GK_CPU_ROW_GROUP, GK_CPU_LONG_STRIP), threads));
     int64_t wide = gk_ceil_div(groups * GK_CPU_ROW_GROUP, GK_CPU_STRIP);

@@ -2,6 +2,9 @@
  * from the others' shares, which evens out unequal cores and covers for absent threads. */
 #include "runtime/cpu/team.h"
 
+#include "base/error.h"
+#include "base/system.h"
+
 #include <sched.h>
 #include <stdbool.h>
 #include <time.h>
@@ -10,7 +13,8 @@
 #endif
 
 /* A short wait is for a task that is running. A long one is for a thread that needs a core, perhaps this one. */
-enum { SPINS = 200, YIELDS = 500, NAP_NS = 50000 };
+enum { SPINS = 1000 };
+static const double long_wait = 500e-6, longest_yield = 5e-3, longest_retreat = 0.5; /* Seconds. */
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -24,22 +28,27 @@ static bool phase_is_over(const gk_worker *worker) {
     return atomic_load(&worker->team->done.value) >= worker->due;
 }
 
-static void wait_for_phase(const gk_worker *worker) {
-    for (int tries = 0; !phase_is_over(worker); tries += tries < SPINS + YIELDS) {
-        if (tries < SPINS)
-            relax();
-        else if (tries < SPINS + YIELDS)
+static void wait_for_phase(gk_worker *worker) {
+    for (int i = 0; i < SPINS; i++) {
+        if (phase_is_over(worker))
+            return;
+        relax();
+    }
+    double start = gk_seconds(), waited = 0;
+    for (; !phase_is_over(worker); waited = gk_seconds() - start) {
+        if (waited < longest_yield)
             sched_yield();
         else
-            nanosleep(&(struct timespec){.tv_nsec = NAP_NS}, NULL);
+            nanosleep(&(struct timespec){.tv_nsec = 50000}, NULL);
     }
+    worker->stalled += waited > long_wait ? waited : 0;
 }
 
 /* -1 if the share has no task left in this phase. */
 static int take_from(const gk_worker *worker, int owner) {
     gk_team *team = worker->team;
-    int64_t first = (int64_t)worker->count * owner / team->size,
-            end = (int64_t)worker->count * (owner + 1) / team->size;
+    int64_t first = (int64_t)worker->count * owner / team->running,
+            end = (int64_t)worker->count * (owner + 1) / team->running;
     uint64_t start = (uint64_t)worker->phase << 32, seen = atomic_load(&team->shares[owner].value);
     for (;;) {
         uint64_t taken = seen < start ? 0 : seen - start; /* Huge if the team has moved on. */
@@ -52,8 +61,8 @@ static int take_from(const gk_worker *worker, int owner) {
 
 static int take_or_wait(gk_worker *worker) {
     gk_team *team = worker->team;
-    for (; worker->visited < team->size; worker->visited++) {
-        int task = take_from(worker, (worker->id + worker->visited) % team->size);
+    for (; worker->visited < team->running; worker->visited++) {
+        int task = take_from(worker, (worker->id + worker->visited) % team->running);
         if (task >= 0)
             return task;
         if (worker->finished)
@@ -84,27 +93,45 @@ static void fence(gk_team *team) {
     atomic_fetch_add(&team->fence.value, 1);
 }
 
-static void run_worker(gk_team *team, int id, void (*work)(gk_worker *, void *), void *argument) {
+static void run_worker(gk_team *team, int id, gk_work *work, void *argument, double *productive) {
     fence(team);
-    work(&(gk_worker){.team = team, .id = id}, argument);
+    gk_worker worker = {.team = team, .id = id};
+    double start = gk_seconds();
+    work(&worker, argument);
+    if (id == 0)
+        *productive = gk_seconds() - start - worker.stalled;
     fence(team);
 }
 
-__attribute__((no_sanitize("thread"))) static void run_workers(gk_team *team, void (*work)(gk_worker *, void *),
-                                                               void *argument) {
+__attribute__((no_sanitize("thread"))) static void run_workers(gk_team *team, gk_work *work, void *argument,
+                                                               double *productive) {
 #ifdef _OPENMP
-#pragma omp parallel num_threads(team->size)
-    run_worker(team, omp_get_thread_num(), work, argument);
+#pragma omp parallel num_threads(team->running)
+    run_worker(team, omp_get_thread_num(), work, argument, productive);
 #else
-    run_worker(team, 0, work, argument);
+    run_worker(team, 0, work, argument, productive);
 #endif
 }
 
-void gk_team_run(gk_team *team, void (*work)(gk_worker *, void *), void *argument) {
+/* OpenMP does wait for every thread, at both ends of a region, and on a busy machine that can take far longer than a
+ * token's work. So a team that mostly waited halves itself, for long enough that trying again costs little. */
+static void adapt(gk_team *team, double now, double productive, double lost) {
+    if (lost > productive && lost > long_wait) {
+        team->running = (team->running + 1) / 2;
+        team->retry_time = now + GK_MIN(20 * lost, longest_retreat);
+    }
+}
+
+void gk_team_run(gk_team *team, gk_work *work, void *argument) {
+    double start = gk_seconds(), productive = 0;
+    if (start >= team->retry_time)
+        team->running = team->size;
     atomic_store(&team->done.value, 0);
     for (int i = 0; i < team->size; i++)
         atomic_store(&team->shares[i].value, 0);
     fence(team);
-    run_workers(team, work, argument);
+    run_workers(team, work, argument, &productive);
     fence(team);
+    double end = gk_seconds();
+    adapt(team, end, productive, end - start - productive);
 }
