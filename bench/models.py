@@ -4,6 +4,7 @@ import argparse
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -74,8 +75,9 @@ def tensors(shape: Shape, kind: str) -> Iterator[tuple[str, tuple[int, ...], str
     yield "output", (width, VOCAB), kind if kind in ("Q8_0", "F16", "BF16", "F32") else "Q6_K"
 
 
-def random_weights(rng: np.random.Generator, kind: str, count: int) -> bytes:
-    block = TYPES[kind]
+@lru_cache(maxsize=8)  # Layers repeat one another, which is as good for timing and far quicker to write.
+def random_weights(kind: str, count: int) -> bytes:
+    block, rng = TYPES[kind], np.random.default_rng(count)
     if block.length == 1:
         values = rng.standard_normal(count, np.float32) * np.float32(DEVIATION)
         if kind == "BF16":
@@ -129,13 +131,12 @@ def write_model(path: Path, shape: Shape, kind: str) -> None:
         header += string(f"{name}.weight") + struct.pack(f"<I{len(dims)}QIQ", len(dims), *dims, block.id, offset)
         offset += int(np.prod(dims)) // block.length * block.size
 
-    rng = np.random.default_rng(0)
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
         file.write(header + bytes(-len(header) % ALIGNMENT))
         for _, dims, type_name in table:
             is_gain = len(dims) == 1
-            file.write(np.ones(dims, "<f4").tobytes() if is_gain else random_weights(rng, type_name, dims[0] * dims[1]))
+            file.write(np.ones(dims, "<f4").tobytes() if is_gain else random_weights(type_name, dims[0] * dims[1]))
     partial.replace(path)
 
 

@@ -30,7 +30,7 @@ typedef struct gk_worker {
     uint32_t phase;
     uint64_t due;                 /* What team->done will be when this phase ends. */
     int count, visited, finished; /* Tasks in the phase, shares found empty, and tasks that this worker did. */
-    double stalled; /* Seconds spent waiting for threads that seem to have lost their cores. */
+    double stalled;               /* Seconds spent waiting for threads that seem to have lost their cores. */
 } gk_worker;
 
 typedef void gk_work(gk_worker *worker, void *argument);
