@@ -22,7 +22,7 @@ static size_t message_count(const conversation *c) {
 }
 
 static bool failed(conversation *c) {
-    if (c->messages.failed || c->stops.failed || c->input.failed || c->reply.failed || c->g->arena.failed)
+    if (c->messages.failed || c->stops.failed || c->reply.failed || c->g->arena.failed)
         (void)gk_fail_memory(&c->g->err);
     return c->g->err.status != GK_OK;
 }
@@ -82,7 +82,7 @@ static void find_stops(conversation *c) {
     gk_str source, line;
     gk_buf text = {0};
     gk_buf_append(&c->stops, g->stops, g->stop_count * sizeof(gk_str));
-    if (gk_template_choose(g->tokenizer, c->template, &source, NULL) == GK_OK) {
+    if (!failed(c) && gk_template_choose(g->tokenizer, c->template, &source, NULL) == GK_OK) {
         gk_status status = gk_template_render(source, &input, &text, NULL);
         const char *start = status == GK_OK && text.len ? memchr(text.data, '\1', text.len) : NULL;
         const char *end = start ? memchr(start, '\2', text.len - (size_t)(start - text.data)) : NULL;
@@ -106,9 +106,8 @@ static void forget_oldest_exchange(conversation *c) {
 static gk_token *tokenize_to_fit(conversation *c, size_t *count) {
     size_t length = c->g->length;
     gk_token *tokens = tokenize(c, count);
-    if (!tokens || *count <= length - length / 8 || message_count(c) == c->first_turn + 1)
-        return tokens;
-    if (!cli_generator_may_shift(c->g))
+    if (!tokens || *count <= length - length / 8 || message_count(c) == c->first_turn + 1 ||
+        !cli_generator_may_shift(c->g))
         return tokens;
     cli_note("the context of %zu tokens is nearly full, so the oldest turns are forgotten", length);
     while (tokens && *count > length / 2 && message_count(c) > c->first_turn + 1) {
@@ -203,7 +202,7 @@ static cli_step reply(conversation *c) {
 static bool read_question(conversation *c, gk_str *question) {
     if (cli_console_attended())
         fputc('\n', stderr);
-    while (cli_console_read("> ", &c->input))
+    while (cli_console_read("> ", &c->input, &c->g->err))
         if (gk_str_trim(*question = gk_buf_str(&c->input)).len > 0)
             return true;
     return false;

@@ -178,15 +178,15 @@ static bool edit_line(const char *prompt, gk_buf *out) {
 static bool read_plain_line(const char *prompt, gk_buf *out) {
     if (cli_console_attended())
         fputs(prompt, stderr);
-    static bool past_first_line;
+
     char *data = NULL;
     size_t capacity = 0;
     ssize_t len = getline(&data, &capacity, stdin);
     out->failed |= len < 0 && !feof(stdin) && !ferror(stdin);
     gk_str rest = {data, len < 0 ? 0 : (size_t)len}, line;
-    if (!past_first_line && gk_str_starts(rest, "\xef\xbb\xbf"))
+    if (gk_str_starts(rest, "\xef\xbb\xbf"))
         rest = (gk_str){rest.ptr + 3, rest.len - 3};
-    past_first_line = true;
+
     bool found = gk_str_next_line(&rest, &line);
     if (found)
         gk_buf_append(out, line.ptr, line.len);
@@ -198,20 +198,24 @@ bool cli_console_attended(void) {
     return isatty(STDIN_FILENO);
 }
 
-bool cli_console_read(const char *prompt, gk_buf *out) {
-    bool edit = console.terminal && cli_console_attended() && (console.editor || start_editor());
+bool cli_console_read(const char *prompt, gk_buf *out, gk_error *err) {
+    bool edit = console.terminal && cli_console_attended() && (console.editor || start_editor()), whole = false;
     out->len = 0;
     catch_interrupts(true);
-    while (!interrupts && (edit ? edit_line(prompt, out) : read_plain_line(prompt, out))) {
-        if (!gk_str_ends(gk_buf_str(out), "\\")) {
-            catch_interrupts(false);
-            return !interrupts;
-        }
-        out->data[out->len - 1] = '\n';
+    while (!whole && !interrupts && (edit ? edit_line(prompt, out) : read_plain_line(prompt, out))) {
+        whole = out->failed || !gk_str_ends(gk_buf_str(out), "\\");
+        if (!whole)
+            out->data[out->len - 1] = '\n';
         prompt = *prompt ? "  " : "";
     }
     catch_interrupts(false);
-    return !interrupts && out->len > 0;
+    if (out->failed)
+        (void)gk_fail_memory(err);
+    else if (out->len > 0 && memchr(out->data, 0, out->len))
+        gk_error_set(err, GK_ERR_FORMAT, "standard input: it holds NUL bytes, as UTF-16 does; send it as UTF-8");
+    else
+        return !interrupts && (whole || out->len > 0);
+    return false;
 }
 
 void cli_console_open(bool color) {

@@ -19,8 +19,8 @@ void cli_console_write(gk_str text, cli_style style);
 bool cli_console_attended(void);
 
 /* Reads one input into `out`, joining lines that end in a backslash. `prompt` is shown only to someone typing. False
- * at the end of input and on Ctrl-C. */
-bool cli_console_read(const char *prompt, gk_buf *out);
+ * at the end of input, on Ctrl-C, and on a failure, which alone sets `err`. */
+bool cli_console_read(const char *prompt, gk_buf *out, gk_error *err);
 
 /* Presses of Ctrl-C that have not been forgiven. */
 int cli_console_interrupts(void);

@@ -105,7 +105,7 @@ static cli_step reply(transcript *t) {
 static bool take_input(transcript *t) {
     cli_generator *g = t->g;
     cli_console_write(t->prefix, CLI_STYLE_PROMPT);
-    if (!cli_console_read("", &t->input))
+    if (!cli_console_read("", &t->input, &g->err))
         return false;
     gk_str input = gk_buf_str(&t->input);
     if (input.len == 0)
@@ -124,7 +124,7 @@ static bool take_input(transcript *t) {
         t->has_text = false;
     }
     queue_text(t, gk_buf_str(&t->turn), GK_TOKENIZE_QUOTED);
-    return !t->input.failed && !t->turn.failed;
+    return !t->turn.failed;
 }
 
 static void take_turns(transcript *t, bool user_first) {
@@ -158,7 +158,7 @@ static void continue_text(cli_generator *g) {
         take_turns(&t, user_first);
     else
         reply(&t);
-    if (t.recent.failed || t.input.failed || t.turn.failed)
+    if (t.recent.failed || t.turn.failed)
         (void)gk_fail_memory(&g->err);
     gk_buf_free(&t.recent);
     gk_buf_free(&t.input);

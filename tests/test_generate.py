@@ -1,6 +1,7 @@
 """run, chat and the examples, through pipes and through a pseudo-terminal."""
 
 import fcntl
+import itertools
 import os
 import re
 import select
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 from support import BUILD, DATA, GGKIT, TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
 
+FAULTS = BUILD / "tests" / "faults.so"
 GREEDY = ["--temp", 0, "-t", 1]
 TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}</s>{% endfor %}<|turn|>assistant:"
 SPECIALS = {"<unk>": 2, "<s>": 3, "</s>": 3, "<|turn|>": 3, "<think>": 4}
@@ -207,6 +209,12 @@ def test_chatml_flag_takes_the_prompt_as_system_message(tmp_path):
     assert fed(result.stderr).startswith("{<s>} <|im_start|>system\nBe<|im_end|>\n<|im_start|>user\na<|im_end|>\n")
 
 
+def test_a_template_that_refuses_a_system_message_gets_it_with_the_first_question(tmp_path):
+    template = "{% if messages[0].role != 'user' %}{{ raise_exception('no') }}{% endif %}{{ messages[0].content }}"
+    result = ggkit("chat", scripted(tmp_path, "</s>", template=template), "a", "-sys", "Be", "--verbose-prompt")
+    assert fed(result.stderr) == "{<s>} Be\n\na"
+
+
 def test_a_long_chat_forgets_old_turns_but_not_the_system_message(tmp_path):
     model = scripted(tmp_path, "Hi", "</s>")
     result = ggkit(
@@ -221,8 +229,25 @@ def test_templates_from_files_and_faulty_ones(tmp_path):
     result = ggkit("chat", model, "a", "-st", "--chat-template-file", tmp_path / "t.jinja", "--verbose-prompt")
     assert result.stdout == "Hi\n" and fed(result.stderr) == "{<s>} Q\na"
     assert "--chat-template: chatml, llama2" in refusal("chat", model)
+    assert "UTF-16" in refusal("chat", model, "--chat-template", "chatml", input="\0".join("Hello\n"))
     assert "choose one of chatml" in refusal("chat", model, "--chat-template", "llama9", status=2)
     assert "the filter 'wordwrap'" in refusal("chat", scripted(tmp_path, "Hi", template="{{ 1 | wordwrap }}"))
+
+
+@pytest.mark.skipif(not FAULTS.exists(), reason="this build cannot have faults preloaded")
+@pytest.mark.parametrize("words", ["chat -sys Be -r x", "run -i -p a -r Hi -l 9+1 --in-prefix b"])
+def test_each_allocation_may_fail(words, tmp_path):
+    command = [*words.split(), "-m", scripted(tmp_path, "Hi", "</s>"), "-t", 1, "--verbose-prompt"]
+    sound, mark = ggkit(*command, input="a b\n"), tmp_path / "mark"
+    for number in itertools.count(1):
+        env = {"LD_PRELOAD": str(FAULTS), "FAULT": f"alloc:{number}", "FAULT_MARK": str(mark)}
+        result = ggkit(*command, input="a b\n", env=env, status=None)
+        if not mark.exists():
+            break
+        mark.unlink()
+        unharmed = (result.returncode, result.stdout, fed(result.stderr)) == (0, sound.stdout, fed(sound.stderr))
+        assert unharmed or (result.returncode == 1 and "memory" in result.stderr.splitlines()[-1]), result.stderr
+    assert number > 20
 
 
 # ---- A terminal

@@ -112,13 +112,13 @@ def test_the_end_of_a_long_word_can_decide_its_start(length, tmp_path):
 
 
 def test_special_tokens(tmp_path):
-    extra = {"<a>": CONTROL, "<a>b": ADDED, "   ": ADDED, "    ": ADDED, "<|im_end|>": NORMAL}
-    control, tag, three, four, end = range(len(BPE["tokens"]), len(BPE["tokens"]) + 5)
-    model = bpe(tmp_path, extra=extra)
+    extra = {"<a>": CONTROL, "<a>b": ADDED, "   ": ADDED, "    ": ADDED, "<|im_end|>": NORMAL, "<s>": ADDED}
+    control, tag, three, four, end, start = range(len(BPE["tokens"]), len(BPE["tokens"]) + 6)
+    model = bpe(tmp_path, extra=extra, bos_token_id=(start, "u32"))
     x = encode(model, "x")
     assert encode(model, "x<a>b       x") == [*x, tag, four, three, *x]
     assert encode(model, "<a><a>bx<|im_end|>", "--special") == [control, tag, *x, end]
-    assert max(encode(model, "<a><|im_end|>")) < control
+    assert max(encode(model, "<a><|im_end|><s>")) < control
     assert decode(model, [control, tag, three, end]) == b"<a>b   "
 
 

@@ -27,6 +27,13 @@ static gk_str name_of(const gk_vocab *vocab, gk_token token) {
     return token >= 0 ? vocab->tokens[token] : gk_cstr("");
 }
 
+static gk_status render(const gk_vocab *vocab, gk_str source, const gk_message *messages, size_t count, gk_buf *out,
+                        gk_error *err) {
+    gk_template_input input = {messages, count, name_of(vocab, vocab->bos), name_of(vocab, vocab->eos), true};
+    out->len = 0;
+    return gk_template_render(source, &input, out, err);
+}
+
 static gk_status render_quoted(const gk_tokenizer *tokenizer, gk_str source, const gk_message *messages, size_t count,
                                gk_buf *out, gk_error *err) {
     gk_arena arena = {0};
@@ -37,16 +44,25 @@ static gk_status render_quoted(const gk_tokenizer *tokenizer, gk_str source, con
         gk_quote(tokenizer, &content, messages[i].content, strcmp(messages[i].role, "assistant") == 0);
         quoted[i] = (gk_message){messages[i].role, gk_arena_str(&arena, gk_buf_str(&content))};
     }
-    const gk_vocab *vocab = &tokenizer->vocab;
-    gk_template_input input = {quoted, count, name_of(vocab, vocab->bos), name_of(vocab, vocab->eos), true};
+    gk_error cause;
     gk_status status =
-        arena.failed || content.failed ? gk_fail_memory(err) : gk_template_render(source, &input, out, err);
-    if (status != GK_OK && status != GK_ERR_MEMORY && err)
-        gk_error_set(err, status, "%s: %s; choose another with --chat-template: %s", tokenizer->path, err->message,
-                     GK_CHAT_TEMPLATE_NAMES);
+        arena.failed || content.failed ? GK_ERR_MEMORY : render(&tokenizer->vocab, source, quoted, count, out, &cause);
+    if (status == GK_ERR_FORMAT && count > 1 && strcmp(messages[0].role, "system") == 0) {
+        /* Some templates, such as Mistral 7B's, refuse a system message. It then leads the first question. */
+        gk_str system = quoted[0].content, question = quoted[1].content;
+        content.len = 0;
+        gk_buf_append(&content, system.ptr, system.len);
+        gk_buf_append(&content, "\n\n", 2);
+        gk_buf_append(&content, question.ptr, question.len);
+        quoted[1].content = gk_buf_str(&content);
+        status = content.failed ? GK_ERR_MEMORY : render(&tokenizer->vocab, source, quoted + 1, count - 1, out, &cause);
+    }
     gk_buf_free(&content);
     gk_arena_free(&arena);
-    return status;
+    if (status == GK_OK || status == GK_ERR_MEMORY)
+        return status == GK_OK ? GK_OK : gk_fail_memory(err);
+    return gk_fail(err, status, "%s: %s; choose another with --chat-template: %s", tokenizer->path, cause.message,
+                   GK_CHAT_TEMPLATE_NAMES);
 }
 
 /* Some templates write the start token themselves, and others leave it to the tokenizer. */

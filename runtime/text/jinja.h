@@ -15,7 +15,7 @@
 
 enum {
     JINJA_MAX_DEPTH = 200,
-    JINJA_MAX_STEPS = 20 * 1000 * 1000,
+    JINJA_MAX_STEPS = 5 * 1000 * 1000,
     JINJA_MAX_MEMORY = 128 << 20,
     JINJA_MAX_OUTPUT = 16 << 20,
 };

@@ -48,6 +48,10 @@ static void assign_traits(gk_tokenizer *tokenizer) {
         if (token >= 0)
             tokenizer->traits[token] = GK_TRAIT_CONTROL | GK_TRAIT_END;
     }
+    const gk_token named[] = {vocab->bos, vocab->eos, vocab->eot};
+    for (size_t i = 0; i < GK_COUNT(named); i++) /* A file may give no types, or call </s> a word. */
+        if (named[i] >= 0 && gk_str_starts(vocab->tokens[named[i]], "<") && gk_str_ends(vocab->tokens[named[i]], ">"))
+            tokenizer->traits[named[i]] = GK_TRAIT_CONTROL | (tokenizer->traits[named[i]] & GK_TRAIT_END);
     if (vocab->eos >= 0)
         tokenizer->traits[vocab->eos] |= GK_TRAIT_END;
     if (vocab->eot >= 0)
