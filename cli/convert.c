@@ -42,8 +42,13 @@ static gk_status open_source(const cli_args *args, gk_arena *arena, gk_plan **pl
     gk_convert_options convert = {.name = cli_text(args, "--name", repository),
                                   .pre_tokenizer = cli_text(args, "--pre-tokenizer", NULL),
                                   .vocab_only = cli_has(args, "--vocab-only")};
-    if (repository && cli_has(args, "--dry-run"))
-        return cli_preview_repository(source, convert, plan, err);
+    if (repository) { /* A config or tokenizer that will be refused is refused before the weights are fetched. */
+        GK_TRY(cli_preview_repository(source, convert, plan, err));
+        if (cli_has(args, "--dry-run"))
+            return GK_OK;
+        gk_plan_free(*plan);
+        *plan = NULL;
+    }
     GK_TRY(cli_resolve_source(arena, source, convert.vocab_only, &path, err));
     if (!gk_path_exists(path))
         return gk_fail(err, GK_ERR_IO,

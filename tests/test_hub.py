@@ -159,6 +159,11 @@ def test_an_unsupported_model_is_refused_before_its_weights(hub):
     assert "mamba" in hub.refusal() and hub.downloads() == {"config.json"}
 
 
+def test_an_unsupported_tokenizer_is_refused_before_the_weights(hub):
+    hub.publish(hub.model.edit("tokenizer.json", normalizer=dict(type="Lowercase")))
+    assert "Lowercase" in hub.refusal() and "model.safetensors" not in hub.downloads()
+
+
 def test_the_token_goes_to_the_hub_alone(hub):
     hub.token = "secret"
     assert "HF_TOKEN" in hub.refusal()
