@@ -4,7 +4,7 @@
 #ifdef __x86_64__
 #define KERNELS gk_cpu_avxvnni
 #define LANES 8
-#define INT_TILE 6
+#define INT_TILE 4
 #define FLOAT_TILE 6
 #define HAS_FMA 1
 #define HAS_DOT 1

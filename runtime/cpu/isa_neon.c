@@ -59,7 +59,7 @@ INLINE vu v_load_quads(const row_cursor *at, int row) {
 INLINE void v_transpose_quads(vu words[4]) {
     uint32x4x2_t ab = vtrnq_u32((uint32x4_t)words[0], (uint32x4_t)words[1]);
     uint32x4x2_t cd = vtrnq_u32((uint32x4_t)words[2], (uint32x4_t)words[3]);
-    UNROLL for (int i = 0; i < 2; i++) {
+    EACH(i, 2) {
         words[i] = (vu)vzip1q_u64((uint64x2_t)ab.val[i], (uint64x2_t)cd.val[i]);
         words[i + 2] = (vu)vzip2q_u64((uint64x2_t)ab.val[i], (uint64x2_t)cd.val[i]);
     }

@@ -64,7 +64,7 @@ INLINE vu v_load_quads(const row_cursor *at, int row) {
 
 INLINE void v_transpose_quads(vu words[4]) {
     vu a = words[0], b = words[1], c = words[2], d = words[3];
-    UNROLL for (int i = 0; i < 4; i++) {
+    EACH(i, 4) {
         words[i] = (vu){a[i], b[i], c[i], d[i]};
     }
 }
@@ -86,7 +86,7 @@ INLINE vu v_min_bytes(vu a, vu b) {
 INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word) {
     vu four = (vu){0} + (uint32_t)load_word(x, word);
     vshorts even = (vshorts)(four << 8) >> 8, odd = (vshorts)four >> 8;
-    return (vi)((vshorts)sums + ((vshorts)codes & 255) * even + ((vshorts)codes >> 8) * odd);
+    return (vi)((vshorts)sums + ((vshorts)codes & 255) * even + ((vshorts)codes >> 8 & 255) * odd);
 }
 
 INLINE vi v_widen(vi sums, int16_t factor) {

@@ -10,7 +10,6 @@ enum {
     GK_CPU_STRIP = 64,       /* The most rows in one product with a batch. */
     GK_CPU_LONG_STRIP = 768, /* The same with a single token. */
     GK_CPU_TOKEN_GROUP = 12, /* Inputs and outputs of products have room for a multiple of this many tokens. */
-    GK_CPU_RUN = 32,         /* Activations that share a scale. */
     GK_CPU_KEY_BLOCK = 256,  /* Positions that attention scores at a time. */
 };
 
@@ -22,17 +21,7 @@ static inline int64_t gk_round_up(int64_t n, int64_t unit) {
     return gk_ceil_div(n, unit) * unit;
 }
 
-/* Activations rounded to 8 bits, with what the weights' type needs to know of each group of 16 or 32. */
-typedef struct gk_cpu_run {
-    int8_t codes[GK_CPU_RUN];
-    float scale;
-    union {
-        float sum[2];     /* For weights with minimums. */
-        int32_t start[2]; /* For the rest: where a dot product starts, so as to cancel the offset in their codes. */
-    };
-} gk_cpu_run;
-
-/* The rows of a batch in the form that one type of weights wants: floats, or runs if the type is quantized. */
+/* The rows of a batch in the form that one type of weights wants. */
 typedef struct gk_cpu_input {
     void *data;
     int64_t cols;
@@ -40,9 +29,10 @@ typedef struct gk_cpu_input {
 } gk_cpu_input;
 
 typedef struct gk_cpu_product {
+    size_t (*input_size)(int64_t cols); /* In bytes, for each token. */
     void (*encode)(const gk_cpu_input *input, int token, const float *row);
-    /* out[token][r] = row r of `weights` · the token's input. */
-    void (*multiply)(const gk_cpu_input *input, const uint8_t *weights, int rows, float (*out)[GK_CPU_STRIP]);
+    /* out[token * GK_CPU_STRIP + r] = row r of `weights` · the token's input. */
+    void (*multiply)(const gk_cpu_input *input, const uint8_t *weights, int rows, float *out);
 } gk_cpu_product;
 
 /* One head's cache, in F16. Both are cut into panels of gk_cpu_kernels.panel columns, the way products read them. */
@@ -62,7 +52,7 @@ typedef struct gk_cpu_query {
 
 typedef struct gk_cpu_kernels {
     int panel;
-    gk_cpu_product products[GK_TYPE_ID_END]; /* Empty for a type that cannot be run. */
+    const gk_cpu_product *products[GK_TYPE_ID_END]; /* NULL for a type that cannot be run. */
 
     /* For these two, `dst` may be `src`. */
     void (*scale)(const float *src, float factor, float *dst, int count);

@@ -5,6 +5,8 @@
 
 #include <string.h>
 
+enum { OUTPUT_LEAD = 8 };
+
 _Static_assert(GK_CPU_LONG_STRIP <= GK_CPU_TOKEN_GROUP * GK_CPU_STRIP, "room for a single token's products");
 
 typedef struct linear_job {
@@ -27,11 +29,6 @@ static int input_of(const gk_linear_step *step, int matrix) {
     return first;
 }
 
-static size_t input_bytes(const gk_matrix *matrix) {
-    size_t cols = (size_t)matrix->cols;
-    return matrix->type->block_len == 1 ? cols * sizeof(float) : cols / GK_CPU_RUN * sizeof(gk_cpu_run);
-}
-
 void gk_cpu_prepare_linear(gk_cpu_session *session) {
     size_t input[3] = {0}, last_row = 0;
     for (int i = 0; i < session->program->step_count; i++) {
@@ -39,7 +36,7 @@ void gk_cpu_prepare_linear(gk_cpu_session *session) {
         for (int m = 0; step->kind == GK_STEP_LINEAR && m < step->linear.matrix_count; m++) {
             const gk_matrix *matrix = &step->linear.matrix[m];
             int slot = input_of(&step->linear, m);
-            input[slot] = GK_MAX(input[slot], input_bytes(matrix));
+            input[slot] = GK_MAX(input[slot], session->kernels->products[matrix->type->id]->input_size(matrix->cols));
             if (matrix->rows % GK_CPU_ROW_GROUP)
                 last_row = GK_MAX(last_row, row_bytes(matrix));
         }
@@ -53,12 +50,12 @@ void gk_cpu_prepare_linear(gk_cpu_session *session) {
         for (int m = 0; m < 3; m++)
             scratch->inputs[m] = gk_cpu_alloc(session, 1, input[m]);
         for (int m = 0; m < 2; m++)
-            scratch->products[m] = gk_cpu_alloc(session, tokens, sizeof *scratch->products[m]);
+            scratch->products[m] = gk_cpu_alloc(session, tokens, GK_CPU_STRIP * sizeof(float));
     }
 }
 
 static const gk_cpu_product *product_of(const linear_job *job, int matrix) {
-    return &job->session->kernels->products[job->step->matrix[matrix].type->id];
+    return job->session->kernels->products[job->step->matrix[matrix].type->id];
 }
 
 static void encode_token(const linear_job *job, int token) {
@@ -82,7 +79,7 @@ static void encode_batch(const linear_job *job, gk_worker *worker) {
 }
 
 /* `rows` is whole groups, or else the part of a group that ends the matrix. */
-static void multiply_strip(const linear_job *job, int m, int64_t first, int rows, float (*out)[GK_CPU_STRIP]) {
+static void multiply_strip(const linear_job *job, int m, int64_t first, int rows, float *out) {
     const gk_matrix *matrix = &job->step->matrix[m];
     const uint8_t *weights = gk_matrix_row(matrix, first);
     if (rows < GK_CPU_ROW_GROUP) {
@@ -107,9 +104,12 @@ static void run_strip(const linear_job *job, int m, int64_t first, int rows) {
         column += step->matrix[i].rows;
     int first_row = step->output == GK_BUF_LOGITS ? 0 : job->first_token;
     for (int token = 0; token < job->tokens; token++) {
-        const float *product[2] = {(float *)(job->scratch->products[0] + token),
-                                   (float *)(job->scratch->products[1] + token)};
+        const float *product[2] = {job->scratch->products[0] + token * GK_CPU_STRIP,
+                                   job->scratch->products[1] + token * GK_CPU_STRIP};
         float *dst = gk_cpu_row(job->session, step->output, first_row + token) + column;
+        for (int i = 0; token + OUTPUT_LEAD < job->tokens && i < rows;
+             i += 16) /* Rows are too far apart for the hardware to foresee. */
+            __builtin_prefetch(dst + OUTPUT_LEAD * job->session->program->width[step->output] + i, 1);
         job->session->kernels->finish(step, product, bias, dst, rows);
     }
 }

@@ -13,10 +13,10 @@ typedef struct gk_cpu_weights {
 
 /* What one worker has to itself. */
 typedef struct gk_cpu_scratch {
-    float *row;                         /* Room for a row of any buffer. */
-    void *inputs[3];                    /* A single token's inputs. */
-    float (*products[2])[GK_CPU_STRIP]; /* A row per token. */
-    uint8_t *last_rows;                 /* The end of a matrix, padded to a whole group of rows. */
+    float *row;      /* Room for a row of any buffer. */
+    void *inputs[3]; /* A single token's inputs. */
+    float *products[2];
+    uint8_t *last_rows; /* The end of a matrix, padded to a whole group of rows. */
     gk_cpu_query *queries;
 } gk_cpu_scratch;
 

@@ -114,12 +114,14 @@ __attribute__((no_sanitize("thread"))) static void run_workers(gk_team *team, gk
 }
 
 /* OpenMP does wait for every thread, at both ends of a region, and on a busy machine that can take far longer than a
- * token's work. So a team that mostly waited halves itself, for long enough that trying again costs little. */
-static void adapt(gk_team *team, double now, double productive, double lost) {
-    if (lost > productive && lost > long_wait) {
+ * token's work. One stall may be chance; but a team that has mostly waited since the last one halves itself, for long
+ * enough that trying again costs little. */
+static void note_stall(gk_team *team, double now, double lost) {
+    if (2 * lost > now - team->stall_time) {
         team->running = (team->running + 1) / 2;
-        team->retry_time = now + GK_MIN(20 * lost, longest_retreat);
+        team->retry_time = now + GK_MIN(40 * lost, longest_retreat);
     }
+    team->stall_time = now;
 }
 
 void gk_team_run(gk_team *team, gk_work *work, void *argument) {
@@ -132,6 +134,7 @@ void gk_team_run(gk_team *team, gk_work *work, void *argument) {
     fence(team);
     run_workers(team, work, argument, &productive);
     fence(team);
-    double end = gk_seconds();
-    adapt(team, end, productive, end - start - productive);
+    double end = gk_seconds(), lost = end - start - productive;
+    if (lost > long_wait)
+        note_stall(team, end, lost);
 }

@@ -17,7 +17,8 @@ typedef struct gk_counter {
 
 typedef struct gk_team {
     int size;
-    int running;        /* Threads to start: fewer than `size` while the machine has no cores for them all. */
+    int running; /* Threads to start: fewer than `size` while the machine has no cores for them all. */
+    double stall_time;
     double retry_time;  /* When to try with more again. */
     gk_counter *shares; /* One per worker: the phase, and how many tasks of that worker's share are taken. */
     gk_counter done;    /* Tasks finished in all phases. */

@@ -38,23 +38,19 @@ INLINE void attend_block(const gk_cpu_cache *cache, int first, int count, gk_cpu
         const uint16_t *keys = cache->keys + (size_t)(first + i) * cache->head_size;
         multiply_panel((float_rows){(float *)queries, rows, QUERY_FLOATS, 1}, GK_TYPE_F16, keys, cache->head_size,
                        totals);
-        UNROLL for (int j = 0; j < 2 * rows; j++) {
-            v_store(scores[j / 2] + i + j % 2 * LANES, totals[j]);
-        }
+        store_totals(totals, rows, (float *)scores + i, GK_CPU_KEY_BLOCK);
     }
     float worth[FLOAT_TILE];
     for (int r = 0; r < rows; r++)
         worth[r] = weigh_scores(&queries[r], scores[r], first, count);
     for (int d = 0; d < cache->head_size; d += PANEL) {
         vf totals[2 * FLOAT_TILE];
-        UNROLL for (int j = 0; j < 2 * rows; j++) {
+        EACH(j, 2 * rows) {
             totals[j] = v_load(queries[j / 2].out + d + j % 2 * LANES) * worth[j / 2];
         }
         const uint16_t *values = cache->values + (size_t)d * cache->capacity + (size_t)first * PANEL;
         multiply_panel((float_rows){(float *)scores, rows, GK_CPU_KEY_BLOCK, 1}, GK_TYPE_F16, values, count, totals);
-        UNROLL for (int j = 0; j < 2 * rows; j++) {
-            v_store(queries[j / 2].out + d + j % 2 * LANES, totals[j]);
-        }
+        store_totals(totals, rows, queries->out + d, QUERY_FLOATS);
     }
 }
 

@@ -36,7 +36,7 @@ INLINE void multiply_panel(float_rows rows, gk_type_id type, const void *panel, 
     const uint8_t *line = panel;
     _Pragma("GCC unroll 2") for (int k = 0; k < depth; k++) {
         vf low = load_floats(type, line), high = load_floats(type, line + LANES * float_size(type));
-        UNROLL for (int r = 0; r < rows.count; r++) {
+        EACH(r, rows.count) {
             vf x = v_splat(rows.first[r * rows.row_step]);
             totals[2 * r] = v_fma(low, x, totals[2 * r]);
             totals[2 * r + 1] = v_fma(high, x, totals[2 * r + 1]);
@@ -44,6 +44,10 @@ INLINE void multiply_panel(float_rows rows, gk_type_id type, const void *panel, 
         line += PANEL * float_size(type);
         rows.first += rows.step;
     }
+}
+
+static size_t float_input_size(int64_t cols) {
+    return (size_t)cols * sizeof(float);
 }
 
 static void encode_floats(const gk_cpu_input *input, int token, const float *row) {
@@ -69,18 +73,18 @@ INLINE void multiply_floats_by_token(gk_type_id type, const gk_cpu_input *input,
     size_t size = float_size(type), stride = (size_t)input->cols * size, gap = rows / 4 * stride;
     for (int row = 0; row < rows / 4; row++, weights += stride) {
         vf sums[8] = {0};
-        int64_t k = 0, line = (int64_t)GK_MAX(64 / size, PANEL);
+        int64_t k = 0, line = (int64_t)GK_MAX(CACHE_LINE / size, PANEL);
         for (; k + line <= input->cols; k += line) {
-            UNROLL for (int s = 0; s < 4; s++) {
+            EACH(s, 4) {
                 const uint8_t *src = weights + s * gap + k * size;
-                prefetch(src + 2 * PREFETCH_DISTANCE, line * size);
+                prefetch(src + 2 * STREAM_LEAD, line * size);
                 UNROLL for (int i = 0; i < line; i += LANES) {
                     vf *sum = &sums[2 * s + i / LANES % 2];
                     *sum = v_fma(load_floats(type, src + i * size), v_load(x + k + i), *sum);
                 }
             }
         }
-        UNROLL for (int s = 0; s < 4; s++) {
+        EACH(s, 4) {
             vf sum = sums[2 * s] + sums[2 * s + 1];
             for (int64_t i = k, left; (left = input->cols - i) > 0; i += LANES)
                 sum =
@@ -102,33 +106,24 @@ INLINE void fill_float_panel(gk_type_id type, const uint8_t *first, size_t strid
         for (int k = 0; k < depth; k += 4) {
             vu words[4];
             load_words(&at, k * sizeof(float), words);
-            UNROLL for (int i = 0; i < 4; i++) {
+            EACH(i, 4) {
                 panel[2 * (k + i) + half] = words[i];
             }
         }
     }
 }
 
-static void multiply_float_tile(const vu *panel, int depth, const float *x, bool resume, float (*out)[GK_CPU_STRIP],
-                                int row) {
+static void multiply_float_tile(const vu *panel, int depth, const float *x, bool resume, float *corner) {
     vf totals[2 * FLOAT_TILE];
-    UNROLL for (int i = 0; i < 2 * FLOAT_TILE; i++) {
-        totals[i] = resume ? v_load(out[i / 2] + row + i % 2 * LANES) : (vf){0};
-    }
+    load_totals(totals, FLOAT_TILE, resume, corner, GK_CPU_STRIP);
     multiply_panel((float_rows){x, FLOAT_TILE, 1, FLOAT_TILE}, GK_TYPE_F32, panel, depth, totals);
-    UNROLL for (int i = 0; i < 2 * FLOAT_TILE; i++) {
-        v_store(out[i / 2] + row + i % 2 * LANES, totals[i]);
-    }
+    store_totals(totals, FLOAT_TILE, corner, GK_CPU_STRIP);
 }
 
-INLINE void multiply_floats(gk_type_id type, const gk_cpu_input *input, const uint8_t *weights, int rows,
-                            float (*out)[GK_CPU_STRIP]) {
-    size_t stride = (size_t)input->cols * float_size(type), span = FLOAT_DEPTH * float_size(type);
-    if (input->tokens == 1) {
-        multiply_floats_by_token(type, input, weights, rows, (float *)out);
-        return;
-    }
+INLINE void multiply_floats_by_batch(gk_type_id type, const gk_cpu_input *input, const uint8_t *weights, int rows,
+                                     float *out) {
     vu panel[FLOAT_DEPTH * 2];
+    size_t stride = (size_t)input->cols * float_size(type), span = FLOAT_DEPTH * float_size(type);
     for (int64_t first = 0; first < input->cols; first += FLOAT_DEPTH, weights += span) {
         int depth = (int)GK_MIN(FLOAT_DEPTH, input->cols - first);
         for (int row = 0; row < rows; row += PANEL) {
@@ -136,23 +131,24 @@ INLINE void multiply_floats(gk_type_id type, const gk_cpu_input *input, const ui
             const float *x = (const float *)input->data + tiled_index(input, FLOAT_TILE, 0, first, depth);
             for (int tile = 0; tile * FLOAT_TILE < input->tokens; tile++, x += depth * FLOAT_TILE) {
                 if (tile < PANEL) /* One row of a later panel. */
-                    prefetch(weights + (row + tile) * stride + span, span + 63);
-                multiply_float_tile(panel, depth, x, first > 0, out + tile * FLOAT_TILE, row);
+                    prefetch(weights + (row + tile) * stride + span, span + CACHE_LINE - 1);
+                multiply_float_tile(panel, depth, x, first > 0, out + tile * FLOAT_TILE * GK_CPU_STRIP + row);
             }
         }
     }
 }
 
-static void multiply_f32(const gk_cpu_input *input, const uint8_t *weights, int rows, float (*out)[GK_CPU_STRIP]) {
-    multiply_floats(GK_TYPE_F32, input, weights, rows, out);
-}
+#define DEFINE_FLOAT_PRODUCT(name, type)                                                                               \
+    static void multiply_##name(const gk_cpu_input *input, const uint8_t *weights, int rows, float *out) {             \
+        if (input->tokens == 1)                                                                                        \
+            multiply_floats_by_token(type, input, weights, rows, out);                                                 \
+        else                                                                                                           \
+            multiply_floats_by_batch(type, input, weights, rows, out);                                                 \
+    }                                                                                                                  \
+    static const gk_cpu_product product_##name = {float_input_size, encode_floats, multiply_##name}
 
-static void multiply_f16(const gk_cpu_input *input, const uint8_t *weights, int rows, float (*out)[GK_CPU_STRIP]) {
-    multiply_floats(GK_TYPE_F16, input, weights, rows, out);
-}
-
-static void multiply_bf16(const gk_cpu_input *input, const uint8_t *weights, int rows, float (*out)[GK_CPU_STRIP]) {
-    multiply_floats(GK_TYPE_BF16, input, weights, rows, out);
-}
+DEFINE_FLOAT_PRODUCT(f32, GK_TYPE_F32);
+DEFINE_FLOAT_PRODUCT(f16, GK_TYPE_F16);
+DEFINE_FLOAT_PRODUCT(bf16, GK_TYPE_BF16);
 
 #endif

@@ -6,7 +6,7 @@
 #include "format/blocks.h"
 #include "runtime/cpu/kernels/integer.h"
 
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+#define EACH_BYTE(value) (0x01010101u * (value))
 
 /* ---- Fields */
 
@@ -69,10 +69,7 @@ INLINE void add_fifth_bits(vu high, weight_run *run) {
 INLINE void look_up_iq4_levels(weight_run *run) {
     static const int8_t levels[16] = {GK_IQ4_LEVELS};
     EACH(w, RUN_WORDS) {
-        vu table = repeat_quad(levels) ^ EACH_BYTE(128), index = run->codes[w];
-        EACH(plane, WIDE_PLANES) {
-            run->codes[plane * RUN_WORDS + w] = v_shuffle_bytes(wide_plane(table, plane), index);
-        }
+        run->codes[w] = v_shuffle_bytes(repeat_quad(levels) ^ EACH_BYTE(WIDE_OFFSET), run->codes[w]);
     }
 }
 
@@ -88,15 +85,15 @@ INLINE void unpack_q4_0(const row_cursor *at, run_target to) {
     load_nibbles(at, offsetof(gk_block_q4_0, qs), &run);
     emit(to, &run);
 }
-DEFINE_PRODUCT(q4_0, .runs = 1, .bits = 4, .groups = 1, .offset = 8)
+DEFINE_PRODUCT(q4_0, .runs = 1, .bits = 4, .groups = 1, .offset = 8);
 
 INLINE void unpack_q4_1(const row_cursor *at, run_target to) {
-    weight_run run;
+    weight_run run = {0};
     set_scale_and_min(word_at(at, 0, 0), &run);
     load_nibbles(at, offsetof(gk_block_q4_1, qs), &run);
     emit(to, &run);
 }
-DEFINE_PRODUCT(q4_1, .runs = 1, .bits = 4, .groups = 1, .has_min = true)
+DEFINE_PRODUCT(q4_1, .runs = 1, .bits = 4, .groups = 1, .has_min = true);
 
 INLINE void unpack_q5_0(const row_cursor *at, run_target to) {
     vu head[4];
@@ -106,31 +103,28 @@ INLINE void unpack_q5_0(const row_cursor *at, run_target to) {
     add_fifth_bits(head[0] >> 16 | head[1] << 16, &run);
     emit(to, &run);
 }
-DEFINE_PRODUCT(q5_0, .runs = 1, .bits = 5, .groups = 1, .offset = 16)
+DEFINE_PRODUCT(q5_0, .runs = 1, .bits = 5, .groups = 1, .offset = 16);
 
 INLINE void unpack_q5_1(const row_cursor *at, run_target to) {
     vu head[4];
     load_words(at, 0, head);
-    weight_run run;
+    weight_run run = {0};
     set_scale_and_min(head[0], &run);
     load_nibbles(at, offsetof(gk_block_q5_1, qs), &run);
     add_fifth_bits(head[1], &run);
     emit(to, &run);
 }
-DEFINE_PRODUCT(q5_1, .runs = 1, .bits = 5, .groups = 1, .has_min = true)
+DEFINE_PRODUCT(q5_1, .runs = 1, .bits = 5, .groups = 1, .has_min = true);
 
 INLINE void unpack_q8_0(const row_cursor *at, run_target to) {
     weight_run run = {.scale = {v_gather_halves(at)}};
     load_32_bytes(at, offsetof(gk_block_q8_0, qs), run.codes);
     EACH(w, RUN_WORDS) {
-        vu word = run.codes[w] ^ EACH_BYTE(128);
-        EACH(plane, WIDE_PLANES) {
-            run.codes[plane * RUN_WORDS + w] = wide_plane(word, plane);
-        }
+        run.codes[w] ^= EACH_BYTE(WIDE_OFFSET);
     }
     emit(to, &run);
 }
-DEFINE_PRODUCT(q8_0, .runs = 1, .bits = 8, .groups = 1, .offset = 128)
+DEFINE_PRODUCT(q8_0, .runs = 1, .bits = 8, .groups = 1, .offset = WIDE_OFFSET);
 
 INLINE void unpack_iq4_nl(const row_cursor *at, run_target to) {
     weight_run run = {.scale = {v_gather_halves(at)}};
@@ -138,7 +132,7 @@ INLINE void unpack_iq4_nl(const row_cursor *at, run_target to) {
     look_up_iq4_levels(&run);
     emit(to, &run);
 }
-DEFINE_PRODUCT(iq4_nl, .runs = 1, .bits = 8, .groups = 1, .offset = 128)
+DEFINE_PRODUCT(iq4_nl, .runs = 1, .bits = 8, .groups = 1, .offset = WIDE_OFFSET);
 
 /* ---- Blocks of 256 */
 
@@ -147,7 +141,7 @@ INLINE void unpack_q2_k(const row_cursor *at, run_target to) {
     vf d = v_low_halves(halves), dmin = -v_low_halves(halves >> 16);
     load_words(at, offsetof(gk_block_q2_k, scales), scales);
     EACH(r, 8) {
-        weight_run run;
+        weight_run run = {0};
         if (r % 4 == 0)
             load_32_bytes(at, offsetof(gk_block_q2_k, qs) + 8 * r, low);
         EACH(w, RUN_WORDS) {
@@ -160,7 +154,7 @@ INLINE void unpack_q2_k(const row_cursor *at, run_target to) {
         emit(to, &run);
     }
 }
-DEFINE_PRODUCT(q2_k, .runs = 8, .bits = 4, .groups = 2, .has_min = true)
+DEFINE_PRODUCT(q2_k, .runs = 8, .bits = 4, .groups = 2, .has_min = true);
 
 INLINE void unpack_q3_k(const row_cursor *at, run_target to) {
     vu tail[4], scales[3], low[RUN_WORDS], high[RUN_WORDS];
@@ -171,7 +165,7 @@ INLINE void unpack_q3_k(const row_cursor *at, run_target to) {
     vf d = v_low_halves(tail[3] >> 16);
     load_32_bytes(at, offsetof(gk_block_q3_k, qh), high);
     EACH(r, 8) {
-        weight_run run;
+        weight_run run = {0};
         if (r % 4 == 0)
             load_32_bytes(at, offsetof(gk_block_q3_k, qs) + 8 * r, low);
         EACH(w, RUN_WORDS) {
@@ -184,7 +178,7 @@ INLINE void unpack_q3_k(const row_cursor *at, run_target to) {
         emit(to, &run);
     }
 }
-DEFINE_PRODUCT(q3_k, .runs = 8, .bits = 3, .groups = 2, .offset = 4)
+DEFINE_PRODUCT(q3_k, .runs = 8, .bits = 3, .groups = 2, .offset = 4);
 
 /* Q5_K is Q4_K with a plane of fifth bits before the nibbles. */
 INLINE void unpack_q4_k_or_q5_k(const row_cursor *at, run_target to, bool five) {
@@ -210,19 +204,19 @@ INLINE void unpack_q4_k_or_q5_k(const row_cursor *at, run_target to, bool five) 
 INLINE void unpack_q4_k(const row_cursor *at, run_target to) {
     unpack_q4_k_or_q5_k(at, to, false);
 }
-DEFINE_PRODUCT(q4_k, .runs = 8, .bits = 4, .groups = 1, .has_min = true)
+DEFINE_PRODUCT(q4_k, .runs = 8, .bits = 4, .groups = 1, .has_min = true);
 
 INLINE void unpack_q5_k(const row_cursor *at, run_target to) {
     unpack_q4_k_or_q5_k(at, to, true);
 }
-DEFINE_PRODUCT(q5_k, .runs = 8, .bits = 5, .groups = 1, .has_min = true)
+DEFINE_PRODUCT(q5_k, .runs = 8, .bits = 5, .groups = 1, .has_min = true);
 
 INLINE void unpack_q6_k(const row_cursor *at, run_target to) {
     vu scales[4], low[2][RUN_WORDS], high[RUN_WORDS];
     vf d = v_low_halves(word_at(at, sizeof(gk_block_q6_k) - 16, 3) >> 16);
     load_words(at, offsetof(gk_block_q6_k, scales), scales);
     EACH(r, 8) {
-        weight_run run;
+        weight_run run = {0};
         if (r % 4 == 0)
             load_32_bytes(at, offsetof(gk_block_q6_k, qh) + 8 * r, high);
         if (r % 4 < 2)
@@ -236,7 +230,7 @@ INLINE void unpack_q6_k(const row_cursor *at, run_target to) {
         emit(to, &run);
     }
 }
-DEFINE_PRODUCT(q6_k, .runs = 8, .bits = 6, .groups = 2, .offset = 32)
+DEFINE_PRODUCT(q6_k, .runs = 8, .bits = 6, .groups = 2, .offset = 32);
 
 INLINE void unpack_iq4_xs(const row_cursor *at, run_target to) {
     vu head[4];
@@ -250,6 +244,6 @@ INLINE void unpack_iq4_xs(const row_cursor *at, run_target to) {
         emit(to, &run);
     }
 }
-DEFINE_PRODUCT(iq4_xs, .runs = 8, .bits = 8, .groups = 1, .offset = 128)
+DEFINE_PRODUCT(iq4_xs, .runs = 8, .bits = 8, .groups = 1, .offset = WIDE_OFFSET);
 
 #endif

@@ -24,11 +24,17 @@
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
 
+#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 
-enum { PANEL = 2 * LANES }; /* Matrix rows that a product keeps in registers. */
+enum {
+    PANEL = 2 * LANES, /* Matrix rows that a product keeps in registers. */
+    CACHE_LINE = 64,
+    STREAM_LEAD = 256, /* How far ahead to fetch each of several streams. */
+};
 
 _Static_assert(GK_CPU_ROW_GROUP % PANEL == 0, "rows come in whole panels");
 _Static_assert(GK_CPU_TOKEN_GROUP % INT_TILE == 0 && GK_CPU_TOKEN_GROUP % FLOAT_TILE == 0, "room for whole tiles");
@@ -147,14 +153,14 @@ INLINE vf v_exp(vf x) {
 
 INLINE row_cursor rows_at(const uint8_t *first, size_t stride) {
     row_cursor at = {.stride = stride, .three_strides = 3 * stride};
-    UNROLL for (int i = 0; i < LANES / 4; i++) {
+    EACH(i, LANES / 4) {
         at.quad[i] = first + 4 * i * stride;
     }
     return at;
 }
 
 INLINE void advance(row_cursor *at, size_t bytes) {
-    UNROLL for (int i = 0; i < LANES / 4; i++) {
+    EACH(i, LANES / 4) {
         at->quad[i] += bytes;
         OPAQUE(at->quad[i]);
     }
@@ -166,26 +172,38 @@ INLINE void advance(row_cursor *at, size_t bytes) {
 INLINE void load_words(const row_cursor *at, size_t offset, vu words[4]) {
     row_cursor here = *at;
     advance(&here, offset);
-    UNROLL for (int i = 0; i < 4; i++) {
+    EACH(i, 4) {
         words[i] = v_load_quads(&here, i);
     }
     v_transpose_quads(words);
 }
 
 INLINE void prefetch(const uint8_t *start, size_t bytes) {
-    UNROLL for (size_t i = 0; i < bytes; i += 64) {
+    UNROLL for (size_t i = 0; i < bytes; i += CACHE_LINE) {
         __builtin_prefetch(start + i);
     }
 }
 
-#define PREFETCH_DISTANCE 256
 INLINE void prefetch_rows(const row_cursor *at, size_t offset, size_t bytes) {
-    UNROLL for (size_t line = 0; line < bytes; line += 64) {
+    UNROLL for (size_t line = 0; line < bytes; line += CACHE_LINE) {
         row_cursor ahead = *at;
         advance(&ahead, offset + line);
-        UNROLL for (int i = 0; i < LANES; i++) {
+        EACH(i, LANES) {
             __builtin_prefetch(row_of(&ahead, i));
         }
+    }
+}
+
+/* A tile of results, held in registers as a pair of vectors for each of its lines. */
+INLINE void load_totals(vf *totals, int lines, bool resume, const float *src, int stride) {
+    EACH(i, 2 * lines) {
+        totals[i] = resume ? v_load(src + i / 2 * stride + i % 2 * LANES) : (vf){0};
+    }
+}
+
+INLINE void store_totals(const vf *totals, int lines, float *dst, int stride) {
+    EACH(i, 2 * lines) {
+        v_store(dst + i / 2 * stride + i % 2 * LANES, totals[i]);
     }
 }
 

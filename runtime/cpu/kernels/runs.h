@@ -1,0 +1,146 @@
+/* Runs of 32 weights or activations as 8-bit integers with scales, and their dot products. Every lane is a matrix row,
+ * so nothing is ever summed across lanes. The file's weights are used exactly; only activations are rounded. */
+#ifndef GK_RUNTIME_CPU_KERNELS_RUNS_H
+#define GK_RUNTIME_CPU_KERNELS_RUNS_H
+
+#include "runtime/cpu/kernels/vector.h"
+
+enum {
+    RUN = 32,
+    RUN_WORDS = RUN / 4,
+    PANEL_RUNS = 16, /* Of each row, in a panel. */
+};
+
+/* What the kernels must know of a type. A weight is scale * (code - offset), or scale * code + min. */
+typedef struct block_format {
+    int bytes, runs;
+    int bits;   /* Codes are unsigned, and below 2^bits. */
+    int groups; /* Scales in a run: 1 or 2. */
+    int offset;
+    bool has_min;
+} block_format;
+
+/* Byte b of codes[w] belongs to weight 4w + b. */
+typedef struct weight_run {
+    vu codes[RUN_WORDS];
+    vf scale[2], min[2];
+} weight_run;
+
+typedef struct input_run {
+    int8_t codes[RUN];
+    float scale;
+    union {               /* By group. */
+        float sum[2];     /* For weights with minimums. */
+        int32_t start[2]; /* For the rest: ROUNDER_BITS, less what their offset adds to a dot product. */
+    };
+} input_run;
+
+/* The exception to unsigned codes: where v_dot is signed, 8-bit codes are too, and have no offset. */
+enum { WIDE_OFFSET = SIGNED_DOT ? 0 : 128 };
+
+/* Products of two whole bytes overflow v_add_pairs, so there each activation is split in two, as 16 * high + low. The
+ * high parts take an input_run of their own, after the low ones. */
+INLINE int planes(block_format format) {
+    return !HAS_DOT && format.bits == 8 ? 2 : 1;
+}
+
+/* ---- Rounding activations */
+
+INLINE void store_codes(block_format format, input_run *run, int first, vi codes) {
+    if (planes(format) == 2) {
+        vi high = (vi)((vu)codes + 8) >> 4;
+        v_store_bytes(run[1].codes + first, high);
+        codes = (vi)((vu)codes - ((vu)high << 4));
+    }
+    v_store_bytes(run->codes + first, codes);
+}
+
+INLINE void encode_run(block_format format, const float *src, input_run *run) {
+    vf top = v_splat(0x1p-100f), sums[2] = {0};
+    EACH(i, RUN / LANES) {
+        top = v_max(top, (vf)((vu)v_load(src + i * LANES) & 0x7fffffff));
+    }
+    float largest = v_largest(top), scale = largest * (1.0f / 127);
+    EACH(i, RUN / LANES) {
+        vf rounded = v_fma(v_load(src + i * LANES), v_splat(127 / largest), v_splat(ROUNDER));
+        store_codes(format, run, i * LANES, (vi)((vu)rounded - ROUNDER_BITS));
+        sums[i * LANES * format.groups / RUN] += rounded - ROUNDER;
+    }
+    run->scale = scale;
+    EACH(g, format.groups) {
+        float sum = v_sum(sums[g]);
+        if (format.has_min)
+            run->sum[g] = sum * scale;
+        else
+            run->start[g] = (int32_t)gk_f32_bits(ROUNDER - (float)format.offset * sum);
+        run->scale += sum * 0; /* A NaN must not be rounded away. */
+    }
+}
+
+INLINE input_run *input_runs(block_format format, const gk_cpu_input *input, int tile, int token, int64_t first,
+                             int64_t depth) {
+    return (input_run *)input->data + tiled_index(input, tile, token, first, depth) * planes(format);
+}
+
+INLINE void encode_runs(block_format format, const gk_cpu_input *input, int token, const float *row) {
+    int tile = input->tokens == 1 ? 1 : INT_TILE;
+    int64_t runs = input->cols / RUN;
+    for (int copy = token; copy < end_of_copies(input, tile, token); copy++)
+        for (int64_t first = 0; first < runs; first += PANEL_RUNS) {
+            int64_t depth = GK_MIN(PANEL_RUNS, runs - first);
+            input_run *dst = input_runs(format, input, tile, copy, first, depth);
+            for (int64_t i = 0; i < depth; i++)
+                encode_run(format, row + (first + i) * RUN, dst + i * tile * planes(format));
+        }
+}
+
+/* ---- Dot products */
+
+/* `tokens` tokens by `width` vectors of rows. Its cell i is for token i / width and vector i % width. */
+typedef struct int_tile {
+    int tokens, width;
+} int_tile;
+
+/* Adds one group's products to each cell's sum. Word w of vector v is codes[w * width + v]. */
+INLINE void dot_group(block_format format, int_tile tile, const vu *codes, const input_run *x, int group, vi *sums) {
+    int words = RUN_WORDS / format.groups, cells = tile.tokens * tile.width;
+#if HAS_DOT
+    if (cells == 1 && words == RUN_WORDS) { /* A lone sum would wait on itself, so it goes in two halves. */
+        vi other = {0};
+        EACH(w, RUN_WORDS / 2) {
+            *sums = v_dot(*sums, codes[w], x->codes, w);
+            other = v_dot(other, codes[w + RUN_WORDS / 2], x->codes, w + RUN_WORDS / 2);
+        }
+        *sums += other;
+        return;
+    }
+    EACH(n, words) {
+        int w = group * words + n;
+        EACH(i, cells) {
+            sums[i] = v_dot(sums[i], codes[w * tile.width + i % tile.width], x[i / tile.width].codes, w);
+        }
+    }
+#else
+    int chain = GK_MIN(words, 128 >> format.bits / planes(format)); /* Words whose sums fit in 16 bits. */
+    EACH(part, planes(format) * words / chain) {
+        int plane = part * chain / words;
+        vi pairs[2 * INT_TILE] = {0};
+        if (plane > 0 && tile.tokens > 1)
+            OPAQUE(codes); /* Loading them again is cheaper than keeping them. */
+        EACH(n, chain) {
+            int w = group * words + part * chain % words + n;
+            EACH(i, cells) {
+                const input_run *token = &x[i / tile.width * planes(format) + plane];
+                pairs[i] = v_add_pairs(pairs[i], codes[w * tile.width + i % tile.width], token->codes, w);
+                COMPUTE_NOW(pairs[i]);
+            }
+        }
+        EACH(i, cells) {
+            sums[i] = (vi)((vu)sums[i] + (vu)v_widen(pairs[i], plane ? 16 : 1));
+            COMPUTE_NOW(sums[i]);
+        }
+    }
+#endif
+}
+
+#endif
