@@ -1,13 +1,14 @@
-/* Both operands are copied into small padded panels, so that one register tile serves any strides and sizes. */
+/* Operands are copied into small padded panels, so that one register tile serves any strides and sizes. */
 #include "measure/gemm.h"
 
 #include <string.h>
 
 #include "base/error.h"
 
-enum { LANES = 8, TILE_ROWS = 6, TILE_COLS = 2 * LANES, DEPTH = 128, PANELS = 12 };
+enum { LANES = 8, TILE_ROWS = 6, TILE_COLS = 2 * LANES, DEPTH = 256, PANELS = 8 };
 
 typedef float lanes __attribute__((vector_size(LANES * sizeof(float))));
+typedef lanes loose_lanes __attribute__((aligned(sizeof(float)), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -19,26 +20,32 @@ INLINE void pack(gk_view view, int64_t first, int64_t count, int64_t level, int6
             memcpy(panel + d * width, src + d * view.across, (size_t)width * sizeof *panel);
         return;
     }
-    for (int i = 0; i < width; i++)
-        for (int64_t d = 0; d < depth; d++)
+    for (int64_t d = 0; d < depth; d++)
+#pragma GCC unroll 16
+        for (int i = 0; i < width; i++)
             panel[d * width + i] = i < count ? src[i * view.down + d * view.across] : 0;
 }
 
-INLINE void multiply_tile(const float *a, const lanes *b, int64_t depth, int64_t rows, int64_t cols, float *c,
+INLINE void multiply_tile(gk_view a, const lanes *b, int64_t depth, int64_t rows, int64_t cols, float *c,
                           int64_t stride) {
     lanes sums[TILE_ROWS][2] = {0};
     for (int64_t d = 0; d < depth; d++)
 #pragma GCC unroll 6
         for (int i = 0; i < TILE_ROWS; i++) {
-            sums[i][0] += a[d * TILE_ROWS + i] * b[2 * d];
-            sums[i][1] += a[d * TILE_ROWS + i] * b[2 * d + 1];
+            sums[i][0] += a.data[i * a.down + d * a.across] * b[2 * d];
+            sums[i][1] += a.data[i * a.down + d * a.across] * b[2 * d + 1];
         }
-    float tile[TILE_ROWS][TILE_COLS];
-    memcpy(tile, sums, sizeof tile);
-    for (int64_t i = 0; i < rows; i++)
-#pragma omp simd
-        for (int64_t j = 0; j < cols; j++)
-            c[i * stride + j] += tile[i][j];
+#pragma GCC unroll 6
+    for (int i = 0; i < TILE_ROWS; i++) {
+        if (i < rows && cols == TILE_COLS) {
+            *(loose_lanes *)(c + i * stride) += sums[i][0];
+            *(loose_lanes *)(c + i * stride + LANES) += sums[i][1];
+        } else if (i < rows) {
+            lanes row[2] = {sums[i][0], sums[i][1]};
+            for (int64_t j = 0; j < cols; j++)
+                c[i * stride + j] += row[j / LANES][j % LANES];
+        }
+    }
 }
 
 INLINE void multiply(int64_t m, int64_t n, int64_t k, gk_view a, gk_view b, float *c, int64_t stride) {
@@ -52,9 +59,13 @@ INLINE void multiply(int64_t m, int64_t n, int64_t k, gk_view a, gk_view b, floa
             for (int64_t j = left; j < right; j += TILE_COLS)
                 pack(b_columns, j, n - j, level, depth, TILE_COLS, (float *)b_panels[(j - left) / TILE_COLS]);
             for (int64_t i = 0; i < m; i += TILE_ROWS) {
-                pack(a, i, m - i, level, depth, TILE_ROWS, a_panel);
+                gk_view rows = {a.data + i * a.down + level * a.across, a.down, a.across};
+                if (a.across != 1 || m - i < TILE_ROWS) {
+                    pack(a, i, m - i, level, depth, TILE_ROWS, a_panel);
+                    rows = (gk_view){a_panel, 1, TILE_ROWS};
+                }
                 for (int64_t j = left; j < right; j += TILE_COLS)
-                    multiply_tile(a_panel, b_panels[(j - left) / TILE_COLS], depth, GK_MIN(TILE_ROWS, m - i),
+                    multiply_tile(rows, b_panels[(j - left) / TILE_COLS], depth, GK_MIN(TILE_ROWS, m - i),
                                   GK_MIN(TILE_COLS, n - j), c + i * stride + j, stride);
             }
         }
