@@ -119,20 +119,20 @@ static void linear_backward(const gk_backward *pass, int index, gk_gradient_fn *
         gk_scalar_norm(&step->norm, input + token * cols, pass->normed + token * cols, cols);
 
     gk_view gradient = product_gradients(pass, step);
-    clear(pass->normed_gradient, pass->tokens * cols);
-    for (int which = 0; which < step->matrix_count; which++) {
-        visit(state, index, which, (gk_view){pass->normed, cols, 1}, gradient);
-        multiply(pass, &step->matrix[which], false, gradient, pass->normed_gradient, cols);
-        gradient.data += step->matrix[which].rows;
-    }
-    /* The residual is read by many steps, and each other buffer by one. */
     float *result = pass->gradients[step->input];
-    if (step->input != GK_BUF_RESIDUAL)
+    if (step->input != GK_BUF_RESIDUAL) /* That is read by many steps, and each other buffer by one. */
         clear(result, pass->tokens * cols);
-    for (int64_t at = 0; at < pass->tokens * cols; at += cols) {
-        norm_backward(&step->norm, input + at, pass->normed_gradient + at, cols);
-        for (int64_t i = at; i < at + cols; i++)
-            result[i] += pass->normed_gradient[i];
+    for (int which = 0; which < step->matrix_count; which++) {
+        clear(pass->normed_gradient, pass->tokens * cols);
+        multiply(pass, &step->matrix[which], false, gradient, pass->normed_gradient, cols);
+        visit(state, &(gk_matrix_gradient){index, which, pass->normed, pass->normed_gradient, gradient});
+        gradient.data += step->matrix[which].rows;
+#pragma omp parallel for num_threads(pass->threads)
+        for (int64_t at = 0; at < pass->tokens * cols; at += cols) {
+            norm_backward(&step->norm, input + at, pass->normed_gradient + at, cols);
+            for (int64_t i = at; i < at + cols; i++)
+                result[i] += pass->normed_gradient[i];
+        }
     }
 }
 

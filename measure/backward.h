@@ -22,13 +22,18 @@ typedef struct gk_backward {
     float *normed, *normed_gradient, *products, *scratch;
 } gk_backward;
 
-/* The gradient of matrix number `which` of a step is `gradient` transposed, times `input`. */
-typedef void gk_gradient_fn(void *state, int step, int which, gk_view input, gk_view gradient);
+/* What a run finds at one matrix, whose own gradient is `output_gradient` transposed, times `input`. */
+typedef struct gk_matrix_gradient {
+    int step, which;
+    const float *input, *input_gradient; /* After the norm; and by way of this matrix alone. */
+    gk_view output_gradient;
+} gk_matrix_gradient;
+
+typedef void gk_gradient_fn(void *state, const gk_matrix_gradient *found);
 
 gk_status gk_backward_init(gk_arena *arena, const gk_program *program, int tokens, int threads, gk_backward *out,
                            gk_error *err);
 
-/* It uses up the inputs. */
 void gk_backward_run(const gk_backward *pass, gk_gradient_fn *visit, void *state);
 
 #endif

@@ -96,6 +96,8 @@ static gk_status run(estimate *e, gk_tensor sample, const char *path, const gk_t
         return gk_fail(err, GK_ERR_FORMAT,
                        "%s: it has no sensitivities for %.*s; make it with `ggkit imatrix`, or use --calibrate TEXT",
                        e->imatrix->file->path, GK_STR_ARG(sample.name));
+    float *rounding;
+    GK_TRY(read_stored(e, sample.name, GK_ROUNDING_SUFFIX, 2, 1, &rounding, err));
     size_t size = (size_t)(e->count * e->cols);
     float *exact = GK_NEW(&e->arena, float, size), *errors = GK_NEW(&e->arena, float, size);
     GK_TRY(gk_arena_check(&e->arena, err));
@@ -106,6 +108,8 @@ static gk_status run(estimate *e, gk_tensor sample, const char *path, const gk_t
         for (size_t k = 0; k < size; k++)
             errors[k] -= exact[k];
         divergence[i] = divergence_of(e, errors);
+        if (rounding && types[i]->block_len > 1)
+            divergence[i] += rounding[types[i]->block_len == GK_LONG_BLOCK];
     }
     return GK_OK;
 }

@@ -29,7 +29,7 @@ static uint64_t padded_bytes(const gk_tensor *tensor, const gk_type *type) {
     return gk_align_up(gk_row_bytes(type, tensor->dim[0]) * (uint64_t)gk_tensor_rows(tensor), GK_GGUF_ALIGNMENT);
 }
 
-/* The tensor's own type, which costs nothing, and every smaller one that fits its rows. Returns the least size. */
+/* The tensor's own type, and every smaller one that fits its rows. Returns the least size. */
 static uint64_t list_offers(const gk_tensor *tensor, item *offers) {
     uint64_t own = padded_bytes(tensor, tensor->type), least = own;
     offers->types[offers->count++] = tensor->type;
@@ -65,7 +65,7 @@ static gk_status price_offers(mixer *m, const gk_plan *plan, const gk_mix_option
         result = status ? status : gk_progress_report(&options->progress, "choosing types", done++, m->count, &own);
         if (result == GK_OK)
             result = gk_estimate_divergence(&plan->tensors[it->tensor], plan->path, options->imatrix, &m->index,
-                                            it->types + 1, it->count - 1, it->divergence + 1, &own);
+                                            it->types, it->count, it->divergence, &own);
 #pragma omp critical(gk_mix)
         if (result != GK_OK && status == GK_OK)
             status = gk_fail(err, result, "%s", own.message);

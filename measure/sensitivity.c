@@ -8,12 +8,13 @@
 
 #include "measure/backward.h"
 #include "measure/random.h"
+#include "measure/tolerance.h"
 #include "runtime/scalar.h"
 
 enum { WINDOW = 256 }; /* Tokens in one pass, whose inputs to every step are held at once. */
 
 typedef struct tally {
-    float *rows, *sketch;
+    float *rows, *sketch, *rounding;
 } tally;
 
 typedef struct meter {
@@ -57,10 +58,29 @@ static void draw_gradient(float *logits, int64_t count, float scale, uint64_t ra
         logits[i] = (float)(scale / sqrt(total) * logits[i] * (1 - logits[i] * sum / total));
 }
 
-static void tally_product(void *state, int step, int which, gk_view input, gk_view gradient) {
+/* The squared effects of rounding each token's input in blocks. */
+static float rounding_cost(const gk_matrix_gradient *found, int tokens, int64_t cols, int block) {
+    float cost = 0;
+    for (int64_t row = 0; cols % block == 0 && row < tokens * cols; row += cols) {
+        float effect = 0;
+        for (int64_t at = row; at < row + cols; at += block) {
+            float errors[GK_LONG_BLOCK];
+            gk_byte_rounding_errors(found->input + at, block, errors);
+            effect += gk_scalar_dot(errors, found->input_gradient + at, block);
+        }
+        cost += effect * effect;
+    }
+    return cost;
+}
+
+static void tally_product(void *state, const gk_matrix_gradient *found) {
     meter *m = state;
-    const gk_matrix *matrix = &m->pass.program->steps[step].linear.matrix[which];
-    tally sums = m->tallies[step][which];
+    const gk_matrix *matrix = &m->pass.program->steps[found->step].linear.matrix[found->which];
+    tally sums = m->tallies[found->step][found->which];
+    gk_view gradient = found->output_gradient, input = {found->input, matrix->cols, 1};
+    sums.rounding[0] += rounding_cost(found, m->pass.tokens, matrix->cols, GK_SHORT_BLOCK);
+    sums.rounding[1] += rounding_cost(found, m->pass.tokens, matrix->cols, GK_LONG_BLOCK);
+
     int64_t turn = gk_random(&m->random) % GK_SKETCH_ROWS; /* So that a dominant row is spread over the sketch. */
     for (int64_t row = 0; row < matrix->rows; row++)
         m->signs[row] = random_sign(&m->random);
@@ -119,6 +139,8 @@ static gk_status add_zeros(gk_plan *file, gk_str weight, const char *suffix, int
 }
 
 static gk_status add_tally(gk_plan *file, const gk_matrix *matrix, gk_use use, tally *out, gk_error *err) {
+    if (use == GK_USE_PRODUCT)
+        GK_TRY(add_zeros(file, matrix->name, GK_ROUNDING_SUFFIX, 2, 1, &out->rounding, err));
     GK_TRY(add_zeros(file, matrix->name, GK_ROWS_SUFFIX(use), matrix->rows, 1, &out->rows, err));
     return add_zeros(file, matrix->name, GK_SKETCH_SUFFIX(use), matrix->cols, GK_SKETCH_ROWS, &out->sketch, err);
 }

@@ -14,6 +14,11 @@ typedef enum gk_use { GK_USE_PRODUCT, GK_USE_LOOKUP, GK_USE_COUNT } gk_use;
 
 enum { GK_SKETCH_ROWS = 32 };
 
+/* A runtime rounds a quantized matrix's input to 8 bits, with a scale for as many values as the type's block has.
+ * A third tensor holds the divergence that this causes, for blocks of 32 and of 256. */
+#define GK_ROUNDING_SUFFIX ".grad_rounding"
+enum { GK_SHORT_BLOCK = 32, GK_LONG_BLOCK = 256 };
+
 /* Runs about `tokens` of the corpus forwards and backwards, and adds the tensors to imatrix->file. */
 gk_status gk_measure_sensitivities(gk_context *context, const gk_corpus *corpus, int tokens,
                                    const gk_progress *progress, gk_imatrix *imatrix, gk_error *err);

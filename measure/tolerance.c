@@ -23,11 +23,17 @@ static float peak(const float *values, int64_t count) {
     return top;
 }
 
+void gk_byte_rounding_errors(const float *values, int64_t count, float *errors) {
+    float step = peak(values, count) / 127;
+    for (int64_t i = 0; i < count; i++)
+        errors[i] = step > 0 ? step * rintf(values[i] / step) - values[i] : 0;
+}
+
 /* Taken as uniform up to the largest error, so 0 for inputs that 8 bits hold exactly. */
 static float byte_rounding_variance(const float *x, int64_t count) {
-    float step = peak(x, count) / 127, worst = 0;
-    for (int64_t i = 0; step > 0 && i < count; i++)
-        worst = GK_MAX(worst, fabsf(x[i] - step * rintf(x[i] / step)));
+    float errors[SCALE_SPAN];
+    gk_byte_rounding_errors(x, count, errors);
+    float worst = peak(errors, count);
     return worst * worst / 3;
 }
 

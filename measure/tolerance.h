@@ -5,6 +5,9 @@
 
 #include "runtime/backend.h"
 
+/* What rounding to 8 bits, with one scale for all, adds to each value. */
+void gk_byte_rounding_errors(const float *values, int64_t count, float *errors);
+
 /* Fills a tolerance for each of the `expected` outputs of `tokens` rows of input. False if memory runs out. */
 bool gk_linear_tolerance(const gk_linear_step *step, const float *input, const float *expected, int tokens, int threads,
                          float *tolerance);

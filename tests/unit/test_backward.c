@@ -59,12 +59,12 @@ static double loss(experiment *e, bool keep_inputs) {
     return sum;
 }
 
-static void sum_over_tokens(void *state, int step, int which, gk_view input, gk_view gradient) {
-    (void)input;
+static void sum_over_tokens(void *state, const gk_matrix_gradient *found) {
     experiment *e = state;
+    gk_view gradient = found->output_gradient;
     for (int token = 0; token < TOKENS; token++)
-        for (int64_t row = 0; row < e->program.steps[step].linear.matrix[which].rows; row++)
-            e->slopes[step][which][row] += gradient.data[token * gradient.down + row];
+        for (int64_t row = 0; row < e->program.steps[found->step].linear.matrix[found->which].rows; row++)
+            e->slopes[found->step][found->which][row] += gradient.data[token * gradient.down + row];
 }
 
 /* Moves the bias a little each way in a random direction. */

@@ -1,0 +1,137 @@
+"""Sensitivities, and the mix that ggkit quantize chooses from them."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from support import DATA, TINY_MODEL, Tensor, ggkit, read_gguf, refusal
+
+TEXT = DATA / "measure" / "text.txt"
+CHUNKS = ["-c", 64, "--chunks", 24, "-t", 2]
+
+
+def variant(path, change=None):
+    """The tiny model in F32, moved off the grid of Q4_0, which would otherwise hold it exactly."""
+    ggkit("quantize", TINY_MODEL, path, "F32", "--allow-requantize")
+    model, random = read_gguf(path), np.random.default_rng(2)
+    for tensor in model.tensors.values():
+        values = np.frombuffer(tensor.data, "<f4")
+        if len(tensor.shape) == 2:
+            tensor.data = (values + values.std() * random.uniform(-0.2, 0.2, values.size)).astype("<f4").tobytes()
+    if change:
+        change(model.tensors)
+    return model.write(path)
+
+
+def scale(tensor, factor):
+    tensor.data = (np.frombuffer(tensor.data, "<f4") * np.float32(factor)).tobytes()
+
+
+def calibrated(folder, change=None):
+    model = variant(folder / "model.gguf", change)
+    ggkit("imatrix", model, "-f", TEXT, *CHUNKS, "-o", folder / "imatrix.gguf")
+    return [model, "--imatrix", folder / "imatrix.gguf", "-t", 2]
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    return calibrated(tmp_path_factory.mktemp("calibrated"))
+
+
+def quantize(source, out, *flags):
+    return json.loads(ggkit("quantize", *source, out, *flags, "--json").stdout)
+
+
+def divergences(base, *others):
+    rows = json.loads(ggkit("compare", base, *others, "-f", TEXT, *CHUNKS, "--json").stdout)["models"]
+    return [row["kl_mean"] for row in rows[1:]]
+
+
+def is_close(estimate, measured):
+    """Both are samples, of different positions. A bit per weight is a factor of four."""
+    return 1 / 1.5 < estimate / measured < 1.5
+
+
+def types(path):
+    return {name.removesuffix(".weight"): tensor.type for name, tensor in read_gguf(path).tensors.items()}
+
+
+@pytest.mark.parametrize("name", ["token_embd", "output", "blk.0.attn_k", "blk.0.ffn_down", "blk.1.attn_v"])
+def test_the_estimate_for_one_tensor_is_what_it_measures(source, tmp_path, name):
+    others = ["--tensor-type", rf"^(?!{name}\.)=f32"]
+    least = re.search(
+        r"smallest is --target-size (\d+)", refusal("quantize", *source, "--dry-run", "--target-size", 1, *others)
+    )
+    estimate = quantize(source, tmp_path / "out.gguf", "--target-size", least[1], *others)["estimated_divergence"]
+    assert is_close(estimate, divergences(source[0], tmp_path / "out.gguf")[0])
+
+
+def test_a_tied_embedding_is_priced_for_both_uses(tmp_path):
+    source = calibrated(tmp_path, lambda tensors: tensors.pop("output.weight"))
+    flags = ["--tensor-type", "blk=q8_0", "--target-bpw", 7.9]
+    estimate = quantize(source, tmp_path / "out.gguf", *flags)["estimated_divergence"]
+    assert is_close(estimate, divergences(source[0], tmp_path / "out.gguf")[0])
+
+
+def test_a_mix_beats_a_recipe_of_its_size(source, tmp_path):
+    recipe, mix = tmp_path / "recipe.gguf", tmp_path / "mix.gguf"
+    quantize(source, recipe, "Q5_0")
+    target = recipe.stat().st_size
+    quantize(source, mix, "--target-size", target)
+    assert 0.99 * target <= mix.stat().st_size <= target
+    plain, mixed = divergences(source[0], recipe, mix)
+    assert mixed < 0.9 * plain
+
+
+def test_more_bits_never_estimate_worse(source):
+    reports = [quantize(source, "--dry-run", "--target-bpw", bits) for bits in (4.7, 5.5, 7, 12, 32)]
+    estimates = [report["estimated_divergence"] for report in reports]
+    assert estimates == sorted(set(estimates), reverse=True) and estimates[-1] == 0
+
+
+def test_what_happens_downstream_decides(tmp_path):
+    """The last layer's gate and up see the same inputs as ever, but now hardly reach the output."""
+
+    def change(tensors):
+        scale(tensors["blk.1.ffn_down.weight"], 0.01)
+
+    quantize(calibrated(tmp_path, change), tmp_path / "out.gguf", "--target-bpw", 7)
+    chosen = types(tmp_path / "out.gguf")
+    assert {chosen["blk.1.ffn_up"], chosen["blk.1.ffn_gate"]} <= {"Q4_0", "IQ4_NL"}
+    assert {chosen["blk.0.ffn_up"], chosen["blk.0.ffn_gate"]} <= {"Q5_1", "Q8_0"}
+
+
+def test_rules_win_and_the_recipe_repeats_the_mix(source, tmp_path):
+    first, second, recipe = (tmp_path / name for name in ("first.gguf", "second.gguf", "recipe.txt"))
+    quantize(source, first, "--target-bpw", 5.5, "--tensor-type", "attn_q=f16", "--save-recipe", recipe)
+    assert types(first)["blk.1.attn_q"] == "F16"
+    quantize(source, second, "--recipe", recipe)
+    assert read_gguf(first).tensors == read_gguf(second).tensors
+
+
+def test_one_command_equals_two(source, tmp_path):
+    quantize(source, tmp_path / "two.gguf", "--target-bpw", 5)
+    quantize([source[0], "--calibrate", TEXT, *CHUNKS], tmp_path / "one.gguf", "--target-bpw", 5)
+    assert read_gguf(tmp_path / "one.gguf").tensors == read_gguf(tmp_path / "two.gguf").tensors
+
+
+def test_a_checkpoint_is_calibrated_without_a_file_between(tmp_path):
+    checkpoint = [DATA / "convert" / "models" / "neox", "--calibrate", TEXT, "-c", 16, "--chunks", 4]
+    assert quantize(checkpoint, tmp_path / "out.gguf", "--target-bpw", 14)["estimated_divergence"] > 0
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda tensors, name: tensors.pop(name), "no sensitivities for blk.0.attn_v.weight"),
+        (lambda tensors, name: scale(tensors[name], np.nan), "damaged"),
+        (lambda tensors, name: tensors.update({name: Tensor("F32", (8,), bytes(32))}), "another model"),
+    ],
+)
+def test_unusable_sensitivities(source, tmp_path, damage, cause):
+    file = read_gguf(source[2])
+    damage(file.tensors, "blk.0.attn_v.weight.grad_sketch")
+    flags = ["--imatrix", file.write(tmp_path / "imatrix.gguf"), "--target-bpw", 5]
+    assert cause in refusal("quantize", source[0], tmp_path / "out.gguf", *flags)
+    assert not (tmp_path / "out.gguf").exists()
