@@ -178,7 +178,6 @@ static bool edit_line(const char *prompt, gk_buf *out) {
 static bool read_plain_line(const char *prompt, gk_buf *out) {
     if (cli_console_attended())
         fputs(prompt, stderr);
-
     char *data = NULL;
     size_t capacity = 0;
     ssize_t len = getline(&data, &capacity, stdin);
@@ -186,7 +185,6 @@ static bool read_plain_line(const char *prompt, gk_buf *out) {
     gk_str rest = {data, len < 0 ? 0 : (size_t)len}, line;
     if (gk_str_starts(rest, "\xef\xbb\xbf"))
         rest = (gk_str){rest.ptr + 3, rest.len - 3};
-
     bool found = gk_str_next_line(&rest, &line);
     if (found)
         gk_buf_append(out, line.ptr, line.len);

@@ -10,8 +10,8 @@
 
 /* Files name one or two end tokens, but chat models stop on any of these, whatever type a converter gave them. */
 static const char *const end_names[] = {
-    "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>",          "<|eom_id|>",
-    "<|end|>",       "<end_of_turn>",   "<EOT>",      GK_SPACE_MARK "<EOT>", "<｜end▁of▁sentence｜>",
+    "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>",
+    "<|end|>",       "<end_of_turn>",   "<EOT>",      "▁<EOT>",     "<｜end▁of▁sentence｜>",
 };
 
 static int type_of(const gk_tokenizer *tokenizer, size_t token) {
