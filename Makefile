@@ -164,7 +164,11 @@ test: test-programs
 
 # ---- Fuzzing: make fuzz FUZZ="--seconds 60 gguf model"
 
-FUZZ_BUILD := BUILD=build-fuzz CC="$(CLANG)" OPENMP= SANITIZE=address,undefined,fuzzer-no-link CFLAGS="-O1 -g1"
+FUZZ_BUILD := BUILD=build-fuzz CC="$(CLANG)" OPENMP= SANITIZE=address,undefined,fuzzer-no-link CFLAGS="-O1 -g1" \
+              CPPFLAGS=-DSMALL_CODE=
+
+# The kernels' branches say nothing about the input, and counting them takes minutes to compile.
+$(BUILD)/obj/runtime/cpu/isa_%.o: FILE_CFLAGS += $(if $(findstring fuzzer,$(SANITIZE)),-fno-sanitize=fuzzer-no-link)
 
 $(BUILD)/fuzzer: $(addprefix $(BUILD)/obj/tests/fuzz/,fuzzer.o targets.o) $(LIBRARIES)
 	$(LINK) -fsanitize=fuzzer -Wl,--wrap=mmap64,--wrap=munmap $^ $(TOOLS_LIBS) -o $@
