@@ -30,25 +30,35 @@ def assumed(report):
     return {item["what"]: item["value"] for item in report["assumptions"]}
 
 
+def assert_perplexity(folder, expected, tolerance):
+    result = ggkit("perplexity", "-m", folder / "out.gguf", "-f", LEGACY / "eval.txt", "-c", 256, "-t", 1)
+    measured = float(re.search(r"PPL = ([\d.]+)", result.stdout + result.stderr)[1])
+    assert measured == pytest.approx(expected, rel=tolerance)
+
+
+def is_widened(report):
+    return any(group["treatment"] == "widened" for group in report["tensors"])
+
+
 @pytest.mark.parametrize("name", [name for name in EXPECTED if "ggla" not in name])
 def test_files_of_the_old_tools(name, tmp_path):
-    model, _ = migrate(LEGACY / name, tmp_path)
+    model, report = migrate(LEGACY / name, tmp_path)
     expected = EXPECTED[name]
     if expected["tensors_sha256"]:
         assert tensors_sha256(model) == expected["tensors_sha256"]
     if not expected["tensors_sha256"] or name == TWO_PARTS:  # That one has no token scores.
-        result = ggkit("perplexity", "-m", tmp_path / "out.gguf", "-f", LEGACY / "eval.txt", "-c", 256, "-t", 1)
-        measured = float(re.search(r"PPL = ([\d.]+)", result.stdout + result.stderr)[1])
-        widened = "q4_2" in name or "qk64" in name
-        assert measured == pytest.approx(expected["perplexity"], rel=0.004 if widened else 0.002)
+        assert_perplexity(tmp_path, expected["perplexity"], 0.004 if is_widened(report) else 0.002)
 
 
-def test_whole_corpus_has_the_reference_weights(shared, tmp_path):
+def test_whole_corpus(shared, tmp_path):
     for manifest in shared.glob("corpus/*/manifest.json"):
         for entry in json.loads(manifest.read_text()):
-            if "ggla" not in entry["file"]:
-                model, _ = migrate(manifest.parent / entry["file"], tmp_path)
-                assert entry["tensors_sha256"] in (None, tensors_sha256(model)), entry["file"]
+            if entry["file"] in EXPECTED:
+                continue
+            model, report = migrate(manifest.parent / entry["file"], tmp_path)
+            assert entry["tensors_sha256"] in (None, tensors_sha256(model)), entry["file"]
+            if is_widened(report):
+                assert_perplexity(tmp_path, entry["perplexity"], 0.004)
 
 
 LAYOUTS = [("ggml", 0, "Q4_0"), ("ggml", 0, "Q4_1"), ("ggml", 1, "Q4_0"), ("ggml", 1, "Q4_1"), ("ggml", 1, "F16")]
