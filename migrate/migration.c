@@ -8,6 +8,8 @@
 #include "migrate/migrate.h"
 #include "migrate/steps.h"
 
+#define KEY_ASSUMPTIONS "ggkit.migrate.assumptions"
+
 static const char *escaped(gk_arena *arena, const char *text) {
     char line[512];
     gk_escape_terminal_into(line, sizeof line, gk_cstr(text));
@@ -135,8 +137,9 @@ void gk_migration_record(gk_migration *m) {
     gk_meta_set_string(&plan->meta, "ggkit.migrate.source_format", gk_cstr(m->source));
     gk_meta_set_string(&plan->meta, GK_KEY_SOURCE_FILE, gk_cstr(gk_path_name(plan->path)));
     gk_meta_set(&plan->meta, gk_cstr(GK_KEY_SOURCE_BYTES), (gk_value){GK_U64, .u = plan->inputs[0]->size});
+    gk_meta_remove(&plan->meta, gk_cstr(KEY_ASSUMPTIONS)); /* Those of an earlier migration may no longer hold. */
     if (m->assumption_count)
-        gk_meta_set_array(&plan->meta, "ggkit.migrate.assumptions", GK_STRING, lines, m->assumption_count);
+        gk_meta_set_array(&plan->meta, KEY_ASSUMPTIONS, GK_STRING, lines, m->assumption_count);
 }
 
 bool gk_is_adapter(const char *path) {

@@ -121,9 +121,19 @@ static gk_status retype_token_ids(gk_plan *plan, size_t *count, gk_error *err) {
     return GK_OK;
 }
 
+static void warn_of_nested_arrays(gk_plan *plan) {
+    for (const gk_entry *entry = plan->meta.entries; entry && entry < plan->meta.entries + plan->meta.count; entry++)
+        if (entry->value.type == GK_ARRAY && entry->value.array.type == GK_ARRAY) {
+            gk_plan_note(plan, "%.*s is an array of arrays, which llama.cpp refuses; drop it with ggkit edit --remove",
+                         GK_STR_ARG(entry->key));
+            return;
+        }
+}
+
 gk_status gk_repair_keys(gk_migration *m, gk_error *err) {
     gk_plan *plan = m->plan;
     size_t count = 0;
+    warn_of_nested_arrays(plan);
     rename_keys(m);
     for (size_t i = 0; i < GK_COUNT(typed); i++)
         for (const char *at = typed[i].keys; *at; at += strspn(at, " ")) {

@@ -31,7 +31,7 @@ static bool agree(comparison *c, const float *expected, const float *actual, siz
     return close;
 }
 
-/* ---- Twins: the same codes, and the nearest scales */
+/* ---- Twins: the same codes, and scales that are at most rounded */
 
 static inline float f16_at(const uint8_t *bytes) {
     uint16_t half;

@@ -105,6 +105,22 @@ def test_keys(tmp_path):
     assert "other.block_count does not fit" in refusal("migrate", stale.write(tmp_path / "in.gguf"))
 
 
+def test_nested_arrays_are_kept_with_a_warning(tmp_path):
+    model, report = migrate(foreign_model().set("custom.list", [[1], [2, 3]], "u8[][]"), tmp_path)
+    assert model.values["custom.list"] == [[1], [2, 3]] and "custom.list" in report["warnings"][0]
+
+
+def test_early_code_llama_gets_its_rope_base(tmp_path):
+    model = Gguf().set("general.architecture", "llama", "string").set("tokenizer.ggml.model", "llama", "string")
+    model.set("tokenizer.ggml.tokens", [f"t{number}" for number in range(32016)], "string[]")
+    model.set("llama.attention.layer_norm_rms_epsilon", 1e-5, "f32")
+    counts = {"context_length": 16384, "embedding_length": 4096, "block_count": 32, "feed_forward_length": 11008}
+    for key, value in {**counts, "attention.head_count": 32}.items():
+        model.set(f"llama.{key}", value, "u32")
+    values = migrate(model.write(tmp_path / "in.gguf", version=1), tmp_path)[0].values
+    assert values["llama.rope.freq_base"] == 1e6 and values["tokenizer.ggml.eos_token_id"] == 2
+
+
 def test_tokens(tmp_path):
     def with_tokens(tokens, types):
         model = foreign_model().set("tokenizer.ggml.tokens", tokens, "string[]")
