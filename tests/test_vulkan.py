@@ -6,7 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import BUILD, ROOT, TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
+from support import BUILD, DATA, ROOT, TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
 
 PLUGIN = BUILD / "ggkit-vulkan.so"
 SPY = BUILD / "tests" / "vulkan-spy.so"
@@ -24,6 +24,7 @@ ENVIRONMENT = {
     "XDG_CACHE_HOME": str(BUILD / "tests" / "cache"),
     "GGKIT_VULKAN_LIMITS": "",
     "ASAN_OPTIONS": "verify_asan_link_order=0",
+    "LSAN_OPTIONS": f"print_suppressions=0:suppressions='{DATA / 'vulkan' / 'leaks.supp'}'",
 }
 NO_LAYERS = {"VK_INSTANCE_LAYERS": ""}
 LAYER_MESSAGE = re.compile(r"Validation (Error|Warning|Performance)|VUID-|SYNC-HAZARD")
