@@ -85,6 +85,7 @@ def measure(checkpoint: Path, out: Path, outtype: str, rounds: int) -> None:
         peaks.append(result.peak_mib)
         return result.seconds
 
+    convert()  # Untimed: the first large write also pays for growing the page cache.
     times = alternate({"convert": convert, "cp and sync": lambda: copy_and_sync(weights, out).seconds}, rounds)
     print(f"{processor()}: {weights.stat().st_size / 1e9:.2f} GB of BF16 to {outtype}, median of {rounds}")
     for name, samples in times.items():
