@@ -17,10 +17,7 @@
 static gk_status open_source(cli_quantize_job *j, const char *source, gk_plan **out, gk_error *err) {
     const char *path;
     GK_TRY(cli_resolve_source(&j->arena, source, false, &path, err));
-    GK_TRY(gk_open_model(path, out, err));
-    cli_print_notes(*out);
-    (*out)->note_count = 0;
-    return GK_OK;
+    return gk_open_model(path, out, err);
 }
 
 static gk_status open_model(cli_quantize_job *j, bool **taken, gk_error *err) {
