@@ -22,7 +22,7 @@ typedef struct gk_encode_job {
     void *dst;
     int64_t rows, columns;   /* Rows are whole blocks. Eight at a time are the fastest. */
     const float *importance; /* NULL, or a non-negative value per column: what its squared error costs. */
-    /* NULL, or for a block type the only columns to encode, and how their errors offset each other. */
+    /* NULL, or for a block type the only columns to encode, and how their errors offset each other (band.h). */
     const struct gk_band *band;
 } gk_encode_job;
 

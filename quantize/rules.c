@@ -45,6 +45,8 @@ gk_status gk_rules_read(gk_rules *rules, const char *path, bool by_word, gk_erro
     size_t before = rules->count;
     GK_TRY(gk_read_text(rules->arena, path, GK_MAX_RULES_BYTES, &rest, err));
     for (int number = 1; gk_str_next_line(&rest, &line); number++) {
+        if (memchr(line.ptr, '\r', line.len))
+            return gk_fail(err, GK_ERR_ARGUMENT, "%s: its lines end in CR alone; save it with LF or CRLF", path);
         const char *comment = memchr(line.ptr, '#', line.len);
         line = gk_str_trim((gk_str){line.ptr, comment ? (size_t)(comment - line.ptr) : line.len});
         while (line.len > 0) {

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import subprocess
 
 import numpy as np
 import pytest
@@ -158,6 +159,8 @@ def test_recipe_files(source, tmp_path):
     assert quantized(source, "--recipe", tmp_path / "saved.txt").tensors == mixed.tensors
     recipe.write_text("attn_q=q8_0 ffn_up=q5_1\n")
     assert quantized(source, "q3_k_m", "--tensor-type-file", recipe) == mixed
+    recipe.write_bytes(b"# mine\rattn_q=q8_0\r")
+    assert "CR alone" in refusal("quantize", source, "q4_0", "--recipe", recipe, status=2)
     recipe.write_text("attn_q=q8_0\nnothing=q5_1\n")
     assert "mix.txt:2:" in refusal("quantize", source, "q4_0", "--recipe", recipe, status=2)
     assert "input" in refusal(
@@ -337,3 +340,18 @@ def test_poor_correlations_do_no_harm(tmp_path):
     for damage in 1e30, np.nan:
         products.data = np.full(products.shape, damage, "<f4").tobytes()
         assert ratio("q4_k") == 1
+
+
+@pytest.mark.parametrize("recipe", models.RECIPES)
+def test_llama_cpp_gives_the_same_perplexity(recipe, shared, llama, tmp_path):
+    source, out = shared / "corpus" / "llama" / "wide-ggjt3-q4_0-hf.bin", tmp_path / "out.gguf"
+    text, size = shared / "corpus" / "eval.txt", ["-c", "256", "-t", "1"]
+    calibration = ["--calibrate", text, "--chunks", 4] if recipe == "Q2_K_S" else []
+    ggkit("quantize", source, out, recipe, "--allow-requantize", *calibration, *size)
+    options = ["-m", out, "-f", text, "--chunks", "12", *size]
+    ours = re.search(r"\[12\]([\d.]+)", ggkit("perplexity", *options).stdout)
+    # llama-perplexity sometimes exits before its last lines are out.
+    runs = (subprocess.run([llama / "llama-perplexity", *options], capture_output=True, check=True) for _ in range(6))
+    theirs = next(filter(None, (re.search(rb"\[12\]([\d.]+),", run.stdout) for run in runs)))
+    print(recipe, ours[1], theirs[1].decode())
+    assert float(ours[1]) == pytest.approx(float(theirs[1]), rel=0.002)
