@@ -55,14 +55,27 @@ INLINE void store_codes(block_format format, input_run *run, int first, vi codes
     v_store_bytes(run->codes + first, codes);
 }
 
+/* Rounding errors are as good as random, so the better of two scales has about 7% less squared error than either. */
+INLINE float choose_top_code(const float *src, float inverse) {
+    vf gain = {0};
+    EACH(i, RUN / LANES) {
+        vf x = v_load(src + i * LANES) * inverse;
+        vf fine = v_fma(v_fma(x, v_splat(127), v_splat(ROUNDER)) - ROUNDER, v_splat(-1.0f / 127), x);
+        vf coarse = v_fma(v_fma(x, v_splat(125), v_splat(ROUNDER)) - ROUNDER, v_splat(-1.0f / 125), x);
+        gain = v_fma(fine - coarse, fine + coarse, gain);
+    }
+    return 127 - 2 * (float)(v_sum(gain) > 0);
+}
+
 INLINE void encode_run(block_format format, const float *src, input_run *run) {
     vf top = v_splat(0x1p-100f), sums[2] = {0};
     EACH(i, RUN / LANES) {
         top = v_max(top, (vf)((vu)v_load(src + i * LANES) & 0x7fffffff));
     }
-    float largest = v_largest(top), scale = largest * (1.0f / 127);
+    float largest = v_largest(top), inverse = 1 / largest, top_code = choose_top_code(src, inverse);
+    float scale = largest / top_code;
     EACH(i, RUN / LANES) {
-        vf rounded = v_fma(v_load(src + i * LANES), v_splat(127 / largest), v_splat(ROUNDER));
+        vf rounded = v_fma(v_load(src + i * LANES), v_splat(top_code * inverse), v_splat(ROUNDER));
         store_codes(format, run, i * LANES, (vi)((vu)rounded - ROUNDER_BITS));
         sums[i * LANES * format.groups / RUN] += rounded - ROUNDER;
     }
