@@ -1,36 +1,19 @@
 /* The program: choosing a command, and what holds for all of them. */
 #include <signal.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "cli/model.h"
 #include "cli/options.h"
 
-extern const cli_command cli_migrate __attribute__((weak));
-extern const cli_command cli_convert __attribute__((weak));
-extern const cli_command cli_quantize __attribute__((weak));
-extern const cli_command cli_imatrix __attribute__((weak));
-extern const cli_command cli_export __attribute__((weak));
-extern const cli_command cli_inspect __attribute__((weak));
-extern const cli_command cli_verify __attribute__((weak));
-extern const cli_command cli_hash __attribute__((weak));
-extern const cli_command cli_edit __attribute__((weak));
-extern const cli_command cli_split __attribute__((weak));
-extern const cli_command cli_merge __attribute__((weak));
-extern const cli_command cli_run __attribute__((weak));
-extern const cli_command cli_chat __attribute__((weak));
-extern const cli_command cli_perplexity __attribute__((weak));
-extern const cli_command cli_compare __attribute__((weak));
-extern const cli_command cli_tokenize __attribute__((weak));
-extern const cli_command cli_bench __attribute__((weak));
-extern const cli_command cli_selftest __attribute__((weak));
-extern const cli_command cli_manual;
+extern const cli_command cli_migrate, cli_convert, cli_quantize, cli_imatrix, cli_export, cli_inspect, cli_verify,
+    cli_hash, cli_edit, cli_split, cli_merge, cli_run, cli_chat, cli_perplexity, cli_compare, cli_tokenize, cli_bench,
+    cli_selftest, cli_manual;
 
-static const cli_command *const all[] = {
-    &cli_migrate, &cli_convert,  &cli_quantize, &cli_imatrix,  &cli_export, &cli_inspect, &cli_verify,
-    &cli_hash,    &cli_edit,     &cli_split,    &cli_merge,    &cli_run,    &cli_chat,    &cli_perplexity,
-    &cli_compare, &cli_tokenize, &cli_bench,    &cli_selftest, &cli_manual,
-};
-const cli_command *cli_commands[32];
+const cli_command *const cli_commands[] = {&cli_migrate,  &cli_convert, &cli_quantize, &cli_imatrix,    &cli_export,
+                                           &cli_inspect,  &cli_verify,  &cli_hash,     &cli_edit,       &cli_split,
+                                           &cli_merge,    &cli_run,     &cli_chat,     &cli_perplexity, &cli_compare,
+                                           &cli_tokenize, &cli_bench,   &cli_selftest, &cli_manual,     NULL};
 
 /* Reading a mapping past the end of its file raises this signal. */
 static void report_lost_mapping(int signal_number) {
@@ -39,6 +22,13 @@ static void report_lost_mapping(int signal_number) {
     (void)signal_number;
     (void)!write(STDERR_FILENO, message, sizeof message - 1);
     _exit(CLI_FAILED);
+}
+
+/* Each shard of a split model stays open. */
+static void allow_many_open_files(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
 }
 
 static bool is_one_of(const char *word, const char *names) {
@@ -80,9 +70,7 @@ static int dispatch(int count, char **words) {
 }
 
 int main(int argc, char **argv) {
-    for (size_t i = 0, n = 0; i < GK_COUNT(all); i++)
-        if (all[i])
-            cli_commands[n++] = all[i];
+    allow_many_open_files();
     signal(SIGBUS, report_lost_mapping);
     signal(SIGXFSZ, SIG_IGN); /* The write then fails, and says why. */
     int status = dispatch(GK_MAX(argc - 1, 0), argv + 1);

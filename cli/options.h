@@ -5,7 +5,7 @@
 #include "cli/cli.h"
 
 /* Ends with NULL. */
-extern const cli_command *cli_commands[];
+extern const cli_command *const cli_commands[];
 
 /* Parses the words after the command's name and runs it. Returns the exit status. */
 int cli_run_command(const cli_command *command, int count, char **words);

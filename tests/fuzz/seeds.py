@@ -2,6 +2,7 @@
 
 import json
 import struct
+import zipfile
 from math import prod
 
 import numpy as np
@@ -149,8 +150,8 @@ TEMPLATE = """{%- set ns = namespace(last=messages|length - 1) %}{# comment #}
 def make_seeds(scratch):
     """Seeds by target. `scratch` is a file that may be written."""
 
-    def written(write):
-        write(scratch, {"a.weight": np.ones((2, 3), "f4"), "b": np.ones(4, "f2")})
+    def written(write, *options):
+        write(scratch, {"a.weight": np.ones((2, 3), "f4"), "b": np.ones(4, "f2")}, *options)
         return scratch.read_bytes()
 
     def files(pattern):
@@ -164,7 +165,7 @@ def make_seeds(scratch):
         "model": models(),
         "imatrix": list(imatrices()),
         "safetensors": [written(write_safetensors)],
-        "torch": [written(write_torch), *files("pytorch/*.bin")],
+        "torch": [written(write_torch), written(write_torch, zipfile.ZIP_DEFLATED), *files("pytorch/*.bin")],
         "config": [*files("models/*/config.json"), json.dumps(params).encode()],
         "vocab": files("tokenizers/*/tokenizer.*") + files("tokenizers/*/*piece.model"),
         "recipe": [b"# note\r\nblk\\.[0-3]\\.attn_v = q6_k\noutput=F16\n", b"key=i16:-3"],
