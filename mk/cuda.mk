@@ -35,11 +35,13 @@ all: cuda
 cuda: $(if $(CUBLAS),$(BUILD)/ggkit-cuda.so)
 	@echo "CUDA plug-in: $(if $(CUBLAS),built for $(CUDA_ARCHS:%=sm_%),not built (it needs nvcc and cuBLAS))"
 
-# ---- No kernel may spill registers or keep an array in local memory, on any card that this nvcc knows.
+# ---- No kernel may spill registers or keep an array in local memory, for any generation that this nvcc knows.
+
+SPILL_ARCHS ?= $(filter $(addprefix sm_,75 80 86 89 90 100 120),$(shell $(NVCC) --list-gpu-code))
 
 cuda-spills:
-	@test -n "$(NVCC)" || { echo "cuda-spills needs nvcc" >&2; exit 1; }
-	@set -e; for sm in $$($(NVCC) --list-gpu-code | awk -F_ '$$2 >= 75'); do \
+	$(if $(NVCC),,$(error cuda-spills needs nvcc))
+	@set -e; for sm in $(SPILL_ARCHS); do \
 	    for source in $(filter %.cu,$(CUDA_SOURCES)); do \
 	        $(NVCC) $(NVCC_FLAGS) -arch=$$sm -Xptxas=-warn-spills,-warn-lmem-usage,-Werror -cubin $$source -o /dev/null; \
 	    done; echo "$$sm: no spills"; done

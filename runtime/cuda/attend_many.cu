@@ -26,28 +26,30 @@ __global__ void __launch_bounds__(THREADS) place_heads(gk_attend_step step, Cach
         qkv[blockIdx.x][index * step.head_size + at] = heads[warp][at];
 }
 
-/* Keys or values in shared memory, for heads of up to SIZE values. */
-template <int SIZE> struct Tile {
-    static constexpr int KEYS = SIZE > 128 ? 16 : 64;
+/* The output columns that fit a warp's registers. A longer head takes two blocks, which both work out the scores. */
+constexpr int MAX_PART = 128;
+
+/* Keys or values in shared memory. */
+template <int KEYS, int SIZE> struct Tile {
     __align__(16) __half rows[KEYS][SIZE + 8]; /* The gap puts eight rows in different banks. */
 
     /* What is missing becomes zero: a stale NaN would survive a weight of 0. */
-    DEVICE_FN void fill(const __half *src, int pitch, int keys) {
+    DEVICE_FN void fill(const __half *src, int pitch, int keys, int size) {
 #pragma unroll
         for (int i = 0; i < KEYS * SIZE / 8 / THREADS; i++) {
             int piece = i * THREADS + threadIdx.x, key = piece / (SIZE / 8), at = piece % (SIZE / 8) * 8;
-            *(uint4 *)&rows[key][at] = key < keys && at < pitch ? *(const uint4 *)(src + key * pitch + at) : uint4{};
+            *(uint4 *)&rows[key][at] = key < keys && at < size ? *(const uint4 *)(src + key * pitch + at) : uint4{};
         }
     }
 };
 
-/* One warp's queries and what they have gathered so far. Index `r` picks one of a lane's two rows. */
+/* One warp's queries, of up to SIZE values, and what they have gathered so far. `r` picks one of a lane's two rows. */
 template <int SIZE> struct Queries {
-    static constexpr int KEYS = Tile<SIZE>::KEYS;
+    static constexpr int KEYS = SIZE > MAX_PART ? 32 : 64, PART = GK_MIN(SIZE, MAX_PART);
     using Scores = float[KEYS / 8][4];
 
     uint32_t fragments[SIZE / 16][4];
-    float sum[SIZE / 8][4] = {};
+    float sum[PART / 8][4] = {};
     float top[2] = {Max::identity, Max::identity}, total[2] = {0, 0}; /* `total` covers this lane's columns only. */
 
     DEVICE_FN void load(int r, const float *query, int head_size) {
@@ -59,7 +61,7 @@ template <int SIZE> struct Queries {
         }
     }
 
-    DEVICE_FN void multiply_keys(const Tile<SIZE> &keys, Scores &scores) const {
+    DEVICE_FN void multiply_keys(const Tile<KEYS, SIZE> &keys, Scores &scores) const {
         int lane = threadIdx.x % WARP;
 #pragma unroll
         for (int d = 0; d < SIZE / 16; d++)
@@ -87,7 +89,7 @@ template <int SIZE> struct Queries {
         top[r] = new_top;
         total[r] *= keep;
 #pragma unroll
-        for (int i = 0; i < SIZE / 4; i++)
+        for (int i = 0; i < PART / 4; i++)
             sum[i / 2][2 * r + i % 2] *= keep;
 #pragma unroll
         for (int i = 0; i < KEYS / 4; i++) {
@@ -97,7 +99,7 @@ template <int SIZE> struct Queries {
         }
     }
 
-    DEVICE_FN void gather_values(const Tile<SIZE> &values, const Scores &weights) {
+    DEVICE_FN void gather_values(const Tile<KEYS, PART> &values, const Scores &weights) {
         int lane = threadIdx.x % WARP;
 #pragma unroll
         for (int k = 0; k < KEYS / 16; k++) {
@@ -105,7 +107,7 @@ template <int SIZE> struct Queries {
             const uint32_t a[4] = {to_half_pair(left[0], left[1]), to_half_pair(left[2], left[3]),
                                    to_half_pair(right[0], right[1]), to_half_pair(right[2], right[3])};
 #pragma unroll
-            for (int d = 0; d < SIZE / 16; d++) {
+            for (int d = 0; d < PART / 16; d++) {
                 uint32_t b[4];
                 load_fragments<true>(b, &values.rows[16 * k + lane % 16][16 * d + lane / 16 * 8]);
                 multiply_fragments(sum[2 * d], a, b[0], b[1]);
@@ -115,12 +117,12 @@ template <int SIZE> struct Queries {
     }
 
     /* Every lane calls it; those whose row is past the batch pass a size of 0. */
-    DEVICE_FN void store(int r, float *output, int head_size) const {
+    DEVICE_FN void store(int r, float *output, int size) const {
         float inverse = __fdividef(1, reduce_lanes<Sum>(total[r], 4));
 #pragma unroll
-        for (int eight = 0; eight < SIZE / 8; eight++) {
+        for (int eight = 0; eight < PART / 8; eight++) {
             int at = 8 * eight + threadIdx.x % 4 * 2;
-            if (at < head_size)
+            if (at < size)
                 *(float2 *)(output + at) = {sum[eight][2 * r] * inverse, sum[eight][2 * r + 1] * inverse};
         }
     }
@@ -129,10 +131,12 @@ template <int SIZE> struct Queries {
 template <int SIZE>
 __global__ void __launch_bounds__(THREADS)
     attend_tiles(gk_attend_step step, Cache cache, int position, Rows qkv, Rows output, int count) {
-    constexpr int KEYS = Tile<SIZE>::KEYS;
-    __shared__ Tile<SIZE> keys, values;
+    constexpr int KEYS = Queries<SIZE>::KEYS, PART = Queries<SIZE>::PART, PARTS = SIZE / PART;
+    __shared__ Tile<KEYS, SIZE> keys;
+    __shared__ Tile<KEYS, PART> values;
     await_previous_kernel();
-    int head = blockIdx.x, kv_head = head / (step.heads / step.kv_heads), column = head * step.head_size;
+    int part = blockIdx.x % PARTS * PART, pitch = padded(step.head_size);
+    int head = blockIdx.x / PARTS, kv_head = head / (step.heads / step.kv_heads), column = head * step.head_size;
     int block_first = (gridDim.y - 1 - blockIdx.y) * QUERIES; /* Late queries have the most to do, so they go first. */
     int warp_first = block_first + threadIdx.x / WARP * WARP_QUERIES, token = warp_first + threadIdx.x % WARP / 4;
     int end = position + min(block_first + QUERIES, count);
@@ -146,8 +150,8 @@ __global__ void __launch_bounds__(THREADS)
     for (int first = 0; first < end; first += KEYS) {
         size_t offset = cache_offset(step, cache, kv_head, first);
         __syncthreads();
-        keys.fill(cache.keys + offset, padded(step.head_size), end - first);
-        values.fill(cache.values + offset, padded(step.head_size), end - first);
+        keys.fill(cache.keys + offset, pitch, end - first, pitch);
+        values.fill(cache.values + offset + part, pitch, end - first, pitch - part);
         __syncthreads();
         if (warp_first >= count || first >= position + warp_first + WARP_QUERIES)
             continue;
@@ -160,7 +164,8 @@ __global__ void __launch_bounds__(THREADS)
     }
 #pragma unroll
     for (int r = 0; r < 2; r++)
-        queries.store(r, output[min(token + 8 * r, count - 1)] + column, token + 8 * r < count ? step.head_size : 0);
+        queries.store(r, output[min(token + 8 * r, count - 1)] + column + part,
+                      token + 8 * r < count ? step.head_size - part : 0);
 }
 
 } // namespace
@@ -172,8 +177,9 @@ void attend_many(Queue &queue, const gk_attend_step &step, Cache cache, int posi
     auto kernel = step.head_size <= 64    ? attend_tiles<64>
                   : step.head_size <= 128 ? attend_tiles<128>
                                           : attend_tiles<256>;
-    queue.launch(kernel, {dim3(step.heads, divide_up(count, QUERIES)), THREADS}, step, cache, position, qkv, output,
-                 count);
+    int parts = divide_up(step.head_size, MAX_PART);
+    queue.launch(kernel, {dim3(step.heads * parts, divide_up(count, QUERIES)), THREADS}, step, cache, position, qkv,
+                 output, count);
 }
 
 } // namespace gk_cuda
