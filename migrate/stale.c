@@ -3,6 +3,7 @@
 
 #include "format/gguf.h"
 #include "format/legacy/retired.h"
+#include "migrate/migrate.h"
 #include "migrate/steps.h"
 
 /* ---- Opening */

@@ -15,7 +15,6 @@ void gk_assumed(gk_migration *m, gk_assumption assumption);
 
 gk_status gk_plan_old_model(gk_migration *m, const gk_legacy *legacy, gk_error *err);
 gk_status gk_plan_old_adapter(gk_migration *m, const gk_legacy *legacy, const gk_plan *base, gk_error *err);
-gk_status gk_open_stale(const char *path, gk_plan **out, gk_error *err);
 gk_status gk_plan_stale(gk_migration *m, gk_error *err);
 gk_status gk_repair_keys(gk_migration *m, gk_error *err);
 gk_status gk_repair_tokenizer(gk_migration *m, gk_error *err);
