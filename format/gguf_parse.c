@@ -49,6 +49,25 @@ static inline gk_status read_string(parser *p, gk_str *out) {
     return GK_OK;
 }
 
+/* A vocabulary is most of a header, so sound strings in today's form take a short cut. `items` may be NULL. */
+static gk_status read_strings(parser *p, gk_str *items, size_t count) {
+    size_t i = 0;
+    if (p->width == 8 && !p->cursor.big_endian && !p->plan->origin.nul_strings) {
+        const uint8_t *at = p->cursor.data + p->cursor.at, *end = p->cursor.data + p->cursor.size;
+        for (uint64_t len; i < count && end - at >= 8; i++, at += 8 + len) {
+            memcpy(&len, at, 8);
+            if (len > GK_MAX_STRING_BYTES || len > (uint64_t)(end - at - 8))
+                break;
+            if (items)
+                items[i] = (gk_str){(const char *)at + 8, len};
+        }
+        p->cursor.at = (uint64_t)(at - p->cursor.data);
+    }
+    for (gk_str unkept; i < count; i++)
+        GK_TRY(read_string(p, items ? &items[i] : &unkept));
+    return GK_OK;
+}
+
 static gk_status read_value_type(parser *p, gk_value_type *out) {
     uint32_t type = gk_cursor_u32(&p->cursor);
     if (type >= GK_VALUE_TYPE_END)
@@ -93,8 +112,7 @@ static gk_status read_array(parser *p, int depth, gk_value *out) {
     if (size)
         read_numbers(p, items, count, size);
     else if (type == GK_STRING)
-        for (size_t i = 0; i < count; i++)
-            GK_TRY(read_string(p, items ? (gk_str *)items + i : &unkept.s));
+        GK_TRY(read_strings(p, items, count));
     else
         for (size_t i = 0; i < count; i++)
             GK_TRY(read_value(p, type, depth + 1, items ? (gk_value *)items + i : &unkept));
