@@ -3,9 +3,7 @@
 #include <ctype.h>
 #include <stdlib.h>
 
-#include "base/source.h"
 #include "cli/generate.h"
-#include "format/limits.h"
 #include "runtime/text/template.h"
 
 typedef struct {
@@ -225,7 +223,7 @@ void cli_converse(cli_generator *g, const char *template_name, gk_str system, gk
     conversation c = {g, cli_text(g->args, "--chat-template", template_name), .first_turn = system.len > 0};
     const char *path = cli_text(g->args, "--chat-template-file", NULL);
     gk_str source;
-    if (path && gk_read_text(&g->arena, path, GK_MAX_TEMPLATE_BYTES, &source, &g->err) == GK_OK)
+    if (path && gk_template_read(&g->arena, path, &source, &g->err) == GK_OK)
         c.template = source.ptr;
     if (system.len > 0)
         add_message(&c, "system", system);
@@ -246,14 +244,14 @@ static int run(const cli_args *args) {
     cli_generator g;
     int status = cli_generator_open(&g, args);
     if (status == CLI_OK)
-        cli_converse(&g, NULL, cli_generator_text(&g, "--system"), g.prompt);
+        cli_converse(&g, NULL, g.system, g.prompt);
     return cli_generator_close(&g, status);
 }
 
 const cli_command cli_chat = {
     .name = "chat",
     .operands = "[MODEL] [MESSAGE]",
-    .summary = "Hold a conversation with a model",
+    .summary = "hold a conversation with a model",
     .details = "It uses the model's own chat template. For a model that has none, name the one it was trained on.\n"
                "A prompt is the first message. Piped, each line is a message, and only the replies are printed.\n"
                "\n"

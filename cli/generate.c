@@ -20,15 +20,16 @@ const cli_option cli_generate_table[] = {
      "tokens per reply; -1 (default): no limit, -2: until the context is full", UNTIL_FULL, INT32_MAX},
     {"-r --reverse-prompt", CLI_TEXT, "TEXT", "end a reply at this text; may be repeated"},
     {"-e --escape", CLI_FLAG, NULL, "expand \\n, \\r, \\t, \\', \\\", \\\\ and \\xNN in options"},
+    {"--no-escape", CLI_FLAG, NULL, "leave them as they are (the default)"},
     {"--keep", CLI_INT, "N", "tokens of the prompt to keep when the context shifts; -1: all", -1, INT32_MAX},
     {"--no-context-shift", CLI_FLAG, NULL, "stop when the context is full"},
     {"-sys --system --system-prompt", CLI_TEXT, "TEXT", "system message of a conversation"},
+    {"-sysf --system-prompt-file", CLI_PATH, "FILE", "read the system message from a file"},
     {"--chat-template", CLI_TEXT, "NAME", "use a built-in template: " GK_CHAT_TEMPLATE_NAMES},
     {"--chat-template-file", CLI_PATH, "FILE", "use the Jinja template in a file"},
     {"-st --single-turn", CLI_FLAG, NULL, "end a conversation after one reply"},
-    {"-co --color", CLI_FLAG, NULL, "tell prompt, input and reply apart by color"},
+    {"-co --color", CLI_FLAG, NULL, "tell prompt, input and reply apart by color; on, off or auto may follow"},
     {"--verbose-prompt", CLI_FLAG, NULL, "list the tokens of the prompt and of each input"},
-    {"--no-escape --no-warmup --simple-io --jinja", CLI_FLAG, NULL, "no effect; accepted as llama.cpp takes them"},
     {0},
 };
 
@@ -88,9 +89,12 @@ gk_str cli_generator_text(cli_generator *g, const char *option) {
 }
 
 /* With LF line ends, and without the last: editors add that one unasked. */
-static gk_status read_prompt_file(cli_generator *g, const char *path) {
+static gk_status read_prompt_file(cli_generator *g, const char *path, gk_str *out) {
     gk_str rest, line;
     GK_TRY(gk_read_text(&g->arena, path, GK_MAX_TEXT_BYTES, &rest, &g->err));
+    if (memchr(rest.ptr, '\0', rest.len))
+        return gk_fail(&g->err, GK_ERR_FORMAT, "%s: it holds NUL bytes, so it is no prompt; name a file of UTF-8 text",
+                       path);
     char *text = GK_NEW(&g->arena, char, rest.len + 1);
     size_t len = 0;
     while (text && gk_str_next_line(&rest, &line)) {
@@ -99,14 +103,17 @@ static gk_status read_prompt_file(cli_generator *g, const char *path) {
         text[len++] = '\n';
     }
     if (len > 0)
-        g->prompt = cli_has(g->args, "-e") ? unescape(&g->arena, (gk_str){text, len - 1}) : (gk_str){text, len - 1};
+        *out = cli_has(g->args, "-e") ? unescape(&g->arena, (gk_str){text, len - 1}) : (gk_str){text, len - 1};
     return GK_OK;
 }
 
 static gk_status read_texts(cli_generator *g, const char *prompt_operand) {
     g->prompt = expand(g, cli_text(g->args, "-p", prompt_operand ? prompt_operand : ""));
     if (cli_has(g->args, "-f"))
-        GK_TRY(read_prompt_file(g, cli_text(g->args, "-f", NULL)));
+        GK_TRY(read_prompt_file(g, cli_text(g->args, "-f", NULL), &g->prompt));
+    g->system = cli_generator_text(g, "--system");
+    if (cli_has(g->args, "-sysf"))
+        GK_TRY(read_prompt_file(g, cli_text(g->args, "-sysf", NULL), &g->system));
     int count = 0;
     while (cli_nth(g->args, "-r", count))
         count++;
@@ -187,7 +194,7 @@ int cli_generator_open(cli_generator *g, const cli_args *args) {
         g->tokenizer = gk_model_tokenizer(g->loaded.model);
         g->length = (size_t)gk_context_length(g->loaded.context);
         status = create_sampler(g, &biases) == GK_OK ? CLI_OK : CLI_FAILED;
-        cli_console_open(cli_has(args, "--color"));
+        cli_console_open(cli_has(args, "--color") && strcmp(cli_text(args, "--color", ""), "off") != 0);
     }
     gk_buf_free(&biases);
     return status;

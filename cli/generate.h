@@ -24,6 +24,7 @@ typedef struct cli_generator {
     size_t length; /* Of the context. */
     size_t keep;   /* Tokens that a shift leaves at the start. */
     gk_str prompt; /* From -p, -f or an operand. */
+    gk_str system; /* From -sys or -sysf. */
     gk_str *stops; /* From -r. */
     size_t stop_count;
     gk_buf queue;

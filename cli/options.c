@@ -77,7 +77,10 @@ void cli_consider(cli_guess *guess, gk_str candidate) {
     gk_str typed = guess->typed;
     bool abbreviates = typed.len >= 4 && typed.len < candidate.len && memcmp(typed.ptr, candidate.ptr, typed.len) == 0;
     size_t distance = abbreviates ? 1 : edit_distance(typed, candidate);
-    if (distance <= typed.len / 3 && (guess->best.len == 0 || distance < guess->distance))
+    size_t letters = typed.len; /* The dashes of an option are no sign that it was meant. */
+    while (letters > 0 && typed.ptr[typed.len - letters] == '-')
+        letters--;
+    if (distance <= letters / 3 && (guess->best.len == 0 || distance < guess->distance))
         *guess = (cli_guess){typed, candidate, distance};
 }
 
@@ -91,6 +94,17 @@ int cli_usage(const cli_args *args, const char *format, ...) {
     fprintf(stderr, "usage: ggkit %s [options] %s\n`ggkit %s --help` lists the options.\n", args->command->name,
             args->command->operands ? args->command->operands : "", args->command->name);
     return CLI_USAGE;
+}
+
+static const cli_option *find_option(const cli_command *command, gk_str name) {
+    const cli_option *option;
+    for (int i = 0; (option = cli_option_at(command, i)) && !has_name(option, name);)
+        i++;
+    return option;
+}
+
+static const cli_option *find_in_table(const cli_option *table, gk_str name) {
+    return find_option(&(cli_command){.options = {table}}, name);
 }
 
 static int fail_unknown(const cli_args *args, gk_str word) {
@@ -153,21 +167,38 @@ static int check_value(const cli_args *args, gk_str name, use *u) {
     return CLI_OK;
 }
 
+/* llama.cpp lets a word follow these flags. */
+static bool is_switch(const cli_option *option, const char *word) {
+    return (has_name(option, gk_cstr("--color")) || has_name(option, gk_cstr("-fa"))) &&
+           has_name(&(cli_option){"on off auto"}, gk_cstr(word));
+}
+
 /* Reads the option at **word, and moves past its value if that is the next word. */
 static int parse_option(cli_args *args, char ***word, char **end) {
     const char *text = **word;
     gk_str name = {text, strcspn(text, "=")};
     use *u = &args->uses[args->count++];
-    for (int i = 0; (u->option = cli_option_at(args->command, i)) && !has_name(u->option, name);)
-        i++;
+    u->option = find_option(args->command, name);
+    if (!u->option && find_option(args->command, gk_cstr("-ngl"))) {
+        const cli_option *lacking = find_in_table(cli_lacking_table, name);
+        if (lacking)
+            return cli_usage(args, "ggkit has no %.*s; %s", GK_STR_ARG(name), lacking->help);
+        if ((u->option = find_in_table(cli_ignored_table, name)) && u->option->help)
+            cli_note("note: %.*s has no effect: %s", GK_STR_ARG(name), u->option->help);
+    }
     if (!u->option)
         return fail_unknown(args, name);
     bool attached = text[name.len] == '=';
-    if (u->option->kind == CLI_FLAG)
+    if (u->option->kind == CLI_FLAG) {
+        bool switched = *word + 1 < end && is_switch(u->option, (*word)[1]);
+        u->text = switched ? *++*word : "";
         return attached ? cli_usage(args, "%.*s takes no value", GK_STR_ARG(name)) : CLI_OK;
+    }
     if (!attached && *word + 1 == end)
         return cli_usage(args, "%s needs a value: %s", text, u->option->value);
     u->text = attached ? text + name.len + 1 : *++*word;
+    if (has_name(u->option, gk_cstr("-ngl")) && (strcmp(u->text, "all") == 0 || strcmp(u->text, "auto") == 0))
+        u->text = "-1";
     return check_value(args, name, u);
 }
 

@@ -23,6 +23,9 @@ typedef struct {
 } cli_guess;
 void cli_consider(cli_guess *guess, gk_str candidate);
 
+/* llama_options.c: llama.cpp's other options, for the commands that run a model. Neither appears in --help. */
+extern const cli_option cli_ignored_table[], cli_lacking_table[];
+
 void cli_print_overview(FILE *stream);
 void cli_print_help(const cli_command *command);
 

@@ -168,14 +168,19 @@ static void continue_text(cli_generator *g) {
 static void generate(cli_generator *g) {
     const cli_args *args = g->args;
     const char *template_name = cli_has(args, "--chatml") ? "chatml" : cli_has(args, "--instruct") ? "alpaca" : NULL;
-    bool asks_for_chat = cli_has(args, "-cnv") || cli_has(args, "--system") || cli_has(args, "--single-turn") ||
+    bool has_system = cli_has(args, "-sys") || cli_has(args, "-sysf");
+    bool asks_for_chat = template_name || has_system || cli_has(args, "-cnv") || cli_has(args, "--single-turn") ||
                          cli_has(args, "--chat-template") || cli_has(args, "--chat-template-file");
-    if (template_name && !cli_has(args, "--system"))
-        cli_converse(g, template_name, g->prompt, gk_cstr(""));
-    else if (asks_for_chat && !cli_has(args, "-no-cnv"))
-        cli_converse(g, template_name, cli_generator_text(g, "--system"), g->prompt);
-    else
+    if (!asks_for_chat || cli_has(args, "-no-cnv")) {
         continue_text(g);
+        return;
+    }
+    if (cli_has(args, "--in-prefix") || cli_has(args, "--in-suffix"))
+        cli_note("the chat template frames each input, so --in-prefix and --in-suffix have no effect");
+    if (template_name && !has_system)
+        cli_converse(g, template_name, g->prompt, gk_cstr(""));
+    else
+        cli_converse(g, template_name, g->system, g->prompt);
 }
 
 static int run(const cli_args *args) {
@@ -191,7 +196,7 @@ static int run(const cli_args *args) {
 const cli_command cli_run = {
     .name = "run",
     .operands = "[MODEL] [PROMPT]",
-    .summary = "Generate text from a model",
+    .summary = "generate text from a model",
     .details = "The text goes to standard output, and everything else to standard error.\n"
                "The flags are llama.cpp's.\n"
                "\n"

@@ -1,5 +1,6 @@
 /* ggkit tokenize: text to token ids and back. */
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "base/source.h"
 #include "cli/generate.h"
@@ -89,7 +90,13 @@ static int decode(gk_arena *arena, const gk_tokenizer *tokenizer, gk_str list, u
     if (gk_arena_check(arena, &err) != GK_OK || parse_ids(list, tokens, &count, &err) != GK_OK ||
         gk_detokenize(tokenizer, tokens, count, flags, &text, &len, &err) != GK_OK)
         return cli_fail(&err);
-    fwrite(text, 1, len, stdout);
+    if (isatty(STDOUT_FILENO)) { /* The console escapes what a terminal would act on. */
+        cli_console_open(false);
+        cli_console_write((gk_str){text, len}, CLI_STYLE_REPLY);
+        cli_console_close();
+    } else {
+        fwrite(text, 1, len, stdout);
+    }
     free(text);
     return CLI_OK;
 }
@@ -129,7 +136,7 @@ static int run(const cli_args *args) {
 const cli_command cli_tokenize = {
     .name = "tokenize",
     .operands = "[MODEL] [TEXT]",
-    .summary = "Turn text into a model's tokens, or tokens into text",
+    .summary = "turn text into a model's tokens, or tokens into text",
     .details = "The text is taken literally: no escapes, and no control tokens without --special.\n"
                "The model needs no tensors.\n"
                "\n"

@@ -42,6 +42,8 @@ def test_bash_completes_commands_and_options():
         ("isnpect", "did you mean inspect?"),
         ("zzz", "lists the commands"),
         ("inspect --jsno x", "did you mean --json?"),
+        ("run m --lora a", "ggkit quantize --lora"),
+        ("perplexity m --rope_scale=2", "--rope-freq-scale"),
         ("inspect", "needs FILE"),
         ("inspect a b", "unexpected argument 'b'"),
         ("inspect a --get", "needs a value"),
@@ -53,6 +55,10 @@ def test_bash_completes_commands_and_options():
 )
 def test_usage_mistakes(words, cause):
     assert cause in refusal(*words.split(), status=2)
+
+
+def test_a_far_option_is_not_suggested():
+    assert all("did you mean" not in refusal("run", option, status=2) for option in ["-np", "--no-space"])
 
 
 def test_spellings_of_an_option_are_the_same():

@@ -77,6 +77,8 @@ def test_stdout_is_the_text_alone(tmp_path):
     [
         "-t 8 -ngl 1 --color -c 2048 --temp 0.7 --repeat_penalty 1.1 -n -1 -p [INST]",
         "-ngl 33 -i -cml",
+        "-ngl all -fa on --color auto -tb 4 -ub 64 -ctk q8_0 --mmap --jinja --log-disable -p Say",
+        "-fa --color -gqa 8 -eps 1e-5 --no-penalize-nl Say",
         "--top_k 40 --top_p 0.9 --tfs 0.95 --typical 0.9 --repeat_last_n 256 --n_predict 9 -b 8 --keep -1 -ins",
         "--mirostat 2 --mirostat-lr 0.2 --mirostat-ent 4 --no-mmap --mlock --rope-freq-scale 0.5 -no-cnv -s -1",
     ],
@@ -160,6 +162,7 @@ def test_refusals(tmp_path):
     assert "15043+1" in refusal("run", TINY_MODEL, "-l", "12", status=2)
     assert "no token 99999" in refusal("run", TINY_MODEL, "-l", "99999-1", status=2)
     assert "in quotes" in refusal("run", "-m", TINY_MODEL, "two", "words", status=2)
+    assert "NUL" in refusal("run", TINY_MODEL, "-f", TINY_MODEL)
     assert "absent" in refusal("run", TINY_MODEL, "-f", tmp_path / "absent")
     assert "ggkit migrate" in refusal("run", DATA / "legacy" / "small-ggjt1-q4_0.bin")
 
@@ -209,6 +212,12 @@ def test_chatml_flag_takes_the_prompt_as_system_message(tmp_path):
     assert fed(result.stderr).startswith("{<s>} <|im_start|>system\nBe<|im_end|>\n<|im_start|>user\na<|im_end|>\n")
 
 
+def test_a_system_message_from_a_file(tmp_path):
+    (tmp_path / "system").write_bytes(b"Be\r\n")
+    result = ggkit("run", scripted(tmp_path, "</s>"), "a", "-sysf", tmp_path / "system", "--verbose-prompt")
+    assert fed(result.stderr).startswith("{<s>}{<|turn|>} system:Be{</s>}{<|turn|>} user:a")
+
+
 def test_a_template_that_refuses_a_system_message_gets_it_with_the_first_question(tmp_path):
     template = "{% if messages[0].role != 'user' %}{{ raise_exception('no') }}{% endif %}{{ messages[0].content }}"
     result = ggkit("chat", scripted(tmp_path, "</s>", template=template), "a", "-sys", "Be", "--verbose-prompt")
@@ -231,6 +240,9 @@ def test_templates_from_files_and_faulty_ones(tmp_path):
     assert "--chat-template: chatml, llama2" in refusal("chat", model)
     assert "UTF-16" in refusal("chat", model, "--chat-template", "chatml", input="\0".join("Hello\n"))
     assert "choose one of chatml" in refusal("chat", model, "--chat-template", "llama9", status=2)
+    (tmp_path / "t.jinja").write_bytes(b"{{ 1 }}\0{{ 2 }}")
+    assert "NUL" in refusal("chat", model, "--chat-template-file", tmp_path / "t.jinja")
+    assert model.name not in refusal("chat", model, "--chat-template", "{{ 1 + }}")
     assert "the filter 'wordwrap'" in refusal("chat", scripted(tmp_path, "Hi", template="{{ 1 | wordwrap }}"))
 
 
@@ -309,6 +321,11 @@ def test_a_conversation_on_a_terminal(tmp_path):
     given = fed(terminal.screen.decode().replace("\r", "").replace("\x1b[0m", ""))
     assert "\\xc2\\xa1 world{</s>}" in given and "!\nmore{</s>}" in given
     assert b"\x1b[2J" not in terminal.screen
+
+
+def test_decoded_tokens_cannot_act_on_the_terminal(tmp_path):
+    with Terminal("tokenize", scripted(tmp_path, "Hi"), "--decode", len(SPECIALS) + 0x1B) as terminal:
+        terminal.expect(r"\x1b")
 
 
 def test_input_follows_a_reverse_prompt_on_its_line(tmp_path):

@@ -87,6 +87,7 @@ CASES = [
     {"tail_free": 0.9},
     {"tail_free": 0.7, "top_k": 20},
     {"typical_p": 0.3},
+    {"typical_p": 0},
     {"typical_p": 0.5, "top_k": 30, "top_p": 0.7, "min_p": 0.3},
     {"tail_free": 0.97, "typical_p": 0.8, "top_k": 50, "top_p": 0.9, "min_p": 0.1, "temperature": 1.5},
     {"bias": {BEST[0]: -np.inf, BEST[100]: 4}, "top_k": 5},

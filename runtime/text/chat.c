@@ -2,9 +2,35 @@
  * text can name a control token. */
 #include <stdlib.h>
 
+#include "base/source.h"
 #include "format/chat_templates.h"
+#include "format/limits.h"
 #include "runtime/text/template.h"
 #include "runtime/text/tokenizer.h"
+
+static bool is_jinja(const char *text) {
+    return strstr(text, "{{") || strstr(text, "{%");
+}
+
+gk_status gk_template_read(gk_arena *arena, const char *path, gk_str *source, gk_error *err) {
+    gk_str text;
+    GK_TRY(gk_read_text(arena, path, GK_MAX_TEMPLATE_BYTES, &text, err));
+    gk_str trimmed = gk_str_trim(text);
+    if (gk_str_starts(trimmed, "{") && gk_str_starts(gk_str_trim((gk_str){trimmed.ptr + 1, trimmed.len - 1}), "\""))
+        return gk_fail(err, GK_ERR_FORMAT,
+                       "%s: it is JSON, not Jinja; take the template out with `jq -j .chat_template`", path);
+    if (memchr(text.ptr, '\0', text.len) || !is_jinja(text.ptr))
+        return gk_fail(err, GK_ERR_FORMAT, "%s: it %s; name a file that holds a Jinja template", path,
+                       strlen(text.ptr) < text.len ? "holds NUL bytes" : "has no {{ or {%");
+    char *plain = GK_NEW(arena, char, text.len + 1);
+    if (!plain)
+        return gk_fail_memory(err);
+    *source = (gk_str){plain, 0};
+    for (size_t i = 0; i < text.len; i++)
+        if (text.ptr[i] != '\r' || text.ptr[i + 1] != '\n')
+            plain[source->len++] = text.ptr[i] == '\r' ? '\n' : text.ptr[i];
+    return GK_OK;
+}
 
 gk_status gk_template_choose(const gk_tokenizer *tokenizer, const char *chosen, gk_str *source, gk_error *err) {
     if (!chosen) {
@@ -17,7 +43,7 @@ gk_status gk_template_choose(const gk_tokenizer *tokenizer, const char *chosen, 
     }
     const char *named = gk_chat_template_named(chosen);
     *source = gk_cstr(named ? named : chosen);
-    if (named || strstr(chosen, "{{") || strstr(chosen, "{%"))
+    if (named || is_jinja(chosen))
         return GK_OK;
     return gk_fail(err, GK_ERR_ARGUMENT, "'%.*s' is neither Jinja nor the name of a chat template; choose one of %s",
                    GK_STR_ARG(*source), GK_CHAT_TEMPLATE_NAMES);
@@ -61,6 +87,8 @@ static gk_status render_quoted(const gk_tokenizer *tokenizer, gk_str source, con
     gk_arena_free(&arena);
     if (status == GK_OK || status == GK_ERR_MEMORY)
         return status == GK_OK ? GK_OK : gk_fail_memory(err);
+    if (source.ptr != tokenizer->vocab.chat_template.ptr) /* The model's file is not to blame. */
+        return gk_fail(err, status, "%s; correct the template that you gave, or choose another", cause.message);
     return gk_fail(err, status, "%s: %s; choose another with --chat-template: %s", tokenizer->path, cause.message,
                    GK_CHAT_TEMPLATE_NAMES);
 }

@@ -259,7 +259,8 @@ static double pick_without_top_k(gk_sampler *s, const float *logits) {
 
 static void keep_by_filters(gk_sampler *s, const float *logits) {
     const gk_sampler_options *o = &s->options;
-    bool tail_free = o->tail_free<1, typical = o->typical_p> 0 && o->typical_p < 1;
+    bool tail_free = o->tail_free < 1;
+    bool typical = o->typical_p < 1;
     bool by_weight = o->top_k <= 0 && !tail_free && !typical;
     pick_best(s, logits, by_weight ? 1 : o->top_k > 0 ? (size_t)o->top_k : s->vocab_size);
     if (s->count == 0)

@@ -2,6 +2,7 @@
 #ifndef GK_RUNTIME_TEXT_TEMPLATE_H
 #define GK_RUNTIME_TEXT_TEMPLATE_H
 
+#include "base/arena.h"
 #include "base/buf.h"
 #include "ggkit_text.h"
 
@@ -14,6 +15,9 @@ typedef struct gk_template_input {
 
 /* Writes to `out`, which starts empty. The error names the template's line, but no file. */
 gk_status gk_template_render(gk_str source, const gk_template_input *input, gk_buf *out, gk_error *err);
+
+/* The template in a file, with LF line ends and a NUL after it. */
+gk_status gk_template_read(gk_arena *arena, const char *path, gk_str *source, gk_error *err);
 
 /* The template that `chosen` stands for in gk_chat_tokenize. */
 gk_status gk_template_choose(const gk_tokenizer *tokenizer, const char *chosen, gk_str *source, gk_error *err);

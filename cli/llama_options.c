@@ -1,0 +1,36 @@
+/* What becomes of the options in a llama.cpp command line that ggkit does not have. */
+#include "cli/options.h"
+
+/* The text is the same without these, so the command still runs. `help` is the note to print, if any. */
+const cli_option cli_ignored_table[] = {
+    {"--mmap --warmup --no-warmup --simple-io --jinja --context-shift --display-prompt --perf --no-perf --offline "
+     "--log-disable --no-penalize-nl"},
+    {"-fa --flash-attn -fit --fit -nr --no-repack -nkvo --no-kv-offload --memory-f32 --low-vram -mmq --mul-mat-q "
+     "-nommq --no-mul-mat-q",
+     CLI_FLAG, NULL, "ggkit chooses its own kernels and cache"},
+    {"-ctk --cache-type-k -ctv --cache-type-v", CLI_TEXT, "TYPE", "the cache is F16"},
+    {"-tb --threads-batch", CLI_INT, "N", "-t sets the threads for prompts too"},
+    {"-ub --ubatch-size", CLI_INT, "N", "-b sets the only batch size"},
+    {"--numa --prio --poll -C --cpu-mask", CLI_TEXT, "VALUE", "place ggkit with taskset, numactl or nice"},
+    {"-mg --main-gpu -sm --split-mode -ts --tensor-split", CLI_TEXT, "VALUE", "a model runs on one GPU; see --device"},
+    {"-gqa --gqa -eps --rms-norm-eps", CLI_TEXT, "VALUE", "a GGUF file states it"},
+    {0},
+};
+
+/* These would change the result. `help` says what to do. */
+const cli_option cli_lacking_table[] = {
+    {"--lora --lora-scaled --lora-base", .help = "merge the adapter first with `ggkit quantize --lora`"},
+    {"--override-kv", .help = "change the key with `ggkit edit --set`"},
+    {"--check-tensors", .help = "check the file with `ggkit verify`"},
+    {"-hf -hfr --hf-repo -hff --hf-file -mu --model-url",
+     .help = "download the GGUF file and name it, or make one with `ggkit convert hf:ORG/REPO`"},
+    {"--rope-scale --rope-scaling", .help = "to stretch the context N times, give 1/N to --rope-freq-scale"},
+    {"-mli --multiline-input", .help = "end a line with \\ to add another"},
+    {"--prompt-cache --prompt-cache-all --prompt-cache-ro", .help = "it keeps no cache between runs, so leave it out"},
+    {"--grammar --grammar-file -j --json-schema -jf --json-schema-file",
+     .help = "it cannot constrain the text to a grammar, so leave it out"},
+    {"--samplers --sampling-seq --sampler-seq --top-nsigma --top-n-sigma --xtc-probability --xtc-threshold "
+     "--dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n --dynatemp-range --dynatemp-exp",
+     .help = "it has the sampling stages that `ggkit run --help` lists, in one order"},
+    {0},
+};
