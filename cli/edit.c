@@ -4,9 +4,13 @@
 #include "base/escape.h"
 #include "cli/cli.h"
 #include "format/arch.h"
+#include "format/chat_templates.h"
 #include "format/gguf.h"
+#include "format/journal.h"
 #include "format/pretokenizer.h"
 #include "format/vocab.h"
+#include "migrate/migrate.h"
+#include "runtime/text/template.h"
 #include "tools/edit.h"
 
 static gk_status refuse_writer_key(gk_str key, gk_error *err) {
@@ -38,6 +42,32 @@ static gk_status set_pretokenizer(gk_plan *plan, const char *name, gk_error *err
     return pre ? GK_OK : GK_ERR_ARGUMENT;
 }
 
+static gk_status set_named_template(gk_plan *plan, const char *name, gk_error *err) {
+    const char *text = gk_chat_template_named(name);
+    if (!text)
+        return gk_fail(err, GK_ERR_ARGUMENT, "unknown chat template '%s'; choose from %s, or use --chat-template-file",
+                       name, GK_CHAT_TEMPLATE_NAMES);
+    gk_meta_set_string(&plan->meta, "tokenizer.chat_template", gk_cstr(text));
+    return GK_OK;
+}
+
+/* A faulty template is stored all the same: it may use what only ggkit lacks. */
+static gk_status set_template_from_file(gk_plan *plan, const char *path, gk_error *err) {
+    gk_str text;
+    GK_TRY(gk_template_read(&plan->arena, path, &text, err));
+    gk_meta_set_string(&plan->meta, "tokenizer.chat_template", text);
+    gk_template_input question = {&(gk_message){"user", gk_cstr("Hello")}, 1, gk_cstr(""), gk_cstr(""), true};
+    gk_buf rendered = {0};
+    gk_error why;
+    gk_status status = gk_template_render(text, &question, &rendered, &why);
+    gk_buf_free(&rendered);
+    if (status == GK_ERR_MEMORY)
+        return gk_fail_memory(err);
+    if (status != GK_OK)
+        cli_note("warning: %s: %s", path, why.message);
+    return GK_OK;
+}
+
 /* Broad changes first, so that --set has the last word. */
 static gk_status apply_changes(const cli_args *args, gk_plan *plan, gk_error *err) {
     const char *text;
@@ -45,8 +75,10 @@ static gk_status apply_changes(const cli_args *args, gk_plan *plan, gk_error *er
         GK_TRY(cli_resolve_source(&plan->arena, text, true, &text, err));
         GK_TRY(gk_edit_take_tokenizer(plan, text, err));
     }
+    if ((text = cli_text(args, "--chat-template", NULL)))
+        GK_TRY(set_named_template(plan, text, err));
     if ((text = cli_text(args, "--chat-template-file", NULL)))
-        GK_TRY(gk_edit_read_template(plan, text, err));
+        GK_TRY(set_template_from_file(plan, text, err));
     if ((text = cli_text(args, "--pre-tokenizer", NULL)))
         GK_TRY(set_pretokenizer(plan, text, err));
     for (int i = 0; (text = cli_nth(args, "--remove", i)); i++)
@@ -117,12 +149,14 @@ static gk_status edit(const cli_args *args, const gk_plan *before, gk_plan *plan
         GK_TRY(gk_gguf_require_little_endian(plan, err));
         return gk_gguf_write(plan, output, &writing, err);
     }
+    gk_journal_release(before);
     return changes->len ? gk_edit_save(plan, writing.progress, announce_rewrite, err) : GK_OK;
 }
 
 static int run(const cli_args *args) {
     static const char *const actions[] = {"--set",           "--remove",         "--chat-template-file",
-                                          "--pre-tokenizer", "--tokenizer-from", "--output"};
+                                          "--pre-tokenizer", "--tokenizer-from", "--chat-template",
+                                          "--output"};
     bool any = false;
     for (size_t i = 0; i < GK_COUNT(actions); i++)
         any |= cli_has(args, actions[i]);
@@ -135,7 +169,7 @@ static int run(const cli_args *args) {
     gk_buf changes = {0};
     gk_error err;
     const char *path = cli_operand(args, 0);
-    bool done = gk_gguf_open(path, NULL, &before, &err) == GK_OK && gk_gguf_open(path, NULL, &plan, &err) == GK_OK &&
+    bool done = gk_open_stale(path, &before, &err) == GK_OK && gk_open_stale(path, &plan, &err) == GK_OK &&
                 edit(args, before, plan, &changes, &err) == GK_OK;
     if (done)
         fputs(gk_buf_str(&changes).ptr, stdout);
@@ -149,6 +183,7 @@ static const cli_option options[] = {
     {"--set", CLI_TEXT, "KEY=VALUE",
      "change a value, keeping its type; KEY=TYPE:VALUE adds a key or changes its type (repeatable)"},
     {"--remove", CLI_TEXT, "KEY", "remove a key (repeatable)"},
+    {"--chat-template", CLI_TEXT, "NAME", "store a built-in chat template: " GK_CHAT_TEMPLATE_NAMES},
     {"--chat-template-file", CLI_PATH, "FILE", "store this Jinja template as the chat template"},
     {"--pre-tokenizer", CLI_TEXT, "NAME", "set tokenizer.ggml.pre"},
     {"--tokenizer-from", CLI_PATH, "SOURCE",

@@ -6,6 +6,7 @@
 
 #include "cli/cli.h"
 #include "format/gguf.h"
+#include "migrate/migrate.h"
 
 typedef struct {
     XXH64_state_t tensor, whole;
@@ -49,13 +50,15 @@ static gk_status print_hashes(gk_plan *plan, gk_error *err) {
 }
 
 static int run(const cli_args *args) {
-    gk_gguf_options reading = {.one_part = cli_has(args, "--one-part")};
     int status = CLI_OK;
     const char *path;
     for (int i = 0; (path = cli_operand(args, i)) && !cli_interrupted(); i++) {
         gk_plan *plan = NULL;
         gk_error err;
-        if (gk_gguf_open(path, &reading, &plan, &err) != GK_OK || print_hashes(plan, &err) != GK_OK)
+        gk_status opened = cli_has(args, "--one-part")
+                               ? gk_gguf_open(path, &(gk_gguf_options){.one_part = true}, &plan, &err)
+                               : gk_open_stale(path, &plan, &err);
+        if (opened != GK_OK || print_hashes(plan, &err) != GK_OK)
             status = cli_fail(&err);
         gk_plan_free(plan);
     }

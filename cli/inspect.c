@@ -10,15 +10,18 @@
 #include "cli/remote.h"
 #include "format/arch.h"
 #include "format/gguf.h"
+#include "format/pretokenizer.h"
 #include "format/sniff.h"
+#include "format/vocab.h"
 #include "migrate/migrate.h"
+#include "tools/staleness.h"
 
 static gk_status open_as_stored(const char *source, gk_plan **plan, gk_error *err) {
     if (cli_is_remote(source))
         return cli_open_remote(source, plan, err);
     gk_file_kind kind;
     GK_TRY(gk_sniff_path(source, &kind, err));
-    return kind == GK_KIND_LEGACY ? gk_legacy_list(source, plan, err) : gk_gguf_open(source, NULL, plan, err);
+    return kind == GK_KIND_LEGACY ? gk_legacy_list(source, plan, err) : gk_open_stale(source, plan, err);
 }
 
 /* ---- --get */
@@ -106,37 +109,64 @@ static gk_status select_names(gk_plan *plan, const char *pattern, bool otherwise
     return result == PCRE2_ERROR_NOMEMORY ? gk_fail_memory(err) : GK_OK;
 }
 
+/* Safe to paste into a shell, whatever the file is called. */
 static const char *upgrade_command(gk_plan *plan) {
-    gk_str path = gk_cstr(plan->path);
-    bool plain = strspn(path.ptr, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./+-") == path.len;
-    const char *quote = plain ? "" : strchr(path.ptr, '\'') ? "\"" : "'";
-    bool adapter = strcmp(plan->origin.container, "ggla") == 0;
-    return gk_arena_printf(&plan->arena, "ggkit migrate %s%s%s%s", quote, path.ptr, quote,
-                           adapter ? " --base MODEL" : "")
-        .ptr;
+    const char *path = plan->path;
+    bool plain = !path[strspn(path, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./+-")];
+    gk_buf text = {0};
+    gk_buf_printf(&text, "ggkit migrate %s%s", plain ? "" : "'", *path == '-' ? "./" : "");
+    for (const char *at = path; *at; at++)
+        gk_buf_printf(&text, *at == '\'' ? "'\"%c\"'" : "%c", *at);
+    gk_buf_printf(&text, "%s%s", plain ? "" : "'", strcmp(plan->origin.container, "ggla") == 0 ? " --base MODEL" : "");
+    const char *command = gk_arena_str(&plan->arena, gk_buf_str(&text)).ptr;
+    plan->arena.failed |= text.failed;
+    gk_buf_free(&text);
+    return command;
 }
 
-static void judge_gguf(gk_plan *plan, int64_t context, cli_inspection *found) {
-    found->departure = gk_gguf_departure(plan);
-    gk_hparams h;
-    gk_error why;
-    if (gk_hparams_read(plan, &h, &why) != GK_OK ||
-        (plan->tensor_count > 0 && gk_arch_check_tensors(plan, &h, &why) != GK_OK)) {
-        found->obstacle = gk_arena_str(&plan->arena, gk_cstr(gk_error_cause(&why, plan->path))).ptr;
-        return;
-    }
-    for (size_t i = 0; i < plan->tensor_count && !found->obstacle; i++)
-        if (!plan->tensors[i].type->decode && !plan->tensors[i].type->retired)
-            found->obstacle =
-                gk_arena_printf(&plan->arena, "ggkit does not run the type %s", plan->tensors[i].type->name).ptr;
-    if (plan->tensor_count == 0)
-        return;
-    /* The runtime's defaults: context, and a batch's rows of floats through one layer. */
+/* With the runtime's defaults: a context, and a batch's rows of floats through one layer. */
+static void estimate_memory(const gk_hparams *h, int64_t context, cli_inspection *found) {
     enum { LONGEST_DEFAULT = 4096, BATCH = 512 };
-    found->context = context > 0 ? (uint64_t)context : GK_MIN(h.context, LONGEST_DEFAULT);
-    found->cache_bytes = gk_cache_bytes(&h, found->context);
-    uint64_t row = (uint64_t)h.width + h.ffn + 2 * (uint64_t)(h.heads + h.kv_heads) * h.head_size;
-    found->work_bytes = sizeof(float) * (GK_MIN(found->context, BATCH) * row + h.vocab);
+    found->context = context < 0 ? GK_MIN(h->context, LONGEST_DEFAULT) : context == 0 ? h->context : (uint64_t)context;
+    if (h->arch->positions == GK_POSITIONS_LEARNED)
+        found->context = GK_MIN(found->context, h->context);
+    found->cache_bytes = gk_cache_bytes(h, found->context);
+    uint64_t row = (uint64_t)h->width + h->ffn + 2 * (uint64_t)(h->heads + h->kv_heads) * h->head_size;
+    found->work_bytes = sizeof(float) * (GK_MIN(found->context, BATCH) * row + h->vocab);
+}
+
+/* Fails with what would keep the model from running. */
+static gk_status check_model(const gk_plan *plan, int64_t context, cli_inspection *found, gk_error *err) {
+    gk_hparams h;
+    gk_vocab vocab;
+    GK_TRY(gk_hparams_read(plan, &h, err));
+    if (plan->tensor_count == 0)
+        return GK_OK;
+    GK_TRY(gk_arch_check_tensors(plan, &h, err));
+    estimate_memory(&h, context, found);
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        if (!plan->tensors[i].type->decode && !plan->tensors[i].type->retired)
+            return gk_fail(err, GK_ERR_UNSUPPORTED, "ggkit does not run the type %s", plan->tensors[i].type->name);
+    GK_TRY(gk_vocab_read(plan, &vocab, err));
+    if (vocab.kind == GK_VOCAB_BPE && !gk_pretokenizer_by_name(vocab.pre))
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "ggkit lacks the pre-tokenizer %.*s", GK_STR_ARG(vocab.pre));
+    return found->departure ? gk_vocab_check_unique(&vocab, plan->path, err) : GK_OK;
+}
+
+static gk_status judge(gk_plan *plan, int64_t context, cli_inspection *found, gk_error *err) {
+    bool is_gguf = strcmp(plan->origin.container, "gguf") == 0, local = !cli_is_remote(plan->path);
+    gk_staleness staleness = {is_gguf ? gk_gguf_departure(plan) : NULL};
+    if (local)
+        GK_TRY(gk_find_staleness(plan, &staleness, err));
+    found->departure = staleness.departure;
+    found->obstacle = staleness.refusal;
+    if (local && staleness.departure && !staleness.refusal)
+        found->upgrade = upgrade_command(plan);
+    gk_error why;
+    gk_status status = is_gguf ? check_model(plan, context, found, &why) : GK_OK;
+    if (status != GK_OK && !found->obstacle)
+        found->obstacle = gk_arena_str(&plan->arena, gk_cstr(gk_error_cause(&why, plan->path))).ptr;
+    return status == GK_ERR_MEMORY ? gk_fail_memory(err) : GK_OK;
 }
 
 static gk_status measure_tensors(gk_plan *plan, cli_inspection *found, gk_error *err) {
@@ -156,12 +186,7 @@ static gk_status examine(const cli_args *args, gk_plan *plan, cli_inspection *fo
         .parameters = gk_plan_parameters(plan),
         .weight_bytes = gk_plan_tensor_bytes(plan),
     };
-    if (strcmp(plan->origin.container, "gguf") == 0)
-        judge_gguf(plan, cli_int(args, "--ctx-size", 0), found);
-    else if (!cli_is_remote(plan->path))
-        found->departure = "it is from before GGUF";
-    if (found->departure && !cli_is_remote(plan->path))
-        found->upgrade = upgrade_command(plan);
+    GK_TRY(judge(plan, cli_int(args, "--ctx-size", -1), found, err));
 
     const char *keys = cli_text(args, "--keys", NULL), *tensors = cli_text(args, "--tensors", NULL);
     bool all = !keys && !tensors && !cli_has(args, "--summary");
@@ -174,10 +199,12 @@ static gk_status examine(const cli_args *args, gk_plan *plan, cli_inspection *fo
 
 static int run(const cli_args *args) {
     enum { VALUE_WIDTH = 48 };
-    gk_plan *plan;
+    gk_plan *plan = NULL;
     gk_error err;
-    if (open_as_stored(cli_operand(args, 0), &plan, &err) != GK_OK)
+    if (open_as_stored(cli_operand(args, 0), &plan, &err) != GK_OK) {
+        gk_plan_free(plan);
         return cli_fail(&err);
+    }
     cli_print_notes(plan);
     cli_inspection found;
     int status;
@@ -201,7 +228,7 @@ static const cli_option options[] = {
     {"--summary", CLI_FLAG, NULL, "list neither keys nor tensors"},
     {"--full", CLI_FLAG, NULL, "do not shorten long values"},
     {"--stats", CLI_FLAG, NULL, "read the weights, and show each tensor's range, mean and NaN count"},
-    {"-c --ctx-size", CLI_INT, "N", "estimate memory for this context", 0, 1 << 26},
+    {"-c --ctx-size", CLI_INT, "N", "estimate memory for this context; 0 for the trained one", 0, 1 << 26},
     {0},
 };
 

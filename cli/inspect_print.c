@@ -5,6 +5,7 @@
 #include "base/escape.h"
 #include "cli/inspect.h"
 #include "cli/json.h"
+#include "format/gguf.h"
 #include "format/hashes.h"
 
 enum { WIDEST_NAME = 56 };
@@ -202,9 +203,13 @@ int cli_inspect_print_json(const cli_inspection *found) {
     cli_json_text(root, "file_type", found->file_type);
     cli_json_int(root, "parameters", (int64_t)found->parameters);
     cli_json_real(root, "bits_per_weight", bits_per_weight(found));
-    cli_json_bool(root, "canonical", !found->departure && strcmp(plan->origin.container, "gguf") == 0);
+    bool is_gguf = strcmp(plan->origin.container, "gguf") == 0;
+    cli_json_bool(root, "canonical", is_gguf && !found->departure);
     cli_json_text(root, "upgrade", found->upgrade);
-    cli_json_text(root, "obstacle", found->obstacle ? found->obstacle : found->departure);
+    cli_json_text(root, "obstacle",
+                  found->obstacle ? found->obstacle
+                  : is_gguf       ? gk_gguf_departure(plan)
+                                  : found->departure);
     if (found->context) {
         json_object *memory = cli_json_object(root, "memory");
         cli_json_int(memory, "context", (int64_t)found->context);

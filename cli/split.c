@@ -2,6 +2,7 @@
 #include "cli/cli.h"
 #include "format/gguf.h"
 #include "format/parts.h"
+#include "migrate/migrate.h"
 
 enum { DEFAULT_TENSORS = 128 };
 
@@ -22,7 +23,7 @@ static gk_status split(const cli_args *args, gk_plan *plan, gk_error *err) {
 static int run(const cli_args *args) {
     gk_plan *plan = NULL;
     gk_error err;
-    bool done = gk_gguf_open(cli_operand(args, 0), NULL, &plan, &err) == GK_OK && split(args, plan, &err) == GK_OK;
+    bool done = gk_open_stale(cli_operand(args, 0), &plan, &err) == GK_OK && split(args, plan, &err) == GK_OK;
     gk_plan_free(plan);
     return done ? CLI_OK : cli_fail(&err);
 }

@@ -2,7 +2,7 @@
 #include "tools/verify.h"
 #include "cli/cli.h"
 #include "cli/json.h"
-#include "format/gguf.h"
+#include "migrate/migrate.h"
 
 static const char *const verdict_names[] = {"ok", "skipped", "warning", "failed"};
 
@@ -43,7 +43,7 @@ static bool verify_file(const cli_args *args, const char *path, json_object *fil
     const gk_finding *findings = NULL;
     gk_finding unreadable = {.check = "structure", .verdict = GK_VERDICT_FAILED};
     gk_error err;
-    if (gk_gguf_open(path, NULL, &plan, &err) != GK_OK ||
+    if (gk_open_stale(path, &plan, &err) != GK_OK ||
         gk_verify(plan, (int)cli_int(args, "--threads", 0), cli_progress(), &findings, &err) != GK_OK) {
         cli_fail(&err);
         unreadable.text = gk_cstr(err.message);

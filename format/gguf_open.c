@@ -65,6 +65,7 @@ static gk_status read_part(gk_plan *part, const gk_gguf_options *options, gk_err
     }
     if (!starts_at(source, 0, "GGUF"))
         return gk_fail_wrong_file(err, source, "a GGUF file");
+    gk_journal_hold(source);
     GK_TRY(gk_gguf_parse_header(part, source, options, err));
     return check_data(part, source, err);
 }

@@ -2,9 +2,11 @@
  * signature, new header, then a trailer of the header's length and hash. */
 #include "format/journal.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
 
 #define XXH_INLINE_ALL
@@ -25,6 +27,20 @@ bool gk_journal_has_room(const gk_source *source, uint64_t data_end) {
            memcmp(source->data + data_end, signature, GK_MIN(source->size - data_end, sizeof signature)) == 0;
 }
 
+/* A file system that has no locks counts as having granted this one. */
+static bool try_lock(int fd, int kind) {
+    return flock(fd, kind | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+}
+
+void gk_journal_hold(const gk_source *source) {
+    try_lock(source->fd, LOCK_SH);
+}
+
+void gk_journal_release(const gk_plan *plan) {
+    for (size_t i = 0; i < plan->input_count; i++)
+        flock(plan->inputs[i]->fd, LOCK_UN);
+}
+
 static bool write_durably(int fd, uint64_t offset, const void *data, size_t size) {
     return gk_write_at(fd, offset, data, size) && fsync(fd) == 0;
 }
@@ -37,8 +53,10 @@ static bool apply(int fd, uint64_t data_end, gk_str header) {
 
 static gk_status replace_locked(int fd, const gk_source *source, uint64_t data_end, gk_str header, gk_error *err) {
     struct stat info;
-    if (flock(fd, LOCK_EX | LOCK_NB) != 0 || fstat(fd, &info) != 0 || info.st_ino != source->inode ||
-        (uint64_t)info.st_size != source->size)
+    if (!try_lock(fd, LOCK_EX))
+        return gk_fail(err, GK_ERR_IO, "%s: another program is using it; let that finish, or write a copy with -o",
+                       source->path);
+    if (fstat(fd, &info) != 0 || info.st_ino != source->inode || (uint64_t)info.st_size != source->size)
         return gk_fail(err, GK_ERR_IO, "%s: another program is changing it; try again", source->path);
 
     trailer end = {header.len, XXH3_64bits(header.ptr, header.len)};
@@ -83,13 +101,23 @@ static gk_status recover_locked(gk_arena *arena, int fd, const char *path, gk_er
                    "%s: an edit was interrupted and the file's end has since been lost; get it again", path);
 }
 
+/* False if the edit is finished meanwhile: whoever did that may go on to hold the file for hours. */
+static bool lock_while_unfinished(int fd) {
+    char magic[MAGIC_BYTES];
+    while (!try_lock(fd, LOCK_EX)) {
+        if (!gk_read_at(fd, 0, magic, sizeof magic) || memcmp(magic, GK_JOURNAL_MAGIC, sizeof magic) != 0)
+            return false;
+        nanosleep(&(struct timespec){.tv_nsec = 10 * 1000 * 1000}, NULL);
+    }
+    return true;
+}
+
 gk_status gk_journal_recover(const char *path, gk_error *err) {
     int fd = open(path, O_RDWR | O_CLOEXEC);
     if (fd < 0)
         return gk_fail_errno(err, path, "finish an interrupted edit");
     gk_arena arena = {0};
-    gk_status status =
-        flock(fd, LOCK_EX) == 0 ? recover_locked(&arena, fd, path, err) : gk_fail_errno(err, path, "lock");
+    gk_status status = lock_while_unfinished(fd) ? recover_locked(&arena, fd, path, err) : GK_OK;
     gk_arena_free(&arena);
     close(fd);
     return status;

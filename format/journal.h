@@ -2,7 +2,7 @@
 #ifndef GK_FORMAT_JOURNAL_H
 #define GK_FORMAT_JOURNAL_H
 
-#include "base/source.h"
+#include "format/plan.h"
 
 /* Stands in for "GGUF" while the header is being replaced, so that no reader trusts half of one. */
 #define GK_JOURNAL_MAGIC "GGUJ"
@@ -10,7 +10,11 @@
 /* Whether nothing but the remains of a journal follows `data_end`, the padded end of the last tensor. */
 bool gk_journal_has_room(const gk_source *source, uint64_t data_end);
 
-/* Overwrites the start of the file with `header`. Values that point into the mapping are garbage afterwards. */
+/* A reader's strings point into its mapping, so it holds off edits in place until it is closed, or released. */
+void gk_journal_hold(const gk_source *source);
+void gk_journal_release(const gk_plan *plan);
+
+/* Overwrites the start of a file that nobody holds. Values that point into the mapping are garbage afterwards. */
 gk_status gk_journal_replace_header(const gk_source *source, uint64_t data_end, gk_str header, gk_error *err);
 
 /* Completes the replacement in a file that starts with GK_JOURNAL_MAGIC. The file gets shorter: open it again. */

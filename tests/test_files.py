@@ -7,7 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import DATA, TENSOR_TYPES, TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
+from support import DATA, GGKIT, TENSOR_TYPES, TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
 
 
 @pytest.fixture
@@ -201,6 +201,58 @@ def test_a_template_saved_on_windows(model, tmp_path):
     ggkit("edit", model, "--chat-template-file", tmp_path / "template", "--pre-tokenizer", "Qwen2")
     values = read_gguf(model).values
     assert (values["tokenizer.chat_template"], values["tokenizer.ggml.pre"]) == ("{{ a }}\n{{ b }}\n", "qwen2")
+
+
+def test_edit_checks_a_template(model, tmp_path):
+    def edit(text, **options):
+        (tmp_path / "template").write_text(text)
+        return ggkit("edit", model, "--chat-template-file", tmp_path / "template", **options).stderr
+
+    assert "JSON" in edit('{\n "chat_template": "{{ messages }}"\n}', status=1)
+    assert "no {{" in edit("Not found", status=1)
+    assert "warning" in edit("{% if messages %}") and edit("{{ messages[0].content }}") == ""
+    ggkit("edit", model, "--chat-template", "chatml")
+    assert "<|im_start|>" in read_gguf(model).values["tokenizer.chat_template"]
+
+
+def test_a_model_in_use_is_not_edited_under_its_reader(model):
+    command, before = [GGKIT, "run", model, "-if", "-t", "1"], model.read_bytes()
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as reader:
+        assert reader.stderr.readline().startswith(b"model:")
+        assert "using it" in refusal("edit", model, "--set", "general.name=longer")
+        assert model.read_bytes() == before
+        reader.communicate()
+    assert not ggkit("edit", model, "--set", "general.name=longer", "--tokenizer-from", model).stderr
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_an_edit_leaves_an_early_file_for_migrate_to_complete(version, tmp_path):
+    path = read_gguf(TINY_MODEL).write(tmp_path / "early", version=version)
+    assert "no key" in refusal("inspect", path, "--get", "tokenizer.ggml.bos_token_id")
+    for name in ["rewritten" * 9, "in place"]:
+        ggkit("edit", path, "--set", f"general.name={name}")
+    ggkit("migrate", path, tmp_path / "new")
+    values = read_gguf(tmp_path / "new").values
+    assert (values["general.name"], values["tokenizer.ggml.bos_token_id"]) == ("in place", 1)
+
+
+@pytest.mark.parametrize("width", [64, 256])
+def test_k_quants_of_64_weights_are_not_taken_for_todays(width, tmp_path):
+    data = random.Random(1).randbytes(width // 64 * 8 * 24)
+    path = Gguf(tensors={name: Tensor("Q2_K", (width, 8), data) for name in "ab"}).write(tmp_path / "old")
+    found = json.loads(ggkit("inspect", "--json", path).stdout)
+    assert found["upgrade"] and [tensor["bytes"] for tensor in found["tensors"]] == [len(data)] * 2
+    assert verdicts(path, "llama.cpp") == ["failed"]
+    assert "ggkit migrate" in refusal("split", path) and "ggkit migrate" in refusal(
+        "edit", path, "-o", tmp_path / "new"
+    )
+    ggkit("edit", path, "--set", "general.name=string:" + "long" * 99)
+    assert path.read_bytes().endswith(data + data)
+
+
+def test_verify_notices_bytes_after_the_last_tensor(model):
+    model.write_bytes(model.read_bytes() + bytes(1000))
+    assert findings(model, "structure", 0)[-1]["text"].startswith("1000 bytes follow")
 
 
 def test_tokenizer_from(model, tmp_path):

@@ -5,6 +5,7 @@ import io
 import json
 import resource
 import struct
+import subprocess
 import zipfile
 
 import numpy as np
@@ -54,7 +55,8 @@ def test_every_value_type_in_every_variant(version, order, tmp_path):
         ("opaque", "IQ2_XXS", [256, 1, 2], 132),
     ]
     assert (found["version"], found["parameters"], found["bits_per_weight"]) == (version, 518, 8 * 156 / 518)
-    assert found["upgrade"] == (None if (version, order) == (3, "<") else f"ggkit migrate '{path}'")
+    assert found["canonical"] == ((version, order) == (3, "<"))
+    assert found["upgrade"] == (f"ggkit migrate '{path}'" if version < 3 else None)  # IQ2_XXS cannot be swapped.
 
 
 def test_copying_keeps_every_value_and_byte(tmp_path):
@@ -77,7 +79,9 @@ def test_stats_filters_and_get(tmp_path):
     assert "regular expression" in refusal("inspect", path, "--keys", "(", status=2)
 
 
-def test_memory_estimate():
+def test_memory_estimate(tmp_path):
+    path = read_gguf(TINY_MODEL).set("llama.context_length", 9000).write(tmp_path / "long")
+    assert [inspect(path, *flags)["memory"]["context"] for flags in [[], ["-c", 0]]] == [4096, 9000]
     memory = inspect(TINY_MODEL, "-c", 1000)["memory"]
     layers, kv_heads, head_size = 2, 2, 16
     assert memory["cache"] == 1000 * layers * kv_heads * head_size * 2 * 2
@@ -90,6 +94,49 @@ def test_an_old_file_comes_with_its_upgrade_command():
     assert (found["format"], found["version"], found["architecture"]) == ("ggjt", 1, "LLaMA")
     assert (len(found["tensors"]), found["canonical"]) == (39, False)
     assert "ggkit migrate" in ggkit("inspect", path).stdout
+
+
+def wide_key(model):
+    model.set("llama.block_count", 2, "u64")
+
+
+def repeated_token(model):
+    model.values["tokenizer.ggml.tokens"][-1] = model.values["tokenizer.ggml.tokens"][-2]
+
+
+def experts_apart(model, count=2):
+    model.set("llama.expert_count", 2, "u32")
+    model.tensors |= {f"blk.0.ffn_up.{i}.weight": model.tensors["blk.0.ffn_up.weight"] for i in range(count)}
+
+
+@pytest.mark.parametrize("make_stale", [wide_key, repeated_token, experts_apart])
+def test_a_stale_model_in_a_sound_container_comes_with_a_command_that_works(make_stale, tmp_path):
+    model = read_gguf(TINY_MODEL)
+    make_stale(model)
+    path = model.write(tmp_path / "it's $HOME `id`.gguf")
+    found = inspect(path)
+    assert not found["canonical"] and found["obstacle"]
+    assert "not canonical" in ggkit("verify", path, status=None).stdout
+    subprocess.run(f'"{BUILD}"/{found["upgrade"]} new.gguf', shell=True, cwd=tmp_path, check=True)
+    found = inspect(tmp_path / "new.gguf")
+    assert found["canonical"] and not found["upgrade"]
+
+
+def test_no_upgrade_is_offered_where_migrate_would_refuse(tmp_path):
+    model = read_gguf(TINY_MODEL)
+    experts_apart(model, 1)
+    found = inspect(model.write(tmp_path / "stale", version=2))
+    assert not found["upgrade"] and "incomplete" in found["obstacle"]
+    (tmp_path / "rwkv.bin").write_bytes(struct.pack("<6I", 0x67676D66, 101, 50277, 768, 12, 1))
+    found = inspect(tmp_path / "rwkv.bin")
+    assert not found["upgrade"] and "not upgrade" in found["obstacle"]
+
+
+def test_a_pre_tokenizer_that_ggkit_lacks_is_an_obstacle(tmp_path):
+    model = read_gguf(TINY_MODEL).set("tokenizer.ggml.model", "gpt2").set("tokenizer.ggml.merges", ["a b"], "string[]")
+    assert (
+        "tomorrow" in inspect(model.set("tokenizer.ggml.pre", "tomorrow", "string").write(tmp_path / "m"))["obstacle"]
+    )
 
 
 def test_text_from_a_file_cannot_act_on_the_terminal(tmp_path):

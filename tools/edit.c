@@ -38,21 +38,6 @@ gk_status gk_edit_take_tokenizer(gk_plan *plan, const char *source, gk_error *er
     return gk_arena_check(&plan->arena, err);
 }
 
-gk_status gk_edit_read_template(gk_plan *plan, const char *path, gk_error *err) {
-    gk_str text;
-    GK_TRY(gk_read_text(&plan->arena, path, GK_MAX_TEMPLATE_BYTES, &text, err));
-    if (gk_str_trim(text).len == 0 || memchr(text.ptr, '\0', text.len))
-        return gk_fail(err, GK_ERR_FORMAT, "%s: it is empty or not text; name a file that holds a Jinja template",
-                       path);
-    char *plain = GK_NEW(&plan->arena, char, text.len);
-    size_t len = 0;
-    for (size_t i = 0; plain && i < text.len; i++)
-        if (text.ptr[i] != '\r' || text.ptr[i + 1] != '\n')
-            plain[len++] = text.ptr[i];
-    gk_meta_set_string(&plan->meta, "tokenizer.chat_template", (gk_str){plain, len});
-    return gk_arena_check(&plan->arena, err);
-}
-
 typedef struct {
     gk_plan *plan;
     const gk_source *source;
@@ -68,6 +53,9 @@ static gk_status build_header(editor *e, int64_t padding, gk_error *err) {
         gk_meta_set_string(meta, GK_KEY_PADDING, (gk_str){memset(spaces, ' ', (size_t)padding), (size_t)padding});
     e->header.len = 0;
     gk_gguf_put_header(&e->header, meta->entries, meta->count, e->plan->tensors, e->plan->tensor_count);
+    /* Version 2 has the same layout, and tells a later migration to fill in what early files lack. */
+    if (e->plan->origin.version < 3 && !e->header.failed)
+        e->header.data[strlen("GGUF")] = 2;
     if (meta->count > GK_MAX_KEYS || e->header.len > GK_MAX_METADATA_BYTES)
         return gk_fail(err, GK_ERR_LIMIT, "%s: its metadata would pass the limit of %d keys or 1 GiB; remove some",
                        e->plan->path, GK_MAX_KEYS);
@@ -97,6 +85,7 @@ static gk_status try_in_place(editor *e, bool *done, gk_error *err) {
         return GK_OK;
     *done = true;
     GK_TRY(pad_header(e, err));
+    gk_journal_release(e->plan);
     return gk_journal_replace_header(e->source, data_end, gk_buf_str(&e->header), err);
 }
 

@@ -8,9 +8,6 @@
  * stays unless the source has one. */
 gk_status gk_edit_take_tokenizer(gk_plan *plan, const char *source, gk_error *err);
 
-/* Stores the text of a file as the chat template. */
-gk_status gk_edit_read_template(gk_plan *plan, const char *path, gk_error *err);
-
 /* Puts the plan's metadata into the file that it was read from (the first part of a split model): in place if the
  * header still fits, otherwise by an atomic rewrite, which is announced first by calling `will_rewrite`. Afterwards
  * the plan may only be freed. */

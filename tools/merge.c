@@ -5,6 +5,7 @@
 #include "format/gguf_header.h"
 #include "format/parts.h"
 #include "format/sniff.h"
+#include "migrate/migrate.h"
 
 /* ---- Byte parts */
 
@@ -120,7 +121,7 @@ static gk_status open_shards(const char *first, gk_plan **plan, gk_error *err) {
         return add_embedded_shards(*plan, err);
     gk_plan_free(*plan);
     *plan = NULL;
-    return gk_gguf_open(first, NULL, plan, err);
+    return gk_open_stale(first, plan, err);
 }
 
 static gk_status merge(const char *first, const char *output, const gk_write_options *options, gk_plan **plan,

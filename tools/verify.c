@@ -9,6 +9,7 @@
 #include "format/vocab.h"
 #include "ggkit_text.h"
 #include "tools/scan.h"
+#include "tools/staleness.h"
 
 typedef struct {
     gk_plan *plan;
@@ -37,14 +38,26 @@ static bool report_error(verifier *v, const char *check, const gk_error *err) {
     return fault;
 }
 
-static void check_structure(verifier *v) {
+/* Returns whether the file is stale. */
+static bool check_structure(verifier *v) {
     const gk_plan *plan = v->plan;
-    const char *departure = gk_gguf_departure(plan);
-    if (departure)
-        report(v, "structure", GK_VERDICT_WARNING, "not canonical: %s; upgrade it with `ggkit migrate`", departure);
+    gk_staleness stale;
+    v->out_of_memory |= gk_find_staleness(v->plan, &stale, NULL) != GK_OK;
+    if (stale.refusal)
+        report(v, "structure", GK_VERDICT_WARNING, "`ggkit migrate` refuses it: %s", stale.refusal);
+    else if (stale.departure)
+        report(v, "structure", GK_VERDICT_WARNING, "not canonical: %s; upgrade it with `ggkit migrate`",
+               stale.departure);
     else
         report(v, "structure", GK_VERDICT_OK, "canonical GGUF v3, %zu keys, %zu tensors", plan->meta.count,
                plan->tensor_count);
+
+    uint64_t end = gk_gguf_data_end(plan);
+    if (plan->origin.parts == 1 && plan->origin.bytes >= end + plan->origin.alignment)
+        report(v, "structure", GK_VERDICT_WARNING,
+               "%" PRIu64 " bytes follow the last tensor; if a resumed download left them, get the file again",
+               plan->origin.bytes - end);
+    return stale.departure || stale.refusal;
 }
 
 /* This and the next return whether the file is at fault. */
@@ -169,7 +182,7 @@ static const char *llama_cpp_objection(const gk_plan *plan) {
     return NULL;
 }
 
-static void check_llama_cpp(verifier *v, bool model_is_faulty) {
+static void check_llama_cpp(verifier *v, bool model_is_faulty, bool stale) {
     const char *objection = llama_cpp_objection(v->plan);
     if (objection)
         report(v, "llama.cpp", GK_VERDICT_FAILED, "its reader refuses this file: %s", objection);
@@ -178,6 +191,9 @@ static void check_llama_cpp(verifier *v, bool model_is_faulty) {
     else if (v->plan->origin.alignment < GK_GGUF_ALIGNMENT)
         report(v, "llama.cpp", GK_VERDICT_WARNING,
                "its reader accepts this file, but may abort on so low an alignment");
+    else if (stale && !gk_gguf_departure(v->plan))
+        report(v, "llama.cpp", GK_VERDICT_WARNING,
+               "its reader accepts the container, but so stale a model may not load");
     else
         report(v, "llama.cpp", GK_VERDICT_OK, "its reader accepts this file");
 }
@@ -190,12 +206,12 @@ gk_status gk_verify(gk_plan *plan, int threads, gk_progress progress, const gk_f
 
     gk_finding *first = NULL;
     verifier v = {plan, &first};
-    check_structure(&v);
+    bool stale = check_structure(&v);
     bool faulty = check_model(&v);
     faulty |= check_tokenizer(&v);
     check_values(&v, scanned);
     check_hashes(&v, scanned);
-    check_llama_cpp(&v, faulty);
+    check_llama_cpp(&v, faulty, stale);
     *findings = first;
     return v.out_of_memory ? gk_fail_memory(err) : gk_arena_check(&plan->arena, err);
 }

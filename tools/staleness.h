@@ -1,0 +1,15 @@
+/* Whether a file is canonical, and whether `ggkit migrate` can make it so. */
+#ifndef GK_TOOLS_STALENESS_H
+#define GK_TOOLS_STALENESS_H
+
+#include "format/plan.h"
+
+typedef struct gk_staleness {
+    const char *departure; /* Why it is not canonical GGUF, or NULL. */
+    const char *refusal;   /* Why a migration would fail, or NULL. */
+} gk_staleness;
+
+/* `plan` is a local GGUF or older file as it is stored, and owns the texts. Fails only for lack of memory. */
+gk_status gk_find_staleness(gk_plan *plan, gk_staleness *out, gk_error *err);
+
+#endif
