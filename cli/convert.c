@@ -37,26 +37,21 @@ static void print_summary(const gk_plan *plan, const char *label) {
     putchar('\n');
 }
 
-static gk_status open_source(const cli_args *args, gk_arena *arena, gk_plan **plan, gk_error *err) {
-    const char *source = cli_operand(args, 0), *repository = cli_repository_name(arena, source), *path;
-    gk_convert_options convert = {.name = cli_text(args, "--name", repository),
+static gk_status open_source(const cli_args *args, gk_plan **plan, gk_error *err) {
+    const char *source = cli_operand(args, 0);
+    gk_convert_options convert = {.name = cli_text(args, "--name", NULL),
                                   .pre_tokenizer = cli_text(args, "--pre-tokenizer", NULL),
                                   .vocab_only = cli_has(args, "--vocab-only")};
-    if (repository) { /* A config or tokenizer that will be refused is refused before the weights are fetched. */
-        GK_TRY(cli_preview_repository(source, convert, plan, err));
-        if (cli_has(args, "--dry-run"))
-            return GK_OK;
-        gk_plan_free(*plan);
-        *plan = NULL;
-    }
-    GK_TRY(cli_resolve_source(arena, source, convert.vocab_only, &path, err));
-    if (!gk_path_exists(path))
+    if (cli_is_remote(source))
+        return cli_open_repository(source, convert, !cli_has(args, "--dry-run"), plan, err);
+    if (!gk_path_exists(source))
         return gk_fail(err, GK_ERR_IO,
-                       "%s: no such file or folder; check the path, or for a model on the hub write hf:ORG/REPO", path);
-    return gk_convert_open(path, &convert, plan, err);
+                       "%s: no such file or folder; check the path, or for a model on the hub write hf:ORG/REPO",
+                       source);
+    return gk_convert_open(source, &convert, plan, err);
 }
 
-static gk_status convert(const cli_args *args, const char *out, gk_arena *arena, gk_plan **plan, gk_error *err) {
+static gk_status convert(const cli_args *args, const char *out, gk_plan **plan, gk_error *err) {
     const char *type = cli_text(args, "--outtype", "auto");
     bool dry_run = cli_has(args, "--dry-run"), keep_types = strcasecmp(type, "auto") == 0;
     gk_write_options write = cli_write_options(args);
@@ -67,7 +62,7 @@ static gk_status convert(const cli_args *args, const char *out, gk_arena *arena,
     if (!dry_run && !write.split_max_bytes)
         GK_TRY(gk_outfile_check(out, NULL, write.overwrite, err));
 
-    GK_TRY(open_source(args, arena, plan, err));
+    GK_TRY(open_source(args, plan, err));
     if (!keep_types && (*plan)->tensor_count)
         GK_TRY(gk_quantize_as(*plan, type, err));
     cli_print_notes(*plan);
@@ -86,12 +81,10 @@ static int run(const cli_args *args) {
         return cli_usage(args, "give the output as OUT or with --outfile, not both");
     if (!out && !cli_has(args, "--dry-run"))
         return cli_usage(args, "name the file to write");
-    gk_arena arena = {0};
     gk_plan *plan = NULL;
     gk_error err;
-    gk_status status = convert(args, out, &arena, &plan, &err);
+    gk_status status = convert(args, out, &plan, &err);
     gk_plan_free(plan);
-    gk_arena_free(&arena);
     return status == GK_OK ? CLI_OK : cli_fail(&err);
 }
 

@@ -12,7 +12,7 @@
 typedef struct transfer {
     const cli_request *request;
     cli_reply *reply;
-    bool linked_etag, linked_size;
+    bool head, linked_etag, linked_size;
     gk_status status;
     gk_error *err;
 } transfer;
@@ -26,6 +26,9 @@ static size_t on_header(char *data, size_t one, size_t size, void *user) {
         reply->status = strtol(line + strcspn(line, " "), NULL, 10);
         reply->end = 0;
     }
+    /* A content network's address is signed for GET, so a HEAD stops at the redirect that describes the file. */
+    if (t->head && t->linked_etag && t->linked_size && !line[strspn(line, "\r\n")])
+        return 0;
     if (sscanf(line, "%31[^:]: %79[^\r\n]", name, value) != 2)
         return size;
     bool final = reply->status / 100 == 2;
@@ -87,11 +90,11 @@ static void close_handle(void) {
     curl_global_cleanup();
 }
 
-static CURLcode configure(transfer *t, const char *range, bool follow) {
+static CURLcode configure(transfer *t, const char *range) {
     const char *certificates = getenv("CURL_CA_BUNDLE") ? getenv("CURL_CA_BUNDLE") : getenv("SSL_CERT_FILE");
     curl_easy_reset(handle);
-    curl_easy_setopt(handle, CURLOPT_NOBODY, (long)!range);
-    curl_easy_setopt(handle, CURLOPT_FOLLOWLOCATION, (long)follow);
+    curl_easy_setopt(handle, CURLOPT_NOBODY, (long)t->head);
+    curl_easy_setopt(handle, CURLOPT_FOLLOWLOCATION, 1L);
     curl_easy_setopt(handle, CURLOPT_MAXREDIRS, 10L);
     curl_easy_setopt(handle, CURLOPT_FAILONERROR, 1L);
     curl_easy_setopt(handle, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
@@ -126,30 +129,26 @@ static CURLcode configure(transfer *t, const char *range, bool follow) {
 }
 
 /* A HEAD if `range` is NULL. */
-static gk_status perform(const cli_request *request, const char *range, bool follow, cli_reply *reply, gk_error *err) {
+static gk_status perform(const cli_request *request, const char *range, cli_reply *reply, gk_error *err) {
     *reply = (cli_reply){.size = -1};
     if (!handle && (!(handle = curl_easy_init()) || atexit(close_handle)))
         return gk_fail_memory(err);
-    transfer t = {.request = request, .reply = reply, .err = err};
-    CURLcode code = configure(&t, range, follow);
+    transfer t = {.request = request, .reply = reply, .head = !range, .err = err};
+    CURLcode code = configure(&t, range);
     if (code == CURLE_OK)
         code = curl_easy_perform(handle);
     GK_TRY(t.status);
-    if (code == CURLE_OK || (range && reply->end == request->to))
+    if (code == CURLE_OK || (t.head ? t.linked_etag && t.linked_size : reply->end == request->to))
         return GK_OK;
     return explain(request->url, reply->status, curl_easy_strerror(code), err);
 }
 
 gk_status cli_http_head(const cli_request *request, cli_reply *reply, gk_error *err) {
-    GK_TRY(perform(request, NULL, false, reply, err));
-    /* A content network's address is signed for GET, so go there only if the redirect itself says too little. */
-    if (reply->status / 100 == 3 && (reply->size < 0 || !*reply->etag))
-        return perform(request, NULL, true, reply, err);
-    return GK_OK;
+    return perform(request, NULL, reply, err);
 }
 
 gk_status cli_http_get(const cli_request *request, cli_reply *reply, gk_error *err) {
     char range[48];
     snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, request->from, request->to - 1);
-    return perform(request, range, true, reply, err);
+    return perform(request, range, reply, err);
 }

@@ -88,7 +88,7 @@ static gk_status open_remote(gk_arena *arena, const char *source, gk_plan **out,
     cli_hub hub;
     GK_TRY(cli_hub_open(arena, source, &hub, err));
     if (!hub.file)
-        return cli_preview_repository(source, (gk_convert_options){0}, out, err);
+        return cli_open_repository(source, (gk_convert_options){0}, false, out, err);
     return open_url(arena, source, cli_hub_url(&hub, hub.file), out, err);
 }
 

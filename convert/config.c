@@ -73,18 +73,28 @@ static void require(reader *r, const char *keys, const char *choices) {
 
 static void check_settings(reader *r) {
     static const char *const settings[][2] = {
-        {"scale_attn_weights", "true"},        {"scale_attn_by_inverse_layer_idx", "false"},
-        {"add_cross_attention", "false"},      {"qk_layernorm", "false"},
-        {"rope_interleaved", "false"},         {"rope_parameters.full_attention", "null"},
-        {"logit_scale", "null|1|1.0"},         {"norm_type", "layernorm|low_precision_layernorm"},
-        {"attn_config.alibi", "true"},         {"attn_config.rope", "false"},
-        {"attn_config.qk_ln", "false"},        {"attn_config.prefix_lm", "false"},
-        {"attn_config.softmax_scale", "null"}, {"moe|moe_args", "null"},
+        {"scale_attn_weights", "true"},
+        {"scale_attn_by_inverse_layer_idx", "false"},
+        {"add_cross_attention", "false"},
+        {"qk_layernorm", "false"},
+        {"rope_interleaved", "false"},
+        {"rope_parameters.full_attention", "null"},
+        {"logit_scale", "null|1|1.0"},
+        {"norm_type", "layernorm|low_precision_layernorm"},
+        {"attn_config.alibi", "true"},
+        {"attn_config.rope", "false"},
+        {"attn_config.qk_ln", "false"},
+        {"attn_config.prefix_lm", "false"},
+        {"attn_config.softmax_scale", "null"},
+        {"moe|moe_args", "null"},
+        {"attn_config.sliding_window_size", "null|-1"},
+        {"attn_config.attn_logit_softcapping|final_logit_softcapping", "null"},
+        {"llama_4_scaling", "null"},
     };
     for (size_t i = 0; i < GK_COUNT(settings); i++)
         require(r, settings[i][0], settings[i][1]);
 
-    const char *key = "hidden_act|activation_function";
+    const char *key = "hidden_act|activation_function|ffn_config.ffn_act_fn.name";
     bool gated = r->config->hparams.arch->weights & 1u << GK_ROLE_FFN_GATE;
     require(r, key, gated ? "silu|swish" : "gelu_new|gelu_pytorch_tanh|gelu_fast|gelu");
     gk_str activation = gk_json_text(r->root, key);
@@ -99,6 +109,8 @@ static void choose_family(reader *r) {
         REFUSE(r, GK_ERR_UNSUPPORTED,
                "the checkpoint is already quantized (%.200s); convert the original, in F32, F16 or BF16",
                method.len ? method.ptr : "by an unnamed method");
+    if (gk_str_is(type, "phi") && !gk_json_get(r->root, "hidden_size") && gk_json_get(r->root, "n_embd"))
+        type = gk_cstr("phi-msft"); /* Microsoft's own layout had this name too, before transformers took it. */
     if (!type.len && gk_json_get(r->root, "dim"))
         r->config->family = &gk_meta_family;
     else if (!(r->config->family = gk_checkpoint_family_by_type(type)))
@@ -144,6 +156,8 @@ static uint32_t assumed_context(const gk_config *config) {
 
 static void read_context(reader *r, const gk_checkpoint_family *family, gk_hparams *h) {
     h->context = count(r, "max_position_embeddings|n_positions|max_seq_len|max_sequence_length|n_ctx", 0, 1 << 30);
+    if (gk_json_get(r->root, "rope_scaling.factor")) /* Vicuna 16k keeps the unscaled length in the usual key. */
+        h->context = count(r, "max_sequence_length", h->context, 1 << 30);
     if (!h->context) {
         h->context = assumed_context(r->config);
         gk_plan_note(r->plan, "%s gives no context length: assumed %u; add max_seq_len to it to say otherwise",
@@ -188,7 +202,7 @@ static void read_rope_scaling(reader *r, gk_hparams *h) {
         return;
     }
     json_object *scaling = gk_json_get(r->root, "rope_scaling|rope_parameters");
-    gk_str type = gk_json_text(scaling, "rope_type|type");
+    gk_str type = gk_json_get(r->root, "yarn") ? gk_cstr("yarn") : gk_json_text(scaling, "rope_type|type");
     if (gk_str_is(type, "linear")) {
         h->rope_factor = (float)number_in(r, scaling, "factor", REQUIRED, MAX_SIZE);
     } else if (gk_str_is(type, "llama3") && h->arch->optional_weights & 1u << GK_ROLE_ROPE_FREQS) {

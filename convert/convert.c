@@ -18,13 +18,16 @@ static gk_status check_file(gk_plan *plan, const char *file, gk_error *err) {
     return GK_OK;
 }
 
-static gk_status read_config(gk_plan *plan, const char *folder, gk_config *config, gk_error *err) {
+static gk_status read_config(gk_plan *plan, const char *folder, const char *file, gk_config *config, gk_error *err) {
     const char *hugging_face = gk_path_join(&plan->arena, folder, "config.json");
     const char *meta = gk_path_join(&plan->arena, folder, "params.json");
     const char *adapter = gk_path_join(&plan->arena, folder, "adapter_config.json");
     GK_TRY(gk_arena_check(&plan->arena, err));
-    if (gk_path_exists(hugging_face) || gk_path_exists(meta))
-        return gk_config_read(plan, gk_path_exists(hugging_face) ? hugging_face : meta, config, err);
+    /* Mistral publishes both layouts in one folder, so the weights at hand say which config is theirs. */
+    if (gk_path_exists(meta) && (!gk_path_exists(hugging_face) || gk_weights_are_metas(&plan->arena, folder, file)))
+        return gk_config_read(plan, meta, config, err);
+    if (gk_path_exists(hugging_face))
+        return gk_config_read(plan, hugging_face, config, err);
     if (gk_path_exists(adapter))
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: it is a PEFT adapter, not a model; merge it into its base first",
                        folder);
@@ -32,11 +35,22 @@ static gk_status read_config(gk_plan *plan, const char *folder, gk_config *confi
                    folder);
 }
 
+/* In the Hugging Face cache a folder is models--ORG--REPO/snapshots/COMMIT. */
+static gk_str name_of_folder(const char *absolute) {
+    const char *cache = strstr(absolute, "/models--"), *end = cache ? strstr(cache, "/snapshots/") : NULL;
+    if (!end)
+        return gk_cstr(gk_path_name(absolute));
+    const char *start = end;
+    while (start[-1] != '-' || start[-2] != '-')
+        start--;
+    return (gk_str){start, (size_t)(end - start)};
+}
+
 static gk_status set_name(gk_plan *plan, const char *folder, const char *name, gk_error *err) {
     char *absolute = name ? NULL : realpath(folder, NULL);
     if (!name && !absolute)
         return gk_fail_errno(err, folder, "resolve");
-    gk_meta_set_string(&plan->meta, "general.name", gk_cstr(name ? name : gk_path_name(absolute)));
+    gk_meta_set_string(&plan->meta, "general.name", name ? gk_cstr(name) : name_of_folder(absolute));
     free(absolute);
     return GK_OK;
 }
@@ -61,7 +75,7 @@ static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_erro
 
     gk_config config;
     gk_hparams readable;
-    GK_TRY(read_config(plan, folder, &config, err));
+    GK_TRY(read_config(plan, folder, file, &config, err));
     gk_hparams_write(&plan->meta, &config.hparams);
     GK_TRY(set_name(plan, folder, options->name, err));
     if (!options->vocab_only) {

@@ -1,6 +1,8 @@
 /* Finding a checkpoint's weight files: a single one, the shards of an index, or Meta's numbered shards. */
 #include "convert/weights.h"
 
+#include <stdio.h>
+
 #include "convert/json.h"
 #include "format/sniff.h"
 
@@ -111,8 +113,8 @@ static gk_status read_file_or_index(gk_plan *plan, const char *folder, const cha
     return GK_OK;
 }
 
-static const char *meta_shard(gk_plan *plan, const char *folder, int number) {
-    return gk_path_join(&plan->arena, folder, gk_arena_printf(&plan->arena, GK_META_SHARD, number).ptr);
+static const char *meta_shard(gk_arena *arena, const char *folder, int number) {
+    return gk_path_join(arena, folder, gk_arena_printf(arena, GK_META_SHARD, number).ptr);
 }
 
 static gk_status read_meta_shards(gk_plan *plan, const char *folder, gk_error *err) {
@@ -120,33 +122,63 @@ static gk_status read_meta_shards(gk_plan *plan, const char *folder, gk_error *e
     if (gk_path_exists(single))
         return read_file(plan, single, err);
     int last = GK_MAX_META_SHARDS - 1;
-    while (last > 0 && !gk_path_exists(meta_shard(plan, folder, last)))
+    while (last > 0 && !gk_path_exists(meta_shard(&plan->arena, folder, last)))
         last--;
     for (int i = 0; i <= last; i++)
-        GK_TRY(read_shard(plan, meta_shard(plan, folder, i), err));
+        GK_TRY(read_shard(plan, meta_shard(&plan->arena, folder, i), err));
     return GK_OK;
 }
 
-static bool stands_alone(const char *file) {
-    gk_str name = gk_cstr(gk_path_name(file));
-    if (gk_str_ends(name, ".json"))
-        return gk_str_ends(name, ".index.json");
-    return !gk_str_contains(name, "-of-0") && !gk_str_starts(name, "consolidated.");
+const char *gk_weights_find(gk_arena *arena, const char *folder) {
+    const char *const *name = gk_weight_files;
+    while (*name && !gk_path_exists(gk_path_join(arena, folder, *name)))
+        name++;
+    return *name;
+}
+
+/* A config or tokenizer file stands for its folder. */
+static bool names_weights(const char *file) {
+    return file && (!gk_str_ends(gk_cstr(file), ".json") || gk_str_ends(gk_cstr(file), ".index.json"));
+}
+
+bool gk_weights_are_metas(gk_arena *arena, const char *folder, const char *file) {
+    if (names_weights(file))
+        return gk_str_starts(gk_cstr(gk_path_name(file)), "consolidated.");
+    return !gk_weights_find(arena, folder) && (gk_path_exists(gk_path_join(arena, folder, GK_META_SINGLE)) ||
+                                               gk_path_exists(meta_shard(arena, folder, 0)));
+}
+
+/* NAME-00001-of-00002.EXT is listed in NAME.EXT.index.json. NULL if `file` is no such shard. */
+static const char *index_of_shard(gk_arena *arena, const char *file) {
+    for (const char *at = gk_path_name(file); *at; at++) {
+        int end = 0;
+        sscanf(at, "-%*5[0-9]-of-%*5[0-9]%n", &end);
+        if (end)
+            return gk_arena_printf(arena, "%.*s%s.index.json", (int)(at - file), file, at + end).ptr;
+    }
+    return NULL;
+}
+
+static gk_status read_named_file(gk_plan *plan, const char *folder, const char *file, gk_error *err) {
+    const char *index = index_of_shard(&plan->arena, file);
+    GK_TRY(gk_arena_check(&plan->arena, err));
+    if (index && !gk_path_exists(index))
+        return gk_fail(err, GK_ERR_IO, "%s: this list of the shards is missing; download it into the same folder",
+                       index);
+    return read_file_or_index(plan, folder, index ? index : file, err);
 }
 
 gk_status gk_weights_read(gk_plan *plan, const char *folder, const char *file, bool meta, gk_error *err) {
-    if (file && stands_alone(file))
-        return read_file_or_index(plan, folder, file, err);
+    if (names_weights(file) && !(meta && gk_weights_are_metas(&plan->arena, folder, file)))
+        return read_named_file(plan, folder, file, err);
     if (meta)
         return read_meta_shards(plan, folder, err);
-    for (const char *const *name = gk_weight_files; *name; name++) {
-        const char *path = gk_path_join(&plan->arena, folder, *name);
-        GK_TRY(gk_arena_check(&plan->arena, err));
-        if (gk_path_exists(path))
-            return read_file_or_index(plan, folder, path, err);
-    }
-    return gk_fail(err, GK_ERR_IO,
-                   "%s: it has no model.safetensors or pytorch_model.bin, nor the .index.json that lists their "
-                   "shards; download them, or name the weights file itself",
-                   folder);
+    const char *name = gk_weights_find(&plan->arena, folder);
+    GK_TRY(gk_arena_check(&plan->arena, err));
+    if (!name)
+        return gk_fail(err, GK_ERR_IO,
+                       "%s: it has no model.safetensors or pytorch_model.bin, nor the .index.json that lists their "
+                       "shards; download them, or name the weights file itself",
+                       folder);
+    return read_file_or_index(plan, folder, gk_path_join(&plan->arena, folder, name), err);
 }

@@ -7,12 +7,18 @@
 /* The names under which a Hugging Face folder may hold its weights or their index, best first. Ends with NULL. */
 extern const char *const gk_weight_files[];
 
-/* The same for a folder in Meta's layout. */
+/* The first of those that `folder` has; NULL if none. */
+const char *gk_weights_find(gk_arena *arena, const char *folder);
+
+/* The names for a folder in Meta's layout. */
 #define GK_META_SINGLE "consolidated.safetensors"
 #define GK_META_SHARD "consolidated.%02d.pth"
 enum { GK_MAX_META_SHARDS = 100 };
 
-/* Reads the weights in `folder`, or only `file` if that is set and is no shard. Meta's shards each hold a slice of
+/* Whether `file`, or else all the weights in `folder`, have those names. `file` may be NULL, here and below. */
+bool gk_weights_are_metas(gk_arena *arena, const char *folder, const char *file);
+
+/* Reads `file` and any shards that belong with it, or else the weights in `folder`. Meta's shards each hold a slice of
  * every tensor, so with `meta` a name occurs once for each. */
 gk_status gk_weights_read(gk_plan *plan, const char *folder, const char *file, bool meta, gk_error *err);
 

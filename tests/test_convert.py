@@ -106,6 +106,16 @@ def test_pytorch_shards(model, reference):
     assert model.bytes() == reference
 
 
+def test_a_named_shard_brings_its_own_index(model, reference):
+    other = (FIXTURES / "models" / "qwen2" / "model.safetensors").read_bytes()
+    shard = model.shard() / "model-00001-of-00002.safetensors"
+    (model / "model.safetensors").write_bytes(other)
+    ggkit("convert", shard, model.out, "--name", "test")
+    assert model.out.read_bytes() == reference
+    (model / "model.safetensors.index.json").unlink()
+    assert "index.json: this list of the shards is missing" in refusal("convert", shard, "--dry-run")
+
+
 def test_missing_shard(model):
     (model.shard() / "model-00002-of-00002.safetensors").unlink()
     assert "model-00002-of-00002.safetensors: this shard is missing" in model.refusal()
@@ -204,6 +214,21 @@ def test_meta_shards_are_joined(model, reference, count, embedding_axis):
     assert "assumed 2048" in model.notes
 
 
+def test_both_layouts_in_one_folder_as_mistral_publishes(model, reference):
+    as_meta(model, 1, max_seq_len=2048)
+    shutil.copy(FIXTURES / "models" / "qwen2" / "config.json", model.folder)
+    assert model.bytes() == reference
+    shutil.copy(FIXTURES / "models" / "qwen2" / "model.safetensors", model.folder)
+    assert model.convert().values["general.architecture"] == "qwen2"
+    ggkit("convert", model / "consolidated.00.pth", model.out, "--force", "--name", "test")
+    assert model.out.read_bytes() == reference
+
+
+@pytest.mark.parametrize("key, cause", [("yarn", '"yarn" is not supported'), ("llama_4_scaling", "llama_4_scaling")])
+def test_mistrals_newer_scalings_are_refused(model, key, cause):
+    assert cause in as_meta(model, 1, **{key: dict(beta=32)}).refusal()
+
+
 @pytest.mark.parametrize("missing", [0, 1, 3])
 def test_missing_meta_shard(model, missing):
     (as_meta(model, 4, 0) / f"consolidated.0{missing}.pth").unlink()
@@ -242,7 +267,8 @@ def test_configs_in_the_style_of_transformers_4(tmp_path, name):
     assert old.edit(drop=["rope_parameters", "dtype", "head_dim"], torch_dtype="float16", **moved).bytes() == expected
 
 
-def test_phi_in_its_first_layout(tmp_path):
+@pytest.mark.parametrize("model_type", ["phi-msft", "phi"])
+def test_phi_in_its_first_layout(tmp_path, model_type):
     phi = Checkpoint(tmp_path / "phi", "phi")
     expected, weights = phi.convert(), phi.take_weights()
     names = {
@@ -258,7 +284,11 @@ def test_phi_in_its_first_layout(tmp_path):
         weights[f"model.layers.0.mixer.Wqkv.{kind}"] = np.concatenate(parts)
     renamed = {re.sub("|".join(names), lambda found: names[found[0]], name): weights[name] for name in weights}
     write_safetensors(phi / "model.safetensors", renamed)
-    result = phi.edit(model_type="phi-msft", rotary_dim=32, drop=["rope_parameters"]).convert()
+    new = json.loads((phi / "config.json").read_text())
+    sizes = dict(n_embd="hidden_size", n_head="num_attention_heads", n_inner="intermediate_size")
+    old = dict(model_type=model_type, n_layer=1, n_head_kv=None, rotary_dim=32, activation_function="gelu_new")
+    old |= {key: new[name] for key, name in sizes.items()}
+    result = phi.edit(drop=new, tie_word_embeddings=True, **old).convert()
     assert result.values["phi2.rope.dimension_count"] == 32
     for kind in ("weight", "bias"):
         apart = [expected.tensors.pop(f"blk.0.attn_{letter}.{kind}").data for letter in "qkv"]
@@ -295,6 +325,11 @@ def test_context_stays_within_a_sliding_window(tmp_path, window, context):
     assert ("sliding window" in mistral.notes) == bool(window)
 
 
+def test_vicuna_16k_gives_its_length_under_another_key(model):
+    model.edit(max_position_embeddings=4096, max_sequence_length=16384, rope_scaling=dict(type="linear", factor=4.0))
+    assert model.convert().values["llama.context_length"] == 16384
+
+
 def test_replits_attention_settings(tmp_path):
     values = Checkpoint(tmp_path / "mpt", "mpt").edit(attn_config=dict(alibi_bias_max=16, clip_qkv=6)).convert().values
     assert (values["mpt.attention.max_alibi_bias"], values["mpt.attention.clamp_kqv"]) == (16, 6)
@@ -328,6 +363,9 @@ def test_replits_attention_settings(tmp_path):
         ("gpt2", dict(activation_function="relu"), "activation_function is relu"),
         ("mpt", dict(attn_config=dict(alibi=False)), "attn_config.alibi is false"),
         ("mpt", dict(attn_config=dict(softmax_scale=0.1)), "softmax_scale is 0.1"),
+        ("mpt", dict(attn_config=dict(sliding_window_size=64)), "sliding_window_size is 64"),
+        ("mpt", dict(attn_config=dict(attn_logit_softcapping=50)), "attn_logit_softcapping is 50"),
+        ("mpt", dict(ffn_config=dict(ffn_act_fn=dict(name="silu"))), "ffn_act_fn.name is silu"),
     ],
 )
 def test_refused_config(tmp_path, name, change, cause):

@@ -42,8 +42,10 @@ class Handler(BaseHTTPRequestHandler):
         hub, content_network = self.server.hub, self.server is self.server.hub.network
         *_, revision, name = map(unquote, self.path.split("/", 5 if not content_network else 2))
         hub.log.append((content_network, self.command, name, self.headers["Authorization"], self.headers["Range"]))
-        if content_network:
-            return self.send_file(name, {"ETag": '"not-a-hash"'})
+        if content_network:  # Its addresses are signed for GET.
+            return self.send_file(name, {"ETag": '"not-a-hash"'}) if self.command == "GET" else self.reply(403)
+        if self.path.startswith("/acme/old-name/"):
+            return self.reply(307, {"Location": self.path.replace("old-name", "test")})
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.reply(401)
         if not self.path.startswith("/acme/test/resolve/") or revision not in hub.revisions or name not in hub.files:
@@ -161,7 +163,37 @@ def test_an_unsupported_model_is_refused_before_its_weights(hub):
 
 def test_an_unsupported_tokenizer_is_refused_before_the_weights(hub):
     hub.publish(hub.model.edit("tokenizer.json", normalizer=dict(type="Lowercase")))
-    assert "Lowercase" in hub.refusal() and "model.safetensors" not in hub.downloads()
+    assert "Lowercase" in hub.refusal() and "Lowercase" in refusal("quantize", SOURCE, hub.out, "q8_0", env=hub.env)
+    assert "model.safetensors" not in hub.downloads()
+    hub.convert("--pre-tokenizer", "gpt-2")
+
+
+def test_a_missing_shard_is_found_before_any_is_fetched(hub):
+    hub.publish(hub.model.shard())
+    del hub.files["model-00002-of-00002.safetensors"]
+    assert "00002-of-00002" in hub.refusal() and "model-00001-of-00002.safetensors" not in hub.downloads()
+
+
+def test_convert_does_not_fetch_a_single_file(hub):
+    assert "write hf:acme/test," in hub.refusal(SOURCE + "/model.safetensors", status=2) and not hub.log
+
+
+def test_a_renamed_repository(hub):
+    hub.convert("--name", "test", source="hf:acme/old-name")
+    assert hub.converted_right()
+
+
+def test_quantize_gives_what_convert_gives(hub):
+    ggkit("quantize", SOURCE, hub.out, "q8_0", env=hub.env)
+    assert hub.out.read_bytes() == hub.model.bytes("--outtype", "q8_0")
+
+
+def test_every_part_of_a_split_file_is_fetched(hub, tmp_path):
+    hub.model.convert()
+    ggkit("split", hub.model.out, tmp_path / "m", "--split-max-tensors", 12)
+    hub.files = {path.name: path.read_bytes() for path in tmp_path.glob("m-*")}
+    ggkit("quantize", f"{SOURCE}/{min(hub.files)}", hub.out, "q8_0", env=hub.env)
+    assert len(hub.files) == 2 and hub.downloads() == set(hub.files)
 
 
 def test_the_token_goes_to_the_hub_alone(hub):
