@@ -86,23 +86,42 @@ static gk_status read_named_file(gk_draft *draft, json_object **tokenizer_json, 
 
 /* Meta's first downloads kept one tokenizer above the folders of all sizes. */
 static const char *find_model_file(gk_draft *draft) {
-    const char *path = FIND_FILE(draft, "tokenizer.model", "spiece.model");
+    const char *path = FIND_FILE(draft, "tokenizer.model", "spiece.model", "tokenizer.model.v3");
     if (!path && FIND_FILE(draft, "params.json") && !FIND_FILE(draft, "tokenizer.json", "vocab.json"))
         return FIND_FILE(draft, "../tokenizer.model");
     return path;
 }
 
+/* Whether the draft has this token of a tokenizer.json at the same id. Control tokens are often renamed there. */
+static bool agrees(const gk_draft *draft, int64_t id, const char *text) {
+    const gk_draft_token *token = gk_draft_token_at(draft, id);
+    return token && (token->type != GK_TOKEN_NORMAL || strcmp(token->text.ptr, text) == 0);
+}
+
+/* BPE's vocabulary is an object of ids, and Unigram's a list of pairs. */
+static bool restates_draft(const gk_draft *draft, json_object *vocab) {
+    for (gk_json_member m = gk_json_members(vocab); gk_json_next(&m);)
+        if (!agrees(draft, gk_json_index(m.value), m.key))
+            return false;
+    for (size_t id = 0; id < gk_json_length(vocab); id++)
+        if (!agrees(draft, (int64_t)id, gk_json_str(gk_json_at(gk_json_at(vocab, id), 0)).ptr))
+            return false;
+    return true;
+}
+
 /* tokenizer.json comes first, as in transformers. But if it was made from a SentencePiece file that is there too, and
- * has not been extended since, that file is better: it has the scores. */
+ * has not been extended or retrained since, that file is better: it has the scores. */
 static gk_status read_folder(gk_draft *draft, json_object **tokenizer_json, gk_error *err) {
     const char *json = gk_path_join(&draft->plan->arena, draft->folder, "tokenizer.json");
     GK_TRY(gk_json_load(draft->plan, &draft->scratch, json, tokenizer_json, err));
     if (!gk_pipeline_is_byte_level(*tokenizer_json) && (draft->path = find_model_file(draft))) {
         GK_TRY(read_model_file(draft, err));
-        if (gk_draft_count(draft) >= gk_json_size(gk_json_get(*tokenizer_json, "model.vocab")))
+        if (restates_draft(draft, gk_json_get(*tokenizer_json, "model.vocab")))
             return GK_OK;
         gk_buf_free(&draft->tokens);
+        gk_buf_free(&draft->merges);
         gk_strmap_free(&draft->ids);
+        draft->tiktoken = false;
     }
     if (*tokenizer_json) {
         draft->path = json;
@@ -179,6 +198,9 @@ static gk_status finish(gk_draft *draft, gk_vocab *out, gk_error *err) {
                      "model's own",
                      known, count);
 
+    if (draft->vocab.kind == GK_VOCAB_SPM && draft->vocab.remove_extra_whitespaces)
+        gk_plan_note(draft->plan, "the tokenizer squeezes runs of spaces into one, which GGUF runtimes do not");
+
     *out = draft->vocab;
     out->count = count;
     out->tokens = texts;
@@ -214,7 +236,6 @@ gk_status gk_tokenizer_files_read(gk_plan *plan, const char *path, const gk_toke
     gk_draft draft = {.plan = plan, .request = request};
     gk_status status = read_all(&draft, path, out, err);
     if (draft.scratch.failed || draft.joined.failed || plan->arena.failed) /* Whatever it seemed to cause. */
-
         status = gk_fail_memory(err);
     gk_strmap_free(&draft.ids);
     gk_buf_free(&draft.tokens);

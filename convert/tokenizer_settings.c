@@ -69,17 +69,36 @@ static int32_t id_in_range(json_object *id) {
     return (int32_t)GK_MIN(gk_json_index(id), GK_MAX_TOKENS);
 }
 
+/* As in transformers, special_tokens_map.json wins unless tokenizer_config.json is new enough to list added tokens. */
+static json_object *special_setting(const files *f, const char *key) {
+    json_object *newer = gk_json_get(f->settings, key), *older = gk_json_get(f->special, key);
+    return older && !(newer && gk_json_get(f->settings, "added_tokens_decoder")) ? older : newer;
+}
+
 /* By the tokenizer's name for it; or else as the vocabulary file has it; or else by the model's id for it. */
 static void find_special(gk_draft *draft, const files *f, const char *name_key, const char *id_key, int32_t *id) {
-    int32_t named = gk_strmap_get(&draft->ids, content(gk_json_get(f->settings, name_key)));
-    if (named < 0)
-        named = gk_strmap_get(&draft->ids, content(gk_json_get(f->special, name_key)));
+    gk_str name = content(special_setting(f, name_key));
+    int32_t named = gk_strmap_get(&draft->ids, name);
+    if (name.len && named < 0)
+        gk_plan_note(draft->plan, "the %s %.*s is not in the vocabulary; is added_tokens.json missing?", name_key,
+                     GK_STR_ARG(name));
     json_object *numbered = gk_json_get(f->model, id_key);
     if (named >= 0)
         *id = named;
     else if (*id < 0)
         *id = id_in_range(gk_json_length(numbered) ? gk_json_at(numbered, 0) : numbered);
     make_control(draft, *id);
+}
+
+/* A chat model has further tokens that end a reply, and GGUF has room for one. Stale configs name BOS or a word. */
+static void find_second_end(gk_draft *draft, json_object *ends) {
+    for (size_t i = 0; i < GK_MAX(gk_json_length(ends), 1); i++) {
+        int32_t id = id_in_range(gk_json_length(ends) ? gk_json_at(ends, i) : ends);
+        const gk_draft_token *token = gk_draft_token_at(draft, id);
+        make_control(draft, id);
+        if (token && token->type == GK_TOKEN_CONTROL && id != draft->vocab.eos && id != draft->vocab.bos)
+            draft->vocab.eot = id;
+    }
 }
 
 static void find_specials(gk_draft *draft, const files *f) {
@@ -93,13 +112,10 @@ static void find_specials(gk_draft *draft, const files *f) {
     if (vocab->bos < 0 && vocab->kind == GK_VOCAB_BPE)
         vocab->bos = vocab->eos; /* Without the key, llama.cpp would take token 11. */
 
-    /* A chat model lists several tokens that end a reply. GGUF has room for a second. */
-    json_object *ends = gk_json_get(f->generation ? f->generation : f->model, "eos_token_id");
-    for (size_t i = 0; i < gk_json_length(ends); i++)
-        if (id_in_range(gk_json_at(ends, i)) != vocab->eos)
-            vocab->eot = id_in_range(gk_json_at(ends, i));
+    find_second_end(draft, gk_json_get(f->model, "eos_token_id"));
+    find_second_end(draft, gk_json_get(f->generation, "eos_token_id"));
 
-    json_object *others = gk_json_get(f->special ? f->special : f->settings, "additional_special_tokens");
+    json_object *others = special_setting(f, "additional_special_tokens");
     for (size_t i = 0; i < gk_json_length(others); i++)
         make_control(draft, gk_strmap_get(&draft->ids, content(gk_json_at(others, i))));
 }
@@ -132,6 +148,8 @@ static void read_flags(gk_draft *draft, const files *f) {
         vocab->add_space_prefix &= gk_json_flag(f->settings, "add_prefix_space", true);
     else if (!vocab->pre.len && gk_str_starts(gk_json_text(f->settings, "tokenizer_class"), "Qwen2"))
         vocab->pre = gk_cstr("qwen2");
+    if (vocab->kind == GK_VOCAB_BPE && gk_json_flag(f->settings, "add_prefix_space", false))
+        gk_plan_note(draft->plan, "add_prefix_space is left out: start a prompt with a space to get the same tokens");
 }
 
 /* ---- The chat template */

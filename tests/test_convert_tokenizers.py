@@ -92,6 +92,52 @@ def test_an_extended_tokenizer_json_wins_over_its_sentencepiece_file(model):
     assert vocabulary(model)["tokens"][count] == "ñ"
 
 
+def test_a_retrained_tokenizer_json_wins_over_a_leftover_sentencepiece_file(model):
+    bpe = fixture("sentencepiece/tokenizer.json")["model"]
+    (a, first), (b, second) = list(bpe["vocab"].items())[-2:]
+    model.use_tokenizer("sentencepiece", "tokenizer.json", "tokenizer.model")
+    assert min(vocabulary(model)["scores"][:second]) > -1e9  # Only the SentencePiece file scores every token.
+    model.edit("tokenizer.json", model=dict(bpe, vocab=bpe["vocab"] | {a: second, b: first}))
+    assert vocabulary(model)["tokens"][first : second + 1] == [b, a]
+
+
+def test_mistrals_name_for_its_sentencepiece_file(model):
+    expected = model.use_tokenizer("sentencepiece", "tokenizer.model").bytes()
+    (model / "tokenizer.model").rename(model / "tokenizer.model.v3")
+    assert model.bytes() == expected
+
+
+def test_squeezing_of_spaces_is_noted(model):
+    vocabulary(model.use_tokenizer("sentencepiece", "tokenizer.model"))
+    assert "runs of spaces" not in model.notes
+    with (model / "tokenizer.model").open("ab") as file:
+        file.write(b"\x1a\x02\x20\x01")  # normalizer_spec { remove_extra_whitespaces: true }, as in OpenLLaMA.
+    assert vocabulary(model) and "runs of spaces" in model.notes
+
+
+@pytest.mark.parametrize(
+    "settings, note",
+    [(dict(add_prefix_space=True), "add_prefix_space"), (dict(eos_token="<|im_end|>"), "<|im_end|> is not in")],
+)
+def test_settings_that_cannot_be_kept_are_noted(model, settings, note):
+    assert vocabulary(model.edit("tokenizer_config.json", **settings)) and note in model.notes
+
+
+def test_special_tokens_map_wins_over_an_old_tokenizer_config(model):
+    model.use_tokenizer("sentencepiece", "tokenizer.model").edit("added_tokens.json", **{"<|im_end|>": 340})
+    model.edit("special_tokens_map.json", eos_token="<|im_end|>").edit("tokenizer_config.json", eos_token="</s>")
+    assert vocabulary(model)["eos_token_id"] == 340
+    assert vocabulary(model.edit("tokenizer_config.json", added_tokens_decoder={}))["eos_token_id"] == 2
+
+
+@pytest.mark.parametrize("file", ["config.json", "generation_config.json"])
+@pytest.mark.parametrize("ends, eot", [(340, 340), ([2, 340], 340), (1, None), (300, None)])
+def test_a_second_end_token_is_neither_bos_nor_a_word(model, file, ends, eot):
+    model.use_tokenizer("sentencepiece", "tokenizer.model").edit("added_tokens.json", **{"<|done|>": 340})
+    model.edit("generation_config.json", do_sample=True)
+    assert vocabulary(model.edit(file, eos_token_id=ends)).get("eot_token_id") == eot
+
+
 def test_tiktoken_gets_llama_3s_control_tokens(model):
     vocab = vocabulary(model.use_tokenizer("tiktoken", "tokenizer.model").edit(vocab_size=276 + 256))
     assert [vocab[f"{role}_token_id"] - 276 for role in ("bos", "eos", "eot")] == [0, 1, 9]
