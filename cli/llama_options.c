@@ -26,11 +26,12 @@ const cli_option cli_lacking_table[] = {
      .help = "download the GGUF file and name it, or make one with `ggkit convert hf:ORG/REPO`"},
     {"--rope-scale --rope-scaling", .help = "to stretch the context N times, give 1/N to --rope-freq-scale"},
     {"-mli --multiline-input", .help = "end a line with \\ to add another"},
-    {"--prompt-cache --prompt-cache-all --prompt-cache-ro", .help = "it keeps no cache between runs, so leave it out"},
+    {"--prompt-cache --prompt-cache-all --prompt-cache-ro",
+     .help = "ggkit keeps no cache between runs, so leave it out"},
     {"--grammar --grammar-file -j --json-schema -jf --json-schema-file",
-     .help = "it cannot constrain the text to a grammar, so leave it out"},
+     .help = "ggkit cannot constrain the text to a grammar, so leave it out"},
     {"--samplers --sampling-seq --sampler-seq --top-nsigma --top-n-sigma --xtc-probability --xtc-threshold "
      "--dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n --dynatemp-range --dynatemp-exp",
-     .help = "it has the sampling stages that `ggkit run --help` lists, in one order"},
+     .help = "ggkit has the sampling stages that `ggkit run --help` lists, in one order"},
     {0},
 };

@@ -182,7 +182,7 @@ static int parse_option(cli_args *args, char ***word, char **end) {
     if (!u->option && find_option(args->command, gk_cstr("-ngl"))) {
         const cli_option *lacking = find_in_table(cli_lacking_table, name);
         if (lacking)
-            return cli_usage(args, "ggkit has no %.*s; %s", GK_STR_ARG(name), lacking->help);
+            return cli_usage(args, "there is no option %.*s; %s", GK_STR_ARG(name), lacking->help);
         if ((u->option = find_in_table(cli_ignored_table, name)) && u->option->help)
             cli_note("note: %.*s has no effect: %s", GK_STR_ARG(name), u->option->help);
     }
