@@ -175,6 +175,31 @@ static gk_status choose_pre_tokenizer(gk_draft *draft, gk_error *err) {
     return GK_OK;
 }
 
+static bool is_one_character(gk_str text) {
+    size_t len = 1;
+    while (len < text.len && (text.ptr[len] & 0xc0) == 0x80)
+        len++;
+    return len == text.len;
+}
+
+/* GGUF's SentencePiece BPE keeps every space, and joins any pair that makes a token. OpenLLaMA's differs in both. */
+static void note_sentencepiece_differences(gk_draft *draft) {
+    if (draft->vocab.remove_extra_whitespaces)
+        gk_plan_note(draft->plan, "the tokenizer squeezes runs of spaces into one, which GGUF runtimes do not");
+    bool from_merges = gk_str_ends(gk_cstr(draft->path), ".json"); /* Llama's own file gives that score to spaces. */
+    for (size_t id = 0; from_merges && id < gk_draft_count(draft); id++) {
+        const gk_draft_token *token = gk_draft_token_at(draft, (int64_t)id);
+        if (token && token->type == GK_TOKEN_NORMAL && token->score == GK_SCORE_UNMERGED &&
+            !is_one_character(token->text)) {
+            gk_plan_note(draft->plan,
+                         "no merge makes the token \"%.*s\", so some text may be cut differently; add the model's "
+                         "tokenizer.model if it has one",
+                         GK_STR_ARG(token->text));
+            return;
+        }
+    }
+}
+
 static gk_status finish(gk_draft *draft, gk_vocab *out, gk_error *err) {
     gk_arena *arena = &draft->plan->arena;
     size_t known = gk_draft_count(draft), count = draft->request->rows ? draft->request->rows : known;
@@ -197,9 +222,6 @@ static gk_status finish(gk_draft *draft, gk_vocab *out, gk_error *err) {
                      "the tokenizer has only %zu tokens for the model's %zu rows; check that it is the "
                      "model's own",
                      known, count);
-
-    if (draft->vocab.kind == GK_VOCAB_SPM && draft->vocab.remove_extra_whitespaces)
-        gk_plan_note(draft->plan, "the tokenizer squeezes runs of spaces into one, which GGUF runtimes do not");
 
     *out = draft->vocab;
     out->count = count;
@@ -228,6 +250,8 @@ static gk_status read_all(gk_draft *draft, const char *path, gk_vocab *out, gk_e
     GK_TRY(gk_draft_settings(draft, tokenizer_json, err));
     GK_TRY(check_complete(draft, base_count, err));
     GK_TRY(choose_pre_tokenizer(draft, err));
+    if (draft->vocab.kind == GK_VOCAB_SPM)
+        note_sentencepiece_differences(draft);
     return finish(draft, out, err);
 }
 

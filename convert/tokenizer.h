@@ -17,6 +17,9 @@ gk_status gk_tokenizer_files_read(gk_plan *plan, const char *path, const gk_toke
 
 /* ---- Between the readers */
 
+/* When scores are derived from merges, what no merge makes scores below all that one does. */
+#define GK_SCORE_UNMERGED (-1e9f)
+
 typedef struct gk_draft_token {
     gk_str text;
     float score;

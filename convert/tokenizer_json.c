@@ -16,14 +16,11 @@ static gk_status put(gk_draft *draft, int64_t id, gk_str text, float score, gk_e
     return gk_draft_put(draft, id, (gk_draft_token){text, score, byte ? GK_TOKEN_BYTE : GK_TOKEN_NORMAL}, err);
 }
 
-/* What no merge makes scores below all that one does. */
-#define UNMERGED (-1e9f)
-
 static gk_status read_ids(gk_draft *draft, json_object *ids, gk_error *err) {
     if (!gk_strmap_reserve(&draft->ids, gk_json_size(ids)))
         return gk_fail_memory(err);
     for (gk_json_member m = gk_json_members(ids); gk_json_next(&m);)
-        GK_TRY(put(draft, gk_json_index(m.value), gk_cstr(m.key), UNMERGED, err));
+        GK_TRY(put(draft, gk_json_index(m.value), gk_cstr(m.key), GK_SCORE_UNMERGED, err));
     return GK_OK;
 }
 
@@ -41,7 +38,7 @@ static gk_status add_merge(gk_draft *draft, const char *path, size_t rank, gk_st
             GK_STR_ARG(left), GK_STR_ARG(right));
     if (draft->vocab.kind == GK_VOCAB_BPE)
         gk_draft_merge(draft, left, right);
-    else if (token->score == UNMERGED)
+    else if (token->score == GK_SCORE_UNMERGED)
         token->score = -(float)rank;
     return GK_OK;
 }

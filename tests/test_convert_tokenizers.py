@@ -1,6 +1,7 @@
 """ggkit convert: each kind of tokenizer file gives the ids of the library that it belongs to."""
 
 import json
+import struct
 
 import pytest
 from checkpoints import FIXTURES, Checkpoint
@@ -105,6 +106,17 @@ def test_mistrals_name_for_its_sentencepiece_file(model):
     expected = model.use_tokenizer("sentencepiece", "tokenizer.model").bytes()
     (model / "tokenizer.model").rename(model / "tokenizer.model.v3")
     assert model.bytes() == expected
+
+
+def test_a_lost_merge_is_noted(model):
+    bpe = fixture("sentencepiece/tokenizer.json")["model"]
+    assert vocabulary(model.use_tokenizer("sentencepiece", "tokenizer.json")) and "no merge" not in model.notes
+    vocabulary(model.edit("tokenizer.json", model=dict(bpe, merges=bpe["merges"][1:])))
+    assert f'no merge makes the token "{"".join(bpe["merges"][0])}"' in model.notes
+    model.use_tokenizer("sentencepiece", "tokenizer.model")
+    with (model / "tokenizer.model").open("ab") as file:
+        file.write(b"\n\x09\n\x02zq\x15" + struct.pack("<f", -1e9))  # One more piece, scored as Llama's spaces are.
+    assert "zq" in vocabulary(model)["tokens"] and "no merge" not in model.notes
 
 
 def test_squeezing_of_spaces_is_noted(model):
