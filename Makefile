@@ -41,7 +41,7 @@ endif
 packages = $(shell pkg-config --$1 $2 2>/dev/null)
 RUN_PACKAGES   := libpcre2-8 libutf8proc
 TOOLS_PACKAGES := json-c minizip zlib libpcre2-8
-CLI_PACKAGES   := libcurl libedit
+CLI_PACKAGES   := libcurl libcrypto libedit
 
 WARNINGS := -Wall -Wextra -Wshadow -Wvla -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes -Wundef \
             -Wno-missing-field-initializers $(if $(OPENMP),,-Wno-unknown-pragmas) $(if $(WERROR),-Werror)
@@ -59,6 +59,8 @@ CLI_LIBS   := $(call packages,libs,$(CLI_PACKAGES)) $(TOOLS_LIBS)
 
 # Plain loops over weights, which -O2 leaves scalar.
 $(BUILD)/obj/format/decode.o $(BUILD)/obj/format/adapters.o $(BUILD)/obj/tools/scan.o: FILE_CFLAGS := -O3
+# Calibration statistics need speed more than the same last bit on every machine.
+$(BUILD)/obj/measure/gemm.o: FILE_CFLAGS = -ffp-contract=fast
 
 # ---- Libraries and the program
 
@@ -72,9 +74,8 @@ RUN_LIB    := $(BUILD)/libggkit-run.a
 TOOLS_LIB  := $(BUILD)/libggkit-tools.a
 LIBRARIES  := $(TOOLS_LIB) $(RUN_LIB) $(FORMAT_LIB)
 
-all: $(BUILD)/ggkit
-
--include $(wildcard mk/*.mk)
+all: program vulkan cuda
+program: $(BUILD)/ggkit
 
 $(BUILD)/obj/%.o: %.c
 	@mkdir -p $(@D)
@@ -102,6 +103,164 @@ demo: $(BUILD)/ggkit
 	$< migrate tests/data/legacy/small-ggjt1-q4_0.bin $(BUILD)/demo.gguf --force
 	$< inspect $(BUILD)/demo.gguf --summary
 	$< run $(BUILD)/demo.gguf "The king" -n 64 --seed 1
+
+# ---- CPU kernels
+
+# Tracking every variable through the unrolled kernels would double the time that they take to compile.
+ISA := $(BUILD)/obj/runtime/cpu/isa
+$(ISA)_%.o: FILE_CFLAGS += $(if $(filter -g,$(CFLAGS)),-g1)
+
+# Only these objects may use the wider instruction sets; runtime/cpu/choose.c decides at run time which to call.
+MACHINE := $(shell $(CC) -dumpmachine)
+ifneq ($(filter x86_64% amd64%,$(MACHINE)),)
+$(ISA)_avx2.o $(ISA)_avxvnni.o $(ISA)_avx512.o: FILE_CFLAGS += -mavx2 -mfma -mf16c
+$(ISA)_avxvnni.o: FILE_CFLAGS += -mavxvnni
+$(ISA)_avx512.o: FILE_CFLAGS += -mavx512f -mavx512bw -mavx512vl -mavx512vnni
+
+# The same source once more over tests/cpu/immintrin.h, so that any x86 processor can test it.
+ifneq ($(wildcard /usr/include/simde /usr/local/include/simde),)
+$(BUILD)/tests/test_cpu: $(BUILD)/obj/tests/cpu/emulated_avx512.o $(BUILD)/obj/tests/cpu/emulated_avxvnni.o
+endif
+$(BUILD)/obj/tests/cpu/emulated_%.o: runtime/cpu/isa_%.c
+	@mkdir -p $(@D)
+	$(COMPILE) -Itests/cpu -O1 -g1 -Wno-psabi -DSMALL_CODE -Dgk_cpu_$*=emulated_$* -MMD -MP -c $< -o $@
+else ifneq ($(filter aarch64% arm64%,$(MACHINE)),)
+$(ISA)_neon.o: FILE_CFLAGS += -march=armv8.2-a+dotprod
+endif
+
+# ---- The Vulkan plug-in. `make VULKAN=` leaves it out.
+
+GLSLC ?= glslc
+VULKAN_LIBS := $(call packages,libs,vulkan)
+VULKAN := $(and $(VULKAN_LIBS),$(shell command -v $(GLSLC)))
+VULKAN_OBJECTS := $(call objects,runtime/vulkan)
+SHADER_CODE := $(patsubst %.comp,$(BUILD)/obj/%.inc,$(wildcard runtime/vulkan/shaders/*.comp))
+
+$(BUILD)/obj/%.inc: %.comp $(wildcard runtime/vulkan/shaders/*.glsl) runtime/vulkan/shaders/interface.h
+	@mkdir -p $(@D)
+	$(GLSLC) --target-env=vulkan1.1 -O -Werror -mfmt=c $< -o $@
+
+$(BUILD)/ggkit-shaders.h: $(SHADER_CODE)
+	for f in $^; do echo "static const uint32_t $$(basename $$f .inc)_code[] = $$(cat $$f);"; done > $@
+
+$(BUILD)/obj/runtime/vulkan/kernels.o: $(BUILD)/ggkit-shaders.h
+tidy: $(if $(VULKAN),$(BUILD)/ggkit-shaders.h)
+$(VULKAN_OBJECTS): FILE_CFLAGS = -I$(BUILD) $(call packages,cflags,vulkan)
+
+# The format library's public functions stay hidden, so that the plug-in exports one symbol.
+$(BUILD)/ggkit-vulkan.so: $(VULKAN_OBJECTS) $(FORMAT_LIB)
+	$(LINK) -shared $^ $(VULKAN_LIBS) $(FORMAT_LIBS) -o $@ \
+	    $(if $(MACOS),-Xlinker -exported_symbol -Xlinker _gk_plugin_backend,-Xlinker --exclude-libs=ALL)
+
+$(BUILD)/tests/vulkan-spy.so: tests/vulkan_spy.c
+	@mkdir -p $(@D)
+	$(CC) $(GK_CPPFLAGS) $(call packages,cflags,vulkan) -std=c11 -O1 -fPIC $(WARNINGS) -shared $< -ldl -o $@
+
+test-programs: $(if $(MACOS),,$(if $(VULKAN),$(BUILD)/tests/vulkan-spy.so))
+
+vulkan: $(if $(VULKAN),$(BUILD)/ggkit-vulkan.so)
+	@echo "Vulkan plug-in: $(if $(VULKAN),built,not built (it needs glslc and the Vulkan loader's headers))"
+
+# ---- The CUDA plug-in, its build against the host stand-in, and the checks of both. See docs/cuda.md.
+
+# `make NVCC=` leaves it out, as do sanitized and cross builds.
+IS_CROSS := $(if $(filter $(shell uname -m)-%,$(shell $(CC) -dumpmachine)),,yes)
+NVCC ?= $(if $(SANITIZE)$(IS_CROSS),,$(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc)))
+# Machine code for each; the last is also kept as PTX, which the driver compiles for newer cards.
+CUDA_ARCHS ?= 75 80 90
+
+CUDA_SOURCES := $(wildcard runtime/cuda/*.cu runtime/cuda/*.cpp)
+CUDA_ROOT    := $(if $(NVCC),$(realpath $(dir $(realpath $(NVCC)))..))
+CUBLAS       := $(if $(NVCC),$(firstword $(wildcard $(CUDA_ROOT)/lib*/libcublas.so $(CUDA_ROOT)/lib/*/libcublas.so)))
+CUDA_CXXFLAGS := -fPIC -fvisibility=hidden -Wall -Wextra -Wno-missing-field-initializers -Wno-unknown-pragmas \
+                 $(if $(WERROR),-Werror)
+CUDA_EXPORTS  := $(if $(filter Darwin,$(shell uname)),,-Xlinker --version-script=runtime/cuda/exports.map)
+
+NVCC_FLAGS = -std=c++17 -O2 -I. -Iinclude $(addprefix -Xcompiler=,$(CUDA_CXXFLAGS) -fno-exceptions) \
+             $(if $(WERROR),-Werror all-warnings $(NO_SPILLS))
+NO_SPILLS := -Xptxas=-warn-spills,-warn-lmem-usage,-Werror
+NVCC_CODE  = $(foreach a,$(CUDA_ARCHS),-gencode arch=compute_$a,code=sm_$a) \
+             $(foreach a,$(lastword $(CUDA_ARCHS)),-gencode arch=compute_$a,code=compute_$a)
+NVCC_LIBS  = -L$(dir $(CUBLAS)) -lcublas -Xlinker -rpath=$(dir $(CUBLAS))
+
+# The .cpp files have no kernels, so they need no machine code.
+$(BUILD)/obj/cuda/%.o: %
+	@mkdir -p $(@D)
+	$(filter ccache,$(CC)) $(NVCC) $(NVCC_FLAGS) $(if $(filter %.cu,$<),$(NVCC_CODE),-x cu -arch=compute_75) \
+	    -MMD -MP -MF $(@:.o=.d) -c $< -o $@
+
+$(BUILD)/ggkit-cuda.so: $(CUDA_SOURCES:%=$(BUILD)/obj/cuda/%.o) $(FORMAT_LIB)
+	$(NVCC) -shared --no-device-link $^ $(NVCC_LIBS) $(FORMAT_LIBS) $(CUDA_EXPORTS) -o $@
+
+$(BUILD)/cuda-ceilings: $(BUILD)/obj/cuda/bench/cuda_ceilings.cpp.o
+	$(NVCC) --no-device-link $^ $(NVCC_LIBS) -o $@
+
+cuda: $(if $(CUBLAS),$(BUILD)/ggkit-cuda.so)
+	@echo "CUDA plug-in: $(if $(CUBLAS),built for $(CUDA_ARCHS:%=sm_%),not built (it needs nvcc and cuBLAS))"
+
+# No kernel may spill registers or keep an array in local memory, for any generation that this nvcc knows.
+
+SPILL_ARCHS ?= $(filter $(addprefix sm_,75 80 86 89 90 100 120),$(shell $(NVCC) --list-gpu-code))
+
+cuda-spills:
+	$(if $(NVCC),,$(error cuda-spills needs nvcc))
+	@set -e; for sm in $(SPILL_ARCHS); do \
+	    for source in $(filter %.cu,$(CUDA_SOURCES)); do \
+	        $(NVCC) $(NVCC_FLAGS) -arch=$$sm $(NO_SPILLS) -cubin $$source -o /dev/null; \
+	    done; echo "$$sm: no spills"; done
+
+# The same source on the host. It gets a folder and a copy of the program to itself, out of the real one's way.
+
+ifeq ($(origin CXX),default)
+CXX := $(patsubst cc,c++,$(subst clang,clang++,$(subst gcc,g++,$(CC))))
+endif
+CUDA_HOST := $(BUILD)/cuda-host
+CUDA_HOST_OBJECTS := $(patsubst %,$(CUDA_HOST)/obj/%.o,$(wildcard tests/cuda_host/*.cpp))
+CUDA_HOST_CXX = $(CXX) -std=c++17 -pthread $(SANITIZE_FLAGS)
+
+$(CUDA_HOST)/obj/%.o: %
+	@mkdir -p $(@D)
+	$(CUDA_HOST_CXX) -O2 -g1 -I. -Iinclude -Itests/cuda_host $(CUDA_CXXFLAGS) -Wshadow -Wno-pass-failed \
+	    -fno-strict-aliasing $(if $(SANITIZE),,-fsanitize=alignment -fsanitize-undefined-trap-on-error) \
+	    -MMD -MP -x c++ -c $< -o $@
+
+$(CUDA_HOST)/ggkit-cuda.so: $(CUDA_SOURCES:%=$(CUDA_HOST)/obj/%.o) $(CUDA_HOST_OBJECTS) $(FORMAT_LIB)
+	$(CUDA_HOST_CXX) -shared $^ $(FORMAT_LIBS) $(CUDA_EXPORTS) -o $@
+
+$(CUDA_HOST)/cuda-ceilings: $(CUDA_HOST)/obj/bench/cuda_ceilings.cpp.o $(CUDA_HOST_OBJECTS) $(FORMAT_LIB)
+	$(CUDA_HOST_CXX) $^ -o $@
+
+$(CUDA_HOST)/ggkit: $(BUILD)/ggkit
+	@mkdir -p $(@D)
+	cp $< $@
+
+$(BUILD)/gpu-threads $(CUDA_HOST)/gpu-threads: $(BUILD)/obj/tests/gpu_threads.o $(RUN_LIB) $(FORMAT_LIB)
+	@mkdir -p $(@D)
+	$(LINK) $^ $(RUN_LIBS) -o $@
+
+cuda-host: $(addprefix $(CUDA_HOST)/,ggkit ggkit-cuda.so cuda-ceilings gpu-threads)
+test-programs: $(if $(shell command -v $(filter-out ccache -%,$(CXX))),cuda-host)
+
+# Everything that needs a real card, for both GPU back ends.
+
+gpu-check: all $(BUILD)/gpu-threads $(if $(CUBLAS),$(BUILD)/cuda-ceilings)
+	$(PYTHON) bench/gpu_check.py --build $(BUILD) $(GPU_CHECK_FLAGS)
+
+# ---- The examples, and the programs through which tests reach the sampler and the template engine
+
+EXAMPLES    := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
+TEXT_PROBES := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/text/*.c))
+
+# Each links only the libraries that it needs, which shows that generating takes none of the tools' code.
+$(BUILD)/examples/metadata: $(FORMAT_LIB)
+$(BUILD)/examples/simple $(TEXT_PROBES): $(RUN_LIB) $(FORMAT_LIB)
+$(BUILD)/examples/upgrade: $(LIBRARIES)
+$(EXAMPLES) $(TEXT_PROBES): $(BUILD)/%: $(BUILD)/obj/%.o
+	@mkdir -p $(@D)
+	$(LINK) $^ $(if $(filter $(TOOLS_LIB),$^),$(TOOLS_LIBS),$(RUN_LIBS)) -o $@
+
+program: $(EXAMPLES)
+test-programs: $(TEXT_PROBES)
 
 # ---- Installing
 
@@ -156,11 +315,30 @@ $(BUILD)/tests/faults.so: tests/faults.c
 	@mkdir -p $(@D)
 	$(CC) $(GK_CPPFLAGS) -std=c11 -O1 -fPIC $(WARNINGS) -Wno-missing-prototypes -shared $< -ldl -o $@
 
+# A stand-in for a GPU; and proof that a program which only runs models needs none of the tools.
+$(BUILD)/tests/mock_gpu.so: $(BUILD)/obj/tests/mock_gpu.o $(RUN_LIB) $(FORMAT_LIB)
+	@mkdir -p $(@D)
+	$(LINK) -shared $^ $(RUN_LIBS) -o $@
+
+$(BUILD)/tests/runtime_alone: $(BUILD)/obj/tests/unit/test_runtime.o $(RUN_LIB) $(FORMAT_LIB)
+	@mkdir -p $(@D)
+	$(LINK) $^ $(call packages,libs,cmocka) $(RUN_LIBS) -o $@
+
+test-programs: $(BUILD)/tests/mock_gpu.so $(BUILD)/tests/runtime_alone
 test-programs: $(BUILD)/tests/fuzz-replay $(if $(MACOS)$(SANITIZE),,$(BUILD)/tests/faults.so)
-test-programs: all $(UNIT_TESTS) $(BUILD)/libggkit.a $(BUILD)/libggkit.so
+test-programs: program vulkan $(UNIT_TESTS) $(BUILD)/libggkit.a $(BUILD)/libggkit.so
 
 test: test-programs
 	GGKIT_BUILD=$(BUILD) $(PYTHON) -m pytest -n $(CORES) $(TESTS)
+
+# ---- Benchmarks
+
+$(BUILD)/ceiling: $(BUILD)/obj/bench/ceiling.o $(RUN_LIB) $(FORMAT_LIB)
+	$(LINK) $^ $(RUN_LIBS) -o $@
+
+# make bench BENCH="--llama DIR --ik DIR"; BENCH=--help lists the options.
+bench: all $(BUILD)/ceiling
+	GGKIT_BUILD=$(BUILD) $(PYTHON) bench/inference.py $(BENCH)
 
 # ---- Fuzzing: make fuzz FUZZ="--seconds 60 gguf model"
 
@@ -191,7 +369,8 @@ lint: tidy
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all help deps demo install uninstall dist deb test test-programs fuzz tidy lint clean FORCE
+.PHONY: all help deps demo install uninstall dist deb program vulkan cuda cuda-spills cuda-host gpu-check \
+        test test-programs bench fuzz tidy lint clean FORCE
 .DELETE_ON_ERROR:
 .SECONDARY:
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

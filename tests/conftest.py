@@ -23,3 +23,14 @@ def llama():
     if not folder:
         pytest.skip("LLAMA_BIN does not name llama.cpp's programs")
     return Path(folder)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "outside: needs ../shared or llama.cpp")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"shared", "llama"} & set(item.fixturenames):
+            item.add_marker("outside")
