@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,9 @@ from common import GGKIT, alternate, processor, run
 from inference_report import chart, table
 
 DEPTH = 4096
-CHUNKS = 4
+CHUNKS = 2
 MAIN_TYPES = ("Q4_0", "Q8_0", "Q4_K_M")
-TRIAL_LAYERS = 2
+TRIAL_LAYERS = 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,7 @@ class Work:
     type: str
     target: float
     depth: int = 0
+    tokens: int = 512  # Of a prompt; a quarter as many are generated.
 
     @property
     def name(self) -> str:
@@ -85,7 +86,7 @@ def tokens_per_second(args: argparse.Namespace, work: Work, model: Path, who: Co
         sweep = run([who.folder / "llama-sweep-bench", *flags, "--output-format", "jsonl"])
         return float(re.findall(rf'"speed_{"pp" if prefill else "tg"}": ([\d.]+)', sweep.stdout + sweep.stderr)[-1])
     flags += ["1"] if "-rtr" in who.flags else []
-    flags += ["-r", 1, "-p", 512 if prefill else 0, "-n", 0 if prefill else 128]
+    flags += ["-r", 1, "-p", work.tokens if prefill else 0, "-n", 0 if prefill else work.tokens // 4]
     flags += ["-d", work.depth] if work.depth else []
     program = [GGKIT, "bench", "--json"] if who.program == "ggkit" else [who.folder / "llama-bench", "-o", "json"]
     return float(json.loads(run([*program, *flags]).stdout)[0]["avg_ts"])
@@ -93,9 +94,15 @@ def tokens_per_second(args: argparse.Namespace, work: Work, model: Path, who: Co
 
 def finalists(args: argparse.Namespace, work: Work, model: Path) -> list[Contender]:
     """The fastest peer and setting in a short trial, and the runner-up if the trial was too close to tell."""
-    speeds = {who: tokens_per_second(args, work, model, who) for who in peers(args)}
+    short = replace(work, tokens=256, depth=work.depth // 4)
+    speeds = {who: tokens_per_second(args, short, model, who) for who in peers(args)}
     ranked = sorted(speeds, key=lambda who: -speeds[who])
     return [who for who in ranked[:2] if speeds[who] > 0.9 * speeds[ranked[0]]]
+
+
+@cache
+def measure_ceilings(threads: int) -> dict[str, Any]:
+    return dict(json.loads(run([GGKIT.parent / "ceiling", threads]).stdout))
 
 
 def ceiling_share(work: Work, shape: models.Shape | None, ceilings: dict[str, Any]) -> float | None:
@@ -108,16 +115,17 @@ def ceiling_share(work: Work, shape: models.Shape | None, ceilings: dict[str, An
         return float(size / 1e9 / ceilings["read_gb_s"])
     if models.TYPES[work.type].length == 1 or not ceilings["int8_gmac_s"]:
         return None
-    return float(sum(n for name, n, _ in matrices if name.startswith("blk")) / 1e9 / ceilings["int8_gmac_s"])
+    # Past the last layer's attention, only a prompt's last token is computed.
+    skipped = re.compile(rf"token_embd|output|blk\.{shape.layers - 1}\.(attn_output|ffn)")
+    return float(sum(n for name, n, _ in matrices if not skipped.match(name)) / 1e9 / ceilings["int8_gmac_s"])
 
 
-def measure(args: argparse.Namespace, work: Work) -> dict[str, Any]:
+def measure(args: argparse.Namespace, work: Work, ceilings: dict[str, Any]) -> dict[str, Any]:
     shape = models.SHAPES.get(work.shape)
-    shape = replace(shape, layers=args.layers) if shape and args.layers else shape
-    trial = make_model(args, work, replace(shape, layers=TRIAL_LAYERS) if shape else None)
+    shape = shape.cut(args.layers) if shape and args.layers else shape
+    trial = make_model(args, work, shape.cut(TRIAL_LAYERS) if shape else None)
     contenders = [Contender("ggkit", GGKIT.parent), *finalists(args, work, trial)]
     model = make_model(args, work, shape) if shape else trial
-    ceilings = json.loads(run([GGKIT.parent / "ceiling", args.threads]).stdout)
     samples = alternate({c.name: partial(tokens_per_second, args, work, model, c) for c in contenders}, args.rounds)
     for path in {trial, model}:
         path.unlink()
@@ -161,7 +169,7 @@ def main() -> None:
     for work in all_work(args):
         if re.search(args.only, work.name, re.IGNORECASE):
             print(f"{work.name}...", flush=True)
-            results[work.name] = measure(args, work)
+            results[work.name] = measure(args, work, measure_ceilings(args.threads))
             if args.results:
                 args.results.write_text(json.dumps(results, indent=1))
     rows = {work.name: results[work.name] for work in all_work(args) if work.name in results}

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-VOCAB = 32000
 ALIGNMENT = 32
 DEVIATION = 0.02  # Of the weights, so that activations are the size of a real model's.
 
@@ -21,6 +20,11 @@ class Shape:
     layers: int
     heads: int
     kv_heads: int
+    vocab: int = 32000
+
+    def cut(self, layers: int) -> "Shape":
+        """A quicker model with the same mix of work: the vocabulary shrinks with the layers."""
+        return replace(self, layers=layers, vocab=self.vocab * layers // self.layers // 64 * 64)
 
 
 @dataclass(frozen=True)
@@ -57,7 +61,7 @@ TYPES["Q4_K_M"] = replace(TYPES["Q4_K"], file_type=15)
 def tensors(shape: Shape, kind: str) -> Iterator[tuple[str, tuple[int, ...], str]]:
     """Each name, with its dimensions and type. As in real files, the output and part of Q4_K_M get six bits."""
     width, hidden, kv_width = shape.width, shape.hidden, shape.width // shape.heads * shape.kv_heads
-    yield "token_embd", (width, VOCAB), kind
+    yield "token_embd", (width, shape.vocab), kind
     for i in range(shape.layers):
         eighth = shape.layers // 8
         favoured = i < eighth or i >= 7 * shape.layers // 8 or (i - eighth) % 3 == 2
@@ -72,7 +76,7 @@ def tensors(shape: Shape, kind: str) -> Iterator[tuple[str, tuple[int, ...], str
         yield f"blk.{i}.ffn_up", (width, hidden), kind
         yield f"blk.{i}.ffn_down", (hidden, width), better
     yield "output_norm", (width,), "F32"
-    yield "output", (width, VOCAB), kind if kind in ("Q8_0", "F16", "BF16", "F32") else "Q6_K"
+    yield "output", (width, shape.vocab), kind if kind in ("Q8_0", "F16", "BF16", "F32") else "Q6_K"
 
 
 @lru_cache(maxsize=8)  # Layers repeat one another, which is as good for timing and far quicker to write.
@@ -108,16 +112,16 @@ def metadata(shape: Shape, kind: str) -> dict[str, bytes]:
     }
     letters = ["\u2581", *map(chr, range(33, 127))]
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{i:02X}>" for i in range(256)), *letters]
-    tokens += [f"t{i}" for i in range(VOCAB - len(tokens))]
-    token_types = np.array([2, 3, 3] + [6] * 256 + [1] * (VOCAB - 259), "<i4")
+    tokens += [f"t{i}" for i in range(shape.vocab - len(tokens))]
+    token_types = np.array([2, 3, 3] + [6] * 256 + [1] * (shape.vocab - 259), "<i4")
     return {
         "general.architecture": struct.pack("<I", 8) + string("llama"),
         **{key: struct.pack("<II", 4, count) for key, count in counts.items()},
         "llama.attention.layer_norm_rms_epsilon": struct.pack("<If", 6, 1e-5),
         "tokenizer.ggml.model": struct.pack("<I", 8) + string("llama"),
-        "tokenizer.ggml.tokens": struct.pack("<IIQ", 9, 8, VOCAB) + b"".join(map(string, tokens)),
-        "tokenizer.ggml.scores": struct.pack("<IIQ", 9, 6, VOCAB) + bytes(4 * VOCAB),
-        "tokenizer.ggml.token_type": struct.pack("<IIQ", 9, 5, VOCAB) + token_types.tobytes(),
+        "tokenizer.ggml.tokens": struct.pack("<IIQ", 9, 8, shape.vocab) + b"".join(map(string, tokens)),
+        "tokenizer.ggml.scores": struct.pack("<IIQ", 9, 6, shape.vocab) + bytes(4 * shape.vocab),
+        "tokenizer.ggml.token_type": struct.pack("<IIQ", 9, 5, shape.vocab) + token_types.tobytes(),
     }
 
 
@@ -148,7 +152,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, help="fewer layers make quick measurements")
     args = parser.parse_args()
     shape = SHAPES[args.shape]
-    write_model(args.out, replace(shape, layers=args.layers or shape.layers), args.type)
+    write_model(args.out, shape.cut(args.layers or shape.layers), args.type)
 
 
 if __name__ == "__main__":
