@@ -9,6 +9,7 @@
 #define HAS_FMA 1
 #define HAS_DOT 0
 #define SIGNED_DOT 0
+#define HAS_SHORT_DOT 1
 #include "runtime/cpu/isa_avx2.h"
 
 INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word) {
@@ -18,6 +19,10 @@ INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word) {
 
 INLINE vi v_widen(vi sums, int16_t factor) {
     return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(factor));
+}
+
+INLINE vi v_dot_shorts(vi sums, vu a, vu b) {
+    return sums + (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
 
 #include "runtime/cpu/kernels/table.h"

@@ -9,6 +9,7 @@
 #define HAS_FMA 1
 #define HAS_DOT 1
 #define SIGNED_DOT 0
+#define HAS_SHORT_DOT 1
 #include "runtime/cpu/kernels/vector.h"
 
 #include <immintrin.h>
@@ -86,6 +87,10 @@ INLINE vu v_min_bytes(vu a, vu b) {
 
 INLINE vi v_dot(vi sums, vu codes, const int8_t *x, int word) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, _mm512_set1_epi32(load_word(x, word)));
+}
+
+INLINE vi v_dot_shorts(vi sums, vu a, vu b) {
+    return (vi)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 }
 
 #include "runtime/cpu/kernels/table.h"

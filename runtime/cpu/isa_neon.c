@@ -9,6 +9,7 @@
 #define HAS_FMA 1
 #define HAS_DOT 1
 #define SIGNED_DOT 1
+#define HAS_SHORT_DOT 0
 #include "runtime/cpu/kernels/vector.h"
 
 #include <arm_neon.h>

@@ -6,6 +6,7 @@
 #define HAS_FMA 0
 #define HAS_DOT 0
 #define SIGNED_DOT 0
+#define HAS_SHORT_DOT 0
 #define SMALL_CODE
 #include "runtime/cpu/kernels/vector.h"
 

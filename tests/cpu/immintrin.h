@@ -20,6 +20,8 @@ static vf fused_multiply_add(vf a, vf b, vf c) {
 
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#undef _mm256_dpwssd_avx_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 
 #ifndef _mm512_cvtph_ps
 static inline __m512 _mm512_cvtph_ps(__m256i halves) {

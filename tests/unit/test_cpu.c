@@ -171,6 +171,7 @@ static float *run_linear(const gk_backend *backend, gk_linear_step step, gk_batc
     return get(r, step.output, batch.count);
 }
 
+/* A batch times BF16 may be in fixed point, with 12 bits. */
 static void check_product(gk_type_id id, int64_t rows, int64_t cols, int tokens) {
     gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_HIDDEN, .matrix_count = 1};
     const gk_matrix *matrix = memcpy(step.matrix, (gk_matrix[]){random_matrix(id, rows, cols, false)}, sizeof *matrix);
@@ -185,7 +186,7 @@ static void check_product(gk_type_id id, int64_t rows, int64_t cols, int tokens)
         for (int64_t i = 0; i < cols; i++)
             size += fabsf(weights[i]);
         for (int64_t i = row; i < tokens * rows; i += rows)
-            assert_near(matrix->type->name, i, got[i], want[i], 4e-6f * size);
+            assert_near(matrix->type->name, i, got[i], want[i], (id == GK_TYPE_BF16 ? 0x1p-13f : 4e-6f) * size);
         assert_near(matrix->type->name, row, alone[row], want[row], 4e-6f * size);
         if (matrix->type->block_len > 1)
             assert_near("one token and a batch", row, alone[row], got[row], 0);
@@ -241,6 +242,22 @@ static void linear_steps_norm_and_finish(void **state) {
     check_linear("gate", (gk_linear_step){in, out, {0}, 2, {q, up}, GK_FINISH_GATE});
     check_linear("layer norm", (gk_linear_step){in, out, layer, 1, {odd}, GK_FINISH_STORE});
     check_linear("logits", (gk_linear_step){in, GK_BUF_LOGITS, rms, 1, {odd}, GK_FINISH_STORE, .outputs_only = true});
+}
+
+static void parallel_vectors_do_not_overflow(void **state) {
+    (void)state;
+    enum { COLS = 1024 };
+    uint16_t weights[COLS];
+    float input[2][COLS];
+    for (int i = 0; i < COLS; i++) {
+        weights[i] = gk_f32_to_bf16(0x1p80f);
+        input[0][i] = 0x1p-80f;
+        input[1][i] = i ? 0 : -0x1p-80f;
+    }
+    gk_matrix matrix = {.type = gk_type_by_id(GK_TYPE_BF16), .rows = 1, .cols = COLS, .data = weights};
+    gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_HIDDEN, {0}, 1, {matrix}};
+    const float *got = run_linear(&gk_cpu_backend, step, (gk_batch){.count = 2}, input[0], NULL, 1);
+    assert_all_near("BF16", got, (const float[]){COLS, -1}, 2, 0x1p-11f);
 }
 
 static void zeros_stay_zero_and_nans_stay_nan(void **state) {
@@ -368,6 +385,7 @@ static int test_table(const char *name, const gk_cpu_kernels *emulated) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(every_type_multiplies_exactly, reset),
         cmocka_unit_test_teardown(linear_steps_norm_and_finish, reset),
+        cmocka_unit_test_teardown(parallel_vectors_do_not_overflow, reset),
         cmocka_unit_test_teardown(zeros_stay_zero_and_nans_stay_nan, reset),
         cmocka_unit_test_teardown(attention_has_every_option, reset),
         cmocka_unit_test_teardown(attention_spans_a_long_cache, reset),

@@ -96,20 +96,25 @@ INLINE void multiply_floats_by_token(gk_type_id type, const gk_cpu_input *input,
 
 /* ---- A batch */
 
+/* From LANES rows of FLOAT_DEPTH words into every other vector of a panel. */
+static void transpose_rows(const void *rows, int depth, vu *panel) {
+    row_cursor at = rows_at(rows, FLOAT_DEPTH * sizeof(float));
+    for (int k = 0; k < depth; k += 4) {
+        vu words[4];
+        load_words(&at, k * sizeof(float), words);
+        EACH(i, 4) {
+            panel[2 * (k + i)] = words[i];
+        }
+    }
+}
+
 INLINE void fill_float_panel(gk_type_id type, const uint8_t *first, size_t stride, int depth, vu *panel) {
     vf expanded[LANES][FLOAT_DEPTH / LANES];
     for (int half = 0; half < 2; half++) {
         for (int r = 0; r < LANES; r++, first += stride)
             for (int k = 0; k < depth; k += LANES)
                 expanded[r][k / LANES] = load_some_floats(type, first + k * float_size(type), depth - k);
-        row_cursor at = rows_at((const uint8_t *)expanded, sizeof expanded[0]);
-        for (int k = 0; k < depth; k += 4) {
-            vu words[4];
-            load_words(&at, k * sizeof(float), words);
-            EACH(i, 4) {
-                panel[2 * (k + i) + half] = words[i];
-            }
-        }
+        transpose_rows(expanded, depth, panel + half);
     }
 }
 
@@ -130,8 +135,7 @@ INLINE void multiply_floats_by_batch(gk_type_id type, const gk_cpu_input *input,
             fill_float_panel(type, weights + row * stride, stride, depth, panel);
             const float *x = (const float *)input->data + tiled_index(input, FLOAT_TILE, 0, first, depth);
             for (int tile = 0; tile * FLOAT_TILE < input->tokens; tile++, x += depth * FLOAT_TILE) {
-                if (tile < PANEL) /* One row of a later panel. */
-                    prefetch(weights + (row + tile) * stride + span, span + CACHE_LINE - 1);
+                prefetch_later_panel(weights + row * stride, stride, span, tile);
                 multiply_float_tile(panel, depth, x, first > 0, out + tile * FLOAT_TILE * GK_CPU_STRIP + row);
             }
         }
@@ -149,6 +153,5 @@ INLINE void multiply_floats_by_batch(gk_type_id type, const gk_cpu_input *input,
 
 DEFINE_FLOAT_PRODUCT(f32, GK_TYPE_F32);
 DEFINE_FLOAT_PRODUCT(f16, GK_TYPE_F16);
-DEFINE_FLOAT_PRODUCT(bf16, GK_TYPE_BF16);
 
 #endif

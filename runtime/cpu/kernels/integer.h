@@ -153,8 +153,7 @@ INLINE void multiply_batch(block_format format, unpack_fn *unpack, const gk_cpu_
             fill_panel(format, unpack, weights + row * stride, stride, depth, panel);
             const input_run *x = input_runs(format, input, INT_TILE, 0, first, depth);
             for (int tile = 0; tile * INT_TILE < input->tokens; tile++) {
-                if (tile < PANEL) /* One row of a later panel. */
-                    prefetch(weights + (row + tile) * stride + span, span + CACHE_LINE - 1);
+                prefetch_later_panel(weights + row * stride, stride, span, tile);
                 float *corner = out + tile * INT_TILE * GK_CPU_STRIP + row;
                 vf totals[2 * INT_TILE];
                 load_totals(totals, INT_TILE, first > 0, corner, GK_CPU_STRIP);

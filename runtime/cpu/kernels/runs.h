@@ -70,7 +70,7 @@ INLINE float choose_top_code(const float *src, float inverse) {
 INLINE void encode_run(block_format format, const float *src, input_run *run) {
     vf top = v_splat(0x1p-100f), sums[2] = {0};
     EACH(i, RUN / LANES) {
-        top = v_max(top, (vf)((vu)v_load(src + i * LANES) & 0x7fffffff));
+        top = v_max(top, v_abs(v_load(src + i * LANES)));
     }
     float largest = v_largest(top), inverse = 1 / largest, top_code = choose_top_code(src, inverse);
     float scale = largest / top_code;

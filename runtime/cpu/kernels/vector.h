@@ -1,11 +1,12 @@
 /* Vector types, and the operations that each instruction set supplies beyond C's operators.
  * Its file first defines:
- *   LANES        32-bit lanes in a vector
- *   INT_TILE     tokens that an integer product keeps in registers
- *   FLOAT_TILE   the same for a product of floats
- *   HAS_FMA      whether v_fma rounds only once
- *   HAS_DOT      whether it has v_dot; otherwise it has v_add_pairs and v_widen
- *   SIGNED_DOT   whether v_dot takes codes as signed */
+ *   LANES          32-bit lanes in a vector
+ *   INT_TILE       tokens that an integer product keeps in registers
+ *   FLOAT_TILE     the same for a product of floats
+ *   HAS_FMA        whether v_fma rounds only once
+ *   HAS_DOT        whether it has v_dot; otherwise it has v_add_pairs and v_widen
+ *   SIGNED_DOT     whether v_dot takes codes as signed
+ *   HAS_SHORT_DOT  whether it has v_dot_shorts */
 #ifndef GK_RUNTIME_CPU_KERNELS_VECTOR_H
 #define GK_RUNTIME_CPU_KERNELS_VECTOR_H
 
@@ -85,6 +86,10 @@ INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word); /* Into two
 INLINE vi v_widen(vi sums, int16_t factor);                          /* Adds those two, times `factor`. */
 #endif
 
+#if HAS_SHORT_DOT
+INLINE vi v_dot_shorts(vi sums, vu a, vu b); /* Adds both products of signed 16-bit halves. */
+#endif
+
 /* Floats from 2^23 to 2^24 are the integers, and count up with their bits. So adding this rounds a small float, and
  * adding its bits to a small integer converts that. */
 #define ROUNDER 0x1.8p23f
@@ -92,6 +97,10 @@ INLINE vi v_widen(vi sums, int16_t factor);                          /* Adds tho
 
 INLINE vf v_splat(float value) {
     return value - (vf){0};
+}
+
+INLINE vf v_abs(vf a) {
+    return (vf)((vu)a & 0x7fffffff);
 }
 
 INLINE vf v_min(vf a, vf b) {
@@ -182,6 +191,12 @@ INLINE void prefetch(const uint8_t *start, size_t bytes) {
     UNROLL for (size_t i = 0; i < bytes; i += CACHE_LINE) {
         __builtin_prefetch(start + i);
     }
+}
+
+/* While tiles pass over a panel, each fetches one row of the next `span` bytes. */
+INLINE void prefetch_later_panel(const uint8_t *panel_start, size_t stride, size_t span, int tile) {
+    if (tile < PANEL)
+        prefetch(panel_start + tile * stride + span, span + CACHE_LINE - 1);
 }
 
 INLINE void prefetch_rows(const row_cursor *at, size_t offset, size_t bytes) {
