@@ -225,16 +225,20 @@ def test_missing_driver_is_a_clear_message(device, tmp_path):
     assert "no Vulkan driver" in refusal(*scoring(), "--device", device, env=env)
 
 
-@pytest.mark.parametrize(
-    "folder, file, layers, limits",
-    [("llama", "gqa-ggjt3-q5_1.bin", 99, ""), ("stale", "gqa-q4_0_4_4.gguf", 1, PHONE)],
-    ids=["native", "phone-partial"],
-)
-def test_corpus(spy, shared, tmp_path, folder, file, layers, limits):
-    """As check-corpus does, but that would hide the layers' messages."""
-    corpus = shared / "corpus"
-    (entry,) = (entry for entry in json.loads((corpus / folder / "manifest.json").read_text()) if entry["file"] == file)
-    model = tmp_path / "model.gguf"
-    ggkit("migrate", corpus / folder / file, model)
-    result = spy("perplexity", "-m", model, "-f", corpus / "eval.txt", "-c", 256, "-ngl", layers, limits=limits)
+def corpus_scoring(shared, tmp_path, file):
+    ggkit("migrate", shared / "corpus" / file, tmp_path / "model.gguf")
+    return "perplexity", "-m", tmp_path / "model.gguf", "-f", shared / "corpus" / "eval.txt", "-c", 256
+
+
+@pytest.mark.parametrize("limits", ["", PHONE], ids=["native", "phone"])
+@pytest.mark.parametrize("file", ["llama/wide-ggjt3-q3_k_l.bin", "families/mpt-clip-qv2-q5_0.bin"])
+def test_start_of_corpus(spy, shared, tmp_path, file, limits):
+    args = *corpus_scoring(shared, tmp_path, file), "--chunks", 1
+    assert perplexity(spy(*args, limits=limits)) == pytest.approx(perplexity(reference(*args)), rel=1e-3)
+
+
+def test_known_answer_with_a_partial_offload(spy, shared, tmp_path):
+    """As check-corpus does, but that would hide the layers' messages. One file, since each takes 20 s or more."""
+    entry = json.loads((shared / "corpus" / "stale" / "manifest.json").read_text())[0]
+    result = spy(*corpus_scoring(shared, tmp_path, "stale/" + entry["file"]), "-ngl", 1, limits=PHONE)
     assert perplexity(result) == pytest.approx(entry["perplexity"], rel=0.002)
