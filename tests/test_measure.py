@@ -113,7 +113,7 @@ def test_text_as_people_save_it(tmp_path):
 
 
 def test_too_little_text():
-    assert "and 200 are needed" in refusal("perplexity", TINY_MODEL, "-f", "-", "-c", 100, input="A few words.")
+    assert "of the 200 tokens needed" in refusal("perplexity", TINY_MODEL, "-f", "-", "-c", 100, input="A few words.")
     assert "nothing to score" in refusal("perplexity", TINY_MODEL, "-f", TEXT, "-c", 2, status=2)
     assert "-f FILE" in refusal("perplexity", TINY_MODEL, status=2)
 
