@@ -31,7 +31,7 @@ static double number_in(reader *r, json_object *object, const char *keys, double
         return fabs(fallback);
     bool numeric = json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
     double number = json_object_get_double(value);
-    if (numeric && (number > 0 || number == fallback) && number <= max)
+    if (numeric && (number > 0 || (number == 0 && fallback == 0)) && number <= max)
         return number;
     REFUSE(r, numeric && number > max ? GK_ERR_LIMIT : GK_ERR_FORMAT,
            "%.*s is %s; it must be a number above 0 and at most %.9g", GK_STR_ARG(key),

@@ -347,6 +347,8 @@ def test_replits_attention_settings(tmp_path):
         ("llama", dict(hidden_act="gelu"), "hidden_act is gelu"),
         ("llama", dict(partial_rotary_factor=0.5), "partial_rotary_factor is 0.5"),
         ("llama", dict(hidden_size="32"), 'hidden_size is "32"'),
+        ("llama", dict(hidden_size=-1), "hidden_size is -1"),
+        ("llama", dict(rope_scaling=dict(type="linear", factor=-1)), "factor is -1"),
         ("llama", dict(hidden_size=None), "hidden_size is missing"),
         ("llama", dict(num_attention_heads=0), "num_attention_heads is 0"),
         ("llama", dict(num_hidden_layers=5000), "at most 4096"),
