@@ -1,6 +1,8 @@
 /* ggkit migrate: options, and the upgrade of one file. */
 #include "cli/migrate.h"
 
+#include <strings.h>
+
 #include "format/chat_templates.h"
 
 static const cli_option migrate_table[] = {
@@ -22,13 +24,18 @@ static const cli_option migrate_table[] = {
 };
 
 const char *cli_migrate_output(gk_arena *arena, const char *input, const char *folder) {
-    gk_str stem = gk_cstr(folder ? gk_path_name(input) : input);
-    bool gguf = gk_str_ends(stem, ".gguf");
-    stem.len -= gguf ? strlen(".gguf") : gk_str_ends(stem, ".bin") ? strlen(".bin") : 0;
+    gk_str stem = gk_model_stem(folder ? gk_path_name(input) : input);
+    bool gguf = strcasecmp(stem.ptr + stem.len, ".gguf") == 0;
     const char *slash = folder && !gk_str_ends(gk_cstr(folder), "/") ? "/" : "";
     return gk_arena_printf(arena, "%s%s%.*s%s.gguf", folder ? folder : "", slash, (int)stem.len, stem.ptr,
                            gguf ? ".migrated" : "")
         .ptr;
+}
+
+static const char *shard_pattern(gk_arena *arena, const char *output) {
+    size_t len = strlen(output) - (gk_str_ends(gk_cstr(output), ".gguf") ? strlen(".gguf") : 0);
+    const char *pattern = gk_arena_printf(arena, "%.*s-*-of-*.gguf", (int)len, output).ptr;
+    return arena->failed ? output : pattern;
 }
 
 gk_status cli_migrate_file(const cli_migrate_settings *settings, const char *input, const char *output,
@@ -43,6 +50,8 @@ gk_status cli_migrate_file(const cli_migrate_settings *settings, const char *inp
     gk_status status = output && !settings->dry_run ? gk_migration_write(&migration, output, settings->write, err)
                                                     : gk_arena_check(&migration.plan->arena, err);
     cli_progress_clear();
+    if (status == GK_OK && output && settings->write.split_max_bytes)
+        output = shard_pattern(&migration.plan->arena, output);
     if (status == GK_OK && json)
         cli_migrate_json(json, &migration, output, settings->dry_run);
     else if (status == GK_OK && !settings->json)

@@ -43,7 +43,7 @@ static bool may_be_model(const char *path) {
     gk_file_kind kind;
     if (gk_sniff_path(path, &kind, NULL) == GK_OK && kind != GK_KIND_OTHER)
         return kind == GK_KIND_LEGACY || kind == GK_KIND_GGUF;
-    return gk_str_ends(gk_cstr(path), ".bin") || gk_str_ends(gk_cstr(path), ".gguf");
+    return gk_model_stem(path).len < strlen(path);
 }
 
 static job *add_job(batch *b, const char *input, const char *output_folder) {
@@ -56,11 +56,9 @@ static job *add_job(batch *b, const char *input, const char *output_folder) {
     return j;
 }
 
-static void set_outcome(batch *b, job *j, outcome result, const char *detail) {
-    size_t len = strlen(j->input);
-    bool names_input = !strncmp(detail, j->input, len) && !strncmp(detail + len, ": ", 2);
+static void set_outcome(batch *b, job *j, outcome result, const gk_error *err) {
     j->outcome = result;
-    j->detail = gk_arena_str(&b->arena, gk_cstr(names_input ? detail + len + 2 : detail)).ptr;
+    j->detail = gk_arena_str(&b->arena, gk_cstr(gk_error_cause(err, j->input))).ptr;
 }
 
 static const char *join_path(gk_arena *arena, const char *folder, const char *name) {
@@ -82,7 +80,7 @@ static void find_models(batch *b, const char *folder, const char *output_folder)
         gk_error_set_errno(&err, folder, "list it");
         job *j = add_job(b, folder, NULL);
         if (j)
-            set_outcome(b, j, FAILED, err.message);
+            set_outcome(b, j, FAILED, &err);
         return;
     }
     for (int i = 0; i < count; i++) {
@@ -106,9 +104,7 @@ static occupant find_occupant(const job *j) {
     gk_plan *plan;
     if (gk_gguf_open(j->output, NULL, &plan, NULL) != GK_OK)
         return NO_MODEL;
-    struct stat input;
-    bool ours = gk_str_is(gk_meta_string(&plan->meta, GK_KEY_SOURCE_FILE), gk_path_name(j->input)) &&
-                stat(j->input, &input) == 0 && gk_meta_int(&plan->meta, GK_KEY_SOURCE_BYTES, 0) == input.st_size;
+    bool ours = gk_was_migrated_from(plan, j->input);
     gk_plan_free(plan);
     return ours ? EARLIER_OUTPUT : OTHER_MODEL;
 }
@@ -123,32 +119,33 @@ static gk_status make_folders(gk_arena *arena, const char *folder, gk_error *err
     return mkdir(folder, 0777) == 0 || errno == EEXIST ? GK_OK : gk_fail_errno(err, folder, "create it");
 }
 
-static void run_job(batch *b, job *j, json_object *json) {
+static gk_status upgrade(batch *b, job *j, bool adapter, json_object *json, gk_error *err) {
     cli_migrate_settings settings = *b->settings;
-    occupant there = find_occupant(j);
-    bool adapter = gk_is_adapter(j->input), canonical;
-    if (there == EARLIER_OUTPUT && !settings.write.overwrite) {
-        j->outcome = DONE;
-        return;
-    }
-    if (there == OTHER_MODEL) { /* Not even with --force: it may be one of the inputs. */
-        set_outcome(
-            b, j, FAILED,
-            gk_arena_printf(&b->arena, "%s is another model; rename it, or upgrade this file by itself", j->output)
-                .ptr);
-        return;
-    }
     if (!adapter)
         settings.options.base = NULL;
+    if (cli_interrupted())
+        return gk_fail_cancelled(err);
+    occupant there = find_occupant(j);
+    if (there == OTHER_MODEL) /* Not even with --force: it may be one of the inputs. */
+        return gk_fail(err, GK_ERR_IO, "%s is another model; rename it, or upgrade this file by itself", j->output);
+    j->outcome = DONE;
+    if (there == EARLIER_OUTPUT && !settings.write.overwrite)
+        return GK_OK;
+    if (!settings.dry_run)
+        GK_TRY(make_folders(&b->arena, gk_path_folder(&b->arena, j->output), err));
+    bool canonical;
+    GK_TRY(cli_migrate_file(&settings, j->input, j->output, false, json, &canonical, err));
+    j->outcome = canonical ? CANONICAL : settings.dry_run ? PLANNED : UPGRADED;
+    return GK_OK;
+}
+
+static void run_job(batch *b, job *j, json_object *json) {
     gk_error err;
-    gk_status status = settings.dry_run ? GK_OK : make_folders(&b->arena, gk_path_folder(&b->arena, j->output), &err);
-    if (status == GK_OK)
-        status = cli_migrate_file(&settings, j->input, j->output, false, json, &canonical, &err);
-    if (status == GK_OK)
-        j->outcome = canonical ? CANONICAL : settings.dry_run ? PLANNED : UPGRADED;
-    else
-        set_outcome(b, j, adapter && !settings.options.base && status == GK_ERR_ARGUMENT ? SKIPPED : FAILED,
-                    err.message);
+    bool adapter = gk_is_adapter(j->input);
+    gk_status status = upgrade(b, j, adapter, json, &err);
+    bool lacks_base = adapter && !b->settings->options.base && status == GK_ERR_ARGUMENT;
+    if (status != GK_OK)
+        set_outcome(b, j, lacks_base ? SKIPPED : FAILED, &err);
 }
 
 /* The outputs of an earlier run are not listed as models of their own. */
@@ -169,8 +166,6 @@ static gk_status drop_outputs(batch *b, gk_error *err) {
 static void run_jobs(batch *b, json_object *list) {
     for (job *j = b->jobs; j; j = j->next) {
         json_object *json = list ? cli_json_object(list, NULL) : NULL;
-        if (cli_interrupted())
-            set_outcome(b, j, FAILED, "interrupted");
         if (!j->detail)
             run_job(b, j, json);
         if (json && (j->detail || j->outcome == DONE)) {

@@ -1,5 +1,6 @@
 /* Big-endian tensor data: every number of more than one byte is swapped, and codes are not. */
 #include "format/blocks.h"
+#include "format/legacy/retired.h"
 #include "migrate/steps.h"
 
 typedef struct field {
@@ -29,6 +30,11 @@ static const block_fields blocks[] = {
     {GK_TYPE_IQ4_XS, {FIELD(iq4_xs, d), FIELD(iq4_xs, scales_high)}},
 };
 
+static const block_fields small_k_blocks[] = {
+    {GK_TYPE_Q2_K, {{20, 2}, {22, 2}}}, {GK_TYPE_Q3_K, {{26, 2}}}, {GK_TYPE_Q4_K, {{0, 2}, {2, 2}}},
+    {GK_TYPE_Q5_K, {{0, 2}}},           {GK_TYPE_Q6_K, {{52, 2}}},
+};
+
 static void reverse(uint8_t *bytes, size_t size) {
     for (size_t i = 0; i < size / 2; i++) {
         uint8_t first = bytes[i];
@@ -54,6 +60,9 @@ gk_status gk_swap_bytes(gk_plan *plan, gk_tensor *tensor, gk_error *err) {
     for (size_t i = 0; i < GK_COUNT(blocks); i++)
         if (gk_type_is(tensor->type, blocks[i].id))
             layout = &blocks[i];
+    for (size_t i = 0; i < GK_COUNT(small_k_blocks); i++)
+        if (tensor->type == gk_type_of_small_k(small_k_blocks[i].id))
+            layout = &small_k_blocks[i];
     if (!layout)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
                        "%s: %.*s is big-endian %s, which ggkit cannot swap; use a little-endian copy of the model",

@@ -63,15 +63,26 @@ static void take_row(const gk_tensor *tensor, const interleaving *how, const uin
     }
 }
 
+static void swap_scales(const gk_tensor *tensor, const interleaving *how, uint8_t *group) {
+    for (int64_t i = 0; i < tensor->dim[0] / BLOCK_LEN; i++, group += how->rows * BLOCK_BYTES)
+        for (uint8_t *scale = group; scale < group + how->rows * SCALE_BYTES; scale += SCALE_BYTES)
+            memcpy(scale, (uint8_t[]){scale[1], scale[0]}, SCALE_BYTES);
+}
+
 static gk_status read_plain(const gk_tensor *tensor, int64_t row, int64_t count, void *dst, gk_error *err) {
-    const gk_tensor *inner = &((const gk_wrapped *)tensor->state)->inner;
+    const gk_wrapped *wrapped = tensor->state;
+    const gk_tensor *inner = &wrapped->inner;
+    bool big_endian = *(const bool *)wrapped->extra;
     const interleaving *how = interleaving_of(inner->type);
     uint8_t *group = malloc(how->rows * gk_tensor_row_bytes(inner));
     gk_status status = group ? GK_OK : gk_fail_memory(err);
     for (int64_t i = 0; i < count && status == GK_OK; i++) {
         int member = (int)((row + i) % how->rows);
-        if (i == 0 || member == 0)
+        if (i == 0 || member == 0) {
             status = gk_tensor_read(inner, row + i - member, how->rows, group, err);
+            if (status == GK_OK && big_endian)
+                swap_scales(inner, how, group);
+        }
         if (status == GK_OK)
             take_row(tensor, how, group, member, (uint8_t *)dst + i * gk_tensor_row_bytes(tensor));
     }
@@ -85,7 +96,7 @@ gk_status gk_deinterleave(gk_plan *plan, gk_tensor *tensor, gk_tensor *witness, 
         return gk_fail(err, GK_ERR_FORMAT,
                        "%s: %.*s is %s, but its rows do not make groups of %d; the file is damaged, so fetch it again",
                        plan->path, GK_STR_ARG(tensor->name), tensor->type->name, how->rows);
-    GK_TRY(gk_tensor_wrap(&plan->arena, tensor, read_plain, NULL, 0, err));
+    GK_TRY(gk_tensor_wrap(&plan->arena, tensor, read_plain, &plan->origin.big_endian, sizeof(bool), err));
     tensor->type = gk_type_by_id(how->plain);
     *witness = *tensor;
     witness->type = gk_type_by_id(GK_TYPE_F32);

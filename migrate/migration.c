@@ -1,51 +1,8 @@
 /* The course of a migration: read the source, put its metadata right, give its tensors current types. */
-#include <stdarg.h>
-#include <stdio.h>
-
-#include "base/escape.h"
 #include "format/gguf.h"
 #include "format/sniff.h"
 #include "migrate/migrate.h"
 #include "migrate/steps.h"
-
-#define KEY_ASSUMPTIONS "ggkit.migrate.assumptions"
-
-static const char *escaped(gk_arena *arena, const char *text) {
-    char line[512];
-    gk_escape_terminal_into(line, sizeof line, gk_cstr(text));
-    return gk_arena_str(arena, gk_cstr(line)).ptr;
-}
-
-void gk_repaired(gk_migration *m, const char *format, ...) {
-    char text[400];
-    va_list args;
-    va_start(args, format);
-    vsnprintf(text, sizeof text, format, args);
-    va_end(args);
-    if (m->repair_count < GK_COUNT(m->repairs))
-        m->repairs[m->repair_count++] = escaped(&m->plan->arena, text);
-}
-
-void gk_assumed(gk_migration *m, gk_assumption assumption) {
-    assumption.value = escaped(&m->plan->arena, assumption.value);
-    if (m->assumption_count < GK_COUNT(m->assumptions))
-        m->assumptions[m->assumption_count++] = assumption;
-}
-
-static const char *describe_assumption(gk_arena *arena, const gk_assumption *a) {
-    return gk_arena_printf(arena, "%s %s: %s (%s)", a->what, a->value, a->reason, a->flag).ptr;
-}
-
-static const char *describe_source(gk_plan *plan, const char *family, bool planar) {
-    const gk_origin *origin = &plan->origin;
-    gk_arena *arena = &plan->arena;
-    const char *version = origin->version ? gk_arena_printf(arena, " v%u", origin->version).ptr : " (unversioned)";
-    const char *parts = origin->parts > 1 ? gk_arena_printf(arena, ", %d parts", origin->parts).ptr : "";
-    const char *container = strcmp(origin->container, "gguf") ? origin->container : "GGUF";
-    return escaped(arena, gk_arena_printf(arena, "%.60s, %s%s%s%s", family, container, version, parts,
-                                          planar ? ", planar blocks" : "")
-                              .ptr);
-}
 
 static gk_status open_old(gk_migration *m, const char *path, const gk_plan *base, gk_error *err) {
     gk_legacy legacy;
@@ -53,7 +10,7 @@ static gk_status open_old(gk_migration *m, const char *path, const gk_plan *base
     GK_TRY(gk_legacy_read(path, &legacy, err));
     GK_TRY(gk_plan_adopt(m->plan, legacy.plan, err));
     m->plan->origin = legacy.plan->origin;
-    m->source = describe_source(m->plan, m->plan->origin.family, legacy.planar);
+    m->source = gk_describe_source(m->plan, m->plan->origin.family, legacy.planar);
     if (legacy.family >= GK_FAMILY_FALCON)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
                        "%s: it is a %s model (%s), a family that ggkit can name but not upgrade; convert it again "
@@ -72,7 +29,7 @@ static gk_status open_old(gk_migration *m, const char *path, const gk_plan *base
 static gk_status open_gguf(gk_migration *m, const char *path, gk_error *err) {
     GK_TRY(gk_open_stale(path, &m->plan, err));
     gk_str arch = gk_arena_str(&m->plan->arena, gk_meta_string(&m->plan->meta, "general.architecture"));
-    m->source = describe_source(m->plan, arch.len ? arch.ptr : "no architecture", false);
+    m->source = gk_describe_source(m->plan, arch.len ? arch.ptr : "no architecture", false);
     return gk_plan_stale(m, err);
 }
 
@@ -94,7 +51,8 @@ static gk_status plan_migration(gk_migration *m, const char *path, const gk_plan
     m->canonical = kind == GK_KIND_GGUF && m->repair_count == 0;
     for (size_t i = 0; i < m->change_count; i++)
         m->canonical &= m->changes[i].treatment == GK_COPIED;
-    return gk_arena_check(&m->plan->arena, err);
+    GK_TRY(gk_arena_check(&m->plan->arena, err));
+    return gk_migration_record(m, err);
 }
 
 static gk_status open_with_base(const char *path, const gk_migration_request *request, const gk_plan *base,
@@ -127,33 +85,12 @@ gk_status gk_migration_open(const char *path, const gk_migration_request *reques
     return status;
 }
 
-void gk_migration_record(gk_migration *m) {
-    gk_plan *plan = m->plan;
-    gk_str *lines = GK_NEW(&plan->arena, gk_str, m->assumption_count);
-    if (!lines || m->canonical)
-        return;
-    for (size_t i = 0; i < m->assumption_count; i++)
-        lines[i] = gk_cstr(describe_assumption(&plan->arena, &m->assumptions[i]));
-    gk_meta_set_string(&plan->meta, "ggkit.migrate.source_format", gk_cstr(m->source));
-    gk_meta_set_string(&plan->meta, GK_KEY_SOURCE_FILE, gk_cstr(gk_path_name(plan->path)));
-    gk_meta_set(&plan->meta, gk_cstr(GK_KEY_SOURCE_BYTES), (gk_value){GK_U64, .u = plan->inputs[0]->size});
-    gk_meta_remove(&plan->meta, gk_cstr(KEY_ASSUMPTIONS)); /* Those of an earlier migration may no longer hold. */
-    if (m->assumption_count)
-        gk_meta_set_array(&plan->meta, KEY_ASSUMPTIONS, GK_STRING, lines, m->assumption_count);
-}
-
 bool gk_is_adapter(const char *path) {
     gk_legacy legacy;
-    gk_plan *plan = NULL;
-    bool adapter = false;
-    if (gk_legacy_read(path, &legacy, NULL) == GK_OK) {
-        plan = legacy.plan;
-        adapter = legacy.family == GK_FAMILY_LORA;
-    } else if (gk_gguf_open(path, NULL, &plan, NULL) == GK_OK) {
-        adapter = holds_adapter(plan);
-    } else {
-        return false;
-    }
+    bool old = gk_legacy_read(path, &legacy, NULL) == GK_OK;
+    gk_plan *plan = legacy.plan;
+    bool adapter =
+        old ? legacy.family == GK_FAMILY_LORA : gk_gguf_open(path, NULL, &plan, NULL) == GK_OK && holds_adapter(plan);
     gk_plan_free(plan);
     return adapter;
 }
@@ -178,7 +115,6 @@ gk_status gk_legacy_list(const char *path, gk_plan **out, gk_error *err) {
 gk_status gk_migrate_open_adapter(const char *path, const gk_plan *base, gk_plan **out, gk_error *err) {
     gk_migration m;
     GK_TRY(open_with_base(path, &(gk_migration_request){.options.widen = "F32"}, base, &m, err));
-    gk_migration_record(&m);
     for (size_t i = 0; i < m.assumption_count; i++) {
         const gk_assumption *a = &m.assumptions[i];
         if (strcmp(a->flag, "--name") != 0)

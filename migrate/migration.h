@@ -6,9 +6,6 @@
 #include "format/vocab.h"
 #include "ggkit_tools.h"
 
-#define GK_KEY_SOURCE_FILE "ggkit.migrate.source_file"
-#define GK_KEY_SOURCE_BYTES "ggkit.migrate.source_bytes"
-
 typedef enum gk_treatment {
     GK_COPIED,
     GK_REPACKED, /* Other bytes for the same values. */
@@ -57,14 +54,17 @@ typedef struct gk_migration {
 /* Plans the upgrade and checks all that can be checked without reading the weights. On success, free out->plan. */
 gk_status gk_migration_open(const char *path, const gk_migration_request *request, gk_migration *out, gk_error *err);
 
-/* Records the source and the assumptions in the plan's metadata. */
-void gk_migration_record(gk_migration *migration);
-
 /* Fails unless a chunk of the output agrees with its witness. `migration` is a gk_migration. */
 gk_chunk_fn gk_migration_check;
 
 /* Writes the plan, with that check on every chunk before the file gets its name. */
 gk_status gk_migration_write(gk_migration *migration, const char *path, gk_write_options options, gk_error *err);
+
+/* Whether the model's metadata names this very file as its source. */
+bool gk_was_migrated_from(gk_plan *model, const char *path);
+
+/* The path without a final .bin or .gguf, in any letter case. */
+gk_str gk_model_stem(const char *path);
 
 /* Whether the file is a LoRA adapter, ggla or GGUF. */
 bool gk_is_adapter(const char *path);

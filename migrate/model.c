@@ -170,8 +170,7 @@ gk_status gk_plan_old_model(gk_migration *m, const gk_legacy *legacy, gk_error *
     gk_plan *plan = m->plan;
     gk_meta_set_string(&plan->meta, "general.architecture", gk_cstr(rules->arch));
     if (!m->request.options.name) {
-        gk_str name = gk_cstr(gk_path_name(plan->path));
-        name.len -= gk_str_ends(name, ".bin") ? strlen(".bin") : 0;
+        gk_str name = gk_model_stem(gk_path_name(plan->path));
         gk_meta_set_string(&plan->meta, "general.name", name);
         gk_assumed(m, (gk_assumption){"name", gk_arena_str(&plan->arena, name).ptr, "the file's", "--name"});
     }

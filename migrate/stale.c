@@ -8,32 +8,38 @@
 
 /* ---- Opening */
 
-/* Whether the tensors' sizes account for the whole file. */
-static bool fills_file(const gk_plan *plan) {
-    if (!plan->origin.packed || plan->tensor_count == 0)
-        return plan->origin.packed;
-    const gk_tensor *last = &plan->tensors[plan->tensor_count - 1];
-    return last->source->size - (last->offset + gk_tensor_bytes(last)) < plan->origin.alignment;
+static bool fills(const gk_plan *plan, const gk_tensor *tensor, const gk_type *type, uint64_t room) {
+    uint64_t bytes = gk_row_bytes(type, tensor->dim[0]) * gk_tensor_rows(tensor);
+    return room >= bytes && room - bytes < plan->origin.alignment;
 }
 
-/* K-quant blocks of 64 weights have the ids of today's, so only the room that they take shows them. */
+/* K-quant blocks of 64 weights have the ids of today's, so only the room that they take shows them. Each tensor has a
+ * vote, since one gap or a cut-off end must not decide. */
+static bool has_room_for_small_k(const gk_plan *plan) {
+    int64_t lead = 0;
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        const gk_tensor *tensor = &plan->tensors[i], *next = tensor + 1;
+        bool last = i + 1 == plan->tensor_count || next->source != tensor->source;
+        uint64_t room = (last ? tensor->source->size : next->offset) - tensor->offset;
+        lead += fills(plan, tensor, gk_type_of_small_k(tensor->type->id), room);
+        lead -= fills(plan, tensor, tensor->type, room);
+    }
+    return lead > 0;
+}
+
 gk_status gk_open_stale(const char *path, gk_plan **out, gk_error *err) {
-    gk_plan *usual = NULL, *small_k;
-    gk_status status = gk_gguf_open(path, NULL, &usual, err);
+    gk_plan *plan = NULL;
+    gk_error usual;
+    gk_status status = gk_gguf_open(path, NULL, &plan, &usual);
+    if (status == GK_OK ? has_room_for_small_k(plan) : strstr(usual.message, "64-weight K-quants") != NULL) {
+        gk_plan_free(plan);
+        return gk_gguf_open(path, &(gk_gguf_options){.resolve_type = gk_type_of_small_k}, out, err);
+    }
     if (status == GK_OK)
-        *out = usual;
-    if (status == GK_OK ? fills_file(usual) : status != GK_ERR_FORMAT)
-        return status;
-    gk_status second = gk_gguf_open(path, &(gk_gguf_options){.resolve_type = gk_type_of_small_k}, &small_k, NULL);
-    if (second == GK_ERR_MEMORY)
-        return gk_fail_memory(err);
-    if (second != GK_OK)
-        return status;
-    bool fits = fills_file(small_k);
-    gk_plan_free(fits ? usual : small_k);
-    if (fits)
-        *out = small_k;
-    return fits ? GK_OK : status;
+        *out = plan;
+    else if (err)
+        *err = usual;
+    return status;
 }
 
 /* ---- One tensor per expert */

@@ -99,10 +99,10 @@ static gk_status repair_tokens(gk_migration *m, const gk_value *stored, gk_error
     return GK_OK;
 }
 
-static gk_status replace_tokenizer(gk_migration *m, gk_error *err) {
+static gk_status replace_tokenizer(gk_migration *m, const gk_value *stored, gk_error *err) {
     gk_meta *meta = &m->plan->meta;
     gk_vocab vocab;
-    GK_TRY(gk_read_given_vocab(m, NULL, 0, &vocab, err));
+    GK_TRY(gk_read_given_vocab(m, stored ? stored->array.items : NULL, stored ? stored->array.count : 0, &vocab, err));
     for (size_t i = meta->count; i-- > 0;)
         if (gk_str_starts(meta->entries[i].key, "tokenizer.ggml."))
             gk_meta_remove(meta, meta->entries[i].key);
@@ -112,9 +112,9 @@ static gk_status replace_tokenizer(gk_migration *m, gk_error *err) {
 
 gk_status gk_repair_tokenizer(gk_migration *m, gk_error *err) {
     gk_plan *plan = m->plan;
-    if (m->request.options.vocab_path)
-        return replace_tokenizer(m, err);
     const gk_value *tokens = array_of(plan, TOKENS, GK_STRING);
+    if (m->request.options.vocab_path)
+        return replace_tokenizer(m, tokens, err);
     if (!tokens || tokens->array.count == 0)
         return GK_OK;
     GK_TRY(repair_tokens(m, tokens, err));

@@ -6,10 +6,14 @@
 #include "format/legacy/legacy.h"
 #include "migrate/migration.h"
 
-/* ---- The account (migration.c) */
+/* ---- The account (account.c) */
 
 void gk_repaired(gk_migration *m, const char *format, ...) GK_PRINTF(2, 3);
 void gk_assumed(gk_migration *m, gk_assumption assumption);
+const char *gk_describe_source(gk_plan *plan, const char *family, bool planar);
+
+/* Records the source and the assumptions in the plan's metadata. */
+gk_status gk_migration_record(gk_migration *m, gk_error *err);
 
 /* ---- Metadata and tensor tables, by kind of source */
 
@@ -46,7 +50,7 @@ gk_status gk_vocab_from_spm(gk_migration *m, const gk_legacy *legacy, gk_vocab *
 gk_status gk_vocab_from_unigram(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
 gk_status gk_vocab_from_bpe(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
 
-/* Reads the tokenizer that the user named, refusing one that contradicts the `count` tokens of an old file. */
+/* Reads the tokenizer that the user named, refusing one that contradicts the `count` tokens that the file has. */
 gk_status gk_read_given_vocab(gk_migration *m, const gk_str *stored, size_t count, gk_vocab *out, gk_error *err);
 
 /* Whether it starts with the 32,000 tokens of LLaMA and Llama 2. */
@@ -70,13 +74,18 @@ uint64_t gk_fingerprint(uint64_t hash, const gk_str *strings, size_t count);
 /* Gives every tensor a current type, and a witness. No tensor may change after this. */
 gk_status gk_reblock(gk_migration *m, gk_error *err);
 
+/* Each makes a tensor of a retired type a view in a current one: its twin, or `type` (repack.c). */
+gk_status gk_repack(gk_plan *plan, gk_tensor *tensor, gk_error *err);
+gk_status gk_widen(gk_plan *plan, gk_tensor *tensor, const gk_type *type, gk_error *err);
+
 /* The general.file_type of a model whose matrices are all of one current type; -1 if there is none. */
 int gk_file_type_of(const gk_type *type);
 
 /* Makes a big-endian tensor a little-endian view. */
 gk_status gk_swap_bytes(gk_plan *plan, gk_tensor *tensor, gk_error *err);
 
-/* For the types that interleave rows for ARM: makes *tensor a view with plain rows, and *witness one in F32. */
+/* For the types that interleave rows for ARM: makes *tensor a little-endian view with plain rows, and *witness one in
+ * F32. */
 bool gk_is_interleaved(const gk_type *type);
 gk_status gk_deinterleave(gk_plan *plan, gk_tensor *tensor, gk_tensor *witness, gk_error *err);
 

@@ -94,7 +94,8 @@ static bool agree_but_for_encoding(comparison *c, const float *expected, const f
     size_t len = c->type->block_len;
     if (len == 1)
         return c->type->id != GK_TYPE_F32 && agree(c, expected, actual, count, 0x1p-8f, 0x1p-25f);
-    float steps = ldexpf(4, -(int)(8 * c->type->block_bytes / len));
+    int code_bits = c->type->id == GK_TYPE_Q8_0 ? 8 : c->type->id == GK_TYPE_Q6_K ? 6 : 5;
+    float steps = ldexpf(4, -code_bits);
     bool close = true;
     for (size_t i = 0; i < count; i += len) {
         float peak = 0;

@@ -1,5 +1,6 @@
 """A writer and reader of GGML-era files that share nothing with the program, and small random models to feed them."""
 
+import copy
 import hashlib
 import json
 import struct
@@ -111,6 +112,15 @@ class Weights:
             fields = [part.reshape(self.shape[1], -1) for part in fields]
         return np.hstack(fields).tobytes()
 
+    def slice(self, index, count, by_column):
+        part, (columns, rows) = copy.copy(self), self.shape
+        part.shape = (columns // count, rows) if by_column else (columns, rows // count)
+        part.codes, part.scales = (
+            np.split(blocks.reshape(rows, -1), count, int(by_column))[index].reshape(-1, blocks.shape[1])
+            for blocks in (self.codes, self.scales)
+        )
+        return part
+
     def record(self, generation):
         return Record(TYPE_IDS[self.type], self.shape, self.bytes(generation))
 
@@ -138,13 +148,13 @@ def llama_tensors(vocab, width, layers, ffn, kv_width):
             yield f"layers.{layer}.{old}.weight", f"blk.{layer}.{new}.weight", tuple(shape)
 
 
-def small_llama(container="ggjt3", type="Q4_0", generation=3, pieces=(b" a", b"b", b" a b")):
+def small_llama(container="ggjt3", type="Q4_0", generation=3, pieces=(b" a", b"b", b" a b"), width=64, ffn=192):
     """A model of 4 heads and 2 KV heads, and its weights by GGUF name."""
     rng, tokens = np.random.default_rng(1), [*BYTE_TOKENS, *pieces]
-    model = OldFile(container, [len(tokens), 64, 32, 4, 1, 64, FTYPES[type]], tokens)
+    model = OldFile(container, [len(tokens), width, 32, 4, 1, 64, FTYPES[type]], tokens)
     model.scores = [-max(0.0, rank - 259) for rank in range(len(tokens))]
     weights = {}
-    for old, new, shape in llama_tensors(len(tokens), 64, 1, 192, 32):
+    for old, new, shape in llama_tensors(len(tokens), width, 1, ffn, width // 2):
         weights[new] = Weights(rng, type if len(shape) == 2 else "F32", shape)
         model.records[old] = weights[new].record(generation)
     return model, weights

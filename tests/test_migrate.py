@@ -15,6 +15,7 @@ from old_files import (
     BYTE_TOKENS,
     EXPECTED,
     LEGACY,
+    OldFile,
     hollow_llama,
     migrate,
     public_vocabulary,
@@ -92,18 +93,40 @@ def test_reused_type_ids(type, early_id, tmp_path):
     assert migrate(old, tmp_path)[0].tensors == usual.tensors
 
 
-@pytest.mark.parametrize("type, wide, label", [("Q4_2", "Q5_0", 8), ("Q4_3", "Q5_1", 9)])
-def test_widening(type, wide, label, tmp_path):
-    old, weights = small_llama("ggjt1", type, 1)
+@pytest.mark.parametrize("type", ["Q4_2", "Q4_3"])
+def test_widening(type, tmp_path):
+    old, weights = small_llama("ggjt1", type, 1, ffn=256)
     model, report = migrate(old, tmp_path)
-    assert model.tensors["output.weight"].type == wide and model.values["general.file_type"] == label
-    assert report["tensors"][0]["treatment"] == "widened" and 0 < report["tensors"][0]["largest_error"] < 0.02
+    assert [model.tensors[name].type for name in ("output.weight", "blk.0.ffn_down.weight")] == ["Q8_0", "Q6_K"]
+    assert model.values["general.file_type"] == 7
+    assert report["tensors"][0]["treatment"] == "widened" and 0 < report["tensors"][0]["largest_error"] < 0.002
+    for wide in ("Q5_0", "Q5_1", "F16", "BF16"):
+        assert migrate(old, tmp_path, "--widen", wide)[0].tensors["output.weight"].type == wide
     model, report = migrate(old, tmp_path, "--widen", "f32")
     assert report["tensors"][0]["largest_error"] == 0
     for name, tensor in weights.items():
         assert np.array_equal(np.frombuffer(model.tensors[name].data, "<f4"), tensor.values())
     assert "Q8_0" in refusal("migrate", tmp_path / "in.bin", "--widen", "Q2_K", status=2)
     assert "no multiple" in refusal("migrate", tmp_path / "in.bin", "--widen", "Q6_K", status=2)
+
+
+def write_parts(path, model, weights, parts, generation):
+    """As the old converter did: each part holds a slice of every matrix, laid out by itself."""
+    for part in range(parts):
+        for name, whole in zip(model.records, weights.values(), strict=True):
+            if len(whole.shape) == 2:
+                by_column = name.endswith(("tok_embeddings.weight", ".wo.weight", ".w2.weight"))
+                model.records[name] = whole.slice(part, parts, by_column).record(generation)
+        model.write(f"{path}.{part}" if part else path)
+    return path
+
+
+@pytest.mark.parametrize("parts, generation, type", [(2, 0, "Q4_1"), (4, 0, "Q4_0"), (8, 1, "Q4_1"), (8, 1, "F16")])
+def test_parts_are_joined(parts, generation, type, tmp_path):
+    old, weights = small_llama("ggml", type, generation, pieces=[b"t%d" % n for n in range(5)], width=512, ffn=768)
+    model, report = migrate(write_parts(tmp_path / "in.bin", old, weights, parts, generation), tmp_path)
+    assert model.tensors == {name: tensor.tensor() for name, tensor in weights.items()}
+    assert f"{parts} parts" in report["source"] and ("planar" in report["source"]) == (generation == 0)
 
 
 def test_vocabulary(tmp_path):
@@ -134,11 +157,20 @@ def llama_vocabulary(shared, tmp_path_factory):
 
 def test_the_real_vocabulary_is_restored_exactly(llama_vocabulary, tmp_path):
     real, tokens = llama_vocabulary
-    old = hollow_llama("ggml", tokens, 64, 0, 1, 1, 0)
-    old.header[-1], old.records = 0, {}
-    values = migrate(old, tmp_path)[0].values
+    values = migrate(OldFile("ggml", [32000, 0, 0, 0, 0, 0, 0], tokens), tmp_path)[0].values
     for key in ("tokens", "scores", "token_type"):
         assert values[f"tokenizer.ggml.{key}"] == real[f"tokenizer.ggml.{key}"]
+
+
+@pytest.mark.parametrize("container, scored", [("ggml", False), ("ggjt3", False), ("ggjt3", True)])
+def test_tokens_added_to_the_real_vocabulary(llama_vocabulary, container, scored, tmp_path):
+    real, tokens = llama_vocabulary
+    scores = [*real["tokenizer.ggml.scores"], -1000, -1000]
+    old = OldFile(container, [32002, 0, 0, 0, 0, 0, 0], [*tokens, b"[PAD]", b"<end of turn>"], scores * scored)
+    values = migrate(old, tmp_path)[0].values
+    assert values["tokenizer.ggml.tokens"] == [*real["tokenizer.ggml.tokens"], "[PAD]", "<end of turn>"]
+    assert values["tokenizer.ggml.token_type"] == [*real["tokenizer.ggml.token_type"], 4, 4]
+    assert values["tokenizer.ggml.scores"] == scores
 
 
 def settings_of(old, folder):
@@ -153,6 +185,7 @@ SEVEN_B = (4096, 32, 32, 32, 11008)
     "shape, vocab, expected",
     [
         ((3200, 26, 32, 32, 8640), 32000, (1e-6, 10000, 2048)),
+        ((6656, 60, 52, 52, 17920), 32001, (1e-6, 10000, 2048)),
         ((8192, 80, 64, 64, 22016), 32000, (1e-5, 10000, 2048)),
         ((8192, 80, 64, 8, 28672), 32000, (1e-5, 10000, 4096)),
         ((8192, 48, 64, 8, 22016), 32000, (1e-5, 1000000, 16384)),
@@ -196,7 +229,8 @@ def test_flags_replace_assumptions(tmp_path):
 
 def test_vocab_dir(tmp_path):
     tokenizer = DATA / "convert" / "tokenizers" / "sentencepiece" / "tokenizer.model"
-    assert "another model's" in refusal("migrate", LEGACY / TWO_PARTS, tmp_path / "x.gguf", "--vocab-dir", tokenizer)
+    for source in (TWO_PARTS, "gqa-q4_0_4_8.gguf"):
+        assert "another model's" in refusal("migrate", LEGACY / source, tmp_path / "x.gguf", "--vocab-dir", tokenizer)
     old, _ = small_llama(pieces=[b"?"] * 500)
     old.tokens[1] = b"a BPE token"
     assert "--vocab-dir" in refusal("migrate", old.write(tmp_path / "in.bin"))
@@ -234,6 +268,26 @@ def test_folder_never_replaces_another_model(tmp_path):
     found = statuses("migrate", tmp_path, "--json", "--force", status=1)
     assert found == {"model.bin": "failed", "model.gguf": "upgraded"}
     assert other.read_bytes() == (LEGACY / "gqa-q4_0_4_8.gguf").read_bytes()
+
+
+def test_folder_tells_fine_tunes_of_one_name_and_size_apart(tmp_path):
+    old, _ = small_llama()
+    source = old.write(tmp_path / "model.bin")
+    ggkit("migrate", tmp_path)
+    first = (tmp_path / "model.gguf").read_bytes()
+    old.records["layers.0.attention.wv.weight"] = old.records["layers.0.attention.wk.weight"]
+    old.write(source)
+    for flags in ([], ["--force"]):
+        assert statuses("migrate", tmp_path, "--json", *flags, status=1)["model.bin"] == "failed"
+    assert (tmp_path / "model.gguf").read_bytes() == first
+
+
+def test_output_names(tmp_path):
+    source = small_llama()[0].write(tmp_path / "MODEL.BIN")
+    ggkit("migrate", source)
+    assert read_gguf(tmp_path / "MODEL.gguf").values["general.name"] == "MODEL"
+    pattern = json.loads(ggkit("migrate", source, "--split-max-size", "20K", "--json").stdout)["output"]
+    assert len(list(tmp_path.glob(Path(pattern).name))) > 1
 
 
 def fails_cleanly(source, **options):

@@ -46,35 +46,111 @@ def test_gaps(tmp_path):
     assert_restored(stale, foreign_model(), tmp_path)
 
 
+# The numbers in a block of each type.
+FIELDS = {"F32": "f4", "F16": "f2", "BF16": "u2", "Q4_0": "f2,16u1", "Q4_1": "f2,f2,16u1", "Q5_0": "f2,u4,16u1"}
+FIELDS |= {"Q5_1": "f2,f2,u4,16u1", "Q8_0": "f2,32u1", "Q2_K": "80u1,f2,f2", "Q3_K": "108u1,f2", "Q4_K": "f2,f2,140u1"}
+FIELDS |= {"Q5_K": "f2,f2,172u1", "Q6_K": "208u1,f2", "IQ4_NL": "f2,16u1", "IQ4_XS": "f2,u2,132u1"}
+
+
+def write_big_endian(model, path, fields=FIELDS, **options):
+    for tensor in model.tensors.values():
+        tensor.data = np.frombuffer(tensor.data, fields[tensor.type]).byteswap().tobytes()
+    return model.write(path, order=">", **options)
+
+
 def test_big_endian(tmp_path):
-    stale = foreign_model()
-    numbers = {"F32": "f4", "F16": "f2", "Q4_0": "f2,16u1", "Q4_1": "f2,f2,16u1", "Q5_0": "f2,u4,16u1"}
-    numbers |= {"Q5_1": "f2,f2,u4,16u1", "Q8_0": "f2,32u1"}
-    for tensor in stale.tensors.values():
-        tensor.data = np.frombuffer(tensor.data, numbers[tensor.type]).byteswap().tobytes()
-    assert_restored(stale.write(tmp_path / "in.gguf", order=">"), foreign_model(), tmp_path)
+    stale, model = foreign_model(), foreign_model()
+    for type in FIELDS.keys() - {tensor.type for tensor in model.tensors.values()}:
+        _, weights, size = support.TENSOR_TYPES[type]
+        data = np.random.default_rng(4).bytes(1024 // weights * size)
+        stale.tensors[type], model.tensors[type] = Tensor(type, (512, 2), data), Tensor(type, (512, 2), data)
+    assert_restored(write_big_endian(stale, tmp_path / "in.gguf"), model, tmp_path)
+
+
+def interleave(tensor, rows, turn, flip=0x88):
+    blocks = np.frombuffer(tensor.data, np.uint8).reshape(-1, rows, tensor.shape[0] // 32, 18).swapaxes(1, 2)
+    codes = blocks[..., 2:].reshape(-1, rows, 16 // turn, turn).swapaxes(1, 2) ^ flip
+    columns = np.hstack([blocks[..., :2].reshape(-1, 2 * rows), codes.reshape(-1, 16 * rows)])
+    return Tensor("ARM", tensor.shape, columns.tobytes())
 
 
 @pytest.mark.parametrize("id, rows, turn", [(31, 4, 4), (32, 4, 8), (33, 8, 8), (36, 4, 4)])
 def test_interleaved_rows(id, rows, turn, tmp_path, monkeypatch):
     monkeypatch.setitem(support.TENSOR_TYPES, "ARM", (id, 32, 18))
     stale, model = foreign_model(), foreign_model()
-    blocks = np.frombuffer(model.tensors["q4_0"].data, np.uint8).reshape(-1, rows, 3, 18).swapaxes(1, 2)
-    codes = blocks[..., 2:].reshape(-1, rows, 16 // turn, turn).swapaxes(1, 2) ^ (0 if id == 36 else 0x88)
-    columns = np.hstack([blocks[..., :2].reshape(-1, 2 * rows), codes.reshape(-1, 16 * rows)])
-    stale.tensors["q4_0"] = Tensor("ARM", (96, 8), columns.tobytes())
+    stale.tensors["q4_0"] = interleave(model.tensors["q4_0"], rows, turn, 0 if id == 36 else 0x88)
     model.tensors["q4_0"].type = "IQ4_NL" if id == 36 else "Q4_0"
     assert_restored(stale, model, tmp_path)
 
 
-@pytest.mark.parametrize("width", [64, 256])
-def test_k_quants_of_64_weights(width, tmp_path):
-    scales, codes = np.array([1, -2, 3, 4], np.int8), np.arange(64) % 16
-    block = bytes((codes[:32] | codes[32:] << 4).astype(np.uint8)) + b"\xaa" * 16 + scales.tobytes() + b"\x00\x38"
-    stale = foreign_model()
-    stale.tensors["last"] = Tensor("Q6_K", (width, 16), block * (width // 4))
-    tensor = migrate(stale, tmp_path, "--widen", "F32")[0].tensors["last"]
-    assert np.array_equal(np.frombuffer(tensor.data, "<f4"), np.tile(0.5 * scales.repeat(16) * codes, width // 4))
+def test_stale_in_every_way_at_once(tmp_path, monkeypatch):
+    monkeypatch.setitem(support.TENSOR_TYPES, "ARM", (33, 32, 18))
+    stale, model = foreign_model(), foreign_model()
+    stale.set("general.alignment", 24, "u64").set("other.block_count", 1, "i64").set("general.file_type", 35, "i32")
+    stale.set("tokenizer.ggml.tokens", ["a", "a"], "string[]")
+    model.set("tokenizer.ggml.tokens", ["a", "[PAD1]"], "string[]").set("general.file_type", 2, "u32")
+    experts = [Weights(np.random.default_rng(number), "Q4_0", (96, 16)).tensor() for number in range(3)]
+    for layer in range(2):
+        for number, expert in enumerate(experts):
+            stale.tensors[f"blk.{layer}.ffn_gate.{number}.weight"] = interleave(expert, 8, 8)
+        stack = b"".join(expert.data for expert in experts)
+        model.tensors[f"blk.{layer}.ffn_gate_exps.weight"] = Tensor("Q4_0", (96, 16, 3), stack)
+    source = write_big_endian(stale, tmp_path / "in.gguf", FIELDS | {"ARM": "8f2,128u1"}, version=2, alignment=24)
+    assert_restored(source, model, tmp_path)
+
+
+SMALL_K = {
+    "Q2_K": [("S", "4u1"), ("Q", "16u1"), ("d", "f2"), ("m", "f2")],
+    "Q3_K": [("H", "8u1"), ("Q", "16u1"), ("S", "2u1"), ("d", "f2")],
+    "Q4_K": [("d", "f2"), ("m", "f2"), ("S", "2u1"), ("Q", "32u1")],
+    "Q5_K": [("d", "f2"), ("S", "4i1"), ("H", "8u1"), ("Q", "32u1")],
+    "Q6_K": [("Q", "32u1"), ("H", "16u1"), ("S", "4i1"), ("d", "f2")],
+}
+
+
+def small_k_tensor(type, shape):
+    """Random blocks of 64 weights, and the values that spec/legacy-blocks.md gives them."""
+    rng, layout = np.random.default_rng(5), np.dtype(SMALL_K[type])
+    blocks = np.frombuffer(rng.bytes(np.prod(shape) // 64 * layout.itemsize), layout).copy()
+    for name in sorted({"d", "m"} & set(layout.names)):
+        blocks[name] = rng.uniform(1e-4, 1e-3, len(blocks))
+
+    def plane(name, bits):
+        return np.hstack([blocks[name].astype(int) >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)])
+
+    d, scales = blocks["d"].astype(float)[:, None], blocks["S"].astype(int)
+    if type == "Q3_K":
+        scales = np.dstack([scales & 15, scales >> 4]).reshape(-1, 4) - 8
+    scales = scales.repeat(64 // scales.shape[1], 1)
+    low = plane("Q", 2 if type < "Q4_K" else 4)
+    if "m" in layout.names:
+        values = d * (scales & 15) * low - blocks["m"].astype(float)[:, None] * (scales >> 4)
+    else:
+        unit, bits = {"Q3_K": (4, 1), "Q5_K": (16, 1), "Q6_K": (16, 2)}[type]
+        values = d * scales * (low + unit * (plane("H", bits) - bits))
+    return Tensor(type, shape, blocks.tobytes()), values.ravel()
+
+
+@pytest.mark.parametrize("type", SMALL_K)
+def test_k_quants_of_64_weights(type, tmp_path):
+    for width, big_endian in [(192, False), (256, False), (256, True)]:
+        stale = Gguf().set("general.architecture", "other", "string")
+        stale.tensors["k"], values = small_k_tensor(type, (width, 64))
+        source = write_big_endian(stale, tmp_path / "in.gguf", SMALL_K) if big_endian else stale
+        exact = migrate(source, tmp_path, "--widen", "F32")[0].tensors["k"]
+        assert np.allclose(np.frombuffer(exact.data, "<f4"), values, rtol=1e-6, atol=1e-8)
+        wide = migrate(source, tmp_path)[0].tensors["k"]
+        assert wide.type == ("Q6_K" if width == 256 and type < "Q5_K" else "Q8_0")
+
+
+@pytest.mark.parametrize("width", [192, 256])
+def test_k_quants_of_64_weights_in_a_file_of_the_wrong_size(width, tmp_path):
+    stale, source = foreign_model(), tmp_path / "in.gguf"
+    stale.tensors |= {name: small_k_tensor("Q6_K", (width, 64))[0] for name in ("j", "k")}
+    source.write_bytes(stale.to_bytes()[:-100])
+    assert "cut off" in refusal("migrate", source)
+    source.write_bytes(stale.to_bytes() + bytes(100))
+    assert migrate(source, tmp_path)[0].tensors["k"].type == "Q8_0"
 
 
 def test_experts_are_stacked_in_numeric_order(tmp_path):

@@ -5,9 +5,7 @@
 
 gk_status gk_migration_prepare(const char *path, const gk_migrate_options *options, int gqa, gk_migration *out,
                                gk_error *err) {
-    GK_TRY(gk_migration_open(path, &(gk_migration_request){*options, gqa, gk_convert_vocab}, out, err));
-    gk_migration_record(out);
-    return GK_OK;
+    return gk_migration_open(path, &(gk_migration_request){*options, gqa, gk_convert_vocab}, out, err);
 }
 
 gk_status gk_migrate(const char *input, const char *output, const gk_migrate_options *options, gk_error *err) {

@@ -4,7 +4,7 @@
 
 #include "migrate/migration.h"
 
-/* Like gk_migration_open, with checkpoints' tokenizers at hand and the source recorded in the plan. */
+/* Like gk_migration_open, with checkpoints' tokenizers at hand. */
 gk_status gk_migration_prepare(const char *path, const gk_migrate_options *options, int gqa, gk_migration *out,
                                gk_error *err);
 

@@ -88,17 +88,17 @@ LAYOUT(Q4_0_V2, GK_TYPE_Q4_0, 32, 20, f32_at(b), 0, 0, halves(b + 4, f->q),
 LAYOUT(Q4_1_V2, GK_TYPE_Q4_1, 32, 24, f32_at(b), f32_at(b + 4), 0, halves(b + 8, f->q),
        f->d * f->q[i] + f->m, GK_TYPE_Q4_1, .float_scales = true);
 
-/* No twins. Each goes to the smallest type that keeps perplexity within 0.4%; docs/migrate.md has the figures. */
+/* No twins. With five bits perplexity can move by more than 0.4%; docs/migrate.md has the figures. */
 LAYOUT(Q4_2, GK_TYPE_Q4_2, 16, 10, f16_at(b), 0, 0, pairs(b + 2, f->q, 16),
-       f->d * (f->q[i] - 8), GK_TYPE_Q5_0);
+       f->d * (f->q[i] - 8), GK_TYPE_Q6_K);
 LAYOUT(Q4_3, GK_TYPE_Q4_3, 16, 12, f16_at(b), f16_at(b + 2), 0, pairs(b + 4, f->q, 16),
-       f->d * f->q[i] + f->m, GK_TYPE_Q5_1);
+       f->d * f->q[i] + f->m, GK_TYPE_Q6_K);
 LAYOUT(Q2_K_64, GK_TYPE_Q2_K, 64, 24, f16_at(b + 20), f16_at(b + 22), 0, 0,
-       f->d * bits(b[i / 16], 0, 4) * two(b + 4, i) - f->m * bits(b[i / 16], 4, 4), GK_TYPE_Q5_1);
+       f->d * bits(b[i / 16], 0, 4) * two(b + 4, i) - f->m * bits(b[i / 16], 4, 4), GK_TYPE_Q6_K);
 LAYOUT(Q3_K_64, GK_TYPE_Q3_K, 64, 28, f16_at(b + 26), 0, 0, pairs(b + 24, f->q, 4),
-       f->d * (f->q[i / 16] - 8) * (two(b + 8, i) + 4 * one(b, i) - 4), GK_TYPE_Q5_0);
+       f->d * (f->q[i / 16] - 8) * (two(b + 8, i) + 4 * one(b, i) - 4), GK_TYPE_Q6_K);
 LAYOUT(Q4_K_64, GK_TYPE_Q4_K, 64, 38, f16_at(b), f16_at(b + 2), 0, 0,
-       f->d * bits(b[4 + i / 32], 0, 4) * four(b + 6, i) - f->m * bits(b[4 + i / 32], 4, 4), GK_TYPE_Q5_1);
+       f->d * bits(b[4 + i / 32], 0, 4) * four(b + 6, i) - f->m * bits(b[4 + i / 32], 4, 4), GK_TYPE_Q6_K);
 LAYOUT(Q5_K_64, GK_TYPE_Q5_K, 64, 46, f16_at(b), 0, 0, 0,
        f->d * (int8_t)b[2 + i / 16] * (four(b + 14, i) + 16 * one(b + 6, i) - 16), GK_TYPE_Q8_0);
 LAYOUT(Q6_K_64, GK_TYPE_Q6_K, 64, 54, f16_at(b + 52), 0, 0, 0,

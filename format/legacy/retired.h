@@ -17,7 +17,7 @@ typedef struct gk_block_fields {
 typedef struct gk_retired_type {
     gk_type type;
     void (*unpack)(const uint8_t *blocks, gk_block_fields *out, size_t count);
-    gk_type_id successor; /* If it is this type's own id, it is a twin: it holds the same codes. */
+    gk_type_id successor; /* This type's own id for a twin, which holds the same codes; else what to widen it to. */
     bool float_scales;    /* Scale and minimum are F32. */
     bool paired;          /* Byte j holds weights 2j and 2j+1. */
 } gk_retired_type;

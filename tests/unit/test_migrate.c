@@ -49,7 +49,8 @@ int main(void) {
         CASE("a repacked code", "small-ggjt1-q4_0.bin", NULL, 17, 0x10),
         CASE("a rounded scale", "gptj-planar-q4_0.bin", NULL, 0, 0x02),
         CASE("interleaved", "gqa-q4_0_4_8.gguf", NULL, 9, 0x01),
-        CASE("widened", "neox-short-header-qv0-q4_2.bin", NULL, 2, 0x01),
+        CASE("widened to five bits", "neox-short-header-qv0-q4_2.bin", "Q5_0", 2, 0x01),
+        CASE("widened to eight", "neox-short-header-qv0-q4_2.bin", "Q8_0", 2, 0x08),
         CASE("widened exactly", "small-ggjt3-q2_k-qk64.bin", "F32", 2, 0x01),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
