@@ -242,7 +242,14 @@ DEVICE_FN void finish_pair(const Linear &step, int pair, float product, float *o
         output[row] = finish(step, value, partner);
 }
 
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR) matvec_kernel(Linear step, Rows input, Rows output) {
+/* For sm_100 the compiler needs more registers than two blocks would leave it. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ / 100 == 10
+constexpr int RESIDENT_BLOCKS = 1;
+#else
+constexpr int RESIDENT_BLOCKS = BLOCKS_PER_PROCESSOR;
+#endif
+
+__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) matvec_kernel(Linear step, Rows input, Rows output) {
     const Staged staged(step);
     /* The shuffle tells the compiler that all lanes agree, which saves registers. */
     int pair = __shfl_sync(ALL_LANES, (int)threadIdx.x / WARP, 0) * gridDim.x + blockIdx.x;
