@@ -44,7 +44,7 @@ TOOLS_PACKAGES := json-c minizip zlib libpcre2-8
 CLI_PACKAGES   := libcurl libcrypto libedit
 
 WARNINGS := -Wall -Wextra -Wshadow -Wvla -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes -Wundef \
-            -Wno-missing-field-initializers $(if $(OPENMP),,-Wno-unknown-pragmas) $(if $(WERROR),-Werror)
+            -Wno-missing-field-initializers -Wno-pass-failed $(if $(OPENMP),,-Wno-unknown-pragmas) $(if $(WERROR),-Werror)
 GK_CPPFLAGS := -I. -Iinclude -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 \
                $(patsubst -I%,-isystem %,$(call packages,cflags,$(RUN_PACKAGES) $(TOOLS_PACKAGES) $(CLI_PACKAGES)))
 # No fused multiply-add unless written out, so that files come out the same on every machine.
