@@ -51,9 +51,10 @@ static gk_status open_source(const cli_args *args, gk_plan **plan, gk_error *err
     return gk_convert_open(source, &convert, plan, err);
 }
 
+/* With no `out`, a dry run. */
 static gk_status convert(const cli_args *args, const char *out, gk_plan **plan, gk_error *err) {
     const char *type = cli_text(args, "--outtype", "auto");
-    bool dry_run = cli_has(args, "--dry-run"), keep_types = strcasecmp(type, "auto") == 0;
+    bool dry_run = !out, keep_types = strcasecmp(type, "auto") == 0;
     gk_write_options write = cli_write_options(args);
     const gk_recipe *recipe;
     /* These two come first, so that a typing mistake does not cost a download. */
@@ -83,7 +84,7 @@ static int run(const cli_args *args) {
         return cli_usage(args, "name the file to write");
     gk_plan *plan = NULL;
     gk_error err;
-    gk_status status = convert(args, out, &plan, &err);
+    gk_status status = convert(args, cli_has(args, "--dry-run") ? NULL : out, &plan, &err);
     gk_plan_free(plan);
     return status == GK_OK ? CLI_OK : cli_fail(&err);
 }

@@ -104,6 +104,7 @@ static gk_status fetch_description(cli_hub *hub, gk_convert_options options, boo
 static gk_status survey(cli_hub *hub, gk_convert_options options, bool download, int64_t *bytes, gk_plan **out,
                         gk_error *err) {
     bool meta = false;
+    *bytes = -1;
     GK_TRY(fetch_description(hub, options, &meta, out, err));
     /* All shards are asked about before the first is fetched. */
     for (int pass = 0; pass <= download; pass++)

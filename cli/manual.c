@@ -1,7 +1,7 @@
 /* ggkit manual: the man page and shell completions, made from the same tables as --help. */
 #include "cli/options.h"
 
-#define FOR_EACH_COMMAND(c) for (const cli_command *const *c = cli_commands; *(c); (c)++)
+#define FOR_EACH_COMMAND() for (const cli_command *const *command = cli_commands; *command; command++)
 
 /* Prints text, replacing each character of `special` by the matching entry of `escapes`. */
 static void print_escaped(gk_str text, const char *special, const char *const escapes[]) {
@@ -50,7 +50,7 @@ static void print_man(void) {
            "In an option's name, _ and \\- are the same.\n"
            ".SH COMMANDS\n",
            gk_version());
-    FOR_EACH_COMMAND (command)
+    FOR_EACH_COMMAND ()
         print_man_command(*command);
     puts(".SH ENVIRONMENT\n"
          ".TP\n.B NO_COLOR\nIf set, no colours are used unless asked for.\n"
@@ -64,10 +64,10 @@ static void print_man(void) {
 static void print_bash(void) {
     fputs("_ggkit() {\n    local words=\n    if [ \"$COMP_CWORD\" = 1 ]; then\n        words='--help --version",
           stdout);
-    FOR_EACH_COMMAND (command)
+    FOR_EACH_COMMAND ()
         printf(" %s", (*command)->name);
     puts("'\n    elif [[ ${COMP_WORDS[COMP_CWORD]} == -* ]]; then\n        case ${COMP_WORDS[1]} in");
-    FOR_EACH_COMMAND (command) {
+    FOR_EACH_COMMAND () {
         printf("        %s) words='--help", (*command)->name);
         const cli_option *option;
         for (int i = 0; (option = cli_option_at(*command, i)); i++)
@@ -101,13 +101,13 @@ static void print_zsh_option(const cli_option *option) {
 
 static void print_zsh(void) {
     puts("#compdef ggkit\nif ((CURRENT == 2)); then\n    local -a commands=(");
-    FOR_EACH_COMMAND (command) {
+    FOR_EACH_COMMAND () {
         printf("        '%s:", (*command)->name);
         print_zsh_text((*command)->summary);
         puts("'");
     }
     puts("    )\n    _describe command commands\n    return\nfi\nshift words\n((CURRENT--))\ncase $words[1] in");
-    FOR_EACH_COMMAND (command) {
+    FOR_EACH_COMMAND () {
         printf("%s)\n    _arguments \\\n", (*command)->name);
         const cli_option *option;
         for (int i = 0; (option = cli_option_at(*command, i)); i++)
@@ -137,7 +137,7 @@ static void print_fish_option(const cli_command *command, const cli_option *opti
 }
 
 static void print_fish(void) {
-    FOR_EACH_COMMAND (command) {
+    FOR_EACH_COMMAND () {
         printf("complete -c ggkit -n __fish_use_subcommand -f -a %s", (*command)->name);
         print_fish_description((*command)->summary);
         const cli_option *option;

@@ -12,7 +12,7 @@ static bool parse_line(gk_str line, char bytes[MAX_TOKEN_BYTES], size_t *len, in
     const char *at = line.ptr, *end = at + line.len;
     uint32_t bits = 0, held = 0;
     *len = 0;
-    for (const char *digit; at < end && *len < MAX_TOKEN_BYTES && (digit = memchr(digits, *at, 64)); at++) {
+    for (const char *digit; at < end && *len < MAX_TOKEN_BYTES && *at && (digit = strchr(digits, *at)); at++) {
         bits = bits << 6 | (uint32_t)(digit - digits);
         if ((held += 6) >= 8)
             bytes[(*len)++] = (char)(bits >> (held -= 8));

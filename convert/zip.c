@@ -16,6 +16,7 @@ typedef struct lister {
     unzFile zip;
     FILE *inflated;
     uint64_t inflated_size;
+    unsigned char deflated_chunk[1 << 14], inflated_chunk[1 << 16];
 } lister;
 
 static gk_status damaged(gk_error *err) {
@@ -54,19 +55,19 @@ static bool locate(const lister *l, const unz_file_info64 *info, gk_member *memb
 
 static gk_status inflate_stream(lister *l, z_stream *stream, uint64_t offset, uint64_t stored, uint64_t size,
                                 gk_error *err) {
-    unsigned char in[1 << 14], out[1 << 16];
+    unsigned char *in = l->deflated_chunk, *out = l->inflated_chunk;
     for (int result = Z_OK; result != Z_STREAM_END;) {
         if (stream->avail_in == 0) {
             stream->next_in = in;
-            stream->avail_in = (uInt)GK_MIN(sizeof in, stored - stream->total_in);
+            stream->avail_in = (uInt)GK_MIN(sizeof l->deflated_chunk, stored - stream->total_in);
             GK_TRY(gk_source_read(l->archive, offset + stream->total_in, stream->avail_in, in, err));
         }
         stream->next_out = out;
-        stream->avail_out = sizeof out;
+        stream->avail_out = sizeof l->inflated_chunk;
         result = inflate(stream, Z_NO_FLUSH);
         if ((result != Z_OK && result != Z_STREAM_END) || stream->total_out > size)
             return result == Z_MEM_ERROR ? gk_fail_memory(err) : damaged(err);
-        if (fwrite(out, 1, sizeof out - stream->avail_out, l->inflated) != sizeof out - stream->avail_out)
+        if (fwrite(out, 1, sizeof l->inflated_chunk - stream->avail_out, l->inflated) != sizeof l->inflated_chunk - stream->avail_out)
             return gk_fail_errno(err, "a temporary file", "write");
     }
     return stream->total_out == size ? GK_OK : damaged(err);

@@ -44,7 +44,7 @@ static inline gk_status read_string(parser *p, gk_str *out) {
     size_t len;
     GK_TRY(read_count(p, "bytes in a string", GK_MAX_STRING_BYTES, 1, &len));
     *out = gk_cursor_str(&p->cursor, len);
-    if (p->plan->origin.nul_strings && len > 0 && out->ptr[len - 1] == '\0')
+    if (p->plan->origin.nul_strings && out->len > 0 && out->ptr[out->len - 1] == '\0')
         out->len--;
     return GK_OK;
 }
