@@ -123,7 +123,7 @@ $(BUILD)/tests/test_cpu: $(BUILD)/obj/tests/cpu/emulated_avx512.o $(BUILD)/obj/t
 endif
 $(BUILD)/obj/tests/cpu/emulated_%.o: runtime/cpu/isa_%.c
 	@mkdir -p $(@D)
-	$(COMPILE) -Itests/cpu -O1 -g1 -Wno-psabi -DSMALL_CODE -Dgk_cpu_$*=emulated_$* -MMD -MP -c $< -o $@
+	$(COMPILE) -Itests/cpu -O1 -g1 -Wno-psabi -DSMALL_CODE= -Dgk_cpu_$*=emulated_$* -MMD -MP -c $< -o $@
 else ifneq ($(filter aarch64% arm64%,$(MACHINE)),)
 $(ISA)_neon.o: FILE_CFLAGS += -march=armv8.2-a+dotprod
 endif
@@ -358,10 +358,14 @@ fuzz:
 # ---- Checks
 
 FILES ?= $(shell git ls-files '*.c')
+# The widest instruction set, so that every kernel parses.
 tidy:
-	printf '%s\n' $(FILES) | xargs -P $(CORES) -I{} clang-tidy --quiet {} -- $(GK_CPPFLAGS) -I$(BUILD) -std=c11
+	printf '%s\n' $(FILES) | xargs -P $(CORES) -I{} clang-tidy --quiet {} -- $(GK_CPPFLAGS) -I$(BUILD) -std=c11 \
+	    $(if $(filter x86_64% amd64%,$(MACHINE)),-march=sapphirerapids -DSMALL_CODE=)
 
-lint: tidy
+lint: style tidy
+
+style:
 	git ls-files '*.[ch]' '*.cu' '*.cuh' '*.cpp' | xargs clang-format --dry-run --Werror
 	ruff check . && ruff format --check .
 	mypy bench
@@ -370,7 +374,7 @@ clean:
 	rm -rf $(BUILD)
 
 .PHONY: all help deps demo install uninstall dist deb program vulkan cuda cuda-spills cuda-host gpu-check \
-        test test-programs bench fuzz tidy lint clean FORCE
+        test test-programs bench fuzz tidy style lint clean FORCE
 .DELETE_ON_ERROR:
 .SECONDARY:
 -include $(shell find $(BUILD) -name '*.d' 2>/dev/null)

@@ -61,7 +61,7 @@ static gk_status pair_up(const gk_plan *base, const gk_plan *other, gk_strmap in
     for (const gk_tensor *tensor = base->tensors; tensor < base->tensors + base->tensor_count; tensor++) {
         int32_t at = gk_strmap_get(&indexes[1], tensor->name);
         const gk_tensor *twin = at < 0 ? NULL : &other->tensors[at];
-        gk_likeness likeness = !twin                                ? GK_ONLY_IN_BASE
+        gk_likeness likeness = at < 0                               ? GK_ONLY_IN_BASE
                                : gk_tensor_same_shape(tensor, twin) ? GK_IDENTICAL
                                                                     : GK_OTHER_SHAPE;
         pairs[(*count)++] = (gk_difference){tensor, twin, likeness};

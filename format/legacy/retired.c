@@ -96,7 +96,7 @@ LAYOUT(Q4_3, GK_TYPE_Q4_3, 16, 12, f16_at(b), f16_at(b + 2), 0, pairs(b + 4, f->
 LAYOUT(Q2_K_64, GK_TYPE_Q2_K, 64, 24, f16_at(b + 20), f16_at(b + 22), 0, 0,
        f->d * bits(b[i / 16], 0, 4) * two(b + 4, i) - f->m * bits(b[i / 16], 4, 4), GK_TYPE_Q6_K);
 LAYOUT(Q3_K_64, GK_TYPE_Q3_K, 64, 28, f16_at(b + 26), 0, 0, pairs(b + 24, f->q, 4),
-       f->d * (f->q[i / 16] - 8) * (two(b + 8, i) + 4 * one(b, i) - 4), GK_TYPE_Q6_K);
+       f->d * (f->q[i >> 4] - 8) * (two(b + 8, i) + 4 * one(b, i) - 4), GK_TYPE_Q6_K);
 LAYOUT(Q4_K_64, GK_TYPE_Q4_K, 64, 38, f16_at(b), f16_at(b + 2), 0, 0,
        f->d * bits(b[4 + i / 32], 0, 4) * four(b + 6, i) - f->m * bits(b[4 + i / 32], 4, 4), GK_TYPE_Q6_K);
 LAYOUT(Q5_K_64, GK_TYPE_Q5_K, 64, 46, f16_at(b), 0, 0, 0,

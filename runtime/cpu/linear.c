@@ -3,6 +3,7 @@
 
 #include "runtime/lower.h"
 
+#include <assert.h>
 #include <string.h>
 
 enum { OUTPUT_LEAD = 8 };
@@ -161,6 +162,7 @@ void gk_cpu_linear(const gk_cpu_session *session, gk_worker *worker, const gk_ba
     if (encoded)
         encode_batch(&job, worker);
     int tasks = count_tasks(&job, groups);
+    assert(tasks > 0);
     for (int task = gk_first_task(worker, tasks); task >= 0; task = gk_next_task(worker)) {
         if (!encoded)
             encode_token(&job, 0);

@@ -246,7 +246,7 @@ DEVICE_FN void finish_pair(const Linear &step, int pair, float product, float *o
 #if defined(__CUDA_ARCH__) && __CUDA_ARCH__ / 100 == 10
 constexpr int RESIDENT_BLOCKS = 1;
 #else
-constexpr int RESIDENT_BLOCKS = BLOCKS_PER_PROCESSOR;
+[[maybe_unused]] constexpr int RESIDENT_BLOCKS = BLOCKS_PER_PROCESSOR;
 #endif
 
 __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) matvec_kernel(Linear step, Rows input, Rows output) {

@@ -25,7 +25,7 @@
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
 
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+#define EACH(i, count) UNROLL for (int i = 0; (i) < (count); (i)++) // NOLINT(bugprone-macro-parentheses)
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
