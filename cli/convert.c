@@ -2,9 +2,9 @@
 #include <inttypes.h>
 #include <strings.h>
 
+#include "cli/quantize.h"
 #include "cli/remote.h"
 #include "format/gguf.h"
-#include "tools/quantize.h"
 
 static const cli_option options[] = {
     {"-o --outfile", CLI_PATH, "FILE", "the file to write, in place of OUT"},
@@ -64,14 +64,17 @@ static gk_status convert(const cli_args *args, const char *out, gk_plan **plan, 
         GK_TRY(gk_outfile_check(out, NULL, write.overwrite, err));
 
     GK_TRY(open_source(args, plan, err));
+    gk_choice *choices = NULL;
     if (!keep_types && (*plan)->tensor_count)
-        GK_TRY(gk_quantize_as(*plan, type, err));
+        GK_TRY(gk_quantize_as(*plan, type, &choices, err));
     cli_print_notes(*plan);
     if (dry_run)
         print_tensors(*plan);
     else
         GK_TRY(gk_gguf_write(*plan, out, &write, err));
     cli_progress_clear();
+    if (choices)
+        cli_warn_of_clamping(*plan, choices);
     print_summary(*plan, dry_run ? "would write" : out);
     return GK_OK;
 }

@@ -33,6 +33,7 @@ static const cli_option model_options[] = {
     {"--prune-layers", CLI_TEXT, "N,N,...", "leave out these layers, counted from 0"},
     {"--override-kv", CLI_TEXT, "KEY=TYPE:VALUE", "set a metadata key (repeatable)"},
     {"--keep-split", CLI_FLAG, NULL, "write as many parts as IN has"},
+    {"--max-buffer-size", CLI_TEXT, "N", "ignored, for llama-quantize's sake: memory use is always small"},
     {"--dry-run", CLI_FLAG, NULL, "show each tensor's type and the size, and write no model"},
     {"--json", CLI_FLAG, NULL, "report as JSON, with each tensor's error"},
     {0},
@@ -138,7 +139,7 @@ static gk_status read_rules(cli_quantize_job *j, gk_error *err) {
     GK_TRY(add_flag_rule(j, "--leave-output-tensor", "^output\\.weight$", err));
     GK_TRY(add_flag_rule(j, "--token-embedding-type", "^(per_layer_)?token_embd\\.weight$", err));
     for (int i = 0; (text = cli_nth(j->args, "--tensor-type", i)); i++)
-        GK_TRY(gk_rules_parse(&j->rules, gk_cstr(text), "--tensor-type", err));
+        GK_TRY(gk_rules_parse(&j->rules, gk_cstr(text), gk_arena_printf(&j->arena, "--tensor-type %s", text).ptr, err));
     for (int i = 0; (text = cli_nth(j->args, "--recipe", i)); i++)
         GK_TRY(gk_rules_read(&j->rules, text, false, err));
     for (int i = 0; (text = cli_nth(j->args, "--tensor-type-file", i)); i++)

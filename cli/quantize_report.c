@@ -133,8 +133,16 @@ static int print_json(const cli_quantize_job *job) {
     return cli_json_print(root);
 }
 
+void cli_warn_of_clamping(const gk_plan *plan, const gk_choice *choices) {
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        if (choices[i].error && choices[i].error->huge)
+            cli_note("warning: %.*s has weights beyond 65504, which %s may have clamped; BF16 holds them",
+                     GK_STR_ARG(plan->tensors[i].name), choices[i].type->name);
+}
+
 int cli_quantize_report(const cli_quantize_job *job) {
     cli_progress_clear();
+    cli_warn_of_clamping(job->plan, job->choices);
     if (cli_has(job->args, "--json"))
         return print_json(job);
     if (job->output) {

@@ -16,10 +16,11 @@ static bool narrow(const gk_plan *plan, bool *matches, bool (*admits)(const gk_t
 static gk_status apply_rule(gk_plan *plan, const gk_rule *rule, bool *matches, gk_choice *choices, gk_error *err) {
     GK_TRY(gk_error_within(err, gk_match_tensors(plan, rule->pattern, matches, err), rule->origin));
     if (!narrow(plan, matches, gk_is_quantized_by_recipes) && !narrow(plan, matches, gk_is_weight_matrix))
-        return gk_fail(err, GK_ERR_ARGUMENT,
-                       "%s: '%s' matches no weight matrix of %s (norms and biases keep their type); --dry-run without "
-                       "this rule lists the tensors",
-                       rule->origin, rule->pattern, plan->path);
+        return gk_fail(
+            err, GK_ERR_ARGUMENT,
+            "%s: the rule matches no weight matrix of %s (norms and biases keep their type); --dry-run without "
+            "this rule lists the tensors",
+            rule->origin, plan->path);
     const gk_tensor *output = gk_output_tensor(plan);
     bool heeded = false, tied = output && gk_str_is(output->name, GK_EMBEDDING_NAME) && matches[output - plan->tensors];
     for (size_t i = 0; i < plan->tensor_count; i++) {
@@ -31,8 +32,8 @@ static gk_status apply_rule(gk_plan *plan, const gk_rule *rule, bool *matches, g
         heeded = heeded || choices[i].wanted == type;
     }
     if (!heeded)
-        gk_plan_note(plan, "%s: '%s' has no effect, because earlier rules decide every tensor that it matches%s",
-                     rule->origin, rule->pattern, tied ? "; --untie lets the embedding and the output differ" : "");
+        gk_plan_note(plan, "%s: the rule has no effect, because earlier rules decide every tensor that it matches%s",
+                     rule->origin, tied ? "; --untie lets the embedding and the output differ" : "");
     return GK_OK;
 }
 

@@ -9,11 +9,13 @@ bool gk_can_encode(const gk_type *type);
 /* Sums over the weights encoded. */
 typedef struct gk_encode_error {
     double squared_error, squared_weights;
+    bool huge; /* Set by quantize/stage.h: a weight was past the range of F16, which the type uses. */
 } gk_encode_error;
 
 static inline void gk_add_error(gk_encode_error *total, gk_encode_error part) {
     total->squared_error += part.squared_error;
     total->squared_weights += part.squared_weights;
+    total->huge |= part.huge;
 }
 
 typedef struct gk_encode_job {

@@ -2,6 +2,7 @@
 #include "quantize/stage.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
 
@@ -90,6 +91,10 @@ static gk_status encode_slab(const gk_tensor *tensor, int64_t row, int64_t count
         GK_TRY(gk_feedback_encode(self->feedback, &job, &error, err));
     else
         error = gk_encode(&job);
+    bool may_clamp = error.squared_weights > GK_F16_MAX * GK_F16_MAX && !gk_type_is(job.type, GK_TYPE_F32) &&
+                     !gk_type_is(job.type, GK_TYPE_BF16);
+    for (int64_t i = 0; may_clamp && i < count * job.columns; i++)
+        error.huge |= fabsf(floats[i]) > GK_F16_MAX;
     if (self->error) {
         pthread_mutex_lock(&error_lock);
         gk_add_error(self->error, error);

@@ -5,7 +5,8 @@
 
 #include "format/limits.h"
 
-/* Notes it if a few rows of the two tensors are too unlike to be the same weights at two precisions. */
+/* Notes it if a few rows of the two tensors are too unlike to be the same weights at two precisions. Vectors are never
+ * quantized, so they tell even close relatives apart. */
 static gk_status check_likeness(gk_plan *plan, const gk_tensor *own, const gk_plan *donor, const gk_tensor *other,
                                 gk_error *err) {
     int64_t rows = GK_MIN(gk_tensor_rows(own), 8), row = (gk_tensor_rows(own) - rows) / 2, count = rows * own->dim[0];
@@ -20,9 +21,9 @@ static gk_status check_likeness(gk_plan *plan, const gk_tensor *own, const gk_pl
         difference += ((double)a[i] - b[i]) * ((double)a[i] - b[i]);
         size += (double)b[i] * b[i];
     }
-    if (difference > size / 2)
-        gk_plan_note(plan, "%.*s in %s is nothing like the one that it replaces: are the two files the same model?",
-                     GK_STR_ARG(own->name), donor->path);
+    if (difference > size * (gk_is_weight_matrix(own) ? 0.5 : 1e-4))
+        gk_plan_note(plan, "%.*s in %s is unlike that in %s: are the two files the same model?", GK_STR_ARG(own->name),
+                     donor->path, plan->path);
     return GK_OK;
 }
 
@@ -63,6 +64,10 @@ gk_status gk_take_tensors(gk_plan *plan, const char *pattern, gk_plan *donor, bo
     if (!gk_str_equal(arch, donor_arch))
         return gk_fail(err, GK_ERR_FORMAT, "%s: is a %.*s model, but %s is %.*s; take from a file of the same model",
                        donor->path, GK_STR_ARG(donor_arch), plan->path, GK_STR_ARG(arch));
+    gk_str norm_name = gk_cstr("output_norm.weight");
+    const gk_tensor *norm = gk_plan_find(plan, norm_name), *donor_norm = gk_plan_find(donor, norm_name);
+    if (norm && donor_norm && gk_tensor_same_shape(norm, donor_norm))
+        GK_TRY(check_likeness(plan, norm, donor, donor_norm, err));
     bool *matches = GK_NEW(&plan->arena, bool, plan->tensor_count);
     if (!matches)
         return gk_fail_memory(err);

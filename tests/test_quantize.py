@@ -249,6 +249,23 @@ def test_a_weight_that_is_not_finite_is_named(type, value, word, model, source):
     assert os.listdir(source.parent) == [source.name]
 
 
+@pytest.mark.parametrize("type", ["f16", "q8_0", "bf16"])
+def test_clamping_is_never_silent(type, model, source):
+    model.tensors["blk.1.ffn_up.weight"] = tensor(np.eye(2, 256) * 1e8)
+    out = source.with_name("out.gguf")
+    notes = ggkit("quantize", model.write(source), out, type).stderr
+    assert ("blk.1.ffn_up.weight has weights beyond" in notes) == (type != "bf16") and "ffn_down" not in notes
+    assert np.isfinite(decoded(out.rename(source))["blk.1.ffn_up.weight"]).all()
+
+
+def test_take_tells_close_relatives_apart(model, source, tmp_path):
+    model.tensors["output_norm.weight"] = tensor(np.ones(256))
+    command = ["quantize", model.write(source), "copy", "--dry-run", "--take"]
+    assert "same model?" not in ggkit(*command, f"^output={source}").stderr
+    model.tensors["output_norm.weight"] = tensor(np.full(256, 1.05))
+    assert "same model?" in ggkit(*command, f"^output.weight={model.write(tmp_path / 'other.gguf')}").stderr
+
+
 def test_the_input_is_never_the_output(source):
     before = source.read_bytes()
     os.symlink(source, source.with_name("soft"))

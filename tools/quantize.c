@@ -12,7 +12,7 @@ gk_status gk_refuse_requantizing(const gk_plan *plan, const gk_choice *choices, 
         if (choices[i].from->block_len > 1 && is_rounded_to_blocks(&plan->tensors[i], &choices[i]))
             return gk_fail(err, GK_ERR_UNSUPPORTED,
                            "%s: tensor %.*s is already %s, and rounding it again to %s loses quality; start from an "
-                           "F16 model, or pass --allow-requantize",
+                           "F16 model, keep it (with TYPE COPY or --leave-output-tensor), or pass --allow-requantize",
                            plan->path, GK_STR_ARG(plan->tensors[i].name), choices[i].from->name, choices[i].type->name);
     return GK_OK;
 }
@@ -101,10 +101,9 @@ gk_status gk_quantize_apply(gk_plan *plan, gk_choice *choices, const gk_quantize
     return gk_arena_check(&plan->arena, err);
 }
 
-gk_status gk_quantize_as(gk_plan *plan, const char *recipe, gk_error *err) {
+gk_status gk_quantize_as(gk_plan *plan, const char *recipe, gk_choice **choices, gk_error *err) {
     gk_quantize_options options = {0};
-    gk_choice *choices;
     GK_TRY(gk_recipe_find(recipe, &options.recipe, err));
-    GK_TRY(gk_choose_types(plan, &(gk_choose_options){.recipe = options.recipe}, &choices, err));
-    return gk_quantize_apply(plan, choices, &options, err);
+    GK_TRY(gk_choose_types(plan, &(gk_choose_options){.recipe = options.recipe}, choices, err));
+    return gk_quantize_apply(plan, *choices, &options, err);
 }

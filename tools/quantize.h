@@ -22,6 +22,6 @@ gk_status gk_quantize_apply(gk_plan *plan, gk_choice *choices, const gk_quantize
 
 /* Applies the named recipe ("q4_k_m", "F16", ...) with the defaults of `ggkit quantize`. An unknown name fails with
  * GK_ERR_ARGUMENT and lists the known ones. */
-gk_status gk_quantize_as(gk_plan *plan, const char *recipe, gk_error *err);
+gk_status gk_quantize_as(gk_plan *plan, const char *recipe, gk_choice **choices, gk_error *err);
 
 #endif
