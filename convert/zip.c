@@ -67,7 +67,8 @@ static gk_status inflate_stream(lister *l, z_stream *stream, uint64_t offset, ui
         result = inflate(stream, Z_NO_FLUSH);
         if ((result != Z_OK && result != Z_STREAM_END) || stream->total_out > size)
             return result == Z_MEM_ERROR ? gk_fail_memory(err) : damaged(err);
-        if (fwrite(out, 1, sizeof l->inflated_chunk - stream->avail_out, l->inflated) != sizeof l->inflated_chunk - stream->avail_out)
+        if (fwrite(out, 1, sizeof l->inflated_chunk - stream->avail_out, l->inflated) !=
+            sizeof l->inflated_chunk - stream->avail_out)
             return gk_fail_errno(err, "a temporary file", "write");
     }
     return stream->total_out == size ? GK_OK : damaged(err);

@@ -17,7 +17,7 @@
 #define WORDS(digits) "(?i:" CONTRACTION ")|" LEAD "\\p{L}+|\\p{N}{1," #digits "}|" SIGNS "[\\r\\n]*|" SPACES
 #define CASED(digits, tail)                                                                                            \
     LEAD UPPER "*" LOWER "+" tail "|" LEAD UPPER "+" LOWER "*" tail "|\\p{N}{1," #digits "}|" SIGNS "[\\r\\n/"         \
-                                                                                                    "]*|" SPACES
+               "]*|" SPACES
 
 static const gk_pretokenizer table[] = {
     {"gpt-2", {GPT2}},

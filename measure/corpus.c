@@ -39,8 +39,9 @@ gk_status gk_corpus_read(const char *path, const gk_tokenizer *tokenizer, int ch
 
     out->chunk_count = (int)GK_MIN(count / (size_t)chunk_size, INT_MAX);
     if (out->chunk_count < least)
-        return gk_fail(err, GK_ERR_FORMAT, "%s: it gives only %zu of the %lld tokens needed; use more text or a smaller -c",
-                       path, count, (long long)least * chunk_size);
+        return gk_fail(err, GK_ERR_FORMAT,
+                       "%s: it gives only %zu of the %lld tokens needed; use more text or a smaller -c", path, count,
+                       (long long)least * chunk_size);
     if (most > 0)
         out->chunk_count = GK_MIN(out->chunk_count, most);
     gk_token bos = gk_tokenizer_added_bos(tokenizer);
