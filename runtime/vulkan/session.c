@@ -112,9 +112,9 @@ static void write_ticket(const gk_vk_session *session, const gk_batch *batch, in
     words[GK_VK_TICKET_POSITION] = position;
     float *turns = (float *)ticket + GK_VK_TICKET_TURNS;
     for (int i = 0; i < session->rope_pairs; i++) {
-        double angle = (double)position * session->rope_freq[i];
-        *turns++ = (float)cos(angle);
-        *turns++ = (float)sin(angle);
+        float angle = (float)position * session->rope_freq[i]; /* Rounded as on every other back end. */
+        *turns++ = cosf(angle);
+        *turns++ = sinf(angle);
     }
 }
 
