@@ -76,6 +76,22 @@ def test_exports_one_symbol(device):
     assert [line.split()[-1] for line in symbols.stdout.splitlines()] == ["gk_plugin_backend"]
 
 
+def test_no_array_is_sized_by_a_specialization_constant(device):
+    """Metal cannot do that, so MoltenVK would refuse the shader or keep the default size."""
+    op_type_array, op_constant = 28, 43
+    shaders = re.findall(r"(\w+)_code\[\] = \{(.*?)\}", (BUILD / "ggkit-shaders.h").read_text(), re.S)
+    assert shaders
+    for name, text in shaders:
+        words, at = [int(word, 16) for word in re.findall(r"0x\w+", text)], 5
+        constants = set()
+        while at < len(words):
+            length, op = divmod(words[at], 1 << 16)
+            if op == op_constant:
+                constants.add(words[at + 2])
+            assert op != op_type_array or words[at + 3] in constants, name
+            at += length
+
+
 def test_validation_layers_are_listening(spy):
     result = spy(*generating(1), silent=False, SPY_NO_BARRIERS=1)
     assert "SYNC-HAZARD" in result.stdout + result.stderr, "install Vulkan's validation layers"

@@ -17,10 +17,11 @@ static const struct {
     const uint32_t *code;
     size_t size;
 } shaders[] = {
-    [GK_VK_EMBED] = {embed_code, sizeof embed_code},    [GK_VK_NORM] = {norm_code, sizeof norm_code},
-    [GK_VK_MATVEC] = {matvec_code, sizeof matvec_code}, [GK_VK_MATMUL] = {matmul_code, sizeof matmul_code},
-    [GK_VK_APPEND] = {append_code, sizeof append_code}, [GK_VK_ATTEND] = {attend_code, sizeof attend_code},
-    [GK_VK_MERGE] = {merge_code, sizeof merge_code},    [GK_VK_SCORE] = {score_code, sizeof score_code},
+    [GK_VK_EMBED] = {embed_code, sizeof embed_code},       [GK_VK_NORM] = {norm_code, sizeof norm_code},
+    [GK_VK_MATVEC] = {matvec_code, sizeof matvec_code},    [GK_VK_MATMUL4] = {matmul4_code, sizeof matmul4_code},
+    [GK_VK_MATMUL8] = {matmul8_code, sizeof matmul8_code}, [GK_VK_APPEND] = {append_code, sizeof append_code},
+    [GK_VK_ATTEND] = {attend_code, sizeof attend_code},    [GK_VK_MERGE] = {merge_code, sizeof merge_code},
+    [GK_VK_SCORE] = {score_code, sizeof score_code},
 };
 
 typedef struct gk_vk_made {

@@ -19,7 +19,8 @@ typedef enum gk_vk_shader {
     GK_VK_EMBED,
     GK_VK_NORM,
     GK_VK_MATVEC,
-    GK_VK_MATMUL,
+    GK_VK_MATMUL4,
+    GK_VK_MATMUL8,
     GK_VK_APPEND,
     GK_VK_ATTEND,
     GK_VK_MERGE,
@@ -28,7 +29,7 @@ typedef enum gk_vk_shader {
 
 typedef struct gk_vk_kernel {
     gk_vk_shader shader;
-    uint32_t constants[3]; /* Threads in a workgroup, then the shader's own specialization constants. */
+    uint32_t constants[2]; /* Threads in a workgroup, then the shader's own specialization constant. */
 } gk_vk_kernel;
 
 /* One to a device. */

@@ -3,8 +3,6 @@
 
 #include "base/str.h"
 
-enum { MAX_THREADS = 256 };
-
 _Static_assert(GK_VK_MAX_HEAD == GK_MAX_HEAD_SIZE && GK_VK_MAX_HEAD <= 8 * GK_VK_TEAM, "a team spans a head");
 _Static_assert(GK_VK_NORM_NONE == GK_NORM_NONE && GK_VK_NORM_RMS == GK_NORM_RMS && GK_VK_NORM_LAYER == GK_NORM_LAYER,
                "the shaders take a gk_norm_kind");
@@ -89,7 +87,7 @@ static gk_status lay_out(gk_vk_weights *weights, gk_vk_pool pool, const gk_progr
 /* The least power of two that reaches `wanted`, within what is useful and allowed. */
 static uint32_t threads_for(const gk_vk_device *device, uint64_t wanted) {
     uint32_t threads = GK_VK_PANEL;
-    while (threads < wanted && 2 * threads <= GK_MIN(device->limits.threads, MAX_THREADS))
+    while (threads < wanted && 2 * threads <= GK_MIN(device->limits.threads, GK_VK_MAX_THREADS))
         threads *= 2;
     return threads;
 }
@@ -112,10 +110,11 @@ static gk_status compile_linear(const gk_vk_weights *weights, const gk_linear_st
                                 gk_error *err) {
     gk_vk_device *device = weights->pool.device;
     uint64_t cols = (uint64_t)linear->matrix[0].cols;
+    gk_vk_shader tiled = weights->square == 4 ? GK_VK_MATMUL4 : GK_VK_MATMUL8;
     for (gk_vk_product *product = step->products; product < step->products + step->product_count; product++) {
         uint32_t type = product->stack.matrices->type->id;
-        gk_vk_kernel matvec = {GK_VK_MATVEC, {threads_for(device, MAX_THREADS), type}};
-        gk_vk_kernel matmul = {GK_VK_MATMUL, {GK_VK_ROW_LANES * GK_VK_TOKEN_LANES, type, weights->square}};
+        gk_vk_kernel matvec = {GK_VK_MATVEC, {threads_for(device, GK_VK_MAX_THREADS), type}};
+        gk_vk_kernel matmul = {tiled, {GK_VK_ROW_LANES * GK_VK_TOKEN_LANES, type}};
         GK_TRY(gk_vk_pipeline(device, matvec, &product->for_few, err));
         GK_TRY(gk_vk_pipeline(device, matmul, &product->for_many, err));
     }

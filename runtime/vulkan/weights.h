@@ -30,12 +30,9 @@ typedef struct gk_vk_weights {
     gk_vk_pool pool;
     const gk_program *program;
     gk_vk_step *steps;
-    uint32_t square; /* matmul.comp's SQUARE. */
+    uint32_t square; /* matmul.glsl's SQUARE. */
     VkPipeline score;
 } gk_vk_weights;
-
-/* Teams in a workgroup of the `attend` pipeline. */
-enum { GK_VK_TEAMS = 4 };
 
 /* Fills a zeroed *weights; freeing its arena undoes that, also after a failure. */
 gk_status gk_vk_weights_load(gk_vk_weights *weights, gk_vk_device *device, const gk_program *program, gk_error *err);

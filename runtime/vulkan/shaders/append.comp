@@ -13,7 +13,7 @@ layout(binding = 2) writeonly buffer Cache { uint cache[]; };
 layout(binding = 3) writeonly buffer Queries { vec2 queries[]; };
 layout(binding = 4) readonly buffer Inputs { vec2 inputs[]; };
 
-shared vec2 head[gl_WorkGroupSize.x];
+shared vec2 head[GK_VK_MAX_HEAD / 2];
 
 vec2 normed(vec2 x, uint kind, float eps, uint constants_at) {
     uint thread = gl_LocalInvocationID.x;

@@ -19,7 +19,7 @@ layout(binding = 4) writeonly buffer Outputs { float outputs[]; };
 /* Finite, so that the difference of two is 0. What it lets in is wiped out by the first real score. */
 const float MASKED = -1e30;
 
-shared vec4 board[gl_WorkGroupSize.x / GK_VK_TEAM * GK_VK_KEY_TILE];
+shared vec4 board[GK_VK_TEAMS * GK_VK_KEY_TILE];
 
 uint lane, board_at, stripes;
 uint first_query, query_count;

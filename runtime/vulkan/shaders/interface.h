@@ -1,8 +1,8 @@
 /* What the host and the shaders agree on. It is compiled both as C and as GLSL.
  *
  * The shaders ask for nothing beyond core Vulkan 1.1: no subgroup operations, and no 8- or 16-bit types.
- * Specialization constant 0 is the workgroup size, and the others are each kernel's own. A stride or an offset counts
- * elements of the array that it indexes. */
+ * Specialization constant 0 is the workgroup size, and 1 is each kernel's own. Neither may size an array, which Metal
+ * cannot do. A stride or an offset counts elements of the array that it indexes. */
 #ifndef GK_RUNTIME_VULKAN_SHADERS_INTERFACE_H
 #define GK_RUNTIME_VULKAN_SHADERS_INTERFACE_H
 
@@ -14,6 +14,8 @@ layout(local_size_x_id = 0) in;
 #include <stdint.h>
 #endif
 
+#define GK_VK_MAX_THREADS 256u /* In a workgroup. */
+
 #define GK_VK_RUN 32u   /* Weights decoded at once. Rows of weights and of floats are padded to this with zeros. */
 #define GK_VK_PANEL 16u /* Rows of weights that are interleaved, 16 bytes at a time. */
 
@@ -23,6 +25,7 @@ layout(local_size_x_id = 0) in;
 
 /* A team of threads attends for four queries at once, a tile of keys at a time. */
 #define GK_VK_TEAM 32u
+#define GK_VK_TEAMS 4u /* A workgroup has this many, or one. */
 #define GK_VK_TEAM_QUERIES 4u
 #define GK_VK_KEY_TILE 128u
 #define GK_VK_MAX_HEAD 256u

@@ -4,7 +4,7 @@
 #include "interface.h"
 #include "linear.glsl"
 
-shared float partial[gl_WorkGroupSize.x];
+shared float partial[GK_VK_MAX_THREADS];
 
 void main() {
     uint thread = gl_LocalInvocationID.x, slices = gl_WorkGroupSize.x / GK_VK_PANEL;

@@ -1,6 +1,6 @@
 /* Combining a value from every thread of a workgroup whose size is a power of two. All threads must call together. */
 
-shared float reduced[gl_WorkGroupSize.x];
+shared float reduced[GK_VK_MAX_THREADS];
 
 float reduce(float value, bool takes_max) {
     uint thread = gl_LocalInvocationID.x;

@@ -1,10 +1,7 @@
 /* A tile of rows times a tile of tokens. Each run of both is expanded once into shared memory, and each thread sums
  * SQUARE rows by SQUARE tokens in registers. */
-#version 450
-#include "interface.h"
 #include "linear.glsl"
 
-layout(constant_id = 2) const uint SQUARE = 4;
 const uint ROWS = GK_VK_ROW_LANES * SQUARE, TOKENS = GK_VK_TOKEN_LANES * SQUARE, QUADS = GK_VK_RUN / 4;
 const uint THREADS = GK_VK_ROW_LANES * GK_VK_TOKEN_LANES;
 
