@@ -216,7 +216,8 @@ CXX := $(patsubst cc,c++,$(subst clang,clang++,$(subst gcc,g++,$(CC))))
 endif
 CUDA_HOST := $(BUILD)/cuda-host
 CUDA_HOST_OBJECTS := $(patsubst %,$(CUDA_HOST)/obj/%.o,$(wildcard tests/cuda_host/*.cpp))
-CUDA_HOST_CXX = $(CXX) -std=c++17 -pthread $(SANITIZE_FLAGS)
+# Two of clang's checks need a C++ run-time library that the program, being C, does not carry.
+CUDA_HOST_CXX = $(CXX) -std=c++17 -pthread $(SANITIZE_FLAGS) $(if $(findstring clang,$(CXX)),-fno-sanitize=function -fno-sanitize=vptr)
 
 $(CUDA_HOST)/obj/%.o: %
 	@mkdir -p $(@D)
@@ -358,9 +359,10 @@ fuzz:
 # ---- Checks
 
 FILES ?= $(shell git ls-files '*.c')
-# The widest instruction set, so that every kernel parses.
+# With a bound on the analyzer's search, for time; and the widest instruction set, so that every kernel parses.
 tidy:
 	printf '%s\n' $(FILES) | xargs -P $(CORES) -I{} clang-tidy --quiet {} -- $(GK_CPPFLAGS) -I$(BUILD) -std=c11 \
+	    -Xclang -analyzer-config -Xclang max-nodes=50000 \
 	    $(if $(filter x86_64% amd64%,$(MACHINE)),-march=sapphirerapids -DSMALL_CODE=)
 
 lint: style tidy

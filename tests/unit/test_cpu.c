@@ -334,7 +334,7 @@ static void embeds_and_scores(void **state) {
     for (int i = 0; i < 3; i++, logits += 1001) {
         double total = 0;
         for (int token = 0; token < 1001; token++)
-            total += exp(logits[token]);
+            total += exp((double)logits[token]);
         assert_near("loss", i, loss[i], (float)(log(total) - logits[targets[i]]), 3e-5f);
     }
 }
