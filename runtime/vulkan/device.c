@@ -167,7 +167,7 @@ static void find_devices(void) {
                                  .enabledExtensionCount = portable,
                                  .ppEnabledExtensionNames = &portability};
     static VkInstance instance;
-    VkPhysicalDevice found[MAX_DEVICES];
+    VkPhysicalDevice found[MAX_DEVICES] = {0};
     uint32_t count = MAX_DEVICES;
     VkResult result = vkCreateInstance(&info, NULL, &instance);
     if (result == VK_SUCCESS)

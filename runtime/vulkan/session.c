@@ -108,6 +108,7 @@ gk_status gk_vk_session_create(gk_vk_session *session, const gk_vk_weights *weig
 static void write_ticket(const gk_vk_session *session, const gk_batch *batch, int row) {
     uint8_t *ticket = gk_vk_rows(&session->host_tickets, (uint64_t)row, 1).mapped;
     int32_t *words = (int32_t *)ticket, position = batch->position + row;
+    /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): host memory is always mapped. */
     words[GK_VK_TICKET_TOKEN] = batch->tokens ? batch->tokens[row] : 0;
     words[GK_VK_TICKET_POSITION] = position;
     float *turns = (float *)ticket + GK_VK_TICKET_TURNS;
@@ -181,6 +182,7 @@ gk_status gk_vk_session_score(void *opaque, const int32_t *targets, int count, f
     for (uint64_t row = 0, rows; row < (uint64_t)count; row += rows) {
         rows = GK_MIN(gk_vk_together(logits, row, (uint64_t)count), session->staging.size / sizeof *loss);
         gk_vk_view words = gk_vk_part(session->staging, 0, rows * sizeof *loss);
+        /* NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): host memory is always mapped. */
         memcpy(words.mapped, targets + row, words.size);
         gk_vk_run(session->errands, &(gk_vk_dispatch){.pipeline = session->weights->score,
                                                       .bindings = {gk_vk_rows(logits, row, rows), words},

@@ -40,6 +40,7 @@ static float *new_vector(const uploader *up, const gk_vk_table *table) {
 static gk_status send_vector(uploader *up, const gk_vk_table *table, gk_error *err) {
     uint8_t *dst;
     GK_TRY(reserve(up, gk_vk_rows(table, 0, 1), &dst, err));
+    /* NOLINTNEXTLINE(clang-analyzer-core.NonNullParamChecker): host memory is always mapped. */
     memcpy(dst, up->scratch, table->stride);
     return GK_OK;
 }
