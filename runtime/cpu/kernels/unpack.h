@@ -33,7 +33,7 @@ INLINE vu repeat_quad(const void *bytes) {
 
 /* For v_shuffle_bytes: each lane's own byte `index` in every place. */
 INLINE vu own_byte(int index) {
-    vu indices;
+    vu indices = {0};
     EACH(lane, LANES) {
         indices[lane] = EACH_BYTE(lane % 4 * 4 + index);
     }
