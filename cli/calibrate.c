@@ -24,6 +24,7 @@ static gk_status calibrate(const cli_args *args, gk_context *context, const gk_c
                            gk_imatrix *imatrix, gk_error *err) {
     gk_progress progress = cli_progress();
     int tokens = sensitivities ? (int)cli_int(args, "--gradient-tokens", DEFAULT_GRADIENT_TOKENS) : 0;
+    cli_print_model(args, context);
     fprintf(stderr, "text:    %d chunks of %d tokens\n", corpus->chunk_count, corpus->chunk_size);
     /* First, so that its working memory is gone before the correlations fill theirs. */
     if (tokens > 0)

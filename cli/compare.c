@@ -4,7 +4,6 @@
 #include "cli/json.h"
 #include "cli/model.h"
 #include "measure/divergence.h"
-#include "tools/open.h"
 
 static const cli_option options[] = {
     {"--plot", CLI_PATH, "FILE", "draw divergence against size as an SVG chart"},
@@ -95,6 +94,7 @@ static gk_status measure(job *j, gk_error *err) {
         contexts[i] = j->models[i].context;
     }
     GK_TRY(cli_read_corpus(j->args, &j->models[0], text, 1, &j->corpus, err));
+    cli_print_model(j->args, contexts[0]);
     gk_progress progress = cli_progress();
     GK_TRY(gk_measure_divergence(contexts, j->count, &j->corpus, &progress, j->results, err));
     cli_progress_clear();
@@ -106,10 +106,8 @@ static gk_status open_all(job *j, gk_error *err) {
     j->plans = GK_NEW(&j->arena, gk_plan *, (size_t)count);
     j->models = GK_NEW(&j->arena, cli_model, (size_t)count);
     GK_TRY(gk_arena_check(&j->arena, err));
-    for (; j->count < count; j->count++) {
-        GK_TRY(gk_open_model(cli_operand(j->args, j->count), &j->plans[j->count], err));
-        cli_print_notes(j->plans[j->count]);
-    }
+    for (; j->count < count; j->count++)
+        GK_TRY(cli_open_plan(cli_operand(j->args, j->count), &j->plans[j->count], err));
     return GK_OK;
 }
 
@@ -152,7 +150,7 @@ const cli_command cli_compare = {
     .details =
         "With -f, runs the text through all the models and prints each one's size, perplexity and KL divergence\n"
         "from BASE. Without it, lists the differences in metadata and each tensor's error. A model may be a\n"
-        "GGUF, an old .bin file or a checkpoint folder.\n"
+        "GGUF, an old .bin file, a checkpoint folder or hf:ORG/REPO.\n"
         "\n"
         "  ggkit compare f16.gguf q4_0.gguf q4_k_m.gguf -f wiki.test.raw --chunks 20 --plot sizes.svg\n"
         "  ggkit compare old-q4_0.bin new-q4_0.gguf\n",

@@ -92,7 +92,7 @@ static void report_tensor(json_object *json, const gk_difference *d) {
         cli_json_text(entry, "other_type", other_type);
         if (d->likeness == GK_MEASURED) {
             cli_json_real(entry, "relative_error", (float)relative_error(d));
-            cli_json_real(entry, "largest_error", d->largest_error);
+            cli_json_real(entry, "largest_error", isfinite(d->squared_error) ? d->largest_error : NAN);
         }
         return;
     }
@@ -105,6 +105,8 @@ static void report_tensor(json_object *json, const gk_difference *d) {
         printf("shape %s -> %s\n", gk_tensor_shape(d->base).text, gk_tensor_shape(d->other).text);
     else if (d->likeness != GK_MEASURED)
         puts(likeness_names[d->likeness]);
+    else if (!isfinite(d->squared_error))
+        puts("one of them holds a NaN or an infinity");
     else if (d->squared_error == 0)
         puts("same values");
     else

@@ -1,16 +1,16 @@
 /* ggkit imatrix: what a text shows of each matrix's inputs and of how much the matrix matters. */
 #include "cli/calibrate.h"
 #include "cli/model.h"
-#include "tools/open.h"
 
 static const cli_option options[] = {
-    {"-m --model", CLI_PATH, "FILE", "the model: a GGUF, an old .bin file or a checkpoint folder"},
+    {"-m --model", CLI_PATH, "FILE", "the model: a GGUF, an old .bin file, a checkpoint folder or hf:ORG/REPO"},
     {"-f --file", CLI_PATH, "FILE", "the calibration text; - for standard input"},
     {"-o --output --output-file", CLI_PATH, "FILE", "where to write the result (default imatrix.gguf)"},
     {"--force", CLI_FLAG, NULL, "replace the output if it exists"},
     {"-t --threads", CLI_INT, "N", "threads (default: one for each physical core)", -1, 1024},
     {"-b --batch-size", CLI_INT, "N", "tokens evaluated at once (default: what suits the device)", 1, 1 << 16},
     {"--process-output", CLI_FLAG, NULL, "accepted as llama-imatrix takes it; the output tensor is always covered"},
+    {"--output-format", CLI_TEXT, "gguf", "accepted as llama-imatrix takes it; only GGUF is written"},
     {"--no-ppl", CLI_FLAG, NULL, "accepted as llama-imatrix takes it; no perplexity is computed"},
     {"--list-devices", CLI_FLAG, NULL, "list the devices and exit"},
     {0},
@@ -19,10 +19,9 @@ static const cli_option options[] = {
 static gk_status collect(const cli_args *args, gk_plan **plan, gk_imatrix **imatrix, gk_error *err) {
     const char *text = cli_text(args, "-f", NULL), *output = cli_text(args, "-o", "imatrix.gguf");
     gk_write_options write = {(int)cli_int(args, "-t", 0), cli_has(args, "--force")};
-    GK_TRY(gk_open_model(cli_model_path(args), plan, err));
+    GK_TRY(cli_open_plan(cli_model_path(args), plan, err));
     GK_TRY(cli_protect_text(*plan, text, err));
     GK_TRY(gk_outfile_check(output, *plan, write.overwrite, err));
-    cli_print_notes(*plan);
     GK_TRY(cli_calibrate(args, *plan, text, true, imatrix, err));
     write.progress = cli_progress();
     GK_TRY(gk_imatrix_write(*imatrix, output, &write, err));
@@ -38,6 +37,8 @@ static int run(const cli_args *args) {
         return cli_list_devices();
     if (!cli_model_path(args) || !cli_has(args, "-f"))
         return cli_usage(args, "name a model with -m FILE and a text with -f FILE");
+    if (strcmp(cli_text(args, "--output-format", "gguf"), "gguf") != 0)
+        return cli_usage(args, "only --output-format gguf is written; today's llama-quantize reads it");
     gk_plan *plan = NULL;
     gk_imatrix *imatrix = NULL;
     gk_error err;

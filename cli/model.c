@@ -7,6 +7,7 @@
 
 #include "base/system.h"
 #include "runtime/context.h"
+#include "tools/open.h"
 
 const cli_option cli_model_table[] = {
     {"-m --model", CLI_PATH, "FILE", "the model: a GGUF file, or the first part of a split one"},
@@ -131,7 +132,6 @@ static gk_status load(const cli_args *args, const char *path, const gk_plan *pla
         context.length = (int)out->model->hparams.context;
     GK_TRY(gk_context_create(out->model, &context, &out->context, err));
     out->load_seconds = gk_seconds() - start;
-    cli_print_model(args, out->context);
     warn_of_length(out, &options);
     return GK_OK;
 }
@@ -141,7 +141,10 @@ int cli_model_open(const cli_args *args, const char *path, int length, cli_model
     gk_error err;
     if (!path)
         return cli_usage(args, "name a model with -m FILE");
-    return load(args, path, NULL, length, out, &err) == GK_OK ? CLI_OK : cli_fail(&err);
+    if (load(args, path, NULL, length, out, &err) != GK_OK)
+        return cli_fail(&err);
+    cli_print_model(args, out->context);
+    return CLI_OK;
 }
 
 gk_status cli_model_load(const cli_args *args, const char *path, const gk_plan *plan, cli_model *out, gk_error *err) {
@@ -152,6 +155,18 @@ gk_status cli_read_corpus(const cli_args *args, const cli_model *model, const ch
                           gk_error *err) {
     return gk_corpus_read(text, model->model->tokenizer, gk_context_length(model->context), least,
                           (int)cli_int(args, "--chunks", 0), out, err);
+}
+
+gk_status cli_open_plan(const char *source, gk_plan **out, gk_error *err) {
+    gk_arena arena = {0};
+    const char *path;
+    gk_status status = cli_resolve_source(&arena, source, false, &path, err);
+    if (status == GK_OK)
+        status = gk_open_model(path, out, err);
+    if (status == GK_OK)
+        cli_print_notes(*out);
+    gk_arena_free(&arena);
+    return status;
 }
 
 gk_status cli_protect_text(gk_plan *plan, const char *text, gk_error *err) {

@@ -26,12 +26,16 @@ typedef struct cli_model {
 int cli_model_open(const cli_args *args, const char *path, int length, cli_model *out);
 void cli_model_close(cli_model *model);
 
-/* The same for measuring on a text, with a context of one chunk. `plan` may be NULL; if not, it replaces the path. */
+/* The same without the summary, for measuring on a text: the context holds one chunk. `plan` may be NULL; if not, it
+ * replaces the path. */
 gk_status cli_model_load(const cli_args *args, const char *path, const gk_plan *plan, cli_model *out, gk_error *err);
 
 /* Reads at least `least` chunks for such a model. Free the corpus either way. */
 gk_status cli_read_corpus(const cli_args *args, const cli_model *model, const char *text, int least, gk_corpus *out,
                           gk_error *err);
+
+/* A model in any container, or hf:ORG/REPO. It prints the plan's notes. */
+gk_status cli_open_plan(const char *source, gk_plan **out, gk_error *err);
 
 /* Counts a text among the plan's inputs, so that no output replaces it. */
 gk_status cli_protect_text(gk_plan *plan, const char *text, gk_error *err);

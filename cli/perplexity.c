@@ -25,6 +25,7 @@ static int print_json(const char *model, const gk_corpus *corpus, const gk_mean 
 
 static int score(const cli_args *args, const gk_corpus *corpus, gk_context *context) {
     bool json = cli_has(args, "--json");
+    cli_print_model(args, context);
     gk_mean loss = {0};
     double start = gk_seconds();
     for (int chunk = 0; chunk < corpus->chunk_count; chunk++) {

@@ -22,7 +22,7 @@ static void measure(gk_difference *sums, const char *base, const char *other, in
         base_type->decode(base + gk_row_bytes(base_type, at), a, len);
         other_type->decode(other + gk_row_bytes(other_type, at), b, len);
         for (int64_t i = 0; i < len; i++) {
-            double error = (double)b[i] - a[i];
+            double error = (double)b[i] - a[i]; /* Not finite if either is not, and then nor is the sum. */
             sums->squared_error += error * error;
             sums->squared_weights += (double)a[i] * a[i];
             sums->largest_error = GK_MAX(sums->largest_error, fabs(error));

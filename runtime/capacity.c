@@ -8,6 +8,7 @@ enum {
     HOST_SLICE_BYTES = 16 << 20,
     GPU_SLICE_BYTES = 64 << 20,
     SLICE_ROW_MULTIPLE = 16,
+    LEAST_SLICE_ROWS = 24, /* Whole tiles of every CPU kernel. */
 };
 
 gk_status gk_model_capacity(const gk_model *model, const gk_context_options *options, gk_capacity *out, gk_error *err) {
@@ -21,7 +22,7 @@ gk_status gk_model_capacity(const gk_model *model, const gk_context_options *opt
     const gk_backend *last = gk_last_piece(model)->target.backend;
     int batch = GK_MIN(wanted.batch ? wanted.batch : last->batch, length);
     int rows = (int)((last->memory_needed ? GPU_SLICE_BYTES : HOST_SLICE_BYTES) / sizeof(float) / h->vocab);
-    rows = GK_MAX(rows - rows % SLICE_ROW_MULTIPLE, SLICE_ROW_MULTIPLE);
+    rows = GK_MAX(rows - rows % SLICE_ROW_MULTIPLE, LEAST_SLICE_ROWS);
     *out = (gk_capacity){length, batch, GK_MIN(rows, batch), gk_thread_count(wanted.threads)};
     return GK_OK;
 }

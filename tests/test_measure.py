@@ -202,6 +202,15 @@ def test_compare_without_a_text(tmp_path):
     assert "item 400" in listing and "\x1b" not in listing and "3 keys, 4 of 22 tensors" in listing
 
 
+def test_compare_names_a_nan(tmp_path):
+    path = with_noise(tmp_path / "m.gguf", np.nan, ["output.weight"])
+    assert re.search("output.weight .* holds a NaN", ggkit("compare", TINY_MODEL, path).stdout)
+    (result,) = json.loads(ggkit("compare", TINY_MODEL, path, "--json").stdout)
+    assert [(t["relative_error"], t["largest_error"]) for t in result["tensors"] if "largest_error" in t] == [
+        (None, None)
+    ]
+
+
 def test_compare_across_containers(tmp_path):
     checkpoint = DATA / "convert" / "models" / "llama"
     ggkit("convert", checkpoint, tmp_path / "m.gguf")
