@@ -220,7 +220,7 @@ static gk_status place_data(parser *p) {
     plan->origin.data_offset = round_up(p->cursor.at, plan->origin.alignment);
     plan->origin.packed = true;
     uint64_t expected = 0;
-    for (gk_tensor *tensor = plan->tensors; tensor && tensor < plan->tensors + plan->tensor_count; tensor++) {
+    for (gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++) {
         plan->origin.packed &= tensor->offset == expected;
         expected = round_up(tensor->offset + gk_tensor_bytes(tensor), plan->origin.alignment);
         tensor->offset += plan->origin.data_offset;

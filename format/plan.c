@@ -13,6 +13,9 @@ gk_status gk_plan_create(const char *path, gk_plan **out, gk_error *err) {
         return gk_fail_memory(err);
     plan->meta.arena = &plan->arena;
     plan->path = gk_arena_str(&plan->arena, gk_cstr(path)).ptr;
+    /* Never NULL, so that a loop may add a count of 0 to them. */
+    plan->tensors = GK_NEW(&plan->arena, gk_tensor, 0);
+    plan->meta.entries = GK_NEW(&plan->arena, gk_entry, 0);
     plan->origin = (gk_origin){.container = "", .parts = 1};
     if (plan->arena.failed) {
         gk_plan_free(plan);

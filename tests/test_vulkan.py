@@ -23,7 +23,7 @@ ENVIRONMENT = {
     "VALIDATION_CHECK_ENABLE_SYNCHRONIZATION_VALIDATION_QUEUE_SUBMIT",
     "XDG_CACHE_HOME": str(BUILD / "tests" / "cache"),
     "GGKIT_VULKAN_LIMITS": "",
-    "ASAN_OPTIONS": "verify_asan_link_order=0",
+    "ASAN_OPTIONS": "verify_asan_link_order=0:symbolize=0",
     "LSAN_OPTIONS": f"print_suppressions=0:suppressions='{DATA / 'vulkan' / 'leaks.supp'}'",
 }
 NO_LAYERS = {"VK_INSTANCE_LAYERS": ""}

@@ -171,12 +171,19 @@ static float *run_linear(const gk_backend *backend, gk_linear_step step, gk_batc
     return get(r, step.output, batch.count);
 }
 
+/* In double: on a row of equal terms, a float sum drifts further than the kernels do. */
+static float exact_dot(const float *a, const float *b, int64_t count) {
+    double sum = 0;
+    for (int64_t i = 0; i < count; i++)
+        sum += (double)a[i] * b[i];
+    return (float)sum;
+}
+
 /* A batch times BF16 may be in fixed point, with 12 bits. */
 static void check_product(gk_type_id id, int64_t rows, int64_t cols, int tokens) {
     gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_HIDDEN, .matrix_count = 1};
     const gk_matrix *matrix = memcpy(step.matrix, (gk_matrix[]){random_matrix(id, rows, cols, false)}, sizeof *matrix);
     const float *input = exact_activations(tokens, cols);
-    const float *want = run_linear(&gk_scalar_backend, step, (gk_batch){.count = tokens}, input, NULL, 1);
     const float *got = run_linear(&gk_cpu_backend, step, (gk_batch){.count = tokens}, input, NULL, 1);
     const float *alone = run_linear(&gk_cpu_backend, step, (gk_batch){.count = 1}, input, NULL, 1);
     float *weights = GK_NEW(&arena, float, cols);
@@ -186,8 +193,9 @@ static void check_product(gk_type_id id, int64_t rows, int64_t cols, int tokens)
         for (int64_t i = 0; i < cols; i++)
             size += fabsf(weights[i]);
         for (int64_t i = row; i < tokens * rows; i += rows)
-            assert_near(matrix->type->name, i, got[i], want[i], (id == GK_TYPE_BF16 ? 0x1p-13f : 4e-6f) * size);
-        assert_near(matrix->type->name, row, alone[row], want[row], 4e-6f * size);
+            assert_near(matrix->type->name, i, got[i], exact_dot(weights, input + i / rows * cols, cols),
+                        (id == GK_TYPE_BF16 ? 0x1p-13f : 4e-6f) * size);
+        assert_near(matrix->type->name, row, alone[row], exact_dot(weights, input, cols), 4e-6f * size);
         if (matrix->type->block_len > 1)
             assert_near("one token and a batch", row, alone[row], got[row], 0);
     }
