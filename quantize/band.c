@@ -6,18 +6,17 @@
 #define LANES 4
 #include "quantize/lanes.h"
 
-/* Added to every input's energy, as a share of a typical one, for the sake of text unlike the calibration text. The
- * rows of an embedding are also used as they are, where every column counts alike. */
-static const float damping = 0.1f, embedding_damping = 0.5f;
+/* A model also meets text unlike its calibration text. So correlations are never trusted in full, and every input gets
+ * some energy on top of its own, as a share of a typical one's. */
+static const float most_trust = 0.8f, damping = 0.5f;
 
-/* How far correlations are shrunk toward none. Those measured on few tokens are mostly chance. */
-static float doubt(const gk_imatrix_entry *inputs, int64_t band) {
-    float width = 3 * (float)GK_MIN(band, inputs->columns);
-    return GK_MAX(width / (width + inputs->counts[0]), 0.01f);
+/* How much of the measured correlations is real. On few tokens they are mostly chance. */
+static float evidence(const gk_imatrix_entry *inputs, int64_t band) {
+    return inputs->counts[0] / (inputs->counts[0] + 3 * (float)GK_MIN(band, inputs->columns));
 }
 
 bool gk_bands_help(const gk_imatrix_entry *inputs, int64_t band) {
-    return inputs->products && doubt(inputs, band) < 0.9f;
+    return inputs->products && evidence(inputs, band) > 0.1f;
 }
 
 /* Orders `count` runs of `len` turns, the run with the strongest inputs first. Ties keep their order. */
@@ -63,7 +62,7 @@ static float typical_sum(const float *sums, int count, float *scratch) {
 }
 
 /* Fills the lower triangle of `shares` with H, in turn order and in units of a typical input. */
-static void load_products(gk_band *band, const float *products, const float *sums, float trust, float added) {
+static void load_products(gk_band *band, const float *products, const float *sums, float trust) {
     float unit = 1 / GK_MAX(typical_sum(sums, band->width, band->cost), 1e-30f);
     for (int i = 0; i < band->width; i++) {
         float *row = band->shares + i * band->stride;
@@ -71,7 +70,7 @@ static void load_products(gk_band *band, const float *products, const float *sum
             int later = GK_MAX(band->order[i], band->order[k]), earlier = GK_MIN(band->order[i], band->order[k]);
             row[k] = products[later * (later + 1) / 2 + earlier] * unit * trust;
         }
-        band->cost[i] = row[i] = sums[band->order[i]] * unit + added;
+        band->cost[i] = row[i] = sums[band->order[i]] * unit + damping;
     }
 }
 
@@ -119,8 +118,7 @@ static bool factor(gk_band *band) {
     return true;
 }
 
-gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band_width, int64_t first, const gk_scheme *scheme,
-                        bool embedding) {
+gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band_width, int64_t first, const gk_scheme *scheme) {
     size_t width = (size_t)GK_MIN(band_width, inputs->columns - first);
     size_t stride = width + 16; /* Rows a power of two apart would evict one another from the cache. */
     size_t header = gk_align_up(sizeof(gk_band), sizeof(lanes));
@@ -131,7 +129,7 @@ gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band_width, int6
     *band = (gk_band){first, (int)width, (int)stride, (int *)(cost + width), cost, shares};
     const float *sums = inputs->sums + first, *products = inputs->products + gk_products_row(band_width, first);
     choose_order(band, scheme, sums);
-    load_products(band, products, sums, 1 - doubt(inputs, band_width), embedding ? embedding_damping : damping);
+    load_products(band, products, sums, most_trust * evidence(inputs, band_width));
     if (!factor(band)) {
         band->shares = NULL;
         for (int i = 0; i < band->width; i++)

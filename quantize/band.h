@@ -22,9 +22,7 @@ typedef struct gk_band {
 /* Whether the entry has correlations, from enough text to be of use. */
 bool gk_bands_help(const gk_imatrix_entry *inputs, int64_t band);
 
-/* Factors the band that starts at column `first`. `embedding` says that rows are also looked up as they are. Returns
- * one allocation, to free(), or NULL if memory runs out. */
-gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band, int64_t first, const gk_scheme *scheme,
-                        bool embedding);
+/* Factors the band that starts at column `first`. Returns one allocation, to free(), or NULL if memory runs out. */
+gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band, int64_t first, const gk_scheme *scheme);
 
 #endif

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "quantize/band.h"
-#include "quantize/recipe.h"
 
 typedef struct {
     pthread_mutex_t lock;
@@ -15,7 +14,6 @@ typedef struct {
 struct gk_feedback {
     const gk_imatrix_entry *inputs;
     int64_t band_width, rows;
-    bool embedding;
     slot *slots;
     size_t count;
     pthread_mutex_t lock; /* For the rest. */
@@ -47,7 +45,6 @@ gk_status gk_feedback_create(gk_arena *arena, const gk_tensor *tensor, const gk_
     *self = (gk_feedback){.inputs = inputs,
                           .band_width = band,
                           .rows = gk_tensor_rows(tensor),
-                          .embedding = gk_str_is(tensor->name, GK_EMBEDDING_NAME),
                           .slots = slots,
                           .count = count,
                           .lock = PTHREAD_MUTEX_INITIALIZER};
@@ -59,8 +56,8 @@ static const gk_band *band_at(gk_feedback *self, size_t index, const gk_type *ty
     slot *at = &self->slots[index];
     pthread_mutex_lock(&at->lock);
     if (!at->band)
-        at->band = gk_band_create(self->inputs, self->band_width, (int64_t)index * self->band_width, gk_scheme_of(type),
-                                  self->embedding);
+        at->band =
+            gk_band_create(self->inputs, self->band_width, (int64_t)index * self->band_width, gk_scheme_of(type));
     const gk_band *band = at->band;
     pthread_mutex_unlock(&at->lock);
     return band;

@@ -22,10 +22,10 @@ static const struct {
     float tolerance; /* Of a weight, relative to the largest. */
     uint32_t hash;
 } types[] = {
-    {"Q4_0", 0.15f, 0x0ff116d3}, {"Q4_1", 0.15f, 0x6e646e91},  {"Q5_0", 0.08f, 0x21d5fda3},
-    {"Q5_1", 0.08f, 0xadec2b5e}, {"Q8_0", 0.01f, 0x269c4d52},  {"Q2_K", 0.6f, 0xda358e19},
-    {"Q3_K", 0.3f, 0xaa89ddd3},  {"Q4_K", 0.15f, 0xcadf3ba3},  {"Q5_K", 0.08f, 0x483a27c3},
-    {"Q6_K", 0.04f, 0xb41e0ffe}, {"IQ4_NL", 0.2f, 0x63e83a26}, {"IQ4_XS", 0.2f, 0x88296f8d},
+    {"Q4_0", 0.15f, 0x83a861a2}, {"Q4_1", 0.15f, 0x7087bbb4},  {"Q5_0", 0.08f, 0xcfb1b3e5},
+    {"Q5_1", 0.08f, 0x279ceb1e}, {"Q8_0", 0.01f, 0xd01ab5ee},  {"Q2_K", 0.6f, 0x617cfc78},
+    {"Q3_K", 0.3f, 0x26051956},  {"Q4_K", 0.15f, 0x371d5c52},  {"Q5_K", 0.08f, 0x7a87cbf5},
+    {"Q6_K", 0.04f, 0xf5e485e2}, {"IQ4_NL", 0.2f, 0x6373d08a}, {"IQ4_XS", 0.2f, 0xfeeed637},
     {"F16", 0.001f, 0x388fd690}, {"BF16", 0.004f, 0x3e0a4e58},
 };
 
@@ -56,7 +56,7 @@ static int make_inputs(void **state) {
 static void encode(const gk_type *type, mode how, gk_encode_kernel *kernel, uint16_t *dst) {
     const gk_scheme *scheme = gk_scheme_of(type);
     gk_imatrix_entry inputs = {{0}, COLUMNS, 1, sums, &(float){1e5f}, products};
-    gk_band *band = how == FED_BACK && scheme ? gk_band_create(&inputs, COLUMNS, 0, scheme, false) : NULL;
+    gk_band *band = how == FED_BACK && scheme ? gk_band_create(&inputs, COLUMNS, 0, scheme) : NULL;
     gk_encode_job job = {type, weights, dst, ROWS, COLUMNS, how == PLAIN ? NULL : sums, band};
     if (kernel && scheme)
         kernel(scheme, &job);
