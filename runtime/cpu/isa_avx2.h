@@ -1,7 +1,5 @@
 /* The 256-bit x86 operations that AVX2 and AVX-VNNI share: all but the dot product. */
-#include "runtime/cpu/kernels/vector.h"
-
-#include <immintrin.h>
+#include "runtime/cpu/isa_x86.h"
 
 INLINE vf v_fma(vf a, vf b, vf c) {
     return _mm256_fmadd_ps(a, b, c);
@@ -41,17 +39,6 @@ INLINE void v_store_bytes(int8_t *dst, vi values) {
         _mm_packs_epi32(_mm256_castsi256_si128((__m256i)values), _mm256_extracti128_si256((__m256i)values, 1));
     __m128i bytes = _mm_packs_epi16(shorts, shorts);
     memcpy(dst, &bytes, LANES);
-}
-
-INLINE __m128i eight_halves(const row_cursor *at, int first) {
-    __m128i halves = _mm_cvtsi32_si128(load_word(row_of(at, first), 0));
-    halves = _mm_insert_epi16(halves, half_of(at, first + 1), 1);
-    halves = _mm_insert_epi16(halves, half_of(at, first + 2), 2);
-    halves = _mm_insert_epi16(halves, half_of(at, first + 3), 3);
-    halves = _mm_insert_epi16(halves, half_of(at, first + 4), 4);
-    halves = _mm_insert_epi16(halves, half_of(at, first + 5), 5);
-    halves = _mm_insert_epi16(halves, half_of(at, first + 6), 6);
-    return _mm_insert_epi16(halves, half_of(at, first + 7), 7);
 }
 
 INLINE vf v_gather_halves(const row_cursor *at) {

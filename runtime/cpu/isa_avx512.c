@@ -10,9 +10,7 @@
 #define HAS_DOT 1
 #define SIGNED_DOT 0
 #define HAS_SHORT_DOT 1
-#include "runtime/cpu/kernels/vector.h"
-
-#include <immintrin.h>
+#include "runtime/cpu/isa_x86.h"
 
 INLINE vf v_fma(vf a, vf b, vf c) {
     return _mm512_fmadd_ps(a, b, c);
@@ -44,17 +42,6 @@ INLINE vf v_low_halves(vu words) {
 
 INLINE void v_store_bytes(int8_t *dst, vi values) {
     _mm_storeu_si128((void *)dst, _mm512_cvtepi32_epi8((__m512i)values));
-}
-
-INLINE __m128i eight_halves(const row_cursor *at, int first) {
-    __m128i halves = _mm_cvtsi32_si128(load_word(row_of(at, first), 0));
-    halves = _mm_insert_epi16(halves, half_of(at, first + 1), 1);
-    halves = _mm_insert_epi16(halves, half_of(at, first + 2), 2);
-    halves = _mm_insert_epi16(halves, half_of(at, first + 3), 3);
-    halves = _mm_insert_epi16(halves, half_of(at, first + 4), 4);
-    halves = _mm_insert_epi16(halves, half_of(at, first + 5), 5);
-    halves = _mm_insert_epi16(halves, half_of(at, first + 6), 6);
-    return _mm_insert_epi16(halves, half_of(at, first + 7), 7);
 }
 
 INLINE vf v_gather_halves(const row_cursor *at) {

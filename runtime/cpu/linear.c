@@ -6,7 +6,7 @@
 #include <assert.h>
 #include <string.h>
 
-enum { OUTPUT_LEAD = 8 };
+enum { OUTPUT_LEAD = 8 }; /* Tokens. */
 
 _Static_assert(GK_CPU_LONG_STRIP <= GK_CPU_TOKEN_GROUP * GK_CPU_STRIP, "room for a single token's products");
 
@@ -73,10 +73,11 @@ static void encode_token(const linear_job *job, int token) {
 
 static void encode_batch(const linear_job *job, gk_worker *worker) {
     int groups = (int)gk_ceil_div(job->tokens, GK_CPU_TOKEN_GROUP);
-    for (int task = gk_first_task(worker, groups); task >= 0; task = gk_next_task(worker))
-        for (int token = task * GK_CPU_TOKEN_GROUP; token < GK_MIN(job->tokens, (task + 1) * GK_CPU_TOKEN_GROUP);
-             token++)
+    for (int task = gk_first_task(worker, groups); task >= 0; task = gk_next_task(worker)) {
+        int first = task * GK_CPU_TOKEN_GROUP;
+        for (int token = first; token < GK_MIN(job->tokens, first + GK_CPU_TOKEN_GROUP); token++)
             encode_token(job, token);
+    }
 }
 
 /* `rows` is whole groups, or else the part of a group that ends the matrix. */
@@ -92,6 +93,12 @@ static void multiply_strip(const linear_job *job, int m, int64_t first, int rows
     product_of(job, m)->multiply(&job->inputs[m], weights, rows, out);
 }
 
+/* Tokens' rows are too far apart for the hardware to foresee. */
+static void prefetch_output(const float *dst, int count) {
+    for (int i = 0; i < count; i += 16)
+        __builtin_prefetch(dst + i, 1);
+}
+
 /* A gate's strip takes the same rows of both its matrices. */
 static void run_strip(const linear_job *job, int m, int64_t first, int rows) {
     const gk_linear_step *step = job->step;
@@ -103,15 +110,14 @@ static void run_strip(const linear_job *job, int m, int64_t first, int rows) {
     int64_t column = first;
     for (int i = 0; i < m; i++)
         column += step->matrix[i].rows;
-    int first_row = step->output == GK_BUF_LOGITS ? 0 : job->first_token;
+    int64_t width = job->session->program->width[step->output];
+    float *dst = gk_cpu_row(job->session, step->output, step->output == GK_BUF_LOGITS ? 0 : job->first_token) + column;
     for (int token = 0; token < job->tokens; token++) {
         const float *product[2] = {job->scratch->products[0] + token * GK_CPU_STRIP,
                                    job->scratch->products[1] + token * GK_CPU_STRIP};
-        float *dst = gk_cpu_row(job->session, step->output, first_row + token) + column;
-        for (int i = 0; token + OUTPUT_LEAD < job->tokens && i < rows;
-             i += 16) /* Rows are too far apart for the hardware to foresee. */
-            __builtin_prefetch(dst + OUTPUT_LEAD * job->session->program->width[step->output] + i, 1);
-        job->session->kernels->finish(step, product, bias, dst, rows);
+        if (token + OUTPUT_LEAD < job->tokens)
+            prefetch_output(dst + (token + OUTPUT_LEAD) * width, rows);
+        job->session->kernels->finish(step, product, bias, dst + token * width, rows);
     }
 }
 

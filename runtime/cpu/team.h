@@ -17,12 +17,12 @@ typedef struct gk_counter {
 
 typedef struct gk_team {
     int size;
-    int running; /* Threads to start: fewer than `size` while the machine has no cores for them all. */
-    double stall_time;
+    int running;        /* Threads to start: fewer than `size` while the machine has no cores for them all. */
+    double stall_time;  /* When the last long wait ended. */
     double retry_time;  /* When to try with more again. */
     gk_counter *shares; /* One per worker: the phase, and how many tasks of that worker's share are taken. */
     gk_counter done;    /* Tasks finished in all phases. */
-    gk_counter fence;
+    gk_counter fence;   /* Orders the start and end of a run. */
 } gk_team;
 
 typedef struct gk_worker {

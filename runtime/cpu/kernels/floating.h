@@ -3,7 +3,7 @@
 #ifndef GK_RUNTIME_CPU_KERNELS_FLOATING_H
 #define GK_RUNTIME_CPU_KERNELS_FLOATING_H
 
-#include "runtime/cpu/kernels/vector.h"
+#include "runtime/cpu/kernels/tiles.h"
 
 enum { FLOAT_DEPTH = 2048 / LANES }; /* Columns in a panel of 16 KiB. */
 

@@ -3,7 +3,7 @@
 #ifndef GK_RUNTIME_CPU_KERNELS_RUNS_H
 #define GK_RUNTIME_CPU_KERNELS_RUNS_H
 
-#include "runtime/cpu/kernels/vector.h"
+#include "runtime/cpu/kernels/tiles.h"
 
 enum {
     RUN = 32,

@@ -31,25 +31,13 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 
-enum {
-    PANEL = 2 * LANES, /* Matrix rows that a product keeps in registers. */
-    CACHE_LINE = 64,
-    STREAM_LEAD = 256, /* How far ahead to fetch each of several streams. */
-};
-
-_Static_assert(GK_CPU_ROW_GROUP % PANEL == 0, "rows come in whole panels");
-_Static_assert(GK_CPU_TOKEN_GROUP % INT_TILE == 0 && GK_CPU_TOKEN_GROUP % FLOAT_TILE == 0, "room for whole tiles");
-
-/* A place in LANES consecutive rows of a matrix. Lane i of whatever is loaded from it belongs to row i. */
+/* A place in each of LANES evenly spaced rows of a matrix. Lane i of whatever is loaded from it belongs to row i. */
 typedef struct row_cursor {
     const uint8_t *quad[LANES / 4]; /* The first of every four rows. */
     size_t stride, three_strides;
 } row_cursor;
 
-/* Hides a value from the optimizer, which would otherwise precompute more addresses than there are registers. */
-#define OPAQUE(value) __asm__("" : "+r"(value))
-
-/* Has a vector computed here. The optimizer would put off a long sum until its end, and spill every term. */
+/* Makes a vector be computed here. The optimizer would put off a long sum until its end, and spill every term. */
 #if defined(SMALL_CODE)
 #define COMPUTE_NOW(vector) (void)(vector)
 #elif defined(__aarch64__)
@@ -158,79 +146,6 @@ INLINE vf v_exp(vf x) {
     power = v_fma(power, r, v_splat(0.240222421f));
     power = v_fma(power, r, v_splat(0.693146978f));
     return v_fma(power, r, v_splat(1)) * (vf)((vu)exponent << 23);
-}
-
-INLINE row_cursor rows_at(const uint8_t *first, size_t stride) {
-    row_cursor at = {.stride = stride, .three_strides = 3 * stride};
-    EACH(i, LANES / 4) {
-        at.quad[i] = first + 4 * i * stride;
-    }
-    return at;
-}
-
-INLINE void advance(row_cursor *at, size_t bytes) {
-    EACH(i, LANES / 4) {
-        at->quad[i] += bytes;
-        OPAQUE(at->quad[i]);
-    }
-    OPAQUE(at->stride);
-    OPAQUE(at->three_strides);
-}
-
-/* Four consecutive 32-bit words of every row. */
-INLINE void load_words(const row_cursor *at, size_t offset, vu words[4]) {
-    row_cursor here = *at;
-    advance(&here, offset);
-    EACH(i, 4) {
-        words[i] = v_load_quads(&here, i);
-    }
-    v_transpose_quads(words);
-}
-
-INLINE void prefetch(const uint8_t *start, size_t bytes) {
-    UNROLL for (size_t i = 0; i < bytes; i += CACHE_LINE) {
-        __builtin_prefetch(start + i);
-    }
-}
-
-/* While tiles pass over a panel, each fetches one row of the next `span` bytes. */
-INLINE void prefetch_later_panel(const uint8_t *panel_start, size_t stride, size_t span, int tile) {
-    if (tile < PANEL)
-        prefetch(panel_start + tile * stride + span, span + CACHE_LINE - 1);
-}
-
-INLINE void prefetch_rows(const row_cursor *at, size_t offset, size_t bytes) {
-    UNROLL for (size_t line = 0; line < bytes; line += CACHE_LINE) {
-        row_cursor ahead = *at;
-        advance(&ahead, offset + line);
-        EACH(i, LANES) {
-            __builtin_prefetch(row_of(&ahead, i));
-        }
-    }
-}
-
-/* A tile of results, held in registers as a pair of vectors for each of its lines. */
-INLINE void load_totals(vf *totals, int lines, bool resume, const float *src, int stride) {
-    EACH(i, 2 * lines) {
-        totals[i] = resume ? v_load(src + i / 2 * stride + i % 2 * LANES) : (vf){0};
-    }
-}
-
-INLINE void store_totals(const vf *totals, int lines, float *dst, int stride) {
-    EACH(i, 2 * lines) {
-        v_store(dst + i / 2 * stride + i % 2 * LANES, totals[i]);
-    }
-}
-
-/* Where the inputs of `token` begin for the `depth` columns from `first` on. A tile's tokens are interleaved, and
- * tiles follow in the order in which products read them, as one stream. */
-INLINE int64_t tiled_index(const gk_cpu_input *input, int tile, int token, int64_t first, int64_t depth) {
-    return first * gk_round_up(input->tokens, tile) + token / tile * tile * depth + token % tile;
-}
-
-/* The last token also fills the rest of its tile, so that products never read what was not written. */
-INLINE int end_of_copies(const gk_cpu_input *input, int tile, int token) {
-    return token + 1 < input->tokens ? token + 1 : (int)gk_round_up(input->tokens, tile);
 }
 
 #endif
