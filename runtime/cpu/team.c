@@ -88,19 +88,21 @@ int gk_next_task(gk_worker *worker) {
     return take_or_wait(worker);
 }
 
-/* OpenMP orders the start and end of a region already, but ThreadSanitizer cannot see into its library. */
-static void fence(gk_team *team) {
-    atomic_fetch_add(&team->fence.value, 1);
+/* OpenMP orders the start and end of a region already, but ThreadSanitizer cannot see into its library. The counter
+ * is not in the team, whose very allocation is among the things to order. */
+static void fence(void) {
+    static atomic_uint crossings;
+    atomic_fetch_add(&crossings, 1);
 }
 
 static void run_worker(gk_team *team, int id, gk_work *work, void *argument, double *productive) {
-    fence(team);
+    fence();
     gk_worker worker = {.team = team, .id = id};
     double start = gk_seconds();
     work(&worker, argument);
     if (id == 0)
         *productive = gk_seconds() - start - worker.stalled;
-    fence(team);
+    fence();
 }
 
 __attribute__((no_sanitize("thread"))) static void run_workers(gk_team *team, gk_work *work, void *argument,
@@ -131,9 +133,9 @@ void gk_team_run(gk_team *team, gk_work *work, void *argument) {
     atomic_store(&team->done.value, 0);
     for (int i = 0; i < team->size; i++)
         atomic_store(&team->shares[i].value, 0);
-    fence(team);
+    fence();
     run_workers(team, work, argument, &productive);
-    fence(team);
+    fence();
     double end = gk_seconds(), lost = end - start - productive;
     if (lost > long_wait)
         note_stall(team, end, lost);

@@ -22,7 +22,6 @@ typedef struct gk_team {
     double retry_time;  /* When to try with more again. */
     gk_counter *shares; /* One per worker: the phase, and how many tasks of that worker's share are taken. */
     gk_counter done;    /* Tasks finished in all phases. */
-    gk_counter fence;   /* Orders the start and end of a run. */
 } gk_team;
 
 typedef struct gk_worker {
