@@ -55,6 +55,7 @@ static void *random_halves(size_t count, cudaStream_t stream) {
         half = (random() & 0x8fff) | 0x2000;
     void *block = allocate(2 * count);
     check(cudaMemcpyAsync(block, halves.data(), 2 * count, cudaMemcpyHostToDevice, stream));
+    check(cudaStreamSynchronize(stream));
     return block;
 }
 
