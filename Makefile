@@ -55,7 +55,7 @@ LINK    = $(CC) -pthread $(OPENMP) $(SANITIZE_FLAGS) $(CFLAGS) $(LDFLAGS)
 FORMAT_LIBS := $(call packages,libs,libutf8proc) -lm
 RUN_LIBS   := $(call packages,libs,$(RUN_PACKAGES)) -ldl -lm
 TOOLS_LIBS := $(call packages,libs,$(TOOLS_PACKAGES)) $(RUN_LIBS)
-CLI_LIBS   := $(call packages,libs,$(CLI_PACKAGES)) $(TOOLS_LIBS)
+CLI_LIBS   := $(call packages,libs,$(filter-out libcurl,$(CLI_PACKAGES))) $(TOOLS_LIBS)
 
 # Plain loops over weights, which -O2 leaves scalar.
 $(BUILD)/obj/format/decode.o $(BUILD)/obj/format/adapters.o $(BUILD)/obj/tools/scan.o: FILE_CFLAGS := -O3
@@ -379,4 +379,4 @@ clean:
         test test-programs bench fuzz tidy style lint clean FORCE
 .DELETE_ON_ERROR:
 .SECONDARY:
--include $(shell find $(BUILD) -name '*.d' 2>/dev/null)
+-include $(shell find $(BUILD) -type f -name '*.d' 2>/dev/null)

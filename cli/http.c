@@ -2,12 +2,12 @@
  * network, so those win over the headers of the last reply. */
 #include "cli/http.h"
 
-#include <curl/curl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <strings.h>
 
 #include "base/io.h"
+#include "cli/libcurl.h"
 
 typedef struct transfer {
     const cli_request *request;
@@ -86,30 +86,30 @@ static gk_status explain(const char *url, long status, const char *failure, gk_e
 static CURL *handle;
 
 static void close_handle(void) {
-    curl_easy_cleanup(handle);
-    curl_global_cleanup();
+    cli_curl.easy_cleanup(handle);
+    cli_curl.global_cleanup();
 }
 
 static CURLcode configure(transfer *t, const char *range) {
     const char *certificates = getenv("CURL_CA_BUNDLE") ? getenv("CURL_CA_BUNDLE") : getenv("SSL_CERT_FILE");
-    curl_easy_reset(handle);
-    curl_easy_setopt(handle, CURLOPT_NOBODY, (long)t->head);
-    curl_easy_setopt(handle, CURLOPT_FOLLOWLOCATION, 1L);
-    curl_easy_setopt(handle, CURLOPT_MAXREDIRS, 10L);
-    curl_easy_setopt(handle, CURLOPT_FAILONERROR, 1L);
-    curl_easy_setopt(handle, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    curl_easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, 30L);
-    curl_easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    curl_easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, 60L);
-    curl_easy_setopt(handle, CURLOPT_BUFFERSIZE, 512L << 10);
-    curl_easy_setopt(handle, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
-    curl_easy_setopt(handle, CURLOPT_HEADERFUNCTION, on_header);
-    curl_easy_setopt(handle, CURLOPT_HEADERDATA, t);
-    curl_easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_body);
-    curl_easy_setopt(handle, CURLOPT_WRITEDATA, t);
-    curl_easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, on_progress);
-    curl_easy_setopt(handle, CURLOPT_XFERINFODATA, t);
-    curl_easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
+    cli_curl.easy_reset(handle);
+    cli_curl.easy_setopt(handle, CURLOPT_NOBODY, (long)t->head);
+    cli_curl.easy_setopt(handle, CURLOPT_FOLLOWLOCATION, 1L);
+    cli_curl.easy_setopt(handle, CURLOPT_MAXREDIRS, 10L);
+    cli_curl.easy_setopt(handle, CURLOPT_FAILONERROR, 1L);
+    cli_curl.easy_setopt(handle, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    cli_curl.easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, 30L);
+    cli_curl.easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
+    cli_curl.easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, 60L);
+    cli_curl.easy_setopt(handle, CURLOPT_BUFFERSIZE, 512L << 10);
+    cli_curl.easy_setopt(handle, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    cli_curl.easy_setopt(handle, CURLOPT_HEADERFUNCTION, on_header);
+    cli_curl.easy_setopt(handle, CURLOPT_HEADERDATA, t);
+    cli_curl.easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_body);
+    cli_curl.easy_setopt(handle, CURLOPT_WRITEDATA, t);
+    cli_curl.easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, on_progress);
+    cli_curl.easy_setopt(handle, CURLOPT_XFERINFODATA, t);
+    cli_curl.easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
     const struct {
         CURLoption option;
         const char *value;
@@ -124,23 +124,24 @@ static CURLcode configure(transfer *t, const char *range) {
     CURLcode code = CURLE_OK;
     for (size_t i = 0; i < GK_COUNT(strings) && code == CURLE_OK; i++)
         if (strings[i].value && *strings[i].value)
-            code = curl_easy_setopt(handle, strings[i].option, strings[i].value);
+            code = cli_curl.easy_setopt(handle, strings[i].option, strings[i].value);
     return code;
 }
 
 /* A HEAD if `range` is NULL. */
 static gk_status perform(const cli_request *request, const char *range, cli_reply *reply, gk_error *err) {
     *reply = (cli_reply){.size = -1};
-    if (!handle && (!(handle = curl_easy_init()) || atexit(close_handle)))
+    GK_TRY(cli_curl_load(err));
+    if (!handle && (!(handle = cli_curl.easy_init()) || atexit(close_handle)))
         return gk_fail_memory(err);
     transfer t = {.request = request, .reply = reply, .head = !range, .err = err};
     CURLcode code = configure(&t, range);
     if (code == CURLE_OK)
-        code = curl_easy_perform(handle);
+        code = cli_curl.easy_perform(handle);
     GK_TRY(t.status);
     if (code == CURLE_OK || (t.head ? t.linked_etag && t.linked_size : reply->end == request->to))
         return GK_OK;
-    return explain(request->url, reply->status, curl_easy_strerror(code), err);
+    return explain(request->url, reply->status, cli_curl.easy_strerror(code), err);
 }
 
 gk_status cli_http_head(const cli_request *request, cli_reply *reply, gk_error *err) {

@@ -2,7 +2,6 @@
  * naming a commit. Whatever a user or a server supplies is checked before it becomes part of such a path. */
 #include "cli/hub.h"
 
-#include <curl/curl.h>
 #include <errno.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -10,6 +9,7 @@
 #include <unistd.h>
 
 #include "cli/download.h"
+#include "cli/libcurl.h"
 #include "convert/json.h"
 
 enum { COMMIT_DIGITS = 40, SHA256_DIGITS = 64 };
@@ -49,6 +49,7 @@ static bool stays_inside(const char *path) {
 }
 
 gk_status cli_hub_open(gk_arena *arena, const char *source, cli_hub *out, gk_error *err) {
+    GK_TRY(cli_curl_load(err));
     const char *name = source + strlen("hf:"), *at = strrchr(name, '@');
     const char *path = gk_arena_str(arena, (gk_str){name, at ? (size_t)(at - name) : strlen(name)}).ptr;
     const char *slash = strchr(path, '/'), *end = slash ? slash + 1 + strcspn(slash + 1, "/") : NULL;
@@ -74,11 +75,11 @@ gk_status cli_hub_open(gk_arena *arena, const char *source, cli_hub *out, gk_err
 /* Percent-encodes all but the slashes of a path. */
 static const char *escape(gk_arena *arena, const char *text, bool path) {
     size_t len = path ? strcspn(text, "/") : strlen(text);
-    char *part = curl_easy_escape(NULL, text, (int)len);
+    char *part = cli_curl.easy_escape(NULL, text, (int)len);
     arena->failed |= !part;
     const char *rest = text[len] ? escape(arena, text + len + 1, path) : "";
     const char *whole = gk_arena_printf(arena, "%s%s%s", part ? part : "", text[len] ? "/" : "", rest).ptr;
-    curl_free(part);
+    cli_curl.free(part);
     return whole;
 }
 
