@@ -29,7 +29,10 @@ static void print_man_command(const cli_command *command) {
     gk_str rest = gk_cstr(command->details ? command->details : ""), line;
     fputs(rest.len ? ".PP\n" : "", stdout);
     while (gk_str_next_line(&rest, &line))
-        print_roff(line.len ? "\\&" : ".PP", line, gk_str_starts(line, " ") ? "\n.br\n" : "\n");
+        if (gk_str_starts(line, " "))
+            print_roff(".nf\n\\&", line, "\n.fi\n");
+        else
+            print_roff(line.len ? "\\&" : ".PP", line, "\n");
     const cli_option *option;
     for (int i = 0; (option = cli_option_at(command, i)); i++) {
         const char *before = ".TP\n\\fB";
