@@ -8,6 +8,7 @@ import select
 import signal
 import subprocess
 import termios
+import time
 
 import numpy as np
 import pytest
@@ -299,8 +300,17 @@ class Terminal:
     def is_editing(self):
         return not termios.tcgetattr(self.fd)[3] & termios.ICANON
 
+    def await_editing(self):
+        """The editor prints its prompt just before it takes the terminal over."""
+        deadline = time.monotonic() + 60
+        while not self.is_editing():
+            assert time.monotonic() < deadline, self.screen[-500:]
+            time.sleep(0.002)
+
     def answer(self, prompt, keys):
         self.expect(prompt)
+        if keys != "\x03":  # That one interrupts a reply.
+            self.await_editing()
         os.write(self.fd, keys.encode())
 
 
@@ -314,7 +324,6 @@ def test_a_conversation_on_a_terminal(tmp_path):
         terminal.answer("\x1b[0;1;32m  ", "more\r")
         terminal.answer("café\\x1b[2J café", "\x03")
         terminal.expect("\x1b[0;1;32m> ")
-        assert terminal.is_editing()
         terminal.answer("", "half a li\x03")
         terminal.expect("tokens/s  seed")
         assert terminal.process.wait(60) == 130 and not terminal.is_editing()
