@@ -40,14 +40,15 @@ static float *random_floats(int64_t count, float size) {
     return values;
 }
 
-/* The first two tokens are the extremes, which overflow any sum that can. */
+/* Eight bits hold these exactly, whichever two groups of 16 within 64 share a scale. The first two tokens are the
+ * extremes, which overflow any sum that can. */
 static float *exact_activations(int tokens, int64_t cols) {
     float *values = GK_NEW(&arena, float, tokens *cols), scale = 0;
     for (int64_t i = 0; i < tokens * cols; i++) {
         int64_t token = i / cols, col = i % cols;
-        if (col % 32 == 0)
+        if (col % (cols % 256 ? 32 : 64) == 0)
             scale = (1.5f + random_float()) / 127;
-        int code = col % 32 == (token + col / 32) % 32 ? 127 : (int)random_below(255) - 127;
+        int code = col % 16 == (token + col / 16) % 16 ? 127 : (int)random_below(255) - 127;
         values[i] = scale * (float)(tokens > 2 && token < 2 ? 127 - 254 * token : code);
     }
     return values;

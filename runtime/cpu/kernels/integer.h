@@ -42,11 +42,21 @@ INLINE void scale_last_run(block_format format, token_product *product) {
     COMPUTE_NOW(product->total);
 }
 
+INLINE void multiply_stepped_run(block_format format, const weight_run *run, token_product *product) {
+    vi sum = {0};
+    EACH(g, 2) {
+        dot_group(format, (int_tile){1, 1}, run->codes, &run->steps, product->next, g, &sum);
+    }
+    product->total = add_stepped_run(format, sum, format.has_min ? run->min_steps : run->steps, run->scale[0],
+                                     run->min[0], product->next++, product->total);
+    COMPUTE_NOW(product->total);
+}
+
 INLINE void multiply_next_run(block_format format, const weight_run *run, token_product *product) {
     scale_last_run(format, product);
     EACH(g, format.groups) {
         product->sums[g] = (vi){0};
-        dot_group(format, (int_tile){1, 1}, run->codes, product->next, g, &product->sums[g]);
+        dot_group(format, (int_tile){1, 1}, run->codes, NULL, product->next, g, &product->sums[g]);
         product->scale[g] = run->scale[g];
         product->min[g] = run->min[g];
     }
@@ -69,7 +79,8 @@ INLINE void multiply_streams(block_format format, unpack_fn *unpack, const gk_cp
             unpack(&at, (run_target){format, .token = &product});
             advance(&at, format.bytes);
         }
-        scale_last_run(format, &product);
+        if (!format.stepped)
+            scale_last_run(format, &product);
         EACH(lane, LANES) {
             out[lane * depth + row] = product.total[lane];
         }
@@ -89,7 +100,8 @@ INLINE void multiply_token(block_format format, unpack_fn *unpack, const gk_cpu_
 
 /* ---- A batch */
 
-/* In a panel a run is its codes, its scales and any minimums, each a pair of vectors. */
+/* In a panel a run is its codes, its scales and any minimums, each a pair of vectors. Steps take the second group's
+ * places. */
 INLINE int packed_size(block_format format) {
     return 2 * (RUN_WORDS + format.groups * (format.has_min ? 2 : 1));
 }
@@ -99,9 +111,9 @@ INLINE void pack_run(block_format format, const weight_run *run, vu **panel) {
         (*panel)[2 * w] = run->codes[w];
     }
     EACH(g, format.groups) {
-        (*panel)[2 * (RUN_WORDS + g)] = (vu)run->scale[g];
+        (*panel)[2 * (RUN_WORDS + g)] = format.stepped && g ? run->steps : (vu)run->scale[g];
         if (format.has_min)
-            (*panel)[2 * (RUN_WORDS + format.groups + g)] = (vu)run->min[g];
+            (*panel)[2 * (RUN_WORDS + format.groups + g)] = format.stepped && g ? run->min_steps : (vu)run->min[g];
     }
     *panel += packed_size(format);
 }
@@ -131,7 +143,7 @@ INLINE void multiply_packed_run(block_format format, const vu *packed, const inp
         EACH(i, 2 * INT_TILE) {
             sums[i] = (vi){0} + (format.has_min ? ROUNDER_BITS : x[i / 2 * planes(format)].start[g]);
         }
-        dot_group(format, (int_tile){INT_TILE, 2}, packed, x, g, sums);
+        dot_group(format, (int_tile){INT_TILE, 2}, packed, NULL, x, g, sums);
         EACH(i, 2 * INT_TILE) {
             const input_run *token = &x[i / 2 * planes(format)];
             totals[i] = v_fma(scale_sum(sums[i], (vf)scales[i % 2]), v_splat(token->scale), totals[i]);
@@ -139,6 +151,19 @@ INLINE void multiply_packed_run(block_format format, const vu *packed, const inp
                 totals[i] = v_fma((vf)mins[i % 2], v_splat(token->sum[g]), totals[i]);
             COMPUTE_NOW(totals[i]);
         }
+    }
+}
+
+INLINE void multiply_packed_steps(block_format format, const vu *packed, const input_run *x, vf *totals) {
+    const vu *scales = packed + 2 * RUN_WORDS, *mins = format.has_min ? scales + 4 : scales;
+    vi sums[2 * INT_TILE] = {0};
+    EACH(g, 2) {
+        dot_group(format, (int_tile){INT_TILE, 2}, packed, scales + 2, x, g, sums);
+    }
+    EACH(i, 2 * INT_TILE) {
+        totals[i] =
+            add_stepped_run(format, sums[i], mins[2 + i % 2], (vf)scales[i % 2], (vf)mins[i % 2], &x[i / 2], totals[i]);
+        COMPUTE_NOW(totals[i]);
     }
 }
 
@@ -157,8 +182,12 @@ INLINE void multiply_batch(block_format format, unpack_fn *unpack, const gk_cpu_
                 float *corner = out + tile * INT_TILE * GK_CPU_STRIP + row;
                 vf totals[2 * INT_TILE];
                 load_totals(totals, INT_TILE, first > 0, corner, GK_CPU_STRIP);
-                for (int run = 0; run < depth; run++, x += INT_TILE * planes(format))
-                    multiply_packed_run(format, panel + run * packed_size(format), x, totals);
+                for (int run = 0; run < depth; run++, x += INT_TILE * planes(format)) {
+                    if (format.stepped)
+                        multiply_packed_steps(format, panel + run * packed_size(format), x, totals);
+                    else
+                        multiply_packed_run(format, panel + run * packed_size(format), x, totals);
+                }
                 store_totals(totals, INT_TILE, corner, GK_CPU_STRIP);
             }
         }
@@ -168,7 +197,9 @@ INLINE void multiply_batch(block_format format, unpack_fn *unpack, const gk_cpu_
 /* ---- For unpack.h */
 
 INLINE void emit(run_target to, const weight_run *run) {
-    if (to.token)
+    if (to.token && to.format.stepped)
+        multiply_stepped_run(to.format, run, to.token);
+    else if (to.token)
         multiply_next_run(to.format, run, to.token);
     else
         pack_run(to.format, run, to.panel);

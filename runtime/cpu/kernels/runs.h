@@ -18,18 +18,25 @@ typedef struct block_format {
     int groups; /* Scales in a run: 1 or 2. */
     int offset;
     bool has_min;
+    bool stepped; /* The two groups' scales and minimums stay whole numbers of steps. See CAN_STEP. */
 } block_format;
+
+/* Where 16-bit sums must be widened by a multiplication anyway, that can apply a group's steps for free. A run then
+ * needs one conversion and one scale, not two. */
+enum { CAN_STEP = !HAS_DOT && HAS_SHORT_DOT };
 
 /* Byte b of codes[w] belongs to weight 4w + b. */
 typedef struct weight_run {
     vu codes[RUN_WORDS];
-    vf scale[2], min[2];
+    vf scale[2], min[2]; /* If stepped, the first of each is the size of a step. */
+    vu steps, min_steps; /* If stepped: signed, with a 16-bit half for each group. */
 } weight_run;
 
 typedef struct input_run {
     int8_t codes[RUN];
     float scale;
     union {               /* By group. */
+        int16_t whole[2]; /* For stepped weights: the sum of the codes, times minus any offset. */
         float sum[2];     /* For weights with minimums. */
         int32_t start[2]; /* For the rest: ROUNDER_BITS, less what their offset adds to a dot product. */
     };
@@ -82,7 +89,9 @@ INLINE void encode_run(block_format format, const float *src, input_run *run) {
     run->scale = scale;
     EACH(g, format.groups) {
         float sum = v_sum(sums[g]);
-        if (format.has_min)
+        if (format.stepped)
+            run->whole[g] = (int16_t)gk_f32_bits(ROUNDER + (float)(format.has_min ? 1 : -format.offset) * sum);
+        else if (format.has_min)
             run->sum[g] = sum * scale;
         else
             run->start[g] = (int32_t)gk_f32_bits(ROUNDER - (float)format.offset * sum);
@@ -95,29 +104,62 @@ INLINE input_run *input_runs(block_format format, const gk_cpu_input *input, int
     return (input_run *)input->data + tiled_index(input, tile, token, first, depth) * planes(format);
 }
 
+/* A run of two groups takes 16 weights from here, skips 16, and takes 16 more. Those are packed in the same 16 bytes of
+ * a block, so unpacking them needs half the registers that 32 neighbours would. */
+INLINE int64_t split_run_start(int64_t run) {
+    return run / 4 * 4 * RUN + run % 2 * 2 * RUN + run / 2 % 2 * RUN / 2;
+}
+
+INLINE const float *values_of_run(block_format format, const float *row, int64_t run, float room[RUN]) {
+    if (format.groups == 1)
+        return row + run * RUN;
+    EACH(i, RUN / LANES) {
+        v_store(room + i * LANES, v_load(row + split_run_start(run) + i * LANES + i * LANES / 16 * 16));
+    }
+    return room;
+}
+
 INLINE void encode_runs(block_format format, const gk_cpu_input *input, int token, const float *row) {
     int tile = input->tokens == 1 ? 1 : INT_TILE;
     int64_t runs = input->cols / RUN;
+    float room[RUN];
     for (int copy = token; copy < end_of_copies(input, tile, token); copy++)
         for (int64_t first = 0; first < runs; first += PANEL_RUNS) {
             int64_t depth = GK_MIN(PANEL_RUNS, runs - first);
             input_run *dst = input_runs(format, input, tile, copy, first, depth);
             for (int64_t i = 0; i < depth; i++)
-                encode_run(format, row + (first + i) * RUN, dst + i * tile * planes(format));
+                encode_run(format, values_of_run(format, row, first + i, room), dst + i * tile * planes(format));
         }
 }
 
 /* ---- Dot products */
+
+/* One group's steps, in both halves. */
+INLINE vu group_steps(vu steps, int group) {
+    return v_shuffle_bytes(steps, own_byte(2 * group) + 0x01000100);
+}
+
+/* Adds a stepped run to a token's total, given its groups' dot products times their steps. */
+INLINE vf add_stepped_run(block_format format, vi sum, vu steps, vf scale, vf min, const input_run *x, vf total) {
+    vi shift =
+        v_dot_shorts(format.has_min ? (vi){0} : sum, (vu){0} + (uint32_t)load_word((const int8_t *)x->whole, 0), steps);
+    vf value = __builtin_convertvector(format.has_min ? sum : shift, vf) * scale;
+    if (format.has_min)
+        value = v_fma(__builtin_convertvector(shift, vf), min, value);
+    return v_fma(value, v_splat(x->scale), total);
+}
 
 /* `tokens` tokens by `width` vectors of rows. Its cell i is for token i / width and vector i % width. */
 typedef struct int_tile {
     int tokens, width;
 } int_tile;
 
-/* Adds one group's products to each cell's sum. Word w of vector v is codes[w * width + v]. */
-INLINE void dot_group(block_format format, int_tile tile, const vu *codes, const input_run *x, int group, vi *sums) {
+/* Adds one group's products to each cell's sum. Vector v has word w at codes[w * width + v], and any steps[v]. */
+INLINE void dot_group(block_format format, int_tile tile, const vu *codes, const vu *steps, const input_run *x,
+                      int group, vi *sums) {
     int words = RUN_WORDS / format.groups, cells = tile.tokens * tile.width;
 #if HAS_DOT
+    (void)steps;
     if (cells == 1 && words == RUN_WORDS) { /* A lone sum would wait on itself, so it goes in two halves. */
         vi other = {0};
         EACH(w, RUN_WORDS / 2) {
@@ -149,7 +191,10 @@ INLINE void dot_group(block_format format, int_tile tile, const vu *codes, const
             }
         }
         EACH(i, cells) {
-            sums[i] = (vi)((vu)sums[i] + (vu)v_widen(pairs[i], plane ? 16 : 1));
+            if (format.stepped)
+                sums[i] = v_dot_shorts(sums[i], (vu)pairs[i], group_steps(steps[i % tile.width], group));
+            else
+                sums[i] = (vi)((vu)sums[i] + (vu)v_widen(pairs[i], plane ? 16 : 1));
             COMPUTE_NOW(sums[i]);
         }
     }

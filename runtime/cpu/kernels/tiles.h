@@ -36,7 +36,10 @@ INLINE void advance(row_cursor *at, size_t bytes) {
 /* Four consecutive 32-bit words of every row. */
 INLINE void load_words(const row_cursor *at, size_t offset, vu words[4]) {
     row_cursor here = *at;
-    advance(&here, offset);
+    advance(&here, 0); /* The offset comes after, so that it becomes part of each load's address. */
+    EACH(i, LANES / 4) {
+        here.quad[i] += offset;
+    }
     EACH(i, 4) {
         words[i] = v_load_quads(&here, i);
     }

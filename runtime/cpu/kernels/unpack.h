@@ -6,8 +6,6 @@
 #include "format/blocks.h"
 #include "runtime/cpu/kernels/integer.h"
 
-#define EACH_BYTE(value) (0x01010101u * (value))
-
 /* ---- Fields */
 
 INLINE vu word_at(const row_cursor *at, size_t offset, int index) {
@@ -29,15 +27,6 @@ INLINE vu bits(vu word, int from, int count, int to) {
 INLINE vu repeat_quad(const void *bytes) {
     row_cursor at = rows_at(bytes, 0);
     return v_load_quads(&at, 0);
-}
-
-/* For v_shuffle_bytes: each lane's own byte `index` in every place. */
-INLINE vu own_byte(int index) {
-    vu indices = {0};
-    EACH(lane, LANES) {
-        indices[lane] = EACH_BYTE(lane % 4 * 4 + index);
-    }
-    return indices;
 }
 
 INLINE vf byte_value(vu word, int index) {
@@ -136,49 +125,69 @@ DEFINE_PRODUCT(iq4_nl, .runs = 1, .bits = 8, .groups = 1, .offset = WIDE_OFFSET)
 
 /* ---- Blocks of 256 */
 
+/* Q2_K, Q3_K and Q6_K have two groups in a run, as split_run_start says. These find the scale of group g of run r
+ * among the block's sixteen bytes of them. */
+INLINE int scale_word(int r) {
+    return r / 4 * 2 + r % 2;
+}
+
+INLINE int scale_byte(int r, int g) {
+    return r / 2 % 2 + 2 * g;
+}
+
 INLINE void unpack_q2_k(const row_cursor *at, run_target to) {
-    vu scales[4], low[RUN_WORDS], halves = word_at(at, sizeof(gk_block_q2_k) - 16, 3);
-    vf d = v_low_halves(halves), dmin = -v_low_halves(halves >> 16);
+    vu scales[4], low[4], halves = word_at(at, sizeof(gk_block_q2_k) - 16, 3);
+    vf d = v_low_halves(halves) / 4, dmin = -v_low_halves(halves >> 16);
     load_words(at, offsetof(gk_block_q2_k, scales), scales);
     EACH(r, 8) {
-        weight_run run = {0};
-        if (r % 4 == 0)
-            load_32_bytes(at, offsetof(gk_block_q2_k, qs) + 8 * r, low);
-        EACH(w, RUN_WORDS) {
-            run.codes[w] = bits(low[w], r % 4 * 2, 2, r % 2 * 2); /* Four times too large, to save a shift. */
+        weight_run run = {.scale = {d}, .min = {dmin}};
+        if (r % 2 == 0)
+            load_words(at, offsetof(gk_block_q2_k, qs) + 8 * r, low);
+        EACH(w, RUN_WORDS) { /* The second group's codes stay four times too large, to save a shift. */
+            run.codes[w] = bits(low[w % 4], r % 2 * 4 + w / 4 * 2, 2, w / 4 * 2);
         }
-        EACH(g, 2) {
-            run.scale[g] = (r % 2 ? d / 4 : d) * byte_value(bits(scales[r / 2], 0, 4, 0), r % 2 * 2 + g);
-            run.min[g] = dmin * byte_value(bits(scales[r / 2], 4, 4, 0), r % 2 * 2 + g);
+        vu word = scales[scale_word(r)];
+        if (CAN_STEP) {
+            vu steps = word >> 8 * scale_byte(r, 0) & 0x000f000f;
+            run.steps = (vu)((vshort)steps * (vshort)((vu){0} + 0x00010004));
+            run.min_steps = word >> (8 * scale_byte(r, 0) + 4) & 0x000f000f;
+        } else {
+            EACH(g, 2) {
+                run.scale[g] = (g ? d : d * 4) * byte_value(bits(word, 0, 4, 0), scale_byte(r, g));
+                run.min[g] = dmin * byte_value(bits(word, 4, 4, 0), scale_byte(r, g));
+            }
         }
         emit(to, &run);
     }
 }
-DEFINE_PRODUCT(q2_k, .runs = 8, .bits = 4, .groups = 2, .has_min = true);
+DEFINE_PRODUCT(q2_k, .runs = 8, .bits = 4, .groups = 2, .has_min = true, .stepped = CAN_STEP);
 
 INLINE void unpack_q3_k(const row_cursor *at, run_target to) {
-    vu tail[4], scales[3], low[RUN_WORDS], high[RUN_WORDS];
+    vu tail[4], scales[4], low[4], high[RUN_WORDS];
     load_words(at, offsetof(gk_block_q3_k, scales) - 2, tail);
-    EACH(i, 3) {
-        scales[i] = tail[i] >> 16 | tail[i + 1] << 16;
+    EACH(i, 4) {
+        vu nibbles = tail[i % 2] >> 16 | tail[i % 2 + 1] << 16, tops = tail[2] >> 16 | tail[3] << 16;
+        scales[i] = ((bits(nibbles, i / 2 * 4, 4, 0) | bits(tops, i * 2, 2, 4)) + EACH_BYTE(128 - 32)) ^ EACH_BYTE(128);
     }
     vf d = v_low_halves(tail[3] >> 16);
-    load_32_bytes(at, offsetof(gk_block_q3_k, qh), high);
     EACH(r, 8) {
         weight_run run = {0};
-        if (r % 4 == 0)
-            load_32_bytes(at, offsetof(gk_block_q3_k, qs) + 8 * r, low);
+        if (r == 0 || r == 2)
+            load_words(at, offsetof(gk_block_q3_k, qh) + 8 * r, high + 2 * r);
+        if (r % 2 == 0)
+            load_words(at, offsetof(gk_block_q3_k, qs) + 8 * r, low);
         EACH(w, RUN_WORDS) {
-            run.codes[w] = bits(low[w], r % 4 * 2, 2, 0) | bits(high[w], r, 1, 2);
+            run.codes[w] = bits(low[w % 4], r % 2 * 4 + w / 4 * 2, 2, 0) |
+                           bits(high[r / 2 % 2 * 4 + w % 4], scale_word(r) * 2 + w / 4, 1, 2);
         }
-        vu four = bits(scales[r / 2 % 2], r / 4 * 4, 4, 0) | bits(scales[2], r / 2 * 2, 2, 4);
+        run.steps = scales[scale_word(r)] << (8 - 8 * scale_byte(r, 0)) & 0xff00ff00; /* Times 256, for their signs. */
         EACH(g, 2) {
-            run.scale[g] = v_fma(d, byte_value(four, r % 2 * 2 + g), d * -32);
+            run.scale[g] = CAN_STEP ? d / 256 : d * signed_byte_value(scales[scale_word(r)], scale_byte(r, g));
         }
         emit(to, &run);
     }
 }
-DEFINE_PRODUCT(q3_k, .runs = 8, .bits = 3, .groups = 2, .offset = 4);
+DEFINE_PRODUCT(q3_k, .runs = 8, .bits = 3, .groups = 2, .offset = 4, .stepped = CAN_STEP);
 
 /* Q5_K is Q4_K with a plane of fifth bits before the nibbles. */
 INLINE void unpack_q4_k_or_q5_k(const row_cursor *at, run_target to, bool five) {
@@ -212,20 +221,22 @@ INLINE void unpack_q5_k(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(q5_k, .runs = 8, .bits = 5, .groups = 1, .has_min = true);
 
 INLINE void unpack_q6_k(const row_cursor *at, run_target to) {
-    vu scales[4], low[2][RUN_WORDS], high[RUN_WORDS];
+    vu scales[4], low[RUN_WORDS], high[4];
     vf d = v_low_halves(word_at(at, sizeof(gk_block_q6_k) - 16, 3) >> 16);
     load_words(at, offsetof(gk_block_q6_k, scales), scales);
     EACH(r, 8) {
         weight_run run = {0};
-        if (r % 4 == 0)
-            load_32_bytes(at, offsetof(gk_block_q6_k, qh) + 8 * r, high);
-        if (r % 4 < 2)
-            load_32_bytes(at, offsetof(gk_block_q6_k, ql) + r / 4 * 64 + r % 2 * 32, low[r % 2]);
+        if (r % 2 == 0) {
+            load_words(at, offsetof(gk_block_q6_k, qh) + 8 * r, high);
+            EACH(g, 2) {
+                load_words(at, offsetof(gk_block_q6_k, ql) + r / 4 * 64 + r % 4 * 8 + g * 32, low + 4 * g);
+            }
+        }
         EACH(w, RUN_WORDS) {
-            run.codes[w] = bits(low[r % 2][w], r / 2 % 2 * 4, 4, 0) | bits(high[w], r % 4 * 2, 2, 4);
+            run.codes[w] = bits(low[w], r % 2 * 4, 4, 0) | bits(high[w % 4], r % 2 * 4 + w / 4 * 2, 2, 4);
         }
         EACH(g, 2) {
-            run.scale[g] = d * signed_byte_value(scales[r / 2], r % 2 * 2 + g);
+            run.scale[g] = d * signed_byte_value(scales[scale_word(r)], scale_byte(r, g));
         }
         emit(to, &run);
     }

@@ -6,7 +6,7 @@
  *   HAS_FMA        whether v_fma rounds only once
  *   HAS_DOT        whether it has v_dot; otherwise it has v_add_pairs and v_widen
  *   SIGNED_DOT     whether v_dot takes codes as signed
- *   HAS_SHORT_DOT  whether it has v_dot_shorts */
+ *   HAS_SHORT_DOT  whether it has an instruction for v_dot_shorts */
 #ifndef GK_RUNTIME_CPU_KERNELS_VECTOR_H
 #define GK_RUNTIME_CPU_KERNELS_VECTOR_H
 
@@ -26,10 +26,12 @@
 #endif
 
 #define EACH(i, count) UNROLL for (int i = 0; (i) < (count); (i)++) // NOLINT(bugprone-macro-parentheses)
+#define EACH_BYTE(value) (0x01010101u * (value))
 
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vshort __attribute__((vector_size(4 * LANES)));
 
 /* A place in each of LANES evenly spaced rows of a matrix. Lane i of whatever is loaded from it belongs to row i. */
 typedef struct row_cursor {
@@ -74,8 +76,13 @@ INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word); /* Into two
 INLINE vi v_widen(vi sums, int16_t factor);                          /* Adds those two, times `factor`. */
 #endif
 
+/* Adds both products of signed 16-bit halves. */
 #if HAS_SHORT_DOT
-INLINE vi v_dot_shorts(vi sums, vu a, vu b); /* Adds both products of signed 16-bit halves. */
+INLINE vi v_dot_shorts(vi sums, vu a, vu b);
+#else
+INLINE vi v_dot_shorts(vi sums, vu a, vu b) {
+    return sums + ((vi)a >> 16) * ((vi)b >> 16) + ((vi)(a << 16) >> 16) * ((vi)(b << 16) >> 16);
+}
 #endif
 
 /* Floats from 2^23 to 2^24 are the integers, and count up with their bits. So adding this rounds a small float, and
@@ -85,6 +92,15 @@ INLINE vi v_dot_shorts(vi sums, vu a, vu b); /* Adds both products of signed 16-
 
 INLINE vf v_splat(float value) {
     return value - (vf){0};
+}
+
+/* For v_shuffle_bytes: each lane's own byte `index` in every place. */
+INLINE vu own_byte(int index) {
+    vu indices = {0};
+    EACH(lane, LANES) {
+        indices[lane] = EACH_BYTE(lane % 4 * 4 + index);
+    }
+    return indices;
 }
 
 INLINE vf v_abs(vf a) {
