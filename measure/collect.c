@@ -12,15 +12,16 @@
 enum { STRIP = 128 };
 
 typedef struct step_sums {
-    float *squares, *products;
+    float *squares, *products, *first;
 } step_sums;
 
 typedef struct collector {
     gk_arena arena;
     const gk_program *program;
     int64_t band;
-    int threads, tokens; /* The tokens of the current batch. */
-    step_sums *sums;     /* By step. */
+    int threads, chunks;
+    int position, tokens; /* Of the current batch. */
+    step_sums *sums;      /* By step. */
     float *input;
     float *strips; /* One for each thread. */
 } collector;
@@ -61,6 +62,8 @@ static gk_status observe(void *state, gk_context *context, int index, gk_error *
         for (int token = 0; token < c->tokens; token++)
             gk_scalar_norm(&step->norm, c->input + token * cols, c->input + token * cols, cols);
     }
+    for (int64_t i = 0; c->position == 0 && c->sums[index].first && i < cols; i++)
+        c->sums[index].first[i] += c->input[i] / (float)c->chunks;
     int64_t next = 0; /* Strips differ in size, so threads take them as they come free. */
 #pragma omp parallel for num_threads(c->threads)
     for (int thread = 0; thread < c->threads; thread++)
@@ -96,9 +99,10 @@ static gk_status add_entries(collector *c, gk_imatrix *imatrix, float tokens, gk
         int64_t cols = step->linear.matrix[0].cols;
         c->sums[i].squares = GK_NEW(arena, float, (size_t)cols);
         c->sums[i].products = c->band > 0 ? GK_NEW(arena, float, (size_t)product_count(c, step)) : NULL;
+        c->sums[i].first = c->band > 0 && step->linear.output == GK_BUF_QKV ? GK_NEW(arena, float, (size_t)cols) : NULL;
         for (int which = 0; which < step->linear.matrix_count; which++) {
             gk_str name = gk_arena_str(arena, step->linear.matrix[which].name);
-            gk_imatrix_entry entry = {name, cols, 1, c->sums[i].squares, count, c->sums[i].products};
+            gk_imatrix_entry entry = {name, cols, 1, c->sums[i].squares, count, c->sums[i].products, c->sums[i].first};
             GK_TRY(gk_arena_check(arena, err));
             GK_TRY(gk_imatrix_add(imatrix, &entry, err));
         }
@@ -129,10 +133,10 @@ static gk_status collect(collector *c, gk_context *context, const gk_corpus *cor
     GK_TRY(add_entries(c, imatrix, (float)total, err));
 
     for (int64_t done = 0; done < total; done += c->tokens) {
-        int position = (int)(done % corpus->chunk_size);
-        c->tokens = GK_MIN(batch, corpus->chunk_size - position);
+        c->position = (int)(done % corpus->chunk_size);
+        c->tokens = GK_MIN(batch, corpus->chunk_size - c->position);
         GK_TRY(gk_progress_report(progress, "collecting inputs", (uint64_t)done, (uint64_t)total, err));
-        gk_context_truncate(context, (size_t)position);
+        gk_context_truncate(context, (size_t)c->position);
         GK_TRY(gk_context_advance(context, corpus->tokens + done, c->tokens, 0, &(gk_observer){observe, c}, err));
         GK_TRY(check_finite(imatrix, gk_context_model(context)->plan->path, err));
     }
@@ -144,7 +148,8 @@ gk_status gk_collect_inputs(gk_context *context, const gk_corpus *corpus, const 
                             gk_imatrix *imatrix, gk_error *err) {
     collector c = {.program = &gk_context_model(context)->program,
                    .band = imatrix->band,
-                   .threads = gk_context_capacity(context)->threads};
+                   .threads = gk_context_capacity(context)->threads,
+                   .chunks = corpus->chunk_count};
     gk_status status = collect(&c, context, corpus, progress, imatrix, err);
     gk_arena_free(&c.arena);
     return status;

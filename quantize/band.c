@@ -8,7 +8,7 @@
 
 /* A model also meets text unlike its calibration text. So correlations are never trusted in full, and every input gets
  * some energy on top of its own, as a share of a typical one's. */
-static const float most_trust = 0.8f, damping = 0.5f;
+static const float most_trust = 0.7f, damping = 0.5f;
 
 /* How much of the measured correlations is real. On few tokens they are mostly chance. */
 static float evidence(const gk_imatrix_entry *inputs, int64_t band) {
@@ -61,9 +61,8 @@ static float typical_sum(const float *sums, int count, float *scratch) {
     return GK_MAX(scratch[count / 2], scratch[count - 1] * 0x1p-24f);
 }
 
-/* Fills the lower triangle of `shares` with H, in turn order and in units of a typical input. */
-static void load_products(gk_band *band, const float *products, const float *sums, float trust) {
-    float unit = 1 / GK_MAX(typical_sum(sums, band->width, band->cost), 1e-30f);
+/* Fills the lower triangle of `shares` with H, in turn order and times `unit`. */
+static void load_products(gk_band *band, const float *products, const float *sums, float unit, float trust) {
     for (int i = 0; i < band->width; i++) {
         float *row = band->shares + i * band->stride;
         for (int k = 0; k < i; k++) {
@@ -71,6 +70,17 @@ static void load_products(gk_band *band, const float *products, const float *sum
             row[k] = products[later * (later + 1) / 2 + earlier] * unit * trust;
         }
         band->cost[i] = row[i] = sums[band->order[i]] * unit + damping;
+    }
+}
+
+/* Most heads rest much of their attention on the first token, so an error in its key or value reaches every later one.
+ * Its input therefore counts as much as all the others together. It is alike for any text, so it is trusted in full. */
+static void add_first_token(gk_band *band, const float *input, float weight) {
+    for (int i = 0; i < band->width; i++) {
+        float *row = band->shares + i * band->stride, times = weight * input[band->order[i]];
+        for (int k = 0; k <= i; k++)
+            row[k] += times * input[band->order[k]];
+        band->cost[i] = row[i];
     }
 }
 
@@ -129,7 +139,10 @@ gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band_width, int6
     *band = (gk_band){first, (int)width, (int)stride, (int *)(cost + width), cost, shares};
     const float *sums = inputs->sums + first, *products = inputs->products + gk_products_row(band_width, first);
     choose_order(band, scheme, sums);
-    load_products(band, products, sums, most_trust * evidence(inputs, band_width));
+    float unit = 1 / GK_MAX(typical_sum(sums, band->width, band->cost), 1e-30f);
+    load_products(band, products, sums, unit, most_trust * evidence(inputs, band_width));
+    if (inputs->first)
+        add_first_token(band, inputs->first + first, inputs->counts[0] * unit);
     if (!factor(band)) {
         band->shares = NULL;
         for (int i = 0; i < band->width; i++)

@@ -116,6 +116,8 @@ static gk_status add_entries(gk_imatrix *imatrix, gk_strmap *owners, gk_error *e
         GK_TRY(add_tensor(imatrix->file, entry->name, ".counts", entry->counts, 1, entry->experts, err));
         if (entry->products)
             GK_TRY(add_products(imatrix, i, owners, err));
+        if (entry->first)
+            GK_TRY(add_tensor(imatrix->file, entry->name, ".in_first", entry->first, entry->columns, 1, err));
     }
     return gk_arena_check(&imatrix->file->arena, err);
 }

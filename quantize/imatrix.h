@@ -20,6 +20,7 @@ typedef struct gk_imatrix_entry {
     /* NULL, or for one expert the sums of x[i] * x[k], for k <= i in the same band: see gk_products_row. Weights that
      * read the same input share the pointer, and the file holds it once. */
     const float *products;
+    const float *first; /* NULL, or for a weight that feeds attention the mean input of a chunk's first token. */
 } gk_imatrix_entry;
 
 typedef struct gk_imatrix {

@@ -54,20 +54,22 @@ static const gk_tensor *find_part(gk_plan *file, const gk_strmap *tensors, gk_st
     return at >= 0 && gk_type_is(file->tensors[at].type, GK_TYPE_F32) ? &file->tensors[at] : NULL;
 }
 
-/* Products stay in the mapped file. Their values are checked when they are factored. */
+/* Correlations stay in the mapped file. Their values are checked when they are factored. */
+static gk_status map_part(const gk_imatrix_entry *entry, const gk_tensor *part, int64_t count, const float **out,
+                          gk_error *err) {
+    *out = part ? gk_tensor_data(part) : NULL;
+    if (part && (entry->experts != 1 || gk_tensor_elements(part) != count || (uintptr_t)*out % sizeof(float)))
+        return fail_entry(entry->name, "has correlations of the wrong size", err);
+    return GK_OK;
+}
+
 static gk_status read_products(gk_imatrix *imatrix, const gk_strmap *tensors, gk_imatrix_entry *entry, gk_error *err) {
     gk_plan *file = imatrix->file;
     gk_str key = gk_arena_printf(&file->arena, GK_IMATRIX_SAME_INPUT "%.*s", GK_STR_ARG(entry->name));
     gk_str owner = gk_meta_string(&file->meta, key.ptr);
     const gk_tensor *products = find_part(file, tensors, owner.len ? owner : entry->name, ".in_prod");
-    if (!products)
-        return GK_OK;
-    const void *data = gk_tensor_data(products);
-    if (entry->experts != 1 || gk_tensor_elements(products) != gk_products_row(imatrix->band, entry->columns) ||
-        (uintptr_t)data % sizeof(float))
-        return fail_entry(entry->name, "has correlations of the wrong size", err);
-    entry->products = data;
-    return GK_OK;
+    GK_TRY(map_part(entry, products, gk_products_row(imatrix->band, entry->columns), &entry->products, err));
+    return map_part(entry, find_part(file, tensors, entry->name, ".in_first"), entry->columns, &entry->first, err);
 }
 
 static gk_status read_entry(gk_imatrix *imatrix, const gk_strmap *tensors, gk_str name, gk_error *err) {
@@ -116,7 +118,8 @@ static gk_status read_gguf(gk_imatrix *imatrix, gk_error *err) {
     size_t kept = 0;
     for (size_t i = 0; i < file->tensor_count; i++) {
         gk_str name = file->tensors[i].name;
-        if (!gk_str_ends(name, ".in_sum2") && !gk_str_ends(name, ".counts") && !gk_str_ends(name, ".in_prod"))
+        if (!gk_str_ends(name, ".in_sum2") && !gk_str_ends(name, ".counts") && !gk_str_ends(name, ".in_prod") &&
+            !gk_str_ends(name, ".in_first"))
             file->tensors[kept++] = file->tensors[i];
     }
     file->tensor_count = kept;

@@ -52,7 +52,7 @@ def divergences(base, *others):
 
 def is_close(estimate, measured):
     """Both are samples, of different positions. A bit per weight is a factor of four."""
-    return 1 / 1.5 < estimate / measured < 1.5
+    return estimate == pytest.approx(measured, rel=0.3)
 
 
 def types(path):
@@ -76,15 +76,16 @@ def test_a_tied_embedding_is_priced_for_both_uses(tmp_path):
     assert is_close(estimate, divergences(source[0], tmp_path / "out.gguf")[0])
 
 
-@pytest.mark.parametrize("name", ["Q4_0", "Q5_0", "Q5_1"])
-def test_a_mix_beats_a_recipe_of_its_size(source, tmp_path, name):
+@pytest.mark.parametrize(("name", "share"), [("Q4_0", 0.5), ("Q5_0", 0.9), ("Q5_1", 0.95)])
+def test_a_mix_beats_a_recipe_of_its_size(source, tmp_path, name, share):
+    """There is least to gain at Q5_1: for rows this short, the next type up is Q8_0."""
     recipe, mix = tmp_path / "recipe.gguf", tmp_path / "mix.gguf"
     quantize(source, recipe, name)
     target = recipe.stat().st_size
     quantize(source, mix, "--target-size", target)
     assert 0.99 * target <= mix.stat().st_size <= target
     plain, mixed = divergences(source[0], recipe, mix)
-    assert mixed < plain
+    assert mixed < share * plain
 
 
 def test_more_bits_never_estimate_worse(source):

@@ -227,6 +227,10 @@ def test_imatrix(base, tmp_path):
     for name, x in base.inputs.items():
         assert decode(file.tensors[name + ".counts"]) == CHUNKS * SIZE
         assert decode(file.tensors[name + ".in_sum2"]) == pytest.approx((x * x).sum(0), rel=1e-3)
+        if re.search("attn_[qkv]", name):
+            assert decode(file.tensors[name + ".in_first"]) == pytest.approx(x[::SIZE].mean(0), abs=1e-4)
+        else:
+            assert name + ".in_first" not in file.tensors
         if not re.search("attn_[kv]|ffn_up", name):  # Those share another's input.
             bands = [x[:, start : start + 256] for start in range(0, x.shape[1], 256)]
             products = np.concatenate([(band.T @ band)[np.tril_indices(band.shape[1])] for band in bands])

@@ -336,17 +336,34 @@ def correlated(tmp_path, tokens, columns=768, band=512):
     model = models.outline(1, columns=columns, kinds=["attn_q"], rows=19)
     source = model.write(tmp_path / "m.gguf")
 
-    def output_error(type, path):
+    def output_error(type, path, inputs):
         error = round_trip(source, type, "--pure", "--imatrix", path)[name] - floats(model.tensors[name])
-        return ((error @ unseen.T) ** 2).sum()
+        return ((error @ inputs.T) ** 2).sum()
 
-    return imatrix, lambda type: output_error(type, imatrix.write(tmp_path / "full.gguf")) / output_error(type, plain)
+    def ratio(type, inputs=unseen):
+        return output_error(type, imatrix.write(tmp_path / "full.gguf"), inputs) / output_error(type, plain, inputs)
+
+    return imatrix, ratio
 
 
 def test_correlations_lower_the_output_error(tmp_path):
     _, ratio = correlated(tmp_path, 6000)
     for type in models.BLOCK_TYPES:
         assert ratio(type) < 0.6, type
+
+
+def test_the_first_token_is_spared(tmp_path):
+    imatrix, ratio = correlated(tmp_path, 6000)
+    first, name = np.random.RandomState(6).normal(size=768) * 5, "blk.0.attn_q.weight.in_first"
+    assert ratio("q4_0", first) > 0.5  # It is unlike the other tokens.
+    imatrix.tensors[name] = tensor(first)
+    assert ratio("q4_0", first) < 0.1 and ratio("q4_0") < 0.6
+    for damage in 1e30, np.inf, np.nan:
+        imatrix.tensors[name] = tensor(np.full(768, damage))
+        assert ratio("q4_0") == 1
+    imatrix.tensors[name] = tensor(first[1:])
+    flags = ["--imatrix", imatrix.write(tmp_path / "short.gguf")]
+    assert "wrong size" in refusal("quantize", tmp_path / "m.gguf", tmp_path / "refused.gguf", "q4_0", *flags)
 
 
 def test_poor_correlations_do_no_harm(tmp_path):

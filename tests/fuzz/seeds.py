@@ -135,7 +135,7 @@ def imatrices():
     imatrix = Gguf(tensors={"w.in_sum2": tensor("F32", 4), "w.counts": tensor("F32", 1)})
     imatrix.set("general.type", "imatrix", "string").set("imatrix.datasets", ["t"], "string[]")
     yield imatrix.set("imatrix.chunk_count", 1, "u32").set("imatrix.chunk_size", 8, "u32").to_bytes()
-    imatrix.tensors["w.in_products"] = tensor("F32", 10)
+    imatrix.tensors |= {"w.in_prod": tensor("F32", 10), "w.in_first": tensor("F32", 4)}
     yield imatrix.set("ggkit.imatrix.band", 256, "u32").set("ggkit.imatrix.same_input.v", "w", "string").to_bytes()
 
 

@@ -22,14 +22,14 @@ static const struct {
     float tolerance; /* Of a weight, relative to the largest. */
     uint32_t hash;
 } types[] = {
-    {"Q4_0", 0.15f, 0x83a861a2}, {"Q4_1", 0.15f, 0x7087bbb4},  {"Q5_0", 0.08f, 0xcfb1b3e5},
-    {"Q5_1", 0.08f, 0x279ceb1e}, {"Q8_0", 0.01f, 0xd01ab5ee},  {"Q2_K", 0.6f, 0x617cfc78},
-    {"Q3_K", 0.3f, 0x26051956},  {"Q4_K", 0.15f, 0x371d5c52},  {"Q5_K", 0.08f, 0x7a87cbf5},
-    {"Q6_K", 0.04f, 0xf5e485e2}, {"IQ4_NL", 0.2f, 0x6373d08a}, {"IQ4_XS", 0.2f, 0xfeeed637},
+    {"Q4_0", 0.15f, 0x2118ba0d}, {"Q4_1", 0.15f, 0xaffaa82a},  {"Q5_0", 0.08f, 0x5a519365},
+    {"Q5_1", 0.08f, 0x98adb324}, {"Q8_0", 0.01f, 0x0602a450},  {"Q2_K", 0.6f, 0xed72e63d},
+    {"Q3_K", 0.3f, 0xd83ce58d},  {"Q4_K", 0.15f, 0xb3cdea38},  {"Q5_K", 0.08f, 0x64336f04},
+    {"Q6_K", 0.04f, 0xcbf620ae}, {"IQ4_NL", 0.2f, 0x557b6926}, {"IQ4_XS", 0.2f, 0x1cdc99ac},
     {"F16", 0.001f, 0x388fd690}, {"BF16", 0.004f, 0x3e0a4e58},
 };
 
-static float weights[COUNT], values[COUNT], sums[COLUMNS], products[COLUMNS * (COLUMNS + 1) / 2];
+static float weights[COUNT], values[COUNT], sums[COLUMNS], first_input[COLUMNS], products[COLUMNS * (COLUMNS + 1) / 2];
 static uint16_t encoded[COUNT], again[COUNT];
 
 typedef enum { PLAIN, WEIGHTED, FED_BACK, MODES } mode;
@@ -46,6 +46,7 @@ static int make_inputs(void **state) {
     float size[COLUMNS];
     for (int i = 0, at = 0; i < COLUMNS; i++) {
         size[i] = i == 70 ? 40 : i == 300 ? 0 : 1.2f + uniform(&seed);
+        first_input[i] = uniform(&seed) / 256;
         for (int k = 0; k <= i; k++)
             sums[i] = products[at++] = size[i] * size[k] * (k == i ? 1 : 0.5f);
     }
@@ -55,7 +56,7 @@ static int make_inputs(void **state) {
 /* Encodes `weights` with the given kernel, or the one that gk_encode picks. */
 static void encode(const gk_type *type, mode how, gk_encode_kernel *kernel, uint16_t *dst) {
     const gk_scheme *scheme = gk_scheme_of(type);
-    gk_imatrix_entry inputs = {{0}, COLUMNS, 1, sums, &(float){1e5f}, products};
+    gk_imatrix_entry inputs = {{0}, COLUMNS, 1, sums, &(float){1e5f}, products, first_input};
     gk_band *band = how == FED_BACK && scheme ? gk_band_create(&inputs, COLUMNS, 0, scheme) : NULL;
     gk_encode_job job = {type, weights, dst, ROWS, COLUMNS, how == PLAIN ? NULL : sums, band};
     if (kernel && scheme)
