@@ -2,13 +2,7 @@
 #ifndef GK_CONVERT_FAMILY_H
 #define GK_CONVERT_FAMILY_H
 
-#include "format/rows.h"
-
-typedef struct gk_naming {
-    const char *prefix; /* Optional at the start of any name. */
-    const char *layers; /* Before the layer's number. */
-    const char *roles[GK_ROLE_COUNT];
-} gk_naming;
+#include "format/naming.h"
 
 typedef struct gk_checkpoint_family {
     const char *model_type; /* As in config.json. */
@@ -34,9 +28,6 @@ const gk_checkpoint_family *gk_checkpoint_family_by_type(gk_str model_type);
 
 /* "llama, mistral, ...", for messages. */
 const char *gk_checkpoint_family_names(gk_arena *arena);
-
-/* Which of a model's tensors `name` is. False if none. */
-bool gk_naming_parse(const gk_naming *naming, gk_str name, gk_slot *out);
 
 /* Whether `name` is a mask or a table that every runtime computes for itself. */
 bool gk_naming_is_buffer(gk_str name);

@@ -77,7 +77,7 @@ static gk_status add_factor(const old_adapter *adapter, gk_tensor tensor, gk_err
         return gk_fail(err, GK_ERR_FORMAT, "%s: %.*s is no LoRA matrix; the file is damaged, so fetch it again",
                        plan->path, GK_STR_ARG(tensor.name));
     gk_slot slot;
-    if (gk_old_name_parse(gk_family_rules_of(GK_FAMILY_LLAMA)->names, f.weight, &slot))
+    if (gk_naming_parse(&gk_meta_naming, f.weight, &slot))
         f.weight = gk_slot_name(&plan->arena, slot);
     bool embedding = gk_str_is(f.weight, "token_embd.weight"); /* There GGUF swaps the two, and transposes neither. */
     tensor.rank = 2;

@@ -26,7 +26,7 @@ static gk_status check_expressible(const gk_plan *plan, gk_hparams *hp, gk_vocab
 }
 
 static gk_status export_tensor(gk_plan *plan, gk_tensor *tensor, gk_error *err) {
-    const gk_tensor_names *names = gk_family_rules_of(GK_FAMILY_LLAMA)->names;
+    const gk_naming *names = &gk_meta_naming;
     gk_slot slot;
     if (!gk_slot_parse(tensor->name, &slot) || slot.bias || !names->roles[slot.role])
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: it has the tensor %.*s" NOT_IN_GGJT, plan->path,
@@ -38,9 +38,8 @@ static gk_status export_tensor(gk_plan *plan, gk_tensor *tensor, gk_error *err) 
                        "%s: %.*s is %s, a type that came after GGJT; quantize the model to a K-quant or Q8_0 first",
                        plan->path, GK_STR_ARG(tensor->name), tensor->type->name);
     const char *role = names->roles[slot.role];
-    tensor->name = slot.layer < 0
-                       ? gk_arena_printf(&plan->arena, "%s.weight", role)
-                       : gk_arena_printf(&plan->arena, "%s%d.%s.weight", names->layer_prefix, slot.layer, role);
+    tensor->name = slot.layer < 0 ? gk_arena_printf(&plan->arena, "%s.weight", role)
+                                  : gk_arena_printf(&plan->arena, "%s%d.%s.weight", names->layers, slot.layer, role);
     return GK_OK;
 }
 

@@ -16,11 +16,11 @@ static const gk_tensor *first_of(const gk_plan *plan, gk_role role) {
     return NULL;
 }
 
-static gk_status add_renamed(gk_plan *plan, const gk_plan *old, const gk_tensor_names *names, gk_error *err) {
+static gk_status add_renamed(gk_plan *plan, const gk_plan *old, const gk_naming *names, gk_error *err) {
     for (size_t i = 0; i < old->tensor_count; i++) {
         gk_tensor tensor = old->tensors[i];
         gk_slot slot;
-        if (!gk_old_name_parse(names, tensor.name, &slot))
+        if (!gk_naming_parse(names, tensor.name, &slot))
             return gk_fail(err, GK_ERR_UNSUPPORTED,
                            "%s: a %s model has no tensor %.*s; the file is damaged, or a variant that must be "
                            "converted again from its checkpoint",
