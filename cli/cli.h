@@ -50,6 +50,10 @@ const char *cli_nth(const cli_args *args, const char *name, int index);
 const char *cli_operand(const cli_args *args, int index);
 int cli_operand_count(const cli_args *args);
 
+/* As in llama.cpp, 0 and -1 ask for the default. */
+#define CLI_THREADS_OPTION                                                                                             \
+    { "-t --threads", CLI_INT, "N", "threads (default: one for each physical core)", -1, 1024 }
+
 /* -t, --force and --split-max-size, for every command that writes a model; and what they ask for, with progress. */
 extern const cli_option cli_write_table[];
 gk_write_options cli_write_options(const cli_args *args);

@@ -7,20 +7,20 @@
 
 static const cli_option export_table[] = {
     {"--format", CLI_TEXT, "NAME", "the format to write: ggjt3"},
+    CLI_THREADS_OPTION,
+    {"--force", CLI_FLAG, NULL, "replace an existing output"},
     {0},
 };
 
 static int run_export(const cli_args *args) {
     if (strcasecmp(cli_text(args, "--format", ""), "ggjt3") != 0)
         return cli_usage(args, "give --format ggjt3, the only format so far");
-    if (cli_has(args, "--split-max-size"))
-        return cli_usage(args, "GGJT files cannot be split; leave --split-max-size out");
     const char *output = cli_operand(args, 1);
     gk_plan *plan;
     gk_error err;
     if (gk_open_model(cli_operand(args, 0), &plan, &err) != GK_OK)
         return cli_fail(&err);
-    gk_write_options options = cli_write_options(args);
+    gk_write_options options = {(int)cli_int(args, "-t", 0), cli_has(args, "--force"), .progress = cli_progress()};
     gk_status status = gk_export_ggjt(plan, output, &options, &err);
     if (status == GK_OK) {
         cli_progress_clear();
@@ -42,7 +42,7 @@ const cli_command cli_export = {
         "out and what the application must be told.\n"
         "\n"
         "  ggkit export --format ggjt3 model.gguf model.ggmlv3.bin\n",
-    .options = {export_table, cli_write_table},
+    .options = {export_table},
     .min_operands = 2,
     .max_operands = 2,
     .run = run_export,

@@ -7,7 +7,7 @@ static const cli_option options[] = {
     {"-f --file", CLI_PATH, "FILE", "the calibration text; - for standard input"},
     {"-o --output --output-file", CLI_PATH, "FILE", "where to write the result (default imatrix.gguf)"},
     {"--force", CLI_FLAG, NULL, "replace the output if it exists"},
-    {"-t --threads", CLI_INT, "N", "threads (default: one for each physical core)", -1, 1024},
+    CLI_THREADS_OPTION,
     {"-b --batch-size", CLI_INT, "N", "tokens evaluated at once (default: what suits the device)", 1, 1 << 16},
     {"--process-output", CLI_FLAG, NULL, "accepted as llama-imatrix takes it; the output tensor is always covered"},
     {"--output-format", CLI_TEXT, "gguf", "accepted as llama-imatrix takes it; only GGUF is written"},

@@ -12,7 +12,7 @@
 const cli_option cli_model_table[] = {
     {"-m --model", CLI_PATH, "FILE", "the model: a GGUF file, or the first part of a split one"},
     {"-c --ctx-size", CLI_INT, "N", "tokens of context; 0 for the length the model was trained on", 0, INT_MAX},
-    {"-t --threads", CLI_INT, "N", "threads (default: one for each physical core)", -1, 1024},
+    CLI_THREADS_OPTION,
     {"-b --batch-size", CLI_INT, "N", "tokens evaluated at once (default: what suits the device)", 1, 1 << 16},
     {"-ngl --gpu-layers --n-gpu-layers", CLI_INT, "N", "layers to run on the GPU; -1 for all", -1, INT_MAX},
     {0},

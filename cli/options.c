@@ -279,7 +279,7 @@ int cli_operand_count(const cli_args *args) {
 }
 
 const cli_option cli_write_table[] = {
-    {"-t --threads", CLI_INT, "N", "threads to use (default: the cores available)", 1, 1024},
+    CLI_THREADS_OPTION,
     {"--force", CLI_FLAG, NULL, "replace an existing output"},
     {"--split-max-size", CLI_SIZE, "SIZE", "write shards of at most this size, such as 500M or 4G"},
     {0},

@@ -9,7 +9,7 @@ static const cli_option options[] = {
     {"--list-devices", CLI_FLAG, NULL, "list the devices and exit"},
     {"-ngl --gpu-layers --n-gpu-layers", CLI_INT, "N", "layers of the model to put on a GPU (default: all)", 1,
      1 << 30},
-    {"-t --threads", CLI_INT, "N", "threads (default: one for each physical core)", -1, 1024},
+    CLI_THREADS_OPTION,
     {"--only", CLI_TEXT, "TEXT", "run only the cases with TEXT in their name, such as Q4_K, attention or model:"},
     {"-v --verbose", CLI_FLAG, NULL, "list every case, with its largest error"},
     {0},

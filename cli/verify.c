@@ -73,7 +73,7 @@ static int run(const cli_args *args) {
 
 static const cli_option options[] = {
     {"--json", CLI_FLAG, NULL, "print a list with one object for each file"},
-    {"-t --threads", CLI_INT, "N", "threads to use (default: the cores available)", 1, 1024},
+    CLI_THREADS_OPTION,
     {0},
 };
 

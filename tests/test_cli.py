@@ -48,7 +48,7 @@ def test_bash_completes_commands_and_options():
         ("inspect a b", "unexpected argument 'b'"),
         ("inspect a --get", "needs a value"),
         ("inspect a --json=1", "takes no value"),
-        ("verify a -t 0", "from 1 to 1024"),
+        ("verify a -t 1025", "from -1 to 1024"),
         ("verify a -t 2x", "whole number"),
         ("split a --split-max-size 4X", "a size"),
     ],
