@@ -74,13 +74,15 @@ static void load_products(gk_band *band, const float *products, const float *sum
 }
 
 /* Most heads rest much of their attention on the first token, so an error in its key or value reaches every later one.
- * Its input therefore counts as much as all the others together. It is alike for any text, so it is trusted in full. */
+ * Its input therefore counts as much as all the others together. Past the first layers it hardly depends on the text,
+ * so it is trusted in full. */
 static void add_first_token(gk_band *band, const float *input, float weight) {
     for (int i = 0; i < band->width; i++) {
         float *row = band->shares + i * band->stride, times = weight * input[band->order[i]];
         for (int k = 0; k <= i; k++)
             row[k] += times * input[band->order[k]];
-        band->cost[i] = row[i];
+        /* This term cancels in factoring, so it raises the least believable pivot only as far as its rounding does. */
+        band->cost[i] += times * input[band->order[i]] * 0x1p-8f;
     }
 }
 

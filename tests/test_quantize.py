@@ -322,11 +322,13 @@ def test_imatrix_coverage(model, source, tmp_path):
         assert out == {key: (named if "attn_q" in key else others)[key] for key in out}
 
 
-def correlated(tmp_path, tokens, columns=768, band=512):
+def correlated(tmp_path, tokens, columns=768, band=512, first=None):
     """A matrix, calibration inputs that have a few strong directions, and more such inputs to judge with."""
     random, name = np.random.RandomState(5), "blk.0.attn_q.weight"
     mixing = random.normal(size=(24, columns)) * random.lognormal(0, 0.5, columns)
     seen, unseen = (random.normal(size=(n, 24)) @ mixing + random.normal(size=(n, columns)) for n in (tokens, 512))
+    if first is not None:
+        seen[0] = first
     products = seen.T @ seen
     imatrix = models.importance_matrix({name: products.diagonal()}, tokens).set("ggkit.imatrix.band", band, "u32")
     plain = imatrix.write(tmp_path / "plain.gguf")
@@ -364,6 +366,14 @@ def test_the_first_token_is_spared(tmp_path):
     imatrix.tensors[name] = tensor(first[1:])
     flags = ["--imatrix", imatrix.write(tmp_path / "short.gguf")]
     assert "wrong size" in refusal("quantize", tmp_path / "m.gguf", tmp_path / "refused.gguf", "q4_0", *flags)
+
+
+def test_huge_values_in_the_first_token_do_not_pass_for_damage(tmp_path):
+    first = np.ones(768)
+    first[[3, 100, 101, 600, 601, 700]] = 5000
+    imatrix, ratio = correlated(tmp_path, 6000, first=first)
+    imatrix.tensors["blk.0.attn_q.weight.in_first"] = tensor(first)
+    assert ratio("q4_1") < 0.8
 
 
 def test_poor_correlations_do_no_harm(tmp_path):
