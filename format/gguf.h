@@ -10,7 +10,8 @@ enum { GK_GGUF_ALIGNMENT = 32 };
 typedef struct gk_gguf_options {
     /* Gives the layout that a type id stands for. Default: gk_type_by_id. */
     const gk_type *(*resolve_type)(uint32_t id);
-    bool one_part; /* Take a part of a split model by itself. */
+    bool one_part;       /* Take a part of a split model by itself. */
+    bool *found_small_k; /* If given, it is set when the file is refused for its 64-weight K-quants. */
 } gk_gguf_options;
 
 /* Reads version 1 to 3, in either byte order, joining the parts of a split model. Every count, size and offset is

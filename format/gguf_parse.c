@@ -176,10 +176,13 @@ static gk_status read_tensor(parser *p, const gk_gguf_options *options, gk_tenso
                        "ggml, so get it in a standard type",
                        p->source->path, GK_STR_ARG(tensor->name), id);
     if (id >= GK_TYPE_Q2_K && id <= GK_TYPE_Q6_K && tensor->dim[0] % 64 == 0 &&
-        tensor->dim[0] % tensor->type->block_len)
+        tensor->dim[0] % tensor->type->block_len) {
+        if (options->found_small_k)
+            *options->found_small_k = true;
         return gk_fail(p->err, GK_ERR_FORMAT,
                        "%s: it has the old 64-weight K-quants; upgrade it with: ggkit migrate '%s'", p->source->path,
                        p->source->path);
+    }
     if (!gk_tensor_shape_is_valid(tensor))
         return fail_damaged(p, "tensor %.*s cannot be %s with the shape %s", GK_STR_ARG(tensor->name),
                             tensor->type->name, gk_tensor_shape(tensor).text);

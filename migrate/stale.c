@@ -30,8 +30,9 @@ static bool has_room_for_small_k(const gk_plan *plan) {
 gk_status gk_open_stale(const char *path, gk_plan **out, gk_error *err) {
     gk_plan *plan = NULL;
     gk_error usual;
-    gk_status status = gk_gguf_open(path, NULL, &plan, &usual);
-    if (status == GK_OK ? has_room_for_small_k(plan) : strstr(usual.message, "64-weight K-quants") != NULL) {
+    bool small_k = false;
+    gk_status status = gk_gguf_open(path, &(gk_gguf_options){.found_small_k = &small_k}, &plan, &usual);
+    if (status == GK_OK ? has_room_for_small_k(plan) : small_k) {
         gk_plan_free(plan);
         return gk_gguf_open(path, &(gk_gguf_options){.resolve_type = gk_type_of_small_k}, out, err);
     }
