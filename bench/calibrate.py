@@ -46,7 +46,8 @@ def quantize(args: argparse.Namespace, recipe: str) -> list[Path]:
     peer, same, mix = (args.work / maker / f"{recipe}.gguf" for maker in MAKERS)
     make(peer, [args.llama / "llama-quantize", "--imatrix", theirs, args.model, None, recipe, args.threads])
     command = [GGKIT, "quantize", "--imatrix", ours, "-t", args.threads, args.model, None]
-    return [peer, make(same, [*command, recipe]), make(mix, [*command, "--target-size", peer.stat().st_size])]
+    files = [peer, make(same, [*command, recipe])]
+    return files if args.no_mix else [*files, make(mix, [*command, "--target-size", peer.stat().st_size])]
 
 
 def main() -> None:
@@ -57,19 +58,22 @@ def main() -> None:
     parser.add_argument("--llama", type=Path, required=True, help="the folder of llama.cpp's programs")
     parser.add_argument("--work", type=Path, required=True, help="a folder for this model's files")
     parser.add_argument("--recipes", nargs="+", default=["Q3_K_M", "Q4_0", "Q4_K_M", "Q5_K_M"])
+    parser.add_argument("--no-mix", action="store_true", help="compare only files of the same types")
     parser.add_argument("--calibration-chunks", type=int, default=32)
     parser.add_argument("--chunks", type=int, default=8)
     parser.add_argument("--threads", type=int, default=2)
     args = parser.parse_args()
 
-    print("| Recipe | Text | llama-quantize | Same types | Mix | Mix's size |\n|---|---|---|---|---|---|")
+    columns = ["Recipe", "Text", "MiB", "llama-quantize", "Same types", *([] if args.no_mix else ["Mix"]), "Our size"]
+    print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
     for recipe in args.recipes:
         files = quantize(args, recipe)
-        size = files[2].stat().st_size / files[0].stat().st_size - 1
+        size, our_size = files[0].stat().st_size, files[-1].stat().st_size
         for text in args.texts:
             peer, *ours = (divergence(args, file, text) for file in files)
-            cells = " | ".join(f"{value:.4f} ({value / peer - 1:+.0%})" for value in ours)
-            print(f"| {recipe} | {text.stem} | {peer:.4f} | {cells} | {size:+.2%} |", flush=True)
+            cells = " | ".join(f"{value:.4f} ({value / peer - 1:+.1%})" for value in ours)
+            start = f"| {recipe} | {text.stem} | {size / 2**20:.1f} | {peer:.4f}"
+            print(f"{start} | {cells} | {our_size / size - 1:+.3%} |", flush=True)
 
 
 if __name__ == "__main__":

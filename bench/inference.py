@@ -7,7 +7,7 @@ import subprocess
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +100,6 @@ def finalists(args: argparse.Namespace, work: Work, model: Path) -> list[Contend
     return [who for who in ranked[:2] if speeds[who] > 0.9 * speeds[ranked[0]]]
 
 
-@cache
 def measure_ceilings(threads: int) -> dict[str, Any]:
     return dict(json.loads(run([GGKIT.parent / "ceiling", threads]).stdout))
 

@@ -149,7 +149,7 @@ INLINE void unpack_q2_k(const row_cursor *at, run_target to) {
         vu word = scales[scale_word(r)];
         if (CAN_STEP) {
             vu steps = word >> 8 * scale_byte(r, 0) & 0x000f000f;
-            run.steps = (vu)((vshort)steps * (vshort)((vu){0} + 0x00010004));
+            run.steps = (vu)((vu16)steps * (vu16)((vu){0} + 0x00010004));
             run.min_steps = word >> (8 * scale_byte(r, 0) + 4) & 0x000f000f;
         } else {
             EACH(g, 2) {

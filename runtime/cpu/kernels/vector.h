@@ -31,7 +31,7 @@
 typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
-typedef uint16_t vshort __attribute__((vector_size(4 * LANES)));
+typedef uint16_t vu16 __attribute__((vector_size(4 * LANES)));
 
 /* A place in each of LANES evenly spaced rows of a matrix. Lane i of whatever is loaded from it belongs to row i. */
 typedef struct row_cursor {
