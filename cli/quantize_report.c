@@ -42,14 +42,15 @@ static gk_str kind_of(const gk_tensor *tensor, const gk_choice *choice) {
     return choice->error || gk_is_weight_matrix(tensor) ? gk_tensor_kind(tensor->name, NULL) : gk_cstr("(vectors)");
 }
 
-/* A line of the summary is a chain of the tensors of one kind that meet the same fate. */
+/* A line of the summary is a chain of the tensors of one kind that meet the same fate. The first tensors of a kind's
+ * lines are chained too, so that those are printed together. */
 struct cli_quantize_link {
-    size_t next; /* 0 at the end. */
+    size_t next, next_line; /* 0 at the end. */
     bool follows;
 };
 
 gk_status cli_quantize_prepare_report(cli_quantize_job *job, gk_error *err) {
-    gk_strmap latest = {0};
+    gk_strmap latest = {0}, latest_lines = {0};
     job->bytes = gk_gguf_size(job->plan);
     job->links = GK_NEW(&job->arena, struct cli_quantize_link, job->plan->tensor_count);
     bool stored = job->links != NULL;
@@ -60,10 +61,15 @@ gk_status cli_quantize_prepare_report(cli_quantize_job *job, gk_error *err) {
         int32_t previous = gk_strmap_get(&latest, key);
         if (previous >= 0)
             job->links[previous].next = i;
-        job->links[i].follows = previous >= 0;
-        stored = gk_strmap_put(&latest, key, (int32_t)i);
+        int32_t previous_line = gk_strmap_get(&latest_lines, kind);
+        if (previous < 0 && previous_line >= 0)
+            job->links[previous_line].next_line = i;
+        job->links[i].follows = previous_line >= 0;
+        stored = gk_strmap_put(&latest, key, (int32_t)i) &&
+                 (previous >= 0 || gk_strmap_put(&latest_lines, kind, (int32_t)i));
     }
     gk_strmap_free(&latest);
+    gk_strmap_free(&latest_lines);
     return stored ? gk_arena_check(&job->arena, err) : gk_fail_memory(err);
 }
 
@@ -88,9 +94,13 @@ static void print_kind(const cli_quantize_job *job, size_t first) {
 
 static void print_kinds(const cli_quantize_job *job) {
     printf("%-20s %-7s %7s %11s  %s\n", "kind", "type", "tensors", "size", "relative error");
-    for (size_t i = 0; i < job->plan->tensor_count; i++)
-        if (!job->links[i].follows)
-            print_kind(job, i);
+    for (size_t i = 0; i < job->plan->tensor_count; i++) {
+        if (job->links[i].follows)
+            continue;
+        print_kind(job, i);
+        for (size_t line = job->links[i].next_line; line; line = job->links[line].next_line)
+            print_kind(job, line);
+    }
 }
 
 /* Threads add up an error in any order, which shows in its last digits only. */

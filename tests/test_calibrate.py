@@ -114,6 +114,12 @@ def test_rules_win_and_the_recipe_repeats_the_mix(source, tmp_path):
     assert read_gguf(first).tensors == read_gguf(second).tensors
 
 
+def test_the_summary_keeps_a_kind_together(source, tmp_path):
+    rules = ["--tensor-type", r"blk\.1\.attn_q=q8_0"]
+    lines = ggkit("quantize", *source, tmp_path / "out.gguf", "Q4_0", *rules).stdout
+    assert re.search(r"^attn_q +Q4_0 +1 .*\nattn_q +Q8_0 +1 ", lines, re.MULTILINE)
+
+
 def test_one_command_equals_two(source, tmp_path):
     quantize(source, tmp_path / "two.gguf", "--target-bpw", 5)
     quantize([source[0], "--calibrate", TEXT, *CHUNKS], tmp_path / "one.gguf", "--target-bpw", 5)
