@@ -20,7 +20,7 @@ static int run_export(const cli_args *args) {
     gk_error err;
     if (gk_open_model(cli_operand(args, 0), &plan, &err) != GK_OK)
         return cli_fail(&err);
-    gk_write_options options = {(int)cli_int(args, "-t", 0), cli_has(args, "--force"), .progress = cli_progress()};
+    gk_write_options options = cli_write_options(args);
     gk_status status = gk_export_ggjt(plan, output, &options, &err);
     if (status == GK_OK) {
         cli_progress_clear();

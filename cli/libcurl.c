@@ -13,8 +13,11 @@
 struct cli_curl cli_curl;
 
 gk_status cli_curl_load(gk_error *err) {
-    static void *library;
-    bool found = library || (library = dlopen(LIBRARY, RTLD_NOW));
+    static bool found;
+    if (found)
+        return GK_OK;
+    void *library = dlopen(LIBRARY, RTLD_NOW);
+    found = library != NULL;
     CLI_CURL_FUNCTIONS(FIND)
     return found ? GK_OK : gk_fail(err, GK_ERR_IO, "%s; install libcurl to download files", dlerror());
 }
