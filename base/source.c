@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "base/buf.h"
+#include "base/checksum.h"
 #include "base/io.h"
 #include "base/str.h"
 
@@ -18,6 +19,15 @@ static void close_source(void *object) {
     if (source->size)
         munmap((void *)source->data, source->size);
     close(source->fd);
+}
+
+static int64_t modified_at(const struct stat *info) {
+#ifdef __APPLE__
+    struct timespec time = info->st_mtimespec;
+#else
+    struct timespec time = info->st_mtim;
+#endif
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec);
 }
 
 gk_status gk_source_open(gk_arena *arena, const char *path, const gk_source **out, gk_error *err) {
@@ -49,17 +59,34 @@ gk_status gk_source_open(gk_arena *arena, const char *path, const gk_source **ou
     }
     source->device = (uint64_t)info.st_dev;
     source->inode = info.st_ino;
+    source->modified = modified_at(&info);
     *out = source;
     return GK_OK;
 }
 
-gk_status gk_source_read(const gk_source *source, uint64_t offset, size_t size, void *dst, gk_error *err) {
+gk_status gk_source_read_unchecked(const gk_source *source, uint64_t offset, size_t size, void *dst, gk_error *err) {
     if (gk_read_at(source->fd, offset, dst, size))
         return GK_OK;
     if (errno)
         return gk_fail_errno(err, source->path, "read");
     return gk_fail(err, GK_ERR_IO, "%s: the file shrank while it was being read; try again once it is whole",
                    source->path);
+}
+
+gk_status gk_source_read(const gk_source *source, uint64_t offset, size_t size, void *dst, gk_error *err) {
+    GK_TRY(gk_source_read_unchecked(source, offset, size, dst, err));
+    return gk_checksums_feed(source, offset, dst, size, err);
+}
+
+gk_status gk_source_check_unchanged(const gk_source *source, gk_error *err) {
+    struct stat info;
+    if (fstat(source->fd, &info) != 0)
+        return gk_fail_errno(err, source->path, "read");
+    if ((uint64_t)info.st_size != source->size || modified_at(&info) != source->modified)
+        return gk_fail(err, GK_ERR_IO,
+                       "%s: another program changed it while it was being read; try again when that is done",
+                       source->path);
+    return GK_OK;
 }
 
 void gk_source_drop_pages(const gk_source *source) {

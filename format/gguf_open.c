@@ -2,6 +2,7 @@
 #include <inttypes.h>
 
 #include "format/gguf_header.h"
+#include "format/hashes.h"
 #include "format/journal.h"
 #include "format/parts.h"
 #include "format/sniff.h"
@@ -132,7 +133,8 @@ static gk_status read_model(gk_plan *plan, const gk_gguf_options *options, gk_er
     gk_strmap names = {0};
     gk_status status = gk_plan_index(plan, &names, err);
     gk_strmap_free(&names);
-    return status;
+    GK_TRY(status);
+    return gk_declare_stored_hashes(plan, err);
 }
 
 gk_status gk_gguf_open(const char *path, const gk_gguf_options *options, gk_plan **out, gk_error *err) {

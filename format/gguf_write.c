@@ -129,26 +129,6 @@ static gk_status check_plan(const gk_plan *plan, gk_error *err) {
     return status;
 }
 
-static bool is_copied_from_origin(const gk_plan *plan, const gk_tensor *tensor) {
-    for (size_t i = 0; !tensor->read && i < plan->input_count && i < (size_t)plan->origin.parts; i++)
-        if (tensor->source == plan->inputs[i])
-            return true;
-    return false;
-}
-
-/* Fresh hashes over damaged weights would hide the damage for good. */
-static gk_status check_against_stored_hashes(const writer *w, gk_error *err) {
-    const uint64_t *stored;
-    gk_stored_hashes(w->plan, &stored);
-    for (size_t i = 0; stored && i < w->plan->tensor_count; i++)
-        if (stored[i] != w->hashes[i] && is_copied_from_origin(w->plan, &w->plan->tensors[i]))
-            return gk_fail(err, GK_ERR_FORMAT,
-                           "%s: tensor %.*s does not match its stored hash; get the file again, or accept it as it is "
-                           "with `ggkit edit FILE --remove " GK_KEY_TENSOR_HASHES "`",
-                           w->plan->path, GK_STR_ARG(w->plan->tensors[i].name));
-    return GK_OK;
-}
-
 static gk_status create_files(writer *w, const char *path, bool overwrite, gk_error *err) {
     gk_part_name name = {gk_cstr(path), 0, (int)w->part_count};
     if (gk_str_ends(name.prefix, ".gguf"))
@@ -170,13 +150,14 @@ static gk_status write_model(writer *w, const char *path, const gk_write_options
     GK_TRY(gk_metadata_hash(&w->plan->meta, &w->metadata_hash, err));
     GK_TRY(lay_out(w, options, err));
     GK_TRY(create_files(w, path, options->overwrite, err));
+    gk_plan_enforce_checksums(w->plan);
     for (part *p = w->parts; p < w->parts + w->part_count; p++) {
         /* This sets the length, since the last tensor's padding is never written. */
         GK_TRY(gk_outfile_write(p->file, p->size - 1, "", 1, err));
         GK_TRY(gk_tensors_write(p->file, w->plan, p->first, p->count, w->offsets + p->first, options,
                                 w->hashes + p->first, err));
     }
-    GK_TRY(check_against_stored_hashes(w, err));
+    GK_TRY(gk_plan_check_inputs(w->plan, &options->progress, err));
     for (size_t i = 0; i < w->part_count; i++) {
         GK_TRY(build_header(w, i, err));
         GK_TRY(gk_outfile_write(w->parts[i].file, 0, w->header.data, w->header.len, err));

@@ -3,6 +3,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "base/checksum.h"
 #include "format/gguf_header.h"
 
 bool gk_gguf_is_writer_key(gk_str key) {
@@ -49,4 +50,44 @@ gk_hash_state gk_stored_hashes(const gk_plan *plan, const uint64_t **hashes) {
         return GK_HASHES_STALE;
     *hashes = list->array.items;
     return GK_HASHES_CURRENT;
+}
+
+static void *start_xxh3(uint64_t size) {
+    (void)size;
+    XXH3_state_t *state = XXH3_createState();
+    if (state)
+        XXH3_64bits_reset(state);
+    return state;
+}
+
+static void add_xxh3(void *state, const void *data, size_t size) {
+    XXH3_64bits_update(state, data, size);
+}
+
+static void finish_xxh3(void *state, uint8_t *out) {
+    memcpy(out, &(uint64_t){XXH3_64bits_digest(state)}, sizeof(uint64_t));
+    XXH3_freeState(state);
+}
+
+gk_status gk_declare_stored_hashes(gk_plan *plan, gk_error *err) {
+    static const gk_checksum_kind kind = {{start_xxh3, add_xxh3, finish_xxh3},
+                                          "tensor",
+                                          "does not match its stored hash; get the file again, or accept it as it is "
+                                          "with `ggkit edit FILE --remove " GK_KEY_TENSOR_HASHES "`"};
+    const uint64_t *stored;
+    if (gk_stored_hashes(plan, &stored) != GK_HASHES_CURRENT)
+        return GK_OK;
+    gk_checksum *list = GK_NEW(&plan->arena, gk_checksum, plan->tensor_count);
+    if (!list)
+        return gk_fail_memory(err);
+    for (size_t i = 0, first = 0; i < plan->tensor_count; i++) {
+        const gk_tensor *tensor = &plan->tensors[i];
+        list[i] = (gk_checksum){tensor->offset, gk_tensor_bytes(tensor), tensor->name};
+        memcpy(list[i].expected, &stored[i], sizeof *stored);
+        if (i + 1 == plan->tensor_count || tensor[1].source != tensor->source) {
+            GK_TRY(gk_checksums_declare(&plan->arena, tensor->source, &kind, list + first, i + 1 - first, err));
+            first = i + 1;
+        }
+    }
+    return GK_OK;
 }

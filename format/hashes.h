@@ -27,4 +27,7 @@ typedef enum gk_hash_state {
 /* If they are current, *hashes gets one per tensor; otherwise NULL. */
 gk_hash_state gk_stored_hashes(const gk_plan *plan, const uint64_t **hashes);
 
+/* Makes the stored hashes checksums of the files that hold the tensors. Call it once the table is complete. */
+gk_status gk_declare_stored_hashes(gk_plan *plan, gk_error *err);
+
 #endif

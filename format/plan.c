@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/checksum.h"
 #include "base/escape.h"
 #include "format/limits.h"
 
@@ -116,6 +117,19 @@ void gk_plan_note(gk_plan *plan, const char *format, ...) {
         plan->notes = notes;
         notes[plan->note_count++] = gk_arena_str(&plan->arena, gk_cstr(note)).ptr;
     }
+}
+
+void gk_plan_enforce_checksums(const gk_plan *plan) {
+    for (size_t i = 0; i < plan->input_count; i++)
+        gk_checksums_enforce(plan->inputs[i]);
+}
+
+gk_status gk_plan_check_inputs(const gk_plan *plan, const gk_progress *progress, gk_error *err) {
+    for (size_t i = 0; i < plan->input_count; i++) {
+        GK_TRY(gk_checksums_settle(plan->inputs[i], progress, err));
+        GK_TRY(gk_source_check_unchanged(plan->inputs[i], err));
+    }
+    return GK_OK;
 }
 
 uint64_t gk_plan_parameters(const gk_plan *plan) {

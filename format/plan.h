@@ -53,6 +53,11 @@ gk_status gk_plan_index(const gk_plan *plan, gk_strmap *index, gk_error *err);
 
 void gk_plan_note(gk_plan *plan, const char *format, ...) GK_PRINTF(2, 3);
 
+/* Whoever makes a file from the plan calls the first before reading weights, and the second before the file gets its
+ * name. It fails if something that was read is damaged by its source's own checksums, or has changed meanwhile. */
+void gk_plan_enforce_checksums(const gk_plan *plan);
+gk_status gk_plan_check_inputs(const gk_plan *plan, const gk_progress *progress, gk_error *err);
+
 uint64_t gk_plan_parameters(const gk_plan *plan);
 uint64_t gk_plan_tensor_bytes(const gk_plan *plan);
 

@@ -5,6 +5,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "base/checksum.h"
+
 bool gk_tensor_shape_is_valid(const gk_tensor *tensor) {
     int64_t room = INT64_C(1) << 56; /* Leaves space to multiply by any element size. */
     for (int i = 0; i < 4; i++) {
@@ -29,7 +31,10 @@ gk_shape_text gk_tensor_shape(const gk_tensor *tensor) {
 }
 
 const void *gk_tensor_data(const gk_tensor *tensor) {
-    return tensor->read ? NULL : tensor->source ? tensor->source->data + tensor->offset : tensor->state;
+    if (tensor->read || !tensor->source)
+        return tensor->read ? NULL : tensor->state;
+    gk_checksums_touch(tensor->source, tensor->offset, gk_tensor_bytes(tensor));
+    return tensor->source->data + tensor->offset;
 }
 
 gk_status gk_tensor_read(const gk_tensor *tensor, int64_t row, int64_t count, void *dst, gk_error *err) {

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "format/gguf_header.h"
+#include "format/hashes.h"
 #include "format/parts.h"
 #include "format/sniff.h"
 #include "migrate/migrate.h"
@@ -110,7 +111,7 @@ static gk_status add_embedded_shards(gk_plan *plan, gk_error *err) {
     if (gk_meta_int(&plan->meta, "split.tensors.count", -1) != (int64_t)plan->tensor_count)
         return gk_fail(err, GK_ERR_FORMAT, "%s: some of the model's shards are not in it; get them all again",
                        plan->path);
-    return GK_OK;
+    return gk_declare_stored_hashes(plan, err);
 }
 
 static gk_status open_shards(const char *first, gk_plan **plan, gk_error *err) {

@@ -38,7 +38,9 @@ static gk_status write_file(ggjt *out, const char *path, const gk_write_options 
         uint64_t at = i ? out->offsets[i - 1] + gk_tensor_bytes(&plan->tensors[i - 1]) : out->head.len;
         GK_TRY(write_record(out->file, at, &plan->tensors[i], err));
     }
+    gk_plan_enforce_checksums(plan);
     GK_TRY(gk_tensors_write(out->file, plan, 0, plan->tensor_count, out->offsets, options, NULL, err));
+    GK_TRY(gk_plan_check_inputs(plan, &options->progress, err));
     return gk_outfile_commit(out->file, err);
 }
 
