@@ -153,8 +153,12 @@ gk_status cli_model_load(const cli_args *args, const char *path, const gk_plan *
 
 gk_status cli_read_corpus(const cli_args *args, const cli_model *model, const char *text, int least, gk_corpus *out,
                           gk_error *err) {
-    return gk_corpus_read(text, model->model->tokenizer, gk_context_length(model->context), least,
-                          (int)cli_int(args, "--chunks", 0), out, err);
+    GK_TRY(gk_corpus_read(text, model->model->tokenizer, gk_context_length(model->context), least,
+                          (int)cli_int(args, "--chunks", 0), out, err));
+    if (out->stray_bytes)
+        cli_note("note: %s is not all UTF-8: %zu stray bytes, the first in line %zu, are tokenized as they are", text,
+                 out->stray_bytes, out->first_stray_line);
+    return GK_OK;
 }
 
 gk_status cli_open_plan(const char *source, gk_plan **out, gk_error *err) {

@@ -74,7 +74,7 @@ static const char *describe_text(gk_str text) {
     return "plain text; check the path, and whether a download saved an error message instead";
 }
 
-static const char *describe_other(gk_str head) {
+const char *gk_describe_archive(gk_str head) {
     static const struct {
         const char *magic, *what;
     } archives[] = {
@@ -87,17 +87,23 @@ static const char *describe_other(gk_str head) {
         {"7z\xbc\xaf", "a 7-Zip archive; unpack it first"},
         {"Rar!", "a RAR archive; unpack it first"},
         {"BZh", "a bzip2 archive; unpack it with bunzip2 first"},
-        {"nsgg", "a llama.cpp session file, which holds no weights; name the model instead"},
     };
+    for (size_t i = 0; i < GK_COUNT(archives); i++)
+        if (gk_str_starts(head, archives[i].magic))
+            return archives[i].what;
+    return head.len > 262 && memcmp(head.ptr + 257, "ustar", 5) == 0 ? "a tar archive; unpack it with tar first" : NULL;
+}
+
+static const char *describe_other(gk_str head) {
+    const char *archive = gk_describe_archive(head);
     if (head.len == 0)
         return "empty; download or copy it again";
     if (is_all_zero(head))
         return "filled with zeros where its header should be, as an unfinished download is; download it again";
-    for (size_t i = 0; i < GK_COUNT(archives); i++)
-        if (gk_str_starts(head, archives[i].magic))
-            return archives[i].what;
-    if (head.len > 262 && memcmp(head.ptr + 257, "ustar", 5) == 0)
-        return "a tar archive; unpack it with tar first";
+    if (archive)
+        return archive;
+    if (gk_str_starts(head, "nsgg"))
+        return "a llama.cpp session file, which holds no weights; name the model instead";
     return is_text(head) ? describe_text(head) : "of no kind that ggkit knows; check the path, or download it again";
 }
 

@@ -8,9 +8,11 @@ typedef struct gk_corpus {
     const char *path;
     gk_token *tokens; /* Chunk after chunk. If the model adds a start token, it has replaced the first of each. */
     int chunk_size, chunk_count;
+    size_t stray_bytes, first_stray_line; /* Bytes that are not UTF-8, too few to refuse the text for. */
 } gk_corpus;
 
-/* Takes at most `most` chunks unless that is 0, and fails if the text is too short for `least`. Free it either way. */
+/* Takes at most `most` chunks unless that is 0. Fails if the text is too short for `least`, or is binary data or in
+ * another encoding. Free it either way. */
 gk_status gk_corpus_read(const char *path, const gk_tokenizer *tokenizer, int chunk_size, int least, int most,
                          gk_corpus *out, gk_error *err);
 void gk_corpus_free(gk_corpus *corpus);

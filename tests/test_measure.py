@@ -1,5 +1,6 @@
 """perplexity, compare, imatrix and bench, against a forward pass in NumPy."""
 
+import gzip
 import json
 import re
 import shutil
@@ -110,6 +111,45 @@ def test_text_as_people_save_it(tmp_path):
     assert ggkit("perplexity", TINY_MODEL, *ON_TEXT, "-f", "-", input=TEXT.read_text()).stdout == expected
     saved.write_text(TEXT.read_text(), "utf-16")
     assert "UTF-16" in refusal("perplexity", TINY_MODEL, "-f", saved)
+
+
+RUSSIAN, CHINESE = "Съешь ещё этих мягких булок.\n" * 200, "".join(map(chr, range(0x4E00, 0x5E00)))
+NOISE = np.random.RandomState(1).bytes(5000)
+NOT_TEXT = {
+    "gzip": (gzip.compress(TEXT.read_bytes()), "a gzip archive"),
+    "gzip, stored": (gzip.compress(TEXT.read_bytes(), 0), "a gzip archive"),
+    "little-endian": (TEXT.read_text().encode("utf-16-le"), "is UTF-16"),
+    "big-endian": (RUSSIAN.encode("utf-16-be"), "is UTF-16"),
+    "without zeros": (CHINESE[0x21:].encode("utf-16-le")[:400], "UTF-16"),
+    "legacy": (RUSSIAN.encode("cp1251"), "not UTF-8, the first in line 1"),
+    "noise": (NOISE, "binary data near byte 0"),
+    "noise after text": (b"some words\n" * 9000 + NOISE, "binary data near byte 98304"),
+}
+
+
+@pytest.mark.parametrize("name", NOT_TEXT)
+def test_what_is_no_text_is_refused(name, tmp_path):
+    content, message = NOT_TEXT[name]
+    (path := tmp_path / "text.txt").write_bytes(content)
+    out = tmp_path / "out.gguf"
+    for command in [
+        ["perplexity", TINY_MODEL, "-f"],
+        ["compare", TINY_MODEL, TINY_MODEL, "-f"],
+        ["imatrix", TINY_MODEL, "-o", out, "-f"],
+        ["quantize", TINY_MODEL, out, "q8_0", "--allow-requantize", "--calibrate"],
+    ]:
+        assert message in refusal(*command, path, "-c", SIZE)
+    assert not out.exists()
+
+
+def test_a_few_stray_bytes_are_still_text(tmp_path):
+    clean = ggkit("perplexity", TINY_MODEL, *ON_TEXT)
+    (path := tmp_path / "text.txt").write_bytes(TEXT.read_bytes() + b"caf\xe9 \x93\x00\x1b[0m\x1a")
+    stray = ggkit("perplexity", TINY_MODEL, *ON_TEXT, "-f", path)
+    line = TEXT.read_bytes().count(b"\n") + 1
+    assert stray.stdout == clean.stdout and f"2 stray bytes, the first in line {line}" in stray.stderr
+    path.write_text(RUSSIAN + CHINESE)
+    assert "stray" not in ggkit("perplexity", TINY_MODEL, *ON_TEXT, "-f", path).stderr
 
 
 def test_too_little_text():
