@@ -1,14 +1,16 @@
 /* From a checkpoint's tensors to a GGUF model's: renamed, joined across shards, reordered and completed. Nothing is
- * read here but an output matrix that may be a copy of the embedding. */
+ * read here but what shows whether shards belong together, and an output matrix that may be a copy of the embedding. */
 #include <stdlib.h>
 
 #include "convert/config.h"
+#include "convert/shards.h"
 #include "format/limits.h"
 
 /* A checkpoint's tensor, and what it becomes. */
 typedef struct piece {
     gk_slot slot;
     const gk_tensor *tensor;
+    size_t shard;
 } piece;
 
 static int slot_order(gk_slot slot) {
@@ -22,40 +24,83 @@ static int compare_pieces(const void *left, const void *right) {
     return order ? order : (a->tensor > b->tensor) - (a->tensor < b->tensor);
 }
 
-static gk_status identify(const gk_config *config, gk_plan *plan, piece **out, size_t *count, gk_error *err) {
+static bool parse_name(const gk_config *config, gk_str name, gk_slot *slot) {
+    /* transformers 5 gave GPT-NeoX's head the name that it has in the other models. */
+    if (config->family->naming == &gk_neox_naming && gk_str_is(name, "lm_head.weight"))
+        name = gk_cstr("embed_out.weight");
+    return gk_naming_parse(config->family->naming, name, slot) && slot->layer < (int)config->hparams.layers;
+}
+
+static gk_status identify_tensor(const gk_config *config, const char *path, const gk_tensor *tensor, gk_slot *slot,
+                                 gk_error *err) {
+    if (!tensor->type->decode)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: tensor %.*s has type %s, as in a quantized checkpoint; convert the original, in F32, F16 "
+                       "or BF16",
+                       path, GK_STR_ARG(tensor->name), tensor->type->name);
+    if (!parse_name(config, tensor->name, slot))
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: tensor %.*s is no part of a %s language model of %u layers; check that %s belongs to these "
+                       "weights",
+                       path, GK_STR_ARG(tensor->name), config->family->model_type, config->hparams.layers,
+                       gk_path_name(config->path));
+    if (slot->bias && !(((config->biases & ~config->zero_biases) | config->optional_biases) >> slot->role & 1))
+        return gk_fail(err, GK_ERR_FORMAT,
+                       "%s: it has the bias %.*s, but the %s model of %s has none there; check model_type, and "
+                       "attention_bias, mlp_bias or no_bias",
+                       path, GK_STR_ARG(tensor->name), config->family->model_type, gk_path_name(config->path));
+    return GK_OK;
+}
+
+static gk_status identify(const gk_config *config, gk_plan *plan, const gk_weight_shards *shards, piece **out,
+                          size_t *count, gk_error *err) {
     const gk_tensor *tensors = gk_arena_copy(&plan->arena, plan->tensors, plan->tensor_count * sizeof *tensors);
     piece *pieces = *out = GK_NEW(&plan->arena, piece, plan->tensor_count);
     if (!tensors || !pieces)
         return gk_fail_memory(err);
-    for (const gk_tensor *tensor = tensors; tensor < tensors + plan->tensor_count; tensor++) {
-        gk_slot slot;
-        if (gk_naming_is_buffer(tensor->name))
-            continue;
-        if (!tensor->type->decode)
-            return gk_fail(err, GK_ERR_UNSUPPORTED,
-                           "%s: tensor %.*s has type %s, as in a quantized checkpoint; convert the original, in F32, "
-                           "F16 or BF16",
-                           plan->path, GK_STR_ARG(tensor->name), tensor->type->name);
-        if (!gk_naming_parse(config->family->naming, tensor->name, &slot) || slot.layer >= (int)config->hparams.layers)
-            return gk_fail(err, GK_ERR_UNSUPPORTED,
-                           "%s: tensor %.*s is no part of a %s language model of %u layers; check that %s belongs to "
-                           "these weights",
-                           plan->path, GK_STR_ARG(tensor->name), config->family->model_type, config->hparams.layers,
-                           gk_path_name(config->path));
-        pieces[(*count)++] = (piece){slot, tensor};
-    }
+    for (size_t shard = 0, i = 0; shard < shards->count; shard++)
+        for (; i < shards->ends[shard]; i++) {
+            if (gk_naming_is_buffer(tensors[i].name))
+                continue;
+            pieces[*count] = (piece){.tensor = &tensors[i], .shard = shard};
+            GK_TRY(identify_tensor(config, shards->paths[shard], &tensors[i], &pieces[(*count)++].slot, err));
+        }
     qsort(pieces, *count, sizeof *pieces, compare_pieces);
     return GK_OK;
 }
 
+/* A tensor is in each of Meta's shards once, and otherwise in one shard. */
+static gk_status check_places(const gk_weight_shards *shards, const piece *pieces, size_t count, gk_error *err) {
+    for (size_t i = 1; i < count; i++)
+        if (!shards->sliced || pieces[i].shard == pieces[i - 1].shard)
+            return gk_fail(err, GK_ERR_FORMAT, "%s: its tensor %.*s repeats %.*s of %s; remove one of the two",
+                           shards->paths[pieces[i].shard], GK_STR_ARG(pieces[i].tensor->name),
+                           GK_STR_ARG(pieces[i - 1].tensor->name), gk_path_name(shards->paths[pieces[i - 1].shard]));
+    if (!shards->sliced || count == shards->count)
+        return GK_OK;
+    size_t without = 0;
+    while (without < count && pieces[without].shard == without)
+        without++;
+    bool extra = 2 * count < shards->count;
+    return gk_fail(err, GK_ERR_FORMAT, "%s: it %s tensor %.*s, unlike %s; download the shards of one model",
+                   shards->paths[extra ? pieces->shard : without], extra ? "has" : "lacks",
+                   GK_STR_ARG(pieces->tensor->name), gk_path_name(shards->paths[extra ? without : pieces->shard]));
+}
+
 /* Meta's shards each hold all of a vector, and a slice of a matrix along one axis or the other. */
-static gk_status join(const gk_config *config, gk_plan *plan, const piece *pieces, size_t count, gk_tensor *out,
-                      gk_error *err) {
+static gk_status join(const gk_config *config, gk_plan *plan, const gk_weight_shards *shards, const piece *pieces,
+                      size_t count, gk_tensor *out, gk_error *err) {
     *out = *pieces->tensor;
-    if (config->family != &gk_meta_family)
-        return count == 1 ? GK_OK
-                          : gk_fail(err, GK_ERR_FORMAT, "%s: tensor %.*s occurs twice; do not mix shards of two models",
-                                    plan->path, GK_STR_ARG(out->name));
+    GK_TRY(check_places(shards, pieces, count, err));
+    if (!shards->sliced)
+        return GK_OK;
+    gk_tensor *slices = GK_NEW(&plan->arena, gk_tensor, count);
+    if (!slices)
+        return gk_fail_memory(err);
+    for (size_t i = 0; i < count; i++)
+        slices[i] = *pieces[i].tensor;
+    bool shared_heads = pieces->slot.role == GK_ROLE_ATTN_K || pieces->slot.role == GK_ROLE_ATTN_V;
+    GK_TRY(gk_shards_check(slices, shards->paths, count, shared_heads, err));
     if (out->rank == 1)
         return GK_OK;
     int64_t dim[2];
@@ -67,13 +112,6 @@ static gk_status join(const gk_config *config, gk_plan *plan, const piece *piece
                        "%s: its tensors are cut into %d shards, but consolidated.%02zu.pth is missing; download it "
                        "into the same folder",
                        plan->path, (int)(dim[axis] / slice), count);
-    if (count == 1)
-        return GK_OK;
-    gk_tensor *slices = GK_NEW(&plan->arena, gk_tensor, count);
-    if (!slices)
-        return gk_fail_memory(err);
-    for (size_t i = 0; i < count; i++)
-        slices[i] = *pieces[i].tensor;
     return gk_error_within(err, gk_tensor_join(&plan->arena, slices, count, axis, out, err), plan->path);
 }
 
@@ -102,10 +140,11 @@ static gk_status add_vector(const gk_config *config, gk_plan *plan, gk_slot slot
     return tensor.state ? add(plan, slot, tensor, err) : gk_fail_memory(err);
 }
 
-static gk_status add_pieces(gk_config *config, gk_plan *plan, const piece *pieces, size_t count, gk_error *err) {
+static gk_status add_pieces(gk_config *config, gk_plan *plan, const gk_weight_shards *shards, const piece *pieces,
+                            size_t count, gk_error *err) {
     gk_slot slot = pieces->slot;
     gk_tensor tensor;
-    GK_TRY(join(config, plan, pieces, count, &tensor, err));
+    GK_TRY(join(config, plan, shards, pieces, count, &tensor, err));
     if (config->family->transposed && slot.layer >= 0 && tensor.rank == 2)
         GK_TRY(gk_tensor_transpose(&plan->arena, &tensor, err));
     if (!config->hparams.vocab && (slot.role == GK_ROLE_TOKEN_EMBD || slot.role == GK_ROLE_OUTPUT))
@@ -114,37 +153,22 @@ static gk_status add_pieces(gk_config *config, gk_plan *plan, const piece *piece
     GK_TRY(gk_tensor_reorder(&plan->arena, &tensor, slot.role, config->family->layout, &config->hparams, err));
     GK_TRY(add(plan, slot, tensor, err));
 
-    if (config->unbiased && !slot.bias && config->biases & 1u << slot.role)
+    if (!slot.bias && config->zero_biases & 1u << slot.role)
         return add_vector(config, plan, (gk_slot){slot.role, slot.layer, true}, NULL, err);
     return GK_OK;
 }
 
 /* Some of these biases are optional in GGUF, so a missing one would pass unnoticed. */
 static gk_status check_biases(const gk_config *config, const gk_plan *plan, gk_error *err) {
+    uint32_t wanted = config->biases & ~config->hparams.arch->biases;
     for (size_t i = 0; i < plan->tensor_count; i++) {
         gk_slot slot, next;
-        if (!gk_slot_parse(plan->tensors[i].name, &slot) || slot.bias || !(config->biases & 1u << slot.role))
+        if (!gk_slot_parse(plan->tensors[i].name, &slot) || slot.bias || !(wanted & 1u << slot.role))
             continue;
         if (i + 1 == plan->tensor_count || !gk_slot_parse(plan->tensors[i + 1].name, &next) ||
             slot_order(next) != slot_order(slot) + 1)
             return gk_fail(err, GK_ERR_FORMAT, "%s: the bias of %s in layer %d is missing; download the model again",
                            plan->path, config->family->naming->roles[slot.role], slot.layer);
-    }
-    return GK_OK;
-}
-
-static gk_status compare(gk_arena *arena, const gk_tensor *a, const gk_tensor *b, bool *same, gk_error *err) {
-    *same = a->type == b->type;
-    if (a->read == b->read && a->state == b->state && a->source == b->source && a->offset == b->offset)
-        return GK_OK;
-    size_t size = gk_tensor_row_bytes(a);
-    void *left = gk_arena_alloc(arena, size, 1), *right = gk_arena_alloc(arena, size, 1);
-    if (!left || !right)
-        return gk_fail_memory(err);
-    for (int64_t row = 0; *same && row < a->dim[1]; row++) {
-        GK_TRY(gk_tensor_read(a, row, 1, left, err));
-        GK_TRY(gk_tensor_read(b, row, 1, right, err));
-        *same = memcmp(left, right, size) == 0;
     }
     return GK_OK;
 }
@@ -170,23 +194,23 @@ static gk_status tie(const gk_config *config, gk_plan *plan, gk_error *err) {
     }
     bool same = false;
     if (config->hparams.arch->optional_weights & 1u << GK_ROLE_OUTPUT)
-        GK_TRY(compare(&plan->arena, embedding, output, &same, err));
+        GK_TRY(gk_tensors_equal(embedding, output, &same, err));
     if (same)
         memmove(output, output + 1, (size_t)(plan->tensors + --plan->tensor_count - output) * sizeof *output);
     return GK_OK;
 }
 
-gk_status gk_config_arrange(gk_config *config, gk_plan *plan, gk_error *err) {
+gk_status gk_config_arrange(gk_config *config, gk_plan *plan, const gk_weight_shards *shards, gk_error *err) {
     piece *pieces;
     size_t count = 0;
-    GK_TRY(identify(config, plan, &pieces, &count, err));
+    GK_TRY(identify(config, plan, shards, &pieces, &count, err));
     plan->tensor_count = 0;
     if (config->rope_freqs)
         GK_TRY(add_vector(config, plan, (gk_slot){GK_ROLE_ROPE_FREQS}, config->rope_freqs, err));
     for (size_t first = 0, end = 0; first < count; first = end) {
         while (end < count && slot_order(pieces[end].slot) == slot_order(pieces[first].slot))
             end++;
-        GK_TRY(add_pieces(config, plan, pieces + first, end - first, err));
+        GK_TRY(add_pieces(config, plan, shards, pieces + first, end - first, err));
     }
     GK_TRY(tie(config, plan, err));
     GK_TRY(check_biases(config, plan, err));

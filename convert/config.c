@@ -1,179 +1,195 @@
-/* Reading config.json, in the spellings of old and new transformers, and Meta's params.json. No family uses another's
- * key to mean something else, so one list of alternatives serves them all. */
+/* Reading config.json as transformers 5 does, in the spellings of its older versions too, and Meta's params.json. The
+ * tensors' shapes confirm most sizes, so one list of keys serves all families for those. */
 #include "convert/config.h"
 
 #include <math.h>
 
-#include "convert/json.h"
+#include "convert/settings.h"
 #include "format/limits.h"
 
-enum { MAX_SIZE = 1 << 24 };
+enum { MAX_SIZE = 1 << 24, MAX_HEADS = 1 << 12, MAX_CONTEXT = 1 << 30 };
+#define MAX_REAL 1e30
 
-/* Only the first failure is kept, so a run of reads needs one check. */
 typedef struct reader {
+    gk_settings s;
     gk_plan *plan;
-    json_object *root;
     gk_config *config;
-    gk_status status;
-    gk_error *err;
+    const gk_checkpoint_family *family;
+    gk_hparams *h;
 } reader;
 
-#define REFUSE(r, code, ...) ((r)->status = (r)->status != GK_OK ? (r)->status : gk_fail((r)->err, code, __VA_ARGS__))
-#define REQUIRED (-1.0)
+static bool has(const reader *r, const char *keys) {
+    return gk_json_get(r->s.root, keys) != NULL;
+}
 
-/* A positive number, at most `max`. A `fallback` of 0 lets the file say 0 too. */
-static double number_in(reader *r, json_object *object, const char *keys, double fallback, double max) {
+/* A number that no shape confirms, from the family's `own` keys. If the file has it only under `other` keys, then
+ * transformers uses the default, and which of the two was meant cannot be told. */
+static double own_number(reader *r, const char *own, const char *other, double fallback, double max) {
     gk_str key;
-    json_object *value = gk_json_find(object, keys, &key);
-    if (!value && fallback == REQUIRED)
-        REFUSE(r, GK_ERR_FORMAT, "%.*s is missing; add it", (int)strcspn(keys, "|"), keys);
-    if (!value)
-        return fabs(fallback);
-    bool numeric = json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
-    double number = json_object_get_double(value);
-    if (numeric && (number > 0 || (number == 0 && fallback == 0)) && number <= max)
-        return number;
-    REFUSE(r, numeric && number > max ? GK_ERR_LIMIT : GK_ERR_FORMAT,
-           "%.*s is %s; it must be a number above 0 and at most %.9g", GK_STR_ARG(key),
-           json_object_to_json_string(value), max);
-    return 1;
-}
-
-static double real(reader *r, const char *keys, double fallback) {
-    return number_in(r, r->root, keys, fallback, 1e30);
-}
-
-static uint32_t count(reader *r, const char *keys, double fallback, double max) {
-    double number = number_in(r, r->root, keys, fallback, max);
-    if (number != floor(number))
-        REFUSE(r, GK_ERR_FORMAT, "%.*s is %g; it must be a whole number", (int)strcspn(keys, "|"), keys, number);
-    return (uint32_t)ceil(GK_MIN(number, max));
+    if (has(r, own) || !gk_json_find(r->s.root, other, &key))
+        return gk_setting_number(&r->s, own, fallback, max);
+    double stated = gk_setting_number(&r->s, other, fallback, max);
+    if ((float)stated != (float)fallback)
+        GK_REFUSE(&r->s, GK_ERR_FORMAT, "%.*s is %g, but this %s model reads %.*s, which defaults to %g; set that",
+                  GK_STR_ARG(key), stated, r->family->model_type, (int)strcspn(own, "|"), own, fallback);
+    return fallback;
 }
 
 /* ---- What is refused */
 
-static bool is_one_of(const char *value, const char *choices) {
-    for (size_t len; *choices; choices += len + (choices[len] == '|')) {
-        len = strcspn(choices, "|");
-        if (gk_str_is((gk_str){choices, len}, value))
-            return true;
-    }
-    return false;
-}
-
-/* If the setting is present, it must have one of the values in `choices`. */
-static void require(reader *r, const char *keys, const char *choices) {
-    gk_str key;
-    json_object *value = gk_json_find(r->root, keys, &key);
-    const char *text = value ? json_object_get_string(value) : NULL;
-    if (value && (!text || !is_one_of(text, choices)))
-        REFUSE(r, GK_ERR_UNSUPPORTED, "%.*s is %.200s, which a GGUF %s model cannot express; supported: %s",
-               GK_STR_ARG(key), text ? text : "set", r->config->family->arch, choices);
-}
-
 static void check_settings(reader *r) {
     static const char *const settings[][2] = {
-        {"scale_attn_weights", "true"},
-        {"scale_attn_by_inverse_layer_idx", "false"},
-        {"add_cross_attention", "false"},
-        {"qk_layernorm", "false"},
-        {"rope_interleaved", "false"},
-        {"rope_parameters.full_attention", "null"},
-        {"logit_scale", "null|1|1.0"},
-        {"norm_type", "layernorm|low_precision_layernorm"},
+        {"scale_attn_by_inverse_layer_idx|add_cross_attention|qk_layernorm|use_qk_norm|rope_interleaved", "false"},
+        {"attn_config.rope|attn_config.qk_ln|attn_config.qk_gn|attn_config.prefix_lm", "false"},
         {"attn_config.alibi", "true"},
-        {"attn_config.rope", "false"},
-        {"attn_config.qk_ln", "false"},
-        {"attn_config.prefix_lm", "false"},
-        {"attn_config.softmax_scale", "null"},
-        {"moe|moe_args", "null"},
+        {"attn_config.softmax_scale|attn_config.attn_logit_softcapping|final_logit_softcapping", "null"},
         {"attn_config.sliding_window_size", "null|-1"},
-        {"attn_config.attn_logit_softcapping|final_logit_softcapping", "null"},
-        {"llama_4_scaling", "null"},
+        {"attention_chunk_size|ragged_attention|nope_layer_interval|llama_4_scaling|moe|moe_args", "null"},
+        {"per_layer_config|block_overrides", "null|{}"},
+        {"configuration_files", "null|[]"},
+        {"logit_scale", "null|1"},
+        {"norm_type", "\"layernorm\"|\"low_precision_layernorm\""},
     };
     for (size_t i = 0; i < GK_COUNT(settings); i++)
-        require(r, settings[i][0], settings[i][1]);
+        gk_setting_require(&r->s, settings[i][0], settings[i][1]);
+    static const char *const always_on[] = {"is_causal", "causal", "scale_attn_weights"};
+    for (size_t i = 0; i < GK_COUNT(always_on); i++)
+        if (!gk_setting_flag(&r->s, always_on[i], true))
+            gk_setting_require(&r->s, always_on[i], "true");
+    static const char *const groups[] = {"attn_config", "ffn_config", "ffn_config.ffn_act_fn"};
+    for (size_t i = 0; i < GK_COUNT(groups); i++)
+        gk_setting_typed(&r->s, groups[i], json_type_object);
+}
 
-    const char *key = "hidden_act|activation_function|ffn_config.ffn_act_fn.name";
-    bool gated = r->config->hparams.arch->weights & 1u << GK_ROLE_FFN_GATE;
-    require(r, key, gated ? "silu|swish" : "gelu_new|gelu_pytorch_tanh|gelu_fast|gelu");
-    gk_str activation = gk_json_text(r->root, key);
-    if (activation.len ? gk_str_is(activation, "gelu") : r->config->family->erf_gelu)
+static void check_activation(reader *r) {
+    const char *own = r->family->keys->activation, *keys = has(r, own) ? own : "hidden_act|activation_function";
+    bool gated = r->h->arch->weights & 1u << GK_ROLE_FFN_GATE;
+    gk_setting_require(&r->s, keys,
+                       gated ? "\"silu\"|\"swish\""
+                             : "\"gelu_new\"|\"gelu_pytorch_tanh\"|\"gelu_python_tanh\"|\"gelu_fast\"|"
+                               "\"gelu_accurate\"|\"gelu\"|\"gelu_python\"");
+    gk_str name = gk_json_text(r->s.root, own);
+    if (name.len ? gk_str_is(name, "gelu") || gk_str_is(name, "gelu_python") : r->family->erf_gelu)
         gk_plan_note(r->plan, "the model's exact GELU becomes the tanh form, which differs by at most 0.0005");
 }
 
 static void choose_family(reader *r) {
-    json_object *quantization = gk_json_get(r->root, "quantization_config|quantization|quantization_args");
-    gk_str method = gk_json_text(quantization, "quant_method"), type = gk_json_text(r->root, "model_type");
+    json_object *quantization = gk_json_get(r->s.root, "quantization_config|quantization|quantization_args");
+    gk_str method = gk_json_text(quantization, "quant_method");
+    gk_str type = gk_json_str(gk_setting_typed(&r->s, "model_type", json_type_string));
     if (quantization)
-        REFUSE(r, GK_ERR_UNSUPPORTED,
-               "the checkpoint is already quantized (%.200s); convert the original, in F32, F16 or BF16",
-               method.len ? method.ptr : "by an unnamed method");
-    if (gk_str_is(type, "phi") && !gk_json_get(r->root, "hidden_size") && gk_json_get(r->root, "n_embd"))
+        GK_REFUSE(&r->s, GK_ERR_UNSUPPORTED,
+                  "the checkpoint is already quantized (%.200s); convert the original, in F32, F16 or BF16",
+                  method.len ? method.ptr : "by an unnamed method");
+    if (gk_str_is(type, "phi") && !has(r, "hidden_size") && has(r, "n_embd"))
         type = gk_cstr("phi-msft"); /* Microsoft's own layout had this name too, before transformers took it. */
-    if (!type.len && gk_json_get(r->root, "dim"))
-        r->config->family = &gk_meta_family;
-    else if (!(r->config->family = gk_checkpoint_family_by_type(type)))
-        REFUSE(r, GK_ERR_UNSUPPORTED, "the architecture (model_type) \"%.*s\" is not supported; supported: %s",
-               GK_STR_ARG(type), gk_checkpoint_family_names(&r->plan->arena));
+    if (!type.len && has(r, "dim"))
+        r->family = &gk_meta_family;
+    else if (!(r->family = gk_checkpoint_family_by_type(type)))
+        GK_REFUSE(&r->s, GK_ERR_UNSUPPORTED, "the architecture (model_type) \"%.*s\" is not supported; supported: %s",
+                  GK_STR_ARG(type), gk_checkpoint_family_names(&r->plan->arena));
 }
 
 /* ---- Sizes */
 
-/* Meta's rule: two thirds of four times the width, scaled, and rounded up. */
-static double meta_ffn(reader *r, uint32_t width) {
-    double multiple = count(r, "multiple_of", 256, MAX_SIZE);
-    return ceil(floor(floor(8.0 * width / 3) * real(r, "ffn_dim_multiplier", 1)) / multiple) * multiple;
-}
-
-static void read_sizes(reader *r, const gk_checkpoint_family *family, gk_hparams *h) {
-    h->width = count(r, "hidden_size|n_embd|d_model|dim", REQUIRED, MAX_SIZE);
-    h->layers = count(r, "num_hidden_layers|n_layer|n_layers", REQUIRED, GK_MAX_LAYERS);
-    h->heads = count(r, "num_attention_heads|n_head|n_heads", REQUIRED, 1 << 12);
-    if (gk_json_flag(r->root, "multi_query", family->multi_query) ||
-        gk_str_is(gk_json_text(r->root, "attn_config.attn_type"), "multiquery_attention"))
+static void read_heads(reader *r, gk_hparams *h) {
+    gk_settings *s = &r->s;
+    h->heads = gk_setting_count(s, r->family->keys->heads, GK_REQUIRED, MAX_HEADS);
+    if ((r->family->multi_query && gk_setting_flag(s, "multi_query", true)) ||
+        gk_str_is(gk_json_text(s->root, "attn_config.attn_type"), "multiquery_attention"))
         h->kv_heads = 1;
     else
-        h->kv_heads = count(r, "num_key_value_heads|n_kv_heads|n_head_kv|attn_config.kv_n_heads", h->heads, h->heads);
-    h->head_size = count(r, "head_dim", family->head_size ? family->head_size : h->width / h->heads, 1 << 12);
-    double ffn = family == &gk_meta_family ? meta_ffn(r, h->width) : floor(real(r, "expansion_ratio", 4) * h->width);
-    h->ffn = count(r, "intermediate_size|n_inner|hidden_dim|ffn_config.ffn_hidden_size", ffn, MAX_SIZE);
-    if (json_object_get_int64(gk_json_get(r->root, "vocab_size")) != -1) /* Meta's "ask the tokenizer". */
-        h->vocab = count(r, "vocab_size", 0, GK_MAX_TOKENS);
+        h->kv_heads =
+            gk_setting_count(s, "num_key_value_heads|n_kv_heads|n_head_kv|attn_config.kv_n_heads", h->heads, h->heads);
+    if (h->heads % h->kv_heads)
+        GK_REFUSE(s, GK_ERR_FORMAT, "%u heads cannot share %u key and value heads; correct those numbers", h->heads,
+                  h->kv_heads);
+    uint32_t usual = r->family->head_size ? r->family->head_size : h->width / h->heads;
+    h->head_size = gk_setting_count(s, "head_dim", usual, GK_MAX_HEAD_SIZE);
+    if (h->head_size == 0 || h->head_size % 2)
+        GK_REFUSE(s, GK_ERR_FORMAT,
+                  "each of %u heads in a width of %u has %u values, and needs an even number above 0; correct the "
+                  "number of heads or head_dim",
+                  h->heads, h->width, h->head_size);
 }
+
+/* Meta's rule: two thirds of four times the width, scaled, and rounded up. */
+static double meta_ffn(gk_settings *s, uint32_t width) {
+    double multiple = gk_setting_count(s, "multiple_of", 256, MAX_SIZE);
+    return ceil(floor(floor(8.0 * width / 3) * gk_setting_number(s, "ffn_dim_multiplier", 1, MAX_SIZE)) / multiple) *
+           multiple;
+}
+
+static void read_sizes(reader *r, gk_hparams *h) {
+    gk_settings *s = &r->s;
+    h->width = gk_setting_count(s, "hidden_size|n_embd|d_model|dim", GK_REQUIRED, MAX_SIZE);
+    h->layers = gk_setting_count(s, "num_hidden_layers|n_layer|n_layers", GK_REQUIRED, GK_MAX_LAYERS);
+    read_heads(r, h);
+    double ffn = r->family == &gk_meta_family ? meta_ffn(s, h->width)
+                                              : floor(gk_setting_number(s, "expansion_ratio", 4, MAX_SIZE) * h->width);
+    h->ffn = gk_setting_count(s, "intermediate_size|n_inner|hidden_dim|ffn_config.ffn_hidden_size",
+                              ffn >= 1 ? ffn : GK_REQUIRED, MAX_SIZE);
+    if (json_object_get_int64(gk_json_get(s->root, "vocab_size")) != -1) /* Meta's "ask the tokenizer". */
+        h->vocab = gk_setting_count(s, "vocab_size", 0, GK_MAX_TOKENS);
+}
+
+/* ---- Context */
 
 /* params.json gives no length, but each generation of Llama has its own RoPE base or epsilon. */
-static uint32_t assumed_context(const gk_config *config) {
-    const gk_hparams *h = &config->hparams;
-    if (config->family != &gk_meta_family)
-        return 2048;
-    return config->rope_freqs     ? 131072
-           : h->rope_base == 5e5f ? 8192
-           : h->rope_base == 1e6f ? 16384
-           : h->eps == 1e-5f      ? 4096
-                                  : 2048;
+static uint32_t assumed_context(const reader *r) {
+    if (r->family != &gk_meta_family)
+        return r->family->context;
+    return r->config->rope_freqs     ? 131072
+           : r->h->rope_base == 5e5f ? 8192
+           : r->h->rope_base == 1e6f ? 16384
+           : r->h->eps == 1e-5f      ? 4096
+                                     : 2048;
 }
 
-static void read_context(reader *r, const gk_checkpoint_family *family, gk_hparams *h) {
-    h->context = count(r, "max_position_embeddings|n_positions|max_seq_len|max_sequence_length|n_ctx", 0, 1 << 30);
-    if (gk_json_get(r->root, "rope_scaling.factor")) /* Vicuna 16k keeps the unscaled length in the usual key. */
-        h->context = count(r, "max_sequence_length", h->context, 1 << 30);
+/* Whether any layer attends within a window, if the config gives one. */
+static bool has_sliding_layer(reader *r) {
+    gk_settings *s = &r->s;
+    json_object *types = gk_setting_typed(s, "layer_types", json_type_array);
+    bool listed = false;
+    for (size_t i = 0; i < gk_json_length(types); i++) {
+        gk_str type = gk_json_str(gk_json_at(types, i));
+        if (gk_str_is(type, "sliding_attention"))
+            listed = true;
+        else if (!gk_str_is(type, "full_attention"))
+            GK_REFUSE(s, GK_ERR_UNSUPPORTED, "layer_types has \"%.*s\"; supported: full_attention, sliding_attention",
+                      GK_STR_ARG(type));
+    }
+    if (types)
+        return listed;
+    if (r->family->optional_window)
+        return gk_setting_flag(s, "use_sliding_window", false) &&
+               gk_setting_count(s, "max_window_layers", has(r, "max_window_layers") ? 0 : 28, MAX_SIZE) < r->h->layers;
+    /* Mistral has no such switch. Other models have no window, but transformers' cache applies one that is stated. */
+    return r->family->window || gk_setting_flag(s, "use_sliding_window", true);
+}
+
+static void read_context(reader *r, gk_hparams *h) {
+    gk_settings *s = &r->s;
+    h->context = gk_setting_count(s, "max_position_embeddings|n_positions|max_seq_len|max_sequence_length|n_ctx", 0,
+                                  MAX_CONTEXT);
+    if (has(r, "rope_scaling.factor")) /* Vicuna 16k keeps the unscaled length in the usual key. */
+        h->context = gk_setting_count(s, "max_sequence_length", h->context, MAX_CONTEXT);
     if (!h->context) {
-        h->context = assumed_context(r->config);
+        h->context = assumed_context(r);
         gk_plan_note(r->plan, "%s gives no context length: assumed %u; add max_seq_len to it to say otherwise",
                      gk_path_name(r->config->path), h->context);
     }
-    if (!gk_json_flag(r->root, "use_sliding_window", family->window || family == &gk_meta_family))
+    if (!has_sliding_layer(r) || gk_setting_is_null(s, "sliding_window"))
         return;
-    bool stated = json_object_object_get_ex(r->root, "sliding_window", NULL); /* null turns the default off. */
-    uint32_t window = count(r, "sliding_window", stated ? 0 : family->window, 1 << 30);
-    if (window && window < h->context) {
-        gk_plan_note(r->plan,
-                     "context length cut from %u to %u: a GGUF %s model has no sliding window, and is exact "
-                     "only within it",
-                     h->context, window, family->arch);
-        h->context = window;
-    }
+    uint32_t window = gk_setting_count(s, "sliding_window", r->family->window, MAX_CONTEXT);
+    if (!window || window >= h->context)
+        return;
+    if (h->arch->positions == GK_POSITIONS_LEARNED)
+        gk_setting_require(s, "sliding_window", "null");
+    gk_plan_note(r->plan,
+                 "context length cut from %u to %u: a GGUF %s model has no sliding window, and is exact only within it",
+                 h->context, window, h->arch->name);
+    h->context = window;
 }
 
 /* ---- Positions */
@@ -181,9 +197,9 @@ static void read_context(reader *r, const gk_checkpoint_family *family, gk_hpara
 /* Pairs that turn fewer than `low` times within the original context are slowed by `factor`, those that turn more than
  * `high` times are left alone, and those between are blended. */
 static void scale_as_llama3(reader *r, double factor, double low, double high, double context) {
-    const gk_hparams *h = &r->config->hparams;
+    const gk_hparams *h = r->h;
     if (high < low)
-        REFUSE(r, GK_ERR_FORMAT, "high_freq_factor is below low_freq_factor; correct them");
+        GK_REFUSE(&r->s, GK_ERR_FORMAT, "high_freq_factor is below low_freq_factor; correct them");
     float *freqs = GK_NEW(&r->plan->arena, float, h->rope_dims / 2);
     for (uint32_t i = 0; freqs && i < h->rope_dims / 2; i++) {
         double turns = context / (2 * M_PI * pow(h->rope_base, 2.0 * i / h->rope_dims));
@@ -193,88 +209,148 @@ static void scale_as_llama3(reader *r, double factor, double low, double high, d
     r->config->rope_freqs = freqs;
 }
 
-static void read_rope_scaling(reader *r, gk_hparams *h) {
-    if (gk_json_flag(r->root, "use_scaled_rope", false)) {
-        bool llama_3_2 = h->width == 2048 || h->width == 3072;
-        double factor = real(r, "rope_scaling_factor", llama_3_2 ? 32 : 8);
-        gk_plan_note(r->plan, "use_scaled_rope: Llama 3 scaling by %g; set rope_scaling_factor for another", factor);
-        scale_as_llama3(r, factor, 1, real(r, "rope_high_freq_factor", 4), 8192);
-        return;
-    }
-    json_object *scaling = gk_json_get(r->root, "rope_scaling|rope_parameters");
-    gk_str type = gk_json_get(r->root, "yarn") ? gk_cstr("yarn") : gk_json_text(scaling, "rope_type|type");
+static void read_metas_scaling(reader *r) {
+    bool llama_3_2 = r->h->width == 2048 || r->h->width == 3072;
+    double factor = gk_setting_number(&r->s, "rope_scaling_factor", llama_3_2 ? 32 : 8, MAX_SIZE);
+    gk_plan_note(r->plan, "use_scaled_rope: Llama 3 scaling by %g; set rope_scaling_factor for another", factor);
+    scale_as_llama3(r, factor, 1, gk_setting_number(&r->s, "rope_high_freq_factor", 4, MAX_SIZE), 8192);
+}
+
+/* "GROUP.KEY|OTHERS". */
+static const char *within(reader *r, const char *group, const char *key, const char *others) {
+    return gk_arena_printf(&r->plan->arena, "%s.%s%s%s", group, key, *others ? "|" : "", others).ptr;
+}
+
+static double scaling_number(reader *r, const char *group, const char *key, double fallback) {
+    return gk_setting_number(&r->s, within(r, group, key, ""), fallback, MAX_CONTEXT);
+}
+
+static void read_rope_scaling(reader *r, const char *group) {
+    gk_settings *s = &r->s;
+    const char *type_keys = within(r, group, "rope_type", within(r, group, "type", ""));
+    gk_str type = has(r, "yarn") ? gk_cstr("yarn") : gk_json_str(gk_setting_typed(s, type_keys, json_type_string));
     if (gk_str_is(type, "linear")) {
-        h->rope_factor = (float)number_in(r, scaling, "factor", REQUIRED, MAX_SIZE);
-    } else if (gk_str_is(type, "llama3") && h->arch->optional_weights & 1u << GK_ROLE_ROPE_FREQS) {
-        static const char *const keys[] = {"factor", "low_freq_factor", "high_freq_factor",
-                                           "original_max_position_embeddings"};
-        double values[GK_COUNT(keys)];
-        for (size_t i = 0; i < GK_COUNT(keys); i++)
-            values[i] = number_in(r, scaling, keys[i], REQUIRED, MAX_SIZE);
-        scale_as_llama3(r, values[0], values[1], values[2], values[3]);
-    } else if (type.len ? !gk_str_is(type, "default") : gk_json_get(scaling, "factor") != NULL) {
-        REFUSE(r, GK_ERR_UNSUPPORTED,
-               "RoPE scaling of type \"%.*s\" is not supported; supported: linear, and llama3 for llama models",
-               GK_STR_ARG(type));
+        r->h->rope_factor = (float)scaling_number(r, group, "factor", GK_REQUIRED);
+    } else if (gk_str_is(type, "llama3") && r->h->arch->optional_weights & 1u << GK_ROLE_ROPE_FREQS) {
+        double factor = scaling_number(r, group, "factor", GK_REQUIRED);
+        double low = scaling_number(r, group, "low_freq_factor", GK_REQUIRED);
+        double high = scaling_number(r, group, "high_freq_factor", GK_REQUIRED);
+        const char *original = "original_max_position_embeddings";
+        const char *keys = has(r, original) ? original : within(r, group, original, "max_position_embeddings");
+        scale_as_llama3(r, factor, low, high, gk_setting_number(s, keys, GK_REQUIRED, MAX_CONTEXT));
+    } else if (type.len ? !gk_str_is(type, "default") : has(r, within(r, group, "factor", ""))) {
+        GK_REFUSE(s, GK_ERR_UNSUPPORTED,
+                  "RoPE scaling of type \"%.*s\" is not supported; supported: linear, and llama3 for llama models",
+                  GK_STR_ARG(type));
+    } else if (r->family != &gk_meta_family) {
+        gk_setting_require(s, "use_scaled_rope", "false");
+    } else if (gk_setting_flag(s, "use_scaled_rope", false)) {
+        read_metas_scaling(r);
     }
 }
 
-static void read_rope(reader *r, const gk_checkpoint_family *family, gk_hparams *h) {
-    const char *fraction = "rope_parameters.partial_rotary_factor|partial_rotary_factor|rotary_pct";
-    if (family->rope_dims) {
-        h->rope_dims = count(r, "rotary_dim", family->rope_dims, h->head_size);
-    } else if (family->rope_fraction > 0) {
-        h->rope_dims = (uint32_t)(h->head_size * number_in(r, r->root, fraction, family->rope_fraction, 1));
+/* A rope_scaling that holds anything replaces all of rope_parameters. */
+static const char *rope_group(reader *r) {
+    bool old = gk_json_size(gk_setting_typed(&r->s, "rope_scaling", json_type_object)) > 0;
+    const char *group = old ? "rope_scaling" : "rope_parameters";
+    for (gk_json_member m = gk_json_members(gk_setting_typed(&r->s, group, json_type_object)); gk_json_next(&m);)
+        if (json_object_is_type(m.value, json_type_object))
+            GK_REFUSE(&r->s, GK_ERR_UNSUPPORTED, "%s.%.200s gives some layers their own RoPE, which is not supported",
+                      group, m.key);
+    return group;
+}
+
+#define BASE_KEYS "rope_parameters.rope_theta|rope_theta|rotary_emb_base"
+#define FRACTION_KEYS "rope_parameters.partial_rotary_factor|partial_rotary_factor|rotary_pct"
+
+static void read_rope(reader *r, gk_hparams *h) {
+    const gk_checkpoint_family *family = r->family;
+    const char *group = rope_group(r),
+               *fraction = within(r, group, "partial_rotary_factor", family->keys->rope_fraction);
+    if (family->rope_fraction > 0) {
+        h->rope_dims = (uint32_t)(h->head_size * own_number(r, fraction, FRACTION_KEYS, family->rope_fraction, 1));
     } else {
-        require(r, fraction, "1|1.0");
+        gk_setting_require(&r->s, fraction, "1");
         h->rope_dims = h->head_size;
     }
-    h->rope_base = (float)real(r, "rope_scaling.rope_theta|rope_parameters.rope_theta|rope_theta|rotary_emb_base", 1e4);
-    read_rope_scaling(r, h);
+    h->rope_base =
+        (float)own_number(r, within(r, group, "rope_theta", family->keys->rope_base), BASE_KEYS, 1e4, MAX_REAL);
+    read_rope_scaling(r, group);
 }
+
+/* The code of GPT-J and the first Phi has nothing to set but the number of values. */
+static void read_fixed_rope(reader *r, gk_hparams *h) {
+    gk_setting_require(&r->s, "rope_scaling|rope_parameters", "null|{}");
+    gk_setting_require(&r->s, BASE_KEYS, "10000");
+    double usual = gk_setting_is_null(&r->s, "rotary_dim") ? GK_REQUIRED : GK_MIN(r->family->rope_dims, h->head_size);
+    h->rope_dims = gk_setting_count(&r->s, "rotary_dim", usual, h->head_size);
+    h->rope_base = 1e4f;
+}
+
+static void read_positions(reader *r, gk_hparams *h) {
+    if (h->arch->positions == GK_POSITIONS_ALIBI) {
+        h->alibi_max = (float)gk_setting_number(&r->s, "attn_config.alibi_bias_max", 8, MAX_REAL);
+        h->clamp = (float)gk_setting_number(&r->s, "attn_config.clip_qkv", 0, MAX_REAL);
+    } else if (h->arch->positions != GK_POSITIONS_LEARNED) {
+        (r->family->rope_dims ? read_fixed_rope : read_rope)(r, h);
+        if (h->rope_dims == 0 || h->rope_dims % 2)
+            GK_REFUSE(&r->s, GK_ERR_FORMAT,
+                      "RoPE turns pairs, not %u of a head's %u values; correct rotary_dim or partial_rotary_factor",
+                      h->rope_dims, h->head_size);
+    }
+}
+
+/* ---- Biases */
 
 static void read_biases(reader *r, gk_config *config) {
     const uint32_t feed_forward = 1u << GK_ROLE_FFN_GATE | 1u << GK_ROLE_FFN_UP | 1u << GK_ROLE_FFN_DOWN;
-    const gk_arch *arch = config->hparams.arch;
-    config->biases = config->family->biases;
-    if (gk_json_flag(r->root, "attention_bias", false) && !config->biases)
-        config->biases = arch->optional_biases & ~feed_forward;
-    if (gk_json_flag(r->root, "mlp_bias", false))
-        config->biases |= arch->optional_biases & feed_forward;
-    /* GPT-NeoX lets a model do without the biases that its GGUF form requires. */
-    config->unbiased =
-        config->family->unbiased || (arch->biases & config->biases && !gk_json_flag(r->root, "attention_bias", true));
+    const gk_checkpoint_family *family = r->family;
+    const gk_arch *arch = r->h->arch;
+    config->biases = arch->biases | family->biases;
+    config->zero_biases = family->unbiased ? family->biases : 0;
+    if (family->switched_biases) {
+        uint32_t attention = family->switched_biases & ~feed_forward;
+        if (gk_setting_flag(&r->s, "attention_bias", config->biases & attention))
+            config->biases |= attention;
+        else /* GPT-NeoX may do without biases that its GGUF form requires. */
+            config->zero_biases = config->biases & attention;
+        if (gk_setting_flag(&r->s, "mlp_bias", false))
+            config->biases |= family->switched_biases & feed_forward;
+    }
+    if (config->biases & ~(arch->biases | arch->optional_biases))
+        gk_setting_require(&r->s, "attention_bias", "false");
+    if (arch->positions == GK_POSITIONS_ALIBI && !gk_setting_flag(&r->s, "no_bias", true))
+        config->optional_biases = arch->optional_biases;
 }
 
-static gk_status read_config(reader *r) {
+static gk_status read_config(reader *r, gk_hparams *h) {
     choose_family(r);
-    GK_TRY(r->status);
-    const gk_checkpoint_family *family = r->config->family;
-    gk_hparams *h = &r->config->hparams;
+    GK_TRY(r->s.status);
+    const gk_checkpoint_family *family = r->config->family = r->family;
     h->arch = gk_arch_by_name(gk_cstr(family->arch));
     check_settings(r);
-    read_sizes(r, family, h);
-    h->eps = (float)number_in(r, r->root, "rms_norm_eps|layer_norm_eps|layer_norm_epsilon|norm_eps", family->eps, 1);
-    if (h->arch->positions == GK_POSITIONS_ALIBI) {
-        h->alibi_max = (float)real(r, "attn_config.alibi_bias_max", 8);
-        h->clamp = (float)real(r, "attn_config.clip_qkv", 0);
-    } else if (h->arch->positions != GK_POSITIONS_LEARNED) {
-        read_rope(r, family, h);
-    }
-    read_context(r, family, h);
-    h->parallel_residual = gk_json_flag(r->root, "use_parallel_residual", family->parallel_residual);
-    r->config->tied = gk_json_flag(r->root, "tie_word_embeddings|tied_embeddings", family->tied);
+    check_activation(r);
+    read_sizes(r, h);
+    GK_TRY(r->s.status);
+    h->eps = (float)own_number(r, family->keys->eps, "rms_norm_eps|layer_norm_eps|layer_norm_epsilon|norm_eps",
+                               family->eps, 1);
+    read_positions(r, h);
+    read_context(r, h);
+    h->parallel_residual = gk_setting_flag(&r->s, "use_parallel_residual", family->parallel_residual);
+    r->config->tied =
+        gk_setting_flag(&r->s, family == &gk_meta_family ? "tied_embeddings" : "tie_word_embeddings", family->tied);
     read_biases(r, r->config);
-    return r->status;
+    GK_TRY(gk_arena_check(&r->plan->arena, r->s.err));
+    return r->s.status;
 }
 
 gk_status gk_config_read(gk_plan *plan, const char *path, gk_config *out, gk_error *err) {
     *out = (gk_config){.path = path};
-    reader r = {.plan = plan, .config = out, .err = err};
+    reader r = {.s.err = err, .plan = plan, .config = out, .h = &out->hparams};
     gk_arena scratch = {0};
-    gk_status status = gk_json_load(plan, &scratch, path, &r.root, err);
+    gk_status status = gk_json_load(plan, &scratch, path, &r.s.root, err);
     if (status == GK_OK)
-        status = gk_error_within(err, read_config(&r), path);
+        status = gk_error_within(err, read_config(&r, r.h), path);
     gk_arena_free(&scratch);
     return status;
 }

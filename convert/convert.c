@@ -66,23 +66,39 @@ static void set_file_type(gk_plan *plan) {
     gk_meta_set_u32(&plan->meta, "general.quantization_version", 2);
 }
 
+static gk_status read_weights(gk_plan *plan, const char *folder, const char *file, gk_config *config, gk_error *err) {
+    gk_weight_shards shards;
+    GK_TRY(gk_weights_read(plan, folder, file, config->family == &gk_meta_family, &shards, err));
+    if (!gk_weights_named(gk_path_is_folder(plan->path) ? NULL : plan->path) &&
+        gk_path_exists(gk_path_join(&plan->arena, folder, "adapter_config.json")) && shards.count)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: it also holds a PEFT adapter, which transformers would apply; merge that first, or "
+                       "convert the weights alone by naming %s",
+                       folder, shards.paths[0]);
+    GK_TRY(gk_config_arrange(config, plan, &shards, err));
+    set_file_type(plan);
+    return GK_OK;
+}
+
 static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_error *err) {
     const char *file = gk_path_is_folder(plan->path) ? NULL : plan->path;
     const char *folder = file ? gk_path_folder(&plan->arena, file) : plan->path;
     if (file)
         GK_TRY(check_file(plan, file, err));
     plan->origin.container = "checkpoint";
+    const char *configured = NULL;
+    if (!gk_weights_named(file))
+        GK_TRY(gk_weights_configured(plan, folder, &configured, err));
+    if (configured)
+        file = gk_path_join(&plan->arena, folder, configured);
 
     gk_config config;
     gk_hparams readable;
     GK_TRY(read_config(plan, folder, file, &config, err));
     gk_hparams_write(&plan->meta, &config.hparams);
     GK_TRY(set_name(plan, folder, options->name, err));
-    if (!options->vocab_only) {
-        GK_TRY(gk_weights_read(plan, folder, file, config.family == &gk_meta_family, err));
-        GK_TRY(gk_config_arrange(&config, plan, err));
-        set_file_type(plan);
-    }
+    if (!options->vocab_only)
+        GK_TRY(read_weights(plan, folder, file, &config, err));
 
     gk_tokenizer_request request = {config.hparams.vocab, options->pre_tokenizer, config.family->pre_tokenizer};
     gk_vocab vocab;

@@ -1,5 +1,6 @@
 /* safetensors: a u64 length, a JSON table of that length, and then the data that the table's offsets point into. */
 #include <inttypes.h>
+#include <stdlib.h>
 
 #include "convert/json.h"
 #include "convert/weights.h"
@@ -29,6 +30,30 @@ static gk_status add_tensor(gk_plan *plan, const gk_source *source, uint64_t dat
     return gk_plan_add(plan, &tensor, err);
 }
 
+static int compare_places(const void *left, const void *right) {
+    const gk_tensor *a = left, *b = right;
+    if (a->offset != b->offset)
+        return a->offset < b->offset ? -1 : 1;
+    return (gk_tensor_bytes(a) > gk_tensor_bytes(b)) - (gk_tensor_bytes(a) < gk_tensor_bytes(b));
+}
+
+/* The format has each byte of the data belong to exactly one tensor. */
+static gk_status check_coverage(gk_plan *plan, size_t first, const gk_source *source, uint64_t at, gk_error *err) {
+    size_t count = plan->tensor_count - first;
+    if (count)
+        qsort(plan->tensors + first, count, sizeof *plan->tensors, compare_places);
+    for (size_t i = first; i < plan->tensor_count && plan->tensors[i].offset <= at; i++) {
+        if (plan->tensors[i].offset < at)
+            return gk_fail(err, GK_ERR_FORMAT, "%s: tensors %.*s and %.*s overlap; download it again", source->path,
+                           GK_STR_ARG(plan->tensors[i - 1].name), GK_STR_ARG(plan->tensors[i].name));
+        at += gk_tensor_bytes(&plan->tensors[i]);
+    }
+    if (at < source->size)
+        return gk_fail(err, GK_ERR_FORMAT, "%s: the bytes from %" PRIu64 " belong to no tensor; download it again",
+                       source->path, at);
+    return GK_OK;
+}
+
 gk_status gk_safetensors_read(gk_plan *plan, const gk_source *source, gk_error *err) {
     gk_cursor cursor = gk_source_cursor(source);
     gk_str header = gk_cursor_str(&cursor, gk_cursor_uint(&cursor, 8));
@@ -36,11 +61,13 @@ gk_status gk_safetensors_read(gk_plan *plan, const gk_source *source, gk_error *
         return gk_fail(err, GK_ERR_FORMAT, "%s: it is cut off within its header; download it again", source->path);
     gk_arena scratch = {0};
     json_object *table = NULL;
+    size_t first = plan->tensor_count;
     gk_status status = gk_json_parse(&scratch, source->path, header, &table, err);
     if (status == GK_OK)
         for (gk_json_member m = gk_json_members(table); status == GK_OK && gk_json_next(&m);)
             if (strcmp(m.key, "__metadata__") != 0)
                 status = add_tensor(plan, source, cursor.at, m.key, m.value, err);
     gk_arena_free(&scratch);
-    return status;
+    GK_TRY(status);
+    return check_coverage(plan, first, source, cursor.at, err);
 }

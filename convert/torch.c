@@ -14,11 +14,22 @@ typedef struct archive {
     gk_pickle ids; /* Each is ("storage", type, key, device, elements). */
 } archive;
 
-enum { ID_TYPE = 1, ID_KEY = 2 };
+enum { ID_TYPE = 1, ID_KEY = 2, ID_VIEW = 5 };
 
 static bool allow(gk_str module, gk_str name) {
-    if (gk_str_is(module, "torch._utils"))
-        return gk_str_is(name, "_rebuild_tensor_v2") || gk_str_is(name, "_rebuild_parameter");
+    static const char *const globals[][2] = {
+        {"torch._utils", "_rebuild_tensor_v2"},
+        {"torch._utils", "_rebuild_parameter"},
+        {"torch._utils", "_rebuild_parameter_with_state"},
+        {"torch._tensor", "_rebuild_from_type_v2"},
+        {"torch.nn.parameter", "Parameter"},
+        {"torch", "Tensor"},
+        {"torch", "Size"},
+        {"torch", "device"},
+    };
+    for (size_t i = 0; i < GK_COUNT(globals); i++)
+        if (gk_str_is(module, globals[i][0]) && gk_str_is(name, globals[i][1]))
+            return true;
     return gk_str_is(module, "torch") && gk_weight_type(name);
 }
 
@@ -135,11 +146,14 @@ static bool view_fits(const gk_tensor *tensor, const strides *view, int64_t firs
     return first >= 0 && room >= 0 && gk_tensor_elements(tensor) <= elements;
 }
 
-/* `call` is _rebuild_tensor_v2(storage, first element, sizes, strides, ...). */
+/* `call` holds the arguments of _rebuild_tensor_v2: storage, first element, sizes, strides, two for training, flags. */
 static gk_status add_tensor(archive *a, gk_str name, const gk_pickle *call, gk_error *err) {
     const gk_pickle *id = gk_pickle_item(call, 0), *shape = gk_pickle_item(call, 2);
     gk_tensor tensor = {.name = gk_arena_str(&a->plan->arena, name),
                         .type = gk_weight_type(gk_pickle_item(id, ID_TYPE)->text)};
+    if (gk_pickle_item(call, 6)->count || gk_pickle_item(id, ID_VIEW)->count)
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "tensor %s is a negated or nested view; save a clone() of it",
+                       tensor.name.ptr);
     int32_t at = gk_strmap_get(&a->keys, gk_pickle_item(id, ID_KEY)->text);
     int64_t first = index_at(call, 1), sizes[4];
     strides view = {0};
@@ -165,6 +179,17 @@ static const gk_pickle *state_dict(const gk_pickle *root) {
     return root;
 }
 
+/* Parameters, and tensors that have attributes, wrap the call that rebuilds the tensor. NULL for what is no tensor. */
+static const gk_pickle *tensor_arguments(const gk_pickle *value) {
+    if (value->kind == GK_PICKLE_CALL && gk_str_starts(value->text, "_rebuild_parameter"))
+        value = gk_pickle_item(value, 0);
+    if (value->kind != GK_PICKLE_CALL)
+        return NULL;
+    if (gk_str_is(value->text, "_rebuild_from_type_v2")) /* (function, type, arguments, attributes) */
+        return gk_str_is(gk_pickle_item(value, 0)->text, "_rebuild_tensor_v2") ? gk_pickle_item(value, 2) : NULL;
+    return gk_str_is(value->text, "_rebuild_tensor_v2") ? value : NULL;
+}
+
 static gk_status read_tensors(archive *a, gk_error *err) {
     const gk_pickle *root;
     GK_TRY(a->source->data[0] == 'P' ? open_zip(a, &root, err) : open_sequence(a, &root, err));
@@ -172,11 +197,9 @@ static gk_status read_tensors(archive *a, gk_error *err) {
     if (dict->kind != GK_PICKLE_DICT)
         return gk_fail(err, GK_ERR_FORMAT, "it holds no dictionary of tensors; save the model's state_dict()");
     for (size_t i = 0; i + 1 < dict->count; i += 2) {
-        const gk_pickle *value = dict->items[i + 1];
-        if (gk_str_is(value->text, "_rebuild_parameter"))
-            value = gk_pickle_item(value, 0);
-        if (value->kind == GK_PICKLE_CALL)
-            GK_TRY(add_tensor(a, dict->items[i]->text, value, err));
+        const gk_pickle *arguments = tensor_arguments(dict->items[i + 1]);
+        if (arguments)
+            GK_TRY(add_tensor(a, dict->items[i]->text, arguments, err));
     }
     return GK_OK;
 }

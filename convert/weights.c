@@ -3,6 +3,7 @@
 
 #include <stdio.h>
 
+#include "convert/family.h"
 #include "convert/json.h"
 #include "format/sniff.h"
 
@@ -20,6 +21,7 @@ const gk_type *gk_weight_type(gk_str name) {
         {"HalfStorage", {GK_TYPE_F16, "F16"}},
         {"BFloat16Storage", {GK_TYPE_BF16, "BF16"}},
         {"DoubleStorage", OPAQUE("F64", 8)},
+        {"ComplexFloatStorage", OPAQUE("C64", 8)},
         {"LongStorage", OPAQUE("I64", 8)},
         {"IntStorage", OPAQUE("I32", 4)},
         {"ShortStorage", OPAQUE("I16", 2)},
@@ -42,9 +44,16 @@ bool gk_weight_shape(gk_tensor *tensor, const int64_t *sizes, size_t rank) {
     return gk_tensor_shape_is_valid(tensor);
 }
 
-static gk_status read_file(gk_plan *plan, const char *path, gk_error *err) {
+static void expect_shards(gk_plan *plan, gk_weight_shards *shards, size_t count) {
+    *shards = (gk_weight_shards){.ends = GK_NEW(&plan->arena, size_t, count),
+                                 .paths = GK_NEW(&plan->arena, const char *, count)};
+}
+
+static gk_status read_shard(gk_plan *plan, const char *path, gk_weight_shards *shards, gk_error *err) {
     const gk_source *source;
     GK_TRY(gk_arena_check(&plan->arena, err));
+    if (!gk_path_exists(path))
+        return gk_fail(err, GK_ERR_IO, "%s: this shard is missing; download it into the same folder", path);
     GK_TRY(gk_plan_open_source(plan, path, &source, err));
     gk_file_kind kind = gk_sniff(source);
     if (kind != GK_KIND_SAFETENSORS && kind != GK_KIND_PYTORCH)
@@ -54,6 +63,8 @@ static gk_status read_file(gk_plan *plan, const char *path, gk_error *err) {
     plan->origin.bytes += source->size;
     GK_TRY(kind == GK_KIND_PYTORCH ? gk_torch_read(plan, source, err) : gk_safetensors_read(plan, source, err));
     gk_source_drop_pages(source);
+    shards->paths[shards->count] = source->path;
+    shards->ends[shards->count++] = plan->tensor_count;
     return GK_OK;
 }
 
@@ -84,48 +95,93 @@ static gk_status list_shards(gk_plan *plan, const char *path, json_object *map, 
     return gk_arena_check(&plan->arena, err);
 }
 
+/* *map lasts as long as `scratch`. */
+static gk_status load_index(gk_plan *plan, gk_arena *scratch, const char *path, json_object **map, const char ***names,
+                            gk_error *err) {
+    gk_strmap seen = {0};
+    GK_TRY(gk_json_load(plan, scratch, path, map, err));
+    *map = gk_json_get(*map, "weight_map");
+    gk_status status = list_shards(plan, path, *map, &seen, names, err);
+    gk_strmap_free(&seen);
+    return status;
+}
+
 gk_status gk_weights_index(gk_plan *plan, const char *path, const char ***names, gk_error *err) {
     gk_arena scratch = {0};
-    gk_strmap seen = {0};
-    json_object *index;
-    gk_status status = gk_json_load(plan, &scratch, path, &index, err);
-    if (status == GK_OK)
-        status = list_shards(plan, path, gk_json_get(index, "weight_map"), &seen, names, err);
-    gk_strmap_free(&seen);
+    json_object *map;
+    gk_status status = load_index(plan, &scratch, path, &map, names, err);
     gk_arena_free(&scratch);
     return status;
 }
 
-static gk_status read_shard(gk_plan *plan, const char *path, gk_error *err) {
-    GK_TRY(gk_arena_check(&plan->arena, err));
-    if (!gk_path_exists(path))
-        return gk_fail(err, GK_ERR_IO, "%s: this shard is missing; download it into the same folder", path);
-    return read_file(plan, path, err);
+/* The tensors of `shard` start at `first`. */
+static gk_status check_places(const gk_plan *plan, size_t first, const char *shard, const char *index, json_object *map,
+                              gk_error *err) {
+    for (const gk_tensor *tensor = plan->tensors + first; tensor < plan->tensors + plan->tensor_count; tensor++) {
+        gk_str place = gk_json_str(json_object_object_get(map, tensor->name.ptr));
+        if (!gk_str_is(place, gk_path_name(shard)) && !gk_naming_is_buffer(tensor->name))
+            return gk_fail(err, GK_ERR_FORMAT,
+                           "%s: it holds tensor %.*s, which %s puts in %.200s; it is another shard or another "
+                           "model's, so download it again",
+                           shard, GK_STR_ARG(tensor->name), gk_path_name(index), place.len ? place.ptr : "no shard");
+    }
+    return GK_OK;
 }
 
-static gk_status read_file_or_index(gk_plan *plan, const char *folder, const char *path, gk_error *err) {
-    if (!gk_str_ends(gk_cstr(path), ".json"))
-        return read_file(plan, path, err);
+static gk_status check_all_found(const gk_plan *plan, const char *folder, const char *index, json_object *map,
+                                 gk_error *err) {
+    gk_strmap found = {0};
+    gk_status status = gk_strmap_reserve(&found, plan->tensor_count) ? GK_OK : gk_fail_memory(err);
+    for (size_t i = 0; status == GK_OK && i < plan->tensor_count; i++)
+        gk_strmap_put(&found, plan->tensors[i].name, 0);
+    for (gk_json_member m = gk_json_members(map); status == GK_OK && gk_json_next(&m);)
+        if (gk_strmap_get(&found, gk_cstr(m.key)) < 0 && !gk_naming_is_buffer(gk_cstr(m.key)))
+            status =
+                gk_fail(err, GK_ERR_FORMAT, "%s: %.200s lacks tensor %.200s, which %s puts there; download it again",
+                        folder, gk_json_str(m.value).ptr, m.key, gk_path_name(index));
+    gk_strmap_free(&found);
+    return status;
+}
+
+static gk_status read_index(gk_plan *plan, gk_arena *scratch, const char *folder, const char *path,
+                            gk_weight_shards *shards, gk_error *err) {
+    json_object *map;
     const char **names;
-    GK_TRY(gk_weights_index(plan, path, &names, err));
-    for (; *names; names++)
-        GK_TRY(read_shard(plan, gk_path_join(&plan->arena, folder, *names), err));
-    return GK_OK;
+    GK_TRY(load_index(plan, scratch, path, &map, &names, err));
+    expect_shards(plan, shards, gk_json_size(map));
+    for (; *names; names++) {
+        size_t first = plan->tensor_count;
+        const char *shard = gk_path_join(&plan->arena, folder, *names);
+        GK_TRY(read_shard(plan, shard, shards, err));
+        GK_TRY(check_places(plan, first, shard, path, map, err));
+    }
+    return check_all_found(plan, folder, path, map, err);
+}
+
+static gk_status read_file_or_index(gk_plan *plan, const char *folder, const char *path, gk_weight_shards *shards,
+                                    gk_error *err) {
+    if (!gk_str_ends(gk_cstr(path), ".json")) {
+        expect_shards(plan, shards, 1);
+        return read_shard(plan, path, shards, err);
+    }
+    gk_arena scratch = {0};
+    gk_status status = read_index(plan, &scratch, folder, path, shards, err);
+    gk_arena_free(&scratch);
+    return status;
 }
 
 static const char *meta_shard(gk_arena *arena, const char *folder, int number) {
     return gk_path_join(arena, folder, gk_arena_printf(arena, GK_META_SHARD, number).ptr);
 }
 
-static gk_status read_meta_shards(gk_plan *plan, const char *folder, gk_error *err) {
-    const char *single = gk_path_join(&plan->arena, folder, GK_META_SINGLE);
-    if (gk_path_exists(single))
-        return read_file(plan, single, err);
+static gk_status read_meta_shards(gk_plan *plan, const char *folder, gk_weight_shards *shards, gk_error *err) {
     int last = GK_MAX_META_SHARDS - 1;
     while (last > 0 && !gk_path_exists(meta_shard(&plan->arena, folder, last)))
         last--;
+    expect_shards(plan, shards, (size_t)last + 1);
+    shards->sliced = true;
     for (int i = 0; i <= last; i++)
-        GK_TRY(read_shard(plan, meta_shard(&plan->arena, folder, i), err));
+        GK_TRY(read_shard(plan, meta_shard(&plan->arena, folder, i), shards, err));
     return GK_OK;
 }
 
@@ -136,13 +192,38 @@ const char *gk_weights_find(gk_arena *arena, const char *folder) {
     return *name;
 }
 
-/* A config or tokenizer file stands for its folder. */
-static bool names_weights(const char *file) {
+static gk_status check_configured(json_object *value, const char *config, gk_error *err) {
+    gk_str name = gk_json_str(value);
+    if ((gk_str_ends(name, ".safetensors") || gk_str_ends(name, ".safetensors.index.json")) &&
+        strlen(name.ptr) == name.len && name.ptr[0] != '/' && !gk_str_starts(name, "../") && !strstr(name.ptr, "/../"))
+        return GK_OK;
+    return gk_fail(err, GK_ERR_FORMAT,
+                   "%s: transformers_weights must name a safetensors file or index within the folder; correct it",
+                   config);
+}
+
+gk_status gk_weights_configured(gk_plan *plan, const char *folder, const char **name, gk_error *err) {
+    gk_arena scratch = {0};
+    json_object *root;
+    const char *config = gk_path_join(&plan->arena, folder, "config.json");
+    gk_status status = gk_json_load(plan, &scratch, config, &root, err);
+    json_object *value = status == GK_OK ? gk_json_get(root, "transformers_weights") : NULL;
+    *name = NULL;
+    if (value && (status = check_configured(value, config, err)) == GK_OK) {
+        *name = gk_arena_str(&plan->arena, gk_json_str(value)).ptr;
+        while (gk_str_starts(gk_cstr(*name), "./"))
+            *name += 2;
+    }
+    gk_arena_free(&scratch);
+    return status;
+}
+
+bool gk_weights_named(const char *file) {
     return file && (!gk_str_ends(gk_cstr(file), ".json") || gk_str_ends(gk_cstr(file), ".index.json"));
 }
 
 bool gk_weights_are_metas(gk_arena *arena, const char *folder, const char *file) {
-    if (names_weights(file))
+    if (gk_weights_named(file))
         return gk_str_starts(gk_cstr(gk_path_name(file)), "consolidated.");
     return !gk_weights_find(arena, folder) && (gk_path_exists(gk_path_join(arena, folder, GK_META_SINGLE)) ||
                                                gk_path_exists(meta_shard(arena, folder, 0)));
@@ -159,26 +240,35 @@ static const char *index_of_shard(gk_arena *arena, const char *file) {
     return NULL;
 }
 
-static gk_status read_named_file(gk_plan *plan, const char *folder, const char *file, gk_error *err) {
+static bool is_meta_shard(const char *file) {
+    int end = 0;
+    sscanf(gk_path_name(file), "consolidated.%*2[0-9].pth%n", &end);
+    return end && !gk_path_name(file)[end];
+}
+
+static gk_status read_named_file(gk_plan *plan, const char *folder, const char *file, gk_weight_shards *shards,
+                                 gk_error *err) {
     const char *index = index_of_shard(&plan->arena, file);
     GK_TRY(gk_arena_check(&plan->arena, err));
     if (index && !gk_path_exists(index))
         return gk_fail(err, GK_ERR_IO, "%s: this list of the shards is missing; download it into the same folder",
                        index);
-    return read_file_or_index(plan, folder, index ? index : file, err);
+    return read_file_or_index(plan, folder, index ? index : file, shards, err);
 }
 
-gk_status gk_weights_read(gk_plan *plan, const char *folder, const char *file, bool meta, gk_error *err) {
-    if (names_weights(file) && !(meta && gk_weights_are_metas(&plan->arena, folder, file)))
-        return read_named_file(plan, folder, file, err);
-    if (meta)
-        return read_meta_shards(plan, folder, err);
-    const char *name = gk_weights_find(&plan->arena, folder);
+gk_status gk_weights_read(gk_plan *plan, const char *folder, const char *file, bool meta, gk_weight_shards *shards,
+                          gk_error *err) {
+    if (gk_weights_named(file))
+        return meta && is_meta_shard(file) ? read_meta_shards(plan, folder, shards, err)
+                                           : read_named_file(plan, folder, file, shards, err);
+    if (meta && !gk_path_exists(gk_path_join(&plan->arena, folder, GK_META_SINGLE)))
+        return read_meta_shards(plan, folder, shards, err);
+    const char *name = meta ? GK_META_SINGLE : gk_weights_find(&plan->arena, folder);
     GK_TRY(gk_arena_check(&plan->arena, err));
     if (!name)
         return gk_fail(err, GK_ERR_IO,
                        "%s: it has no model.safetensors or pytorch_model.bin, nor the .index.json that lists their "
                        "shards; download them, or name the weights file itself",
                        folder);
-    return read_file_or_index(plan, folder, gk_path_join(&plan->arena, folder, name), err);
+    return read_file_or_index(plan, folder, gk_path_join(&plan->arena, folder, name), shards, err);
 }

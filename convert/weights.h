@@ -18,11 +18,25 @@ enum { GK_MAX_META_SHARDS = 100 };
 /* Whether `file`, or else all the weights in `folder`, have those names. `file` may be NULL, here and below. */
 bool gk_weights_are_metas(gk_arena *arena, const char *folder, const char *file);
 
+/* The file that transformers_weights names in the folder's config.json, relative to the folder; NULL if none. */
+gk_status gk_weights_configured(gk_plan *plan, const char *folder, const char **name, gk_error *err);
+
+/* Whether `file` holds or lists weights. A config or tokenizer file stands for its folder. */
+bool gk_weights_named(const char *file);
+
+/* The files that a plan's tensors came from, and where the tensors of each end. */
+typedef struct gk_weight_shards {
+    size_t count, *ends;
+    const char **paths;
+    bool sliced; /* They are Meta's numbered shards. */
+} gk_weight_shards;
+
 /* Reads `file` and any shards that belong with it, or else the weights in `folder`. Meta's shards each hold a slice of
  * every tensor, so with `meta` a name occurs once for each. */
-gk_status gk_weights_read(gk_plan *plan, const char *folder, const char *file, bool meta, gk_error *err);
+gk_status gk_weights_read(gk_plan *plan, const char *folder, const char *file, bool meta, gk_weight_shards *shards,
+                          gk_error *err);
 
-/* The shards that an index lists, each a plain name within the index's folder. Ends with NULL. */
+/* The shards that an index lists, each a plain name within the checkpoint's folder. Ends with NULL. */
 gk_status gk_weights_index(gk_plan *plan, const char *path, const char ***names, gk_error *err);
 
 gk_status gk_safetensors_read(gk_plan *plan, const gk_source *source, gk_error *err);

@@ -5,7 +5,7 @@
 #include "format/arch.h"
 #include "format/limits.h"
 
-enum { MOST_WIDTH = 1 << 24, MOST_HEADS = 1 << 12, MOST_HEAD_SIZE = 256 };
+enum { MOST_WIDTH = 1 << 24, MOST_HEADS = 1 << 12 };
 
 typedef struct {
     char text[64];
@@ -75,11 +75,11 @@ static float read_real(reader *r, const char *suffix, float fallback) {
 static void read_heads(reader *r, gk_hparams *h) {
     h->heads = read_count(r, "attention.head_count", 0, MOST_HEADS);
     h->kv_heads = read_count(r, "attention.head_count_kv", h->heads, MOST_HEADS);
-    h->head_size = read_count(r, "attention.key_length", GK_MAX(h->width / h->heads, 1), MOST_HEAD_SIZE);
+    h->head_size = read_count(r, "attention.key_length", GK_MAX(h->width / h->heads, 1), GK_MAX_HEAD_SIZE);
     if (h->heads % h->kv_heads)
         complain(r, GK_ERR_FORMAT, "%u heads cannot share %u key heads; correct that with `ggkit edit`", h->heads,
                  h->kv_heads);
-    if (h->head_size % 2 || read_count(r, "attention.value_length", h->head_size, MOST_HEAD_SIZE) != h->head_size)
+    if (h->head_size % 2 || read_count(r, "attention.value_length", h->head_size, GK_MAX_HEAD_SIZE) != h->head_size)
         complain(r, GK_ERR_UNSUPPORTED,
                  "its key heads have %u values; ggkit needs an even number, and the same for values", h->head_size);
 }

@@ -92,13 +92,14 @@ def pickled(value):
     return pickle.dumps(value, protocol=2)[2:-1]
 
 
-def write_torch(path, weights, compression=zipfile.ZIP_STORED, first=0):
+def write_torch(path, weights, compression=zipfile.ZIP_STORED, first=0, flags=None):
     """F16 arrays as torch.save writes them. Each view starts at element `first` of its storage."""
     program = b"\x80\x02}("
     for name, array in weights.items():
         storage = b"(" + pickled("storage") + b"ctorch\nHalfStorage\n" + pickled(name) + pickled("cpu") + b"K\0tQ"
         view = pickled(first) + pickled(array.shape) + pickled((*array.shape[1:], 1))
-        program += pickled(name) + b"ctorch._utils\n_rebuild_tensor_v2\n(" + storage + view + b"\x89NtR"
+        rest = b"\x89N" + pickled(flags)
+        program += pickled(name) + b"ctorch._utils\n_rebuild_tensor_v2\n(" + storage + view + rest + b"tR"
     with zipfile.ZipFile(path, "w", compression) as archive:
         archive.writestr("archive/data.pkl", program + b"u.")
         for name, array in weights.items():

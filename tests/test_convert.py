@@ -116,6 +116,54 @@ def test_a_named_shard_brings_its_own_index(model, reference):
     assert "index.json: this list of the shards is missing" in refusal("convert", shard, "--dry-run")
 
 
+@pytest.mark.parametrize("name", ["sub/mine.safetensors", "mine.safetensors.index.json"])
+def test_transformers_weights_prevails_over_the_usual_names(model, reference, name):
+    (model / "sub").mkdir()
+    if name.endswith(".json"):
+        (model.shard() / "model.safetensors.index.json").rename(model / name)
+    else:
+        (model / "model.safetensors").rename(model / name)
+    shutil.copy(FIXTURES / "models" / "qwen2" / "model.safetensors", model.folder)
+    assert model.edit(transformers_weights=name).bytes() == reference
+
+
+def test_an_adapter_beside_the_weights_is_not_dropped_unasked(model, reference):
+    assert "PEFT adapter" in model.edit("adapter_config.json", peft_type="LORA").refusal()
+    ggkit("convert", model / "model.safetensors", model.out, "--name", "test")
+    assert model.out.read_bytes() == reference
+
+
+@pytest.mark.parametrize(
+    "change, cause",
+    [
+        (
+            lambda first, second: second.update(first),
+            "00002-of-00002.safetensors: it holds tensor .* puts in model-00001",
+        ),
+        (lambda first, second: first.update([second.popitem()]), "00001-of-00002.safetensors: it holds tensor"),
+        (lambda first, second: second.popitem(), "00002-of-00002.safetensors lacks tensor"),
+        (lambda first, second: second.update(x=np.ones(1, "<f2")), "00002-of-00002.safetensors: .* puts in no shard"),
+    ],
+)
+def test_shards_must_hold_what_their_index_says(model, change, cause):
+    paths = sorted(model.shard().folder.glob("model-*"))
+    shards = [read_safetensors(path) for path in paths]
+    change(*shards)
+    for path, weights in zip(paths, shards, strict=True):
+        write_safetensors(path, weights)
+    assert re.search(cause, model.refusal())
+
+
+@pytest.mark.parametrize(
+    "old, new, tail, cause",
+    [(b"[22528,45056]", b"[22526,45054]", b"", "overlap"), (b"", b"", b"more", "belong to no tensor")],
+)
+def test_each_byte_of_a_safetensors_file_is_of_one_tensor(model, old, new, tail, cause):
+    path = model / "model.safetensors"
+    path.write_bytes(path.read_bytes().replace(old, new) + tail)
+    assert cause in model.refusal()
+
+
 def test_missing_shard(model):
     (model.shard() / "model-00002-of-00002.safetensors").unlink()
     assert "model-00002-of-00002.safetensors: this shard is missing" in model.refusal()
@@ -163,7 +211,12 @@ def test_zip64_as_in_files_past_4_gib(model, reference, monkeypatch, compression
 
 
 @pytest.mark.parametrize(
-    "options, cause", [(dict(first=1), "within a storage"), (dict(compression=zipfile.ZIP_BZIP2), "compressed")]
+    "options, cause",
+    [
+        (dict(first=1), "within a storage"),
+        (dict(flags=dict(neg=True)), "negated"),
+        (dict(compression=zipfile.ZIP_BZIP2), "compressed"),
+    ],
 )
 def test_unusable_pytorch_file(model, options, cause):
     write_torch(model / "pytorch_model.bin", model.take_weights(), **options)
@@ -189,7 +242,7 @@ META = {
 }
 
 
-def as_meta(model, count, embedding_axis=1, **params):
+def as_meta(model, count, embedding_axis=1, change=lambda shards: None, **params):
     shards = [{"rope.freqs": np.ones(4, "<f2")} for _ in range(count)]
     for name, array in model.take_weights().items():
         part = next(part for part in META if part in name)
@@ -201,6 +254,7 @@ def as_meta(model, count, embedding_axis=1, **params):
         )
         for shard, piece in zip(shards, slices, strict=True):
             shard[name.removeprefix("model.").replace(part, new)] = piece
+    change(shards)
     for i, shard in enumerate(shards):
         write_torch(model / f"consolidated.{i:02}.pth", shard)
     (model / "config.json").unlink()
@@ -233,6 +287,34 @@ def test_mistrals_newer_scalings_are_refused(model, key, cause):
 def test_missing_meta_shard(model, missing):
     (as_meta(model, 4, 0) / f"consolidated.0{missing}.pth").unlink()
     assert re.search(f"consolidated.0{missing}.pth.* missing", model.refusal())
+
+
+def other_model(shard):
+    return {name: array * np.float16(1.01) for name, array in shard.items()}
+
+
+@pytest.mark.parametrize(
+    "count, place, replacement, cause",
+    [
+        (4, 0, lambda shards: other_model(shards[0]), "00.pth: .* this shard is damaged or of another model"),
+        (4, 2, lambda shards: other_model(shards[2]), "02.pth: .* this shard is damaged or of another model"),
+        (2, 1, lambda shards: other_model(shards[1]), "01.pth: .* consolidated.00.pth, so one of the two"),
+        (4, 3, lambda shards: shards[1], "03.pth: .* same slice .* consolidated.01.pth"),
+        (2, 0, lambda shards: shards[1], "01.pth: .* same slice .* consolidated.00.pth"),
+        (4, 1, lambda shards: {k: v for k, v in shards[1].items() if "layers.1" not in k}, "01.pth: it lacks"),
+        (4, 1, lambda shards: {k: v[:4] for k, v in shards[1].items()}, "01.pth: .* another model"),
+    ],
+)
+def test_a_foreign_meta_shard_is_named(model, count, place, replacement, cause):
+    def change(shards):
+        shards[place] = replacement(shards)
+
+    assert re.search(cause, as_meta(model, count, change=change).refusal())
+
+
+def test_meta_shards_may_all_be_zero_in_a_matrix(model):
+    model.change_weights(lambda w: w.update({"model.layers.1.mlp.down_proj.weight": np.zeros((32, 64), "<f2")}))
+    assert model.bytes() == as_meta(model, 2).bytes()
 
 
 def test_meta_scaled_rope_is_llama_3_1s(model, tmp_path):
@@ -318,11 +400,84 @@ def test_an_output_matrix_that_differs_is_kept_though_tied(model, reference):
     assert model.edit(tie_word_embeddings=True).bytes() == reference
 
 
-@pytest.mark.parametrize("window, context", [(48, 48), (None, 131072)])
-def test_context_stays_within_a_sliding_window(tmp_path, window, context):
-    mistral = Checkpoint(tmp_path / "mistral", "mistral").edit(sliding_window=window)
-    assert mistral.convert().values["llama.context_length"] == context
-    assert ("sliding window" in mistral.notes) == bool(window)
+SLIDING = dict(sliding_window=48, use_sliding_window=True)
+
+
+@pytest.mark.parametrize(
+    "name, change, context",
+    [
+        ("mistral", {}, 48),
+        ("mistral", dict(use_sliding_window=False), 48),
+        ("mistral", dict(sliding_window=None), 131072),
+        ("mistral", dict(drop=["sliding_window"]), 4096),
+        ("mistral", dict(layer_types=["full_attention"] * 2), 131072),
+        ("qwen2", dict(SLIDING, layer_types=["full_attention", "sliding_attention"]), 48),
+        ("qwen2", dict(SLIDING, layer_types=None, max_window_layers=0), 48),
+        ("qwen2", dict(SLIDING, layer_types=None, max_window_layers=2), 32768),
+        ("qwen2", dict(sliding_window=48, layer_types=None, max_window_layers=0), 32768),
+        ("qwen3", dict(use_sliding_window=True, max_window_layers=1, drop=["sliding_window", "layer_types"]), 4096),
+    ],
+)
+def test_context_stays_within_a_sliding_window(tmp_path, name, change, context):
+    model = Checkpoint(tmp_path / name, name).edit(**change)
+    values = model.convert().values
+    assert values[values["general.architecture"] + ".context_length"] == context
+    assert ("sliding window" in model.notes) == (context <= 4096)
+
+
+LLAMA3 = dict(rope_type="llama3", rope_theta=100, factor=8, low_freq_factor=1, high_freq_factor=4)
+
+
+@pytest.mark.parametrize(
+    "name, change",
+    [
+        ("llama-linear", dict(rope_scaling={})),
+        ("llama", dict(rope_parameters=dict(rope_type="linear", factor=4), rope_scaling=dict(type="default"))),
+        (
+            "llama-llama3",
+            dict(rope_parameters=dict(LLAMA3, original_max_position_embeddings=8), original_max_position_embeddings=32),
+        ),
+        ("llama-llama3", dict(use_scaled_rope=True)),
+        ("neox", dict(rope_parameters=None, rope_scaling=dict(partial_rotary_factor=0.5), rotary_pct=0.25)),
+        ("neox", dict(rope_parameters=None, rotary_emb_base=1e4, rope_theta=5, rotary_pct=0.5, rms_norm_eps=0.5)),
+        ("gpt2", dict(layer_norm_eps=0.5, hidden_act="relu", multi_query=True, is_causal=True)),
+        ("mpt", dict(n_head=1)),
+    ],
+)
+def test_the_key_that_prevails_is_that_of_transformers(tmp_path, name, change):
+    model = Checkpoint(tmp_path / name, name)
+    assert model.bytes() == model.edit(**change).bytes()
+
+
+def test_mpt_has_biases_only_if_its_config_says_so(tmp_path):
+    mpt = Checkpoint(tmp_path / "mpt", "mpt")
+    mpt.change_weights(lambda weights: weights.update({"transformer.norm_f.bias": np.ones(48, "<f4")}))
+    assert "the bias transformer.norm_f.bias" in mpt.refusal()
+    assert "output_norm.bias" in mpt.edit(no_bias=False).convert().tensors
+
+
+def test_neox_with_its_head_as_lm_head(tmp_path):
+    neox = Checkpoint(tmp_path / "neox", "neox")
+    expected = neox.bytes()
+    assert neox.change_weights(lambda w: w.update({"lm_head.weight": w.pop("embed_out.weight")})).bytes() == expected
+    neox.change_weights(lambda w: w.update({"embed_out.weight": -w["lm_head.weight"]})).out.unlink()
+    assert "embed_out.weight repeats lm_head.weight" in neox.refusal()
+
+
+@pytest.mark.parametrize(
+    "name, buffer",
+    [
+        ("gptj", "transformer.h.0.attn.embed_positions"),
+        ("bigcode", "transformer.bias"),
+        ("gpt2", "transformer.position_ids"),
+        ("llama", "model.layers.0.self_attn.rotary_emb.cos_cached"),
+        ("llama", "model.rotary_emb.original_inv_freq"),
+        ("llama", "model.layers.1.mlp.up_proj._extra_state"),
+    ],
+)
+def test_buffers_are_passed_over(tmp_path, name, buffer):
+    model = Checkpoint(tmp_path / name, name)
+    assert model.bytes() == model.change_weights(lambda w: w.update({buffer: np.ones((4, 4), "i1")})).bytes()
 
 
 def test_vicuna_16k_gives_its_length_under_another_key(model):
@@ -344,7 +499,7 @@ def test_replits_attention_settings(tmp_path):
         ("qwen2", dict(rope_parameters=dict(rope_type="llama3")), '"llama3" is not supported'),
         ("llama", dict(rope_scaling=dict(type="linear")), "factor is missing"),
         ("llama", dict(quantization_config=dict(quant_method="gptq")), "already quantized (gptq)"),
-        ("llama", dict(hidden_act="gelu"), "hidden_act is gelu"),
+        ("llama", dict(hidden_act="gelu"), 'hidden_act is "gelu"'),
         ("llama", dict(partial_rotary_factor=0.5), "partial_rotary_factor is 0.5"),
         ("llama", dict(hidden_size="32"), 'hidden_size is "32"'),
         ("llama", dict(hidden_size=-1), "hidden_size is -1"),
@@ -362,12 +517,48 @@ def test_replits_attention_settings(tmp_path):
         ("qwen3", dict(model_type="llama"), "attn_q_norm"),
         ("qwen3", dict(tie_word_embeddings=False), "lm_head.weight is missing"),
         ("gpt2", dict(scale_attn_by_inverse_layer_idx=True), "scale_attn_by_inverse_layer_idx is true"),
-        ("gpt2", dict(activation_function="relu"), "activation_function is relu"),
+        ("gpt2", dict(activation_function="relu"), 'activation_function is "relu"'),
         ("mpt", dict(attn_config=dict(alibi=False)), "attn_config.alibi is false"),
         ("mpt", dict(attn_config=dict(softmax_scale=0.1)), "softmax_scale is 0.1"),
         ("mpt", dict(attn_config=dict(sliding_window_size=64)), "sliding_window_size is 64"),
         ("mpt", dict(attn_config=dict(attn_logit_softcapping=50)), "attn_logit_softcapping is 50"),
-        ("mpt", dict(ffn_config=dict(ffn_act_fn=dict(name="silu"))), "ffn_act_fn.name is silu"),
+        ("mpt", dict(ffn_config=dict(ffn_act_fn=dict(name="silu"))), 'ffn_act_fn.name is "silu"'),
+        ("llama", dict(is_causal=False), "is_causal is false"),
+        ("llama", dict(is_causal=None), "is_causal is null"),
+        ("llama", dict(is_causal=0), "is_causal is 0; it must be a JSON boolean"),
+        ("neox", dict(use_parallel_residual="false"), "it must be a JSON boolean"),
+        ("neox", dict(use_parallel_residual=None), "it must be a JSON boolean"),
+        ("bigcode", dict(multi_query=0), "it must be a JSON boolean"),
+        ("gpt2", dict(scale_attn_by_inverse_layer_idx="false"), 'idx is "false"'),
+        ("mpt", dict(attn_config=[]), "attn_config is []; it must be a JSON object"),
+        ("llama", dict(rope_scaling="linear"), "it must be a JSON object"),
+        ("llama", dict(rope_parameters=dict(rope_type=7)), "it must be a JSON string"),
+        ("llama", dict(rope_parameters=dict(sliding_attention={})), "their own RoPE"),
+        ("llama", dict(rope_scaling=dict(type="linear", factor=1e-60)), "factor is 1e-60"),
+        ("llama", dict(num_attention_heads=64, head_dim=None), "64 heads in a width of 32 has 0 values"),
+        ("llama", dict(head_dim=7), "has 7 values"),
+        ("llama", dict(num_key_value_heads=3), "4 heads cannot share 3"),
+        ("neox", dict(rope_parameters=dict(partial_rotary_factor=0.01)), "not 0 of a head's 16"),
+        ("gptj", dict(rotary_dim=None), "rotary_dim is missing"),
+        ("gptj", dict(rope_scaling=dict(type="linear", factor=2)), "rope_scaling is {"),
+        ("gptj", dict(rope_theta=500), "rope_theta is 500"),
+        ("neox", dict(rope_parameters=None, rope_theta=500), "rope_theta is 500, but"),
+        ("qwen2", dict(rope_scaling=dict(type="linear", factor=2)), "rope_parameters.rope_theta is 1e+06, but"),
+        ("llama", dict(rms_norm_eps=None, layer_norm_eps=0.1), "reads rms_norm_eps"),
+        ("llama", dict(use_scaled_rope=True), "use_scaled_rope is true"),
+        ("llama", dict(attention_chunk_size=8), "attention_chunk_size is 8"),
+        ("llama", dict(per_layer_config={"1": dict(rms_norm_eps=0.1)}), "per_layer_config"),
+        ("llama", dict(configuration_files=["config.4.0.0.json"]), "configuration_files"),
+        ("qwen2", dict(layer_types=["linear_attention"] * 2), 'layer_types has "linear_attention"'),
+        ("gpt2", dict(sliding_window=8), "sliding_window is 8"),
+        ("qwen3", dict(attention_bias=True), "attention_bias is true"),
+        ("llama-tied-biased", dict(attention_bias=False), "the bias model.layers.0.self_attn."),
+        ("llama-tied-biased", dict(mlp_bias=False), "the bias model.layers.0.mlp."),
+        ("llama-tied-biased", dict(model_type="mistral"), "the mistral model of config.json has none"),
+        ("neox", dict(attention_bias=False), "the bias gpt_neox.layers.0.attention."),
+        ("llama", dict(transformers_weights="../model.safetensors"), "transformers_weights must name"),
+        ("llama", dict(transformers_weights=["model.safetensors"]), "transformers_weights must name"),
+        ("llama", dict(transformers_weights="other.safetensors"), "other.safetensors: this shard is missing"),
     ],
 )
 def test_refused_config(tmp_path, name, change, cause):

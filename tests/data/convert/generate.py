@@ -130,6 +130,9 @@ def write_pytorch() -> None:
     views[down] = views[down].T.contiguous().T
     views[o] = torch.stack([views[o], views[o] + 1], dim=2)[:, :, 0]
     views["model.norm.weight"] = torch.nn.Parameter(views["model.norm.weight"].repeat_interleave(2)[::2])
+    views["lm_head.weight"] = torch.nn.Parameter(views["lm_head.weight"])
+    views["lm_head.weight"].initialized, views[down].whole_shape = True, views[down].shape
+    views["freqs_cis"] = torch.ones(4, dtype=torch.complex64)
     views["model.layers.0.self_attn.rotary_emb.inv_freq"] = torch.ones(4)
     torch.save(views, HERE / "pytorch" / "views.bin", pickle_protocol=4)
 
