@@ -3,7 +3,6 @@
 BUILD  ?= build
 CFLAGS ?= -O2 -g
 CLANG  ?= clang
-OPENMP ?= -fopenmp
 PYTHON ?= $(firstword $(foreach p,python3 /usr/bin/python3,$(shell $p -c 'import xdist, numpy, jinja2' 2>/dev/null && echo $p)) python3)
 
 PREFIX ?= /usr/local
@@ -44,14 +43,14 @@ TOOLS_PACKAGES := json-c minizip zlib libpcre2-8
 CLI_PACKAGES   := libcurl libcrypto libedit
 
 WARNINGS := -Wall -Wextra -Wshadow -Wvla -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes -Wundef \
-            -Wno-missing-field-initializers -Wno-pass-failed $(if $(OPENMP),,-Wno-unknown-pragmas) $(if $(WERROR),-Werror)
+            -Wno-missing-field-initializers -Wno-pass-failed $(if $(WERROR),-Werror)
 GK_CPPFLAGS := -I. -Iinclude -D_GNU_SOURCE -D_FILE_OFFSET_BITS=64 \
                $(patsubst -I%,-isystem %,$(call packages,cflags,$(RUN_PACKAGES) $(TOOLS_PACKAGES) $(CLI_PACKAGES)))
 # No fused multiply-add unless written out, so that files come out the same on every machine.
-GK_CFLAGS := -std=c11 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno -pthread $(OPENMP) $(WARNINGS)
+GK_CFLAGS := -std=c11 -fPIC -fvisibility=hidden -ffp-contract=off -fno-math-errno -pthread -fopenmp-simd $(WARNINGS)
 SANITIZE_FLAGS := $(if $(SANITIZE),-fsanitize=$(SANITIZE) -fno-sanitize-recover=all -fno-omit-frame-pointer)
 COMPILE = $(CC) $(GK_CPPFLAGS) $(CPPFLAGS) $(GK_CFLAGS) $(SANITIZE_FLAGS) $(CFLAGS) $(FILE_CFLAGS)
-LINK    = $(CC) -pthread $(OPENMP) $(SANITIZE_FLAGS) $(CFLAGS) $(LDFLAGS)
+LINK    = $(CC) -pthread $(SANITIZE_FLAGS) $(CFLAGS) $(LDFLAGS)
 FORMAT_LIBS := $(call packages,libs,libutf8proc) -lm
 RUN_LIBS   := $(call packages,libs,$(RUN_PACKAGES)) -ldl -lm
 TOOLS_LIBS := $(call packages,libs,$(TOOLS_PACKAGES)) $(RUN_LIBS)
@@ -278,7 +277,7 @@ install: all $(BUILD)/libggkit.a $(BUILD)/libggkit.so
 	ln -sf libggkit.so.$(VERSION) "$(ROOT)/lib/$(SONAME)"
 	ln -sf $(SONAME) "$(ROOT)/lib/libggkit.so"
 	for plugin in $(BUILD)/ggkit-*.so; do test ! -e $$plugin || install $$plugin "$(ROOT)/lib/ggkit" || exit; done
-	sed -e 's|@PREFIX@|$(PREFIX)|; s|@VERSION@|$(VERSION)|; s|@PRIVATE_LIBS@|$(TOOLS_LIBS) -pthread $(OPENMP)|' \
+	sed -e 's|@PREFIX@|$(PREFIX)|; s|@VERSION@|$(VERSION)|; s|@PRIVATE_LIBS@|$(TOOLS_LIBS) -pthread|' \
 	    -e 's|@RPATH@|$(if $(filter /usr,$(PREFIX)),,$(RPATH))|' packaging/ggkit.pc.in > "$(ROOT)/lib/pkgconfig/ggkit.pc"
 	for manual in $(MANUALS); do file="$(ROOT)/share/$${manual#*:}"; \
 	    install -d "$${file%/*}" && $(BUILD)/ggkit manual $${manual%:*} > "$$file" || exit; done
@@ -343,7 +342,7 @@ bench: all $(BUILD)/ceiling
 
 # ---- Fuzzing: make fuzz FUZZ="--seconds 60 gguf model"
 
-FUZZ_BUILD := BUILD=build-fuzz CC="$(CLANG)" OPENMP= SANITIZE=address,undefined,fuzzer-no-link CFLAGS="-O1 -g1" \
+FUZZ_BUILD := BUILD=build-fuzz CC="$(CLANG)" SANITIZE=address,undefined,fuzzer-no-link CFLAGS="-O1 -g1" \
               CPPFLAGS=-DSMALL_CODE=
 
 # The kernels' branches say nothing about the input, and counting them takes minutes to compile.

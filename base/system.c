@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -80,6 +81,16 @@ static double memory_limit(void) {
     return limit > 0 ? limit : read_limit("/sys/fs/cgroup/memory/memory.limit_in_bytes");
 }
 
+/* One of the columns of statm, which counts pages. */
+static uint64_t mapped_bytes(int resource) {
+    char text[160], *rest = text;
+    uint64_t pages = 0;
+    if (read_setting("/proc/self/statm", text, sizeof text))
+        for (int column = 0; column <= (resource == RLIMIT_DATA ? 5 : 0); column++)
+            pages = strtoull(rest, &rest, 10);
+    return pages * (uint64_t)sysconf(_SC_PAGESIZE);
+}
+
 #else
 
 static int count_processors(bool whole_cores) {
@@ -88,6 +99,11 @@ static int count_processors(bool whole_cores) {
 }
 
 static double memory_limit(void) {
+    return 0;
+}
+
+static uint64_t mapped_bytes(int resource) {
+    (void)resource;
     return 0;
 }
 
@@ -106,6 +122,19 @@ int gk_thread_count(int requested) {
 uint64_t gk_usable_memory(void) {
     double physical = (double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE), limit = memory_limit();
     return (uint64_t)(limit > 0 && limit < physical ? limit : physical);
+}
+
+static uint64_t spare_under(int resource) {
+    struct rlimit limit;
+    if (getrlimit(resource, &limit) != 0 || limit.rlim_cur == RLIM_INFINITY)
+        return UINT64_MAX;
+    uint64_t used = mapped_bytes(resource);
+    return limit.rlim_cur > used ? limit.rlim_cur - used : 0;
+}
+
+uint64_t gk_spare_address_space(void) {
+    uint64_t total = spare_under(RLIMIT_AS), data = spare_under(RLIMIT_DATA);
+    return GK_MIN(total, data);
 }
 
 double gk_seconds(void) {

@@ -13,6 +13,9 @@ int gk_thread_count(int requested);
 /* Physical memory, or the container's limit if that is lower. */
 uint64_t gk_usable_memory(void);
 
+/* Bytes that `ulimit -v` and `ulimit -d` still allow to be mapped. */
+uint64_t gk_spare_address_space(void);
+
 /* Seconds on a monotonic clock. */
 double gk_seconds(void);
 

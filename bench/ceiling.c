@@ -1,5 +1,6 @@
 /* What bounds this machine: how fast it reads memory, and how fast it multiplies bytes with the instructions that
  * ggkit's kernels use here. Prints JSON. usage: ceiling THREADS */
+#include "base/parallel.h"
 #include "base/system.h"
 #include "runtime/cpu/session.h"
 
@@ -10,9 +11,20 @@
 
 enum { BUFFER_BYTES = 1 << 30, LINE = 64, TRIES = 3, ROUNDS = 20000000, CHAINS = 12 };
 
-/* Reads one word of each cache line, as `streams` interleaved streams. */
-static void read_lines(const volatile uint64_t *words, size_t bytes, int streams) {
-    size_t length = (bytes / LINE / streams - 67) * (LINE / 8); /* An odd gap keeps streams in different cache sets. */
+typedef struct read_job {
+    const uint8_t *buffer;
+    size_t share; /* Bytes for each thread. */
+    int streams;
+} read_job;
+
+/* Reads one word of each cache line, as interleaved streams. */
+static void read_lines(void *state, int64_t part, int worker) {
+    (void)worker;
+    const read_job *job = state;
+    const volatile uint64_t *words = (const uint64_t *)(job->buffer + part * job->share);
+    int streams = job->streams;
+    size_t length =
+        (job->share / LINE / streams - 67) * (LINE / 8); /* An odd gap keeps streams in different cache sets. */
     for (size_t i = 0; i < length; i += LINE / 8)
         for (int stream = 0; stream < streams; stream++)
             (void)words[stream * length + i];
@@ -31,9 +43,7 @@ static double read_rate(int threads) {
     double best = 0;
     for (int try = 0; try < 4 * TRIES; try++) {
         double start = gk_seconds();
-#pragma omp parallel for num_threads(threads)
-        for (int i = 0; i < threads; i++)
-            read_lines((const uint64_t *)(buffer + i * share), share, 1 << try % 4);
+        gk_parallel_for(threads, threads, read_lines, &(read_job){buffer, share, 1 << try % 4});
         double rate = BUFFER_BYTES / (gk_seconds() - start) / 1e9;
         best = GK_MAX(best, rate);
     }
@@ -73,15 +83,25 @@ static int multiply_bytes(const char *kernels) {
     return 0;
 }
 
+typedef struct multiply_job {
+    const char *kernels;
+    _Atomic int per_link; /* Multiply-adds, over all threads. */
+} multiply_job;
+
+static void multiply_part(void *state, int64_t part, int worker) {
+    (void)part, (void)worker;
+    multiply_job *job = state;
+    job->per_link += multiply_bytes(job->kernels);
+}
+
 /* In billions of multiply-adds a second. */
 static double multiply_rate(int threads, const char *kernels) {
     double best = 0;
     for (int try = 0; try < TRIES; try++) {
-        double start = gk_seconds(), products = 0;
-#pragma omp parallel for num_threads(threads) reduction(+ : products)
-        for (int i = 0; i < threads; i++)
-            products += (double)multiply_bytes(kernels) * ROUNDS * CHAINS;
-        double rate = products / (gk_seconds() - start) / 1e9;
+        multiply_job job = {kernels, 0};
+        double start = gk_seconds();
+        gk_parallel_for(threads, threads, multiply_part, &job);
+        double rate = (double)job.per_link * ROUNDS * CHAINS / (gk_seconds() - start) / 1e9;
         best = GK_MAX(best, rate);
     }
     return best;

@@ -1,15 +1,18 @@
 #include "format/stream.h"
 
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include "base/parallel.h"
 #include "base/system.h"
 
 /* Small enough to stay in a core's cache between being made, written and hashed. */
 enum { CHUNK_BYTES = 1 << 20, CHUNK_ELEMENTS = 1 << 20 };
+enum { QUEUES = 64 }; /* Threads wait by chunk number, so that passing the turn wakes few of them. */
 
 typedef struct {
     const gk_tensor *tensors;
@@ -19,6 +22,10 @@ typedef struct {
     uint64_t done, total;
     _Atomic gk_status status;
     gk_error *err;
+    _Atomic int64_t next; /* The first chunk that no thread has taken. */
+    int64_t turn;         /* The chunk whose ordered stage is due. */
+    pthread_mutex_t lock; /* Guards the turn. */
+    pthread_cond_t queues[QUEUES];
 } walker;
 
 static int64_t rows_per_chunk(const gk_tensor *tensor) {
@@ -53,22 +60,35 @@ static gk_status ordered_stage(walker *w, const gk_chunk *chunk, gk_error *err) 
     return gk_progress_report(&w->walk->progress, w->walk->stage, w->done, w->total, err);
 }
 
-static void walk_chunks(walker *w) {
+static void await_turn(walker *w, int64_t number) {
+    pthread_mutex_lock(&w->lock);
+    while (w->turn != number)
+        pthread_cond_wait(&w->queues[number % QUEUES], &w->lock);
+    pthread_mutex_unlock(&w->lock);
+}
+
+static void give_turn(walker *w, int64_t number) {
+    pthread_mutex_lock(&w->lock);
+    w->turn = number;
+    pthread_mutex_unlock(&w->lock);
+    pthread_cond_broadcast(&w->queues[number % QUEUES]);
+}
+
+static void walk_chunks(void *state, int worker) {
+    (void)worker;
+    walker *w = state;
     gk_buf memory = {0};
     gk_error err;
-    int64_t chunk_count = w->first_chunk[w->count];
-#pragma omp for ordered schedule(dynamic)
-    for (int64_t number = 0; number < chunk_count; number++) {
-        if (w->status != GK_OK)
-            continue;
+    for (int64_t number; w->status == GK_OK && (number = w->next++) < w->first_chunk[w->count];) {
         gk_chunk chunk = locate_chunk(w, number);
         gk_status status = parallel_stage(w, &chunk, &memory, &err);
-#pragma omp ordered
+        await_turn(w, number);
         if (w->status == GK_OK) {
             w->status = status == GK_OK ? ordered_stage(w, &chunk, &err) : status;
             if (w->status != GK_OK && w->err)
                 *w->err = err;
         }
+        give_turn(w, number + 1);
     }
     gk_buf_free(&memory);
 }
@@ -76,15 +96,27 @@ static void walk_chunks(walker *w) {
 /* Progress runs from `done` to `total`, which lets several walks show as one. */
 static gk_status walk_share(const gk_tensor *tensors, size_t count, const gk_walk *walk, uint64_t done, uint64_t total,
                             gk_error *err) {
-    walker w = {tensors, count, walk, calloc(count + 1, sizeof *w.first_chunk), done, total, GK_OK, err};
+    walker w = {.tensors = tensors,
+                .count = count,
+                .walk = walk,
+                .first_chunk = calloc(count + 1, sizeof *w.first_chunk),
+                .done = done,
+                .total = total,
+                .err = err,
+                .lock = PTHREAD_MUTEX_INITIALIZER};
     if (!w.first_chunk)
         return gk_fail_memory(err);
     for (size_t i = 0; i < count; i++) {
         int64_t rows = gk_tensor_bytes(&tensors[i]) ? gk_tensor_rows(&tensors[i]) : 0;
         w.first_chunk[i + 1] = w.first_chunk[i] + (rows ? (rows - 1) / rows_per_chunk(&tensors[i]) + 1 : 0);
     }
-#pragma omp parallel num_threads(gk_thread_count(walk->threads))
-    walk_chunks(&w);
+    for (int i = 0; i < QUEUES; i++)
+        w.queues[i] = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+    int threads = gk_thread_count(walk->threads);
+    gk_parallel((int)GK_MIN(threads, w.first_chunk[count]), walk_chunks, &w);
+    for (int i = 0; i < QUEUES; i++)
+        pthread_cond_destroy(&w.queues[i]);
+    pthread_mutex_destroy(&w.lock);
     free(w.first_chunk);
     return w.status;
 }

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/parallel.h"
 #include "runtime/lower.h"
 #include "runtime/scalar.h"
 
@@ -40,24 +41,47 @@ static void norm_backward(const gk_norm *norm, const float *x, float *gradient, 
         gradient[i] = (float)(scale * (gradient[i] - drift - slope * (x[i] - mean)));
 }
 
+typedef struct product_job {
+    const gk_backward *pass;
+    const gk_matrix *matrix;
+    bool transposed;
+    gk_view src;
+    float *dst;
+    int64_t stride;
+} product_job;
+
+static void multiply_strip(void *state, int64_t number, int worker) {
+    const product_job *job = state;
+    const gk_matrix *matrix = job->matrix;
+    bool transposed = job->transposed;
+    int64_t width = transposed ? matrix->rows : matrix->cols, depth = transposed ? matrix->cols : matrix->rows;
+    float *square = job->pass->scratch + worker * scratch_len(job->pass);
+    for (int64_t strip = number * SIDE, level = 0; level < depth; level += SIDE) {
+        int64_t top = transposed ? strip : level, left = transposed ? level : strip;
+        for (int64_t row = top; row < GK_MIN(top + SIDE, matrix->rows); row++)
+            matrix->type->decode((const char *)gk_matrix_row(matrix, row) + gk_row_bytes(matrix->type, left),
+                                 square + (row - top) * SIDE, GK_MIN(SIDE, matrix->cols - left));
+        gk_gemm(job->pass->tokens, GK_MIN(SIDE, width - strip), GK_MIN(SIDE, depth - level),
+                (gk_view){job->src.data + level, job->src.down, 1},
+                (gk_view){square, transposed ? 1 : SIDE, transposed ? SIDE : 1}, job->dst + strip, job->stride);
+    }
+}
+
 /* dst += src · matrix if `transposed` is false, or src · its transpose. Each thread takes whole strips of `dst`. */
 static void multiply(const gk_backward *pass, const gk_matrix *matrix, bool transposed, gk_view src, float *dst,
                      int64_t stride) {
-    int64_t width = transposed ? matrix->rows : matrix->cols, depth = transposed ? matrix->cols : matrix->rows;
-#pragma omp parallel for num_threads(pass->threads)
-    for (int thread = 0; thread < pass->threads; thread++) {
-        float *square = pass->scratch + thread * scratch_len(pass);
-        for (int64_t strip = thread * SIDE; strip < width; strip += pass->threads * SIDE)
-            for (int64_t level = 0; level < depth; level += SIDE) {
-                int64_t top = transposed ? strip : level, left = transposed ? level : strip;
-                for (int64_t row = top; row < GK_MIN(top + SIDE, matrix->rows); row++)
-                    matrix->type->decode((const char *)gk_matrix_row(matrix, row) + gk_row_bytes(matrix->type, left),
-                                         square + (row - top) * SIDE, GK_MIN(SIDE, matrix->cols - left));
-                gk_gemm(pass->tokens, GK_MIN(SIDE, width - strip), GK_MIN(SIDE, depth - level),
-                        (gk_view){src.data + level, src.down, 1},
-                        (gk_view){square, transposed ? 1 : SIDE, transposed ? SIDE : 1}, dst + strip, stride);
-            }
-    }
+    gk_parallel_for(pass->threads, ((transposed ? matrix->rows : matrix->cols) + SIDE - 1) / SIDE, multiply_strip,
+                    &(product_job){pass, matrix, transposed, src, dst, stride});
+}
+
+typedef struct step_job {
+    const gk_backward *pass;
+    const gk_step *step;
+    const float *input;
+} step_job;
+
+static void for_each_token(step_job *job, gk_item_fn *work) {
+    gk_parallel_for(job->pass->threads, job->pass->tokens, work, job);
 }
 
 /* The rows of all the step's matrices. */
@@ -82,7 +106,13 @@ static float sigmoid(float x) {
 }
 
 /* Replaces one token's products by their gradients. GELU is x · sigmoid(a x + b x³). */
-static void finish_backward(const gk_linear_step *step, const float *gradient, float *products, int64_t width) {
+static void finish_backward(void *state, int64_t token, int worker) {
+    (void)worker;
+    const step_job *job = state;
+    const gk_linear_step *step = &job->step->linear;
+    int64_t width = gk_linear_width(step);
+    const float *gradient = job->pass->gradients[step->output] + token * width;
+    float *products = job->pass->products + token * product_width(step);
     for (int64_t i = 0; i < width; i++) {
         float x = products[i];
         if (step->finish == GK_FINISH_GATE) {
@@ -99,40 +129,42 @@ static void finish_backward(const gk_linear_step *step, const float *gradient, f
 }
 
 /* The gradients of the step's products, side by side. */
-static gk_view product_gradients(const gk_backward *pass, const gk_linear_step *step) {
-    const float *gradient = pass->gradients[step->output];
-    int64_t width = gk_linear_width(step), stride = product_width(step);
+static gk_view product_gradients(step_job *job) {
+    const gk_linear_step *step = &job->step->linear;
     if (step->finish == GK_FINISH_ADD || (step->finish == GK_FINISH_STORE && step->clamp <= 0))
-        return (gk_view){gradient, width, 1};
-    repeat_products(pass, step);
-#pragma omp parallel for num_threads(pass->threads)
-    for (int token = 0; token < pass->tokens; token++)
-        finish_backward(step, gradient + token * width, pass->products + token * stride, width);
-    return (gk_view){pass->products, stride, 1};
+        return (gk_view){job->pass->gradients[step->output], gk_linear_width(step), 1};
+    repeat_products(job->pass, step);
+    for_each_token(job, finish_backward);
+    return (gk_view){job->pass->products, product_width(step), 1};
 }
 
-static void linear_backward(const gk_backward *pass, int index, gk_gradient_fn *visit, void *state) {
-    const gk_linear_step *step = &pass->program->steps[index].linear;
-    const float *input = pass->inputs[index];
+static void add_input_gradient(void *state, int64_t token, int worker) {
+    (void)worker;
+    const step_job *job = state;
+    const gk_linear_step *step = &job->step->linear;
+    int64_t cols = step->matrix[0].cols, at = token * cols;
+    float *gradient = job->pass->normed_gradient + at, *result = job->pass->gradients[step->input] + at;
+    norm_backward(&step->norm, job->input + at, gradient, cols);
+    for (int64_t i = 0; i < cols; i++)
+        result[i] += gradient[i];
+}
+
+static void linear_backward(step_job *job, int index, gk_gradient_fn *visit, void *state) {
+    const gk_backward *pass = job->pass;
+    const gk_linear_step *step = &job->step->linear;
     int64_t cols = step->matrix[0].cols;
     for (int token = 0; token < pass->tokens; token++)
-        gk_scalar_norm(&step->norm, input + token * cols, pass->normed + token * cols, cols);
+        gk_scalar_norm(&step->norm, job->input + token * cols, pass->normed + token * cols, cols);
 
-    gk_view gradient = product_gradients(pass, step);
-    float *result = pass->gradients[step->input];
+    gk_view gradient = product_gradients(job);
     if (step->input != GK_BUF_RESIDUAL) /* That is read by many steps, and each other buffer by one. */
-        clear(result, pass->tokens * cols);
+        clear(pass->gradients[step->input], pass->tokens * cols);
     for (int which = 0; which < step->matrix_count; which++) {
         clear(pass->normed_gradient, pass->tokens * cols);
         multiply(pass, &step->matrix[which], false, gradient, pass->normed_gradient, cols);
         visit(state, &(gk_matrix_gradient){index, which, pass->normed, pass->normed_gradient, gradient});
         gradient.data += step->matrix[which].rows;
-#pragma omp parallel for num_threads(pass->threads)
-        for (int64_t at = 0; at < pass->tokens * cols; at += cols) {
-            norm_backward(&step->norm, input + at, pass->normed_gradient + at, cols);
-            for (int64_t i = at; i < at + cols; i++)
-                result[i] += pass->normed_gradient[i];
-        }
+        for_each_token(job, add_input_gradient);
     }
 }
 
@@ -173,36 +205,51 @@ static void head_backward(const gk_backward *pass, const gk_attend_step *step, i
     gk_gemm(n, size, n, (gk_view){shares, 1, n}, output, result + v, width);
 }
 
-static void attend_backward(const gk_backward *pass, const gk_attend_step *step, const float *input) {
-    int64_t size = step->head_size, width = pass->program->width[GK_BUF_QKV];
-    int group = step->heads / step->kv_heads, turned = step->heads + step->kv_heads;
-    float *result = pass->gradients[GK_BUF_QKV];
-    memcpy(pass->normed, input, (size_t)(pass->tokens * width) * sizeof *input);
-    clear(result, pass->tokens * width);
-#pragma omp parallel for num_threads(pass->threads)
-    for (int token = 0; token < pass->tokens; token++)
-        gk_scalar_place(step, pass->normed + token * width, token);
-#pragma omp parallel for num_threads(pass->threads)
-    for (int thread = 0; thread < pass->threads; thread++)
-        for (int head = 0; head < step->heads; head++)
-            if (head / group % pass->threads == thread) /* A group's heads add to the same keys and values. */
-                head_backward(pass, step, head, pass->scratch + thread * scratch_len(pass));
-#pragma omp parallel for num_threads(pass->threads)
-    for (int token = 0; token < pass->tokens; token++) {
-        gk_scalar_rotate(step, result + token * width, -token);
-        for (int64_t head = 0, at = token * width; head < turned; head++, at += size)
-            norm_backward(head < step->heads ? &step->q_norm : &step->k_norm, input + at, result + at, size);
-    }
+static void place_token(void *state, int64_t token, int worker) {
+    (void)worker;
+    const step_job *job = state;
+    gk_scalar_place(&job->step->attend, job->pass->normed + token * job->pass->program->width[GK_BUF_QKV], (int)token);
+}
+
+/* A group's heads add to the same keys and values. */
+static void group_backward(void *state, int64_t kv_head, int worker) {
+    const step_job *job = state;
+    const gk_attend_step *step = &job->step->attend;
+    int group = step->heads / step->kv_heads;
+    for (int i = 0; i < group; i++)
+        head_backward(job->pass, step, (int)kv_head * group + i, job->pass->scratch + worker * scratch_len(job->pass));
+}
+
+static void place_backward(void *state, int64_t token, int worker) {
+    (void)worker;
+    const step_job *job = state;
+    const gk_attend_step *step = &job->step->attend;
+    int64_t size = step->head_size, at = token * job->pass->program->width[GK_BUF_QKV];
+    float *result = job->pass->gradients[GK_BUF_QKV];
+    gk_scalar_rotate(step, result + at, -(int)token);
+    for (int head = 0; head < step->heads + step->kv_heads; head++, at += size)
+        norm_backward(head < step->heads ? &step->q_norm : &step->k_norm, job->input + at, result + at, size);
+}
+
+static void attend_backward(step_job *job) {
+    const gk_backward *pass = job->pass;
+    int64_t count = pass->tokens * pass->program->width[GK_BUF_QKV];
+    memcpy(pass->normed, job->input, (size_t)count * sizeof *job->input);
+    clear(pass->gradients[GK_BUF_QKV], count);
+    for_each_token(job, place_token);
+    gk_parallel_for(pass->threads, job->step->attend.kv_heads, group_backward, job);
+    for_each_token(job, place_backward);
 }
 
 void gk_backward_run(const gk_backward *pass, gk_gradient_fn *visit, void *state) {
     const gk_program *program = pass->program;
     clear(pass->gradients[GK_BUF_RESIDUAL], pass->tokens * program->width[GK_BUF_RESIDUAL]);
     for (int i = program->step_count - 1; i >= 0; i--) {
-        if (program->steps[i].kind == GK_STEP_LINEAR)
-            linear_backward(pass, i, visit, state);
-        else if (program->steps[i].kind == GK_STEP_ATTEND)
-            attend_backward(pass, &program->steps[i].attend, pass->inputs[i]);
+        step_job job = {pass, &program->steps[i], pass->inputs[i]};
+        if (job.step->kind == GK_STEP_LINEAR)
+            linear_backward(&job, i, visit, state);
+        else if (job.step->kind == GK_STEP_ATTEND)
+            attend_backward(&job);
     }
 }
 

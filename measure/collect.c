@@ -4,6 +4,7 @@
 
 #include <math.h>
 
+#include "base/parallel.h"
 #include "base/system.h"
 #include "measure/gemm.h"
 #include "runtime/scalar.h"
@@ -50,6 +51,28 @@ static void add_squares(const collector *c, int64_t cols, int64_t first, float *
         squares[first + i] += sums[i];
 }
 
+typedef struct step_job {
+    const collector *c;
+    const gk_norm *norm;
+    const step_sums *sums;
+    int64_t cols;
+} step_job;
+
+static void norm_token(void *state, int64_t token, int worker) {
+    (void)worker;
+    const step_job *job = state;
+    float *row = job->c->input + token * job->cols;
+    gk_scalar_norm(job->norm, row, row, job->cols);
+}
+
+static void add_columns(void *state, int64_t strip, int worker) {
+    const step_job *job = state;
+    const collector *c = job->c;
+    add_squares(c, job->cols, strip * STRIP, job->sums->squares);
+    if (c->band > 0)
+        add_strip(c, job->cols, strip * STRIP, c->strips + worker * STRIP * c->band, job->sums->products);
+}
+
 static gk_status observe(void *state, gk_context *context, int index, gk_error *err) {
     const collector *c = state;
     if (c->program->steps[index].kind != GK_STEP_LINEAR)
@@ -57,21 +80,12 @@ static gk_status observe(void *state, gk_context *context, int index, gk_error *
     const gk_linear_step *step = &c->program->steps[index].linear;
     int64_t cols = step->matrix[0].cols;
     GK_TRY(gk_context_read(context, index, step->input, c->input, err));
-    if (step->norm.kind != GK_NORM_NONE) {
-#pragma omp parallel for num_threads(c->threads)
-        for (int token = 0; token < c->tokens; token++)
-            gk_scalar_norm(&step->norm, c->input + token * cols, c->input + token * cols, cols);
-    }
+    step_job job = {c, &step->norm, &c->sums[index], cols};
+    if (step->norm.kind != GK_NORM_NONE)
+        gk_parallel_for(c->threads, c->tokens, norm_token, &job);
     for (int64_t i = 0; c->position == 0 && c->sums[index].first && i < cols; i++)
         c->sums[index].first[i] += c->input[i] / (float)c->chunks;
-    int64_t next = 0; /* Strips differ in size, so threads take them as they come free. */
-#pragma omp parallel for num_threads(c->threads)
-    for (int thread = 0; thread < c->threads; thread++)
-        for (int64_t first; (first = __atomic_fetch_add(&next, STRIP, __ATOMIC_RELAXED)) < cols;) {
-            add_squares(c, cols, first, c->sums[index].squares);
-            if (c->band > 0)
-                add_strip(c, cols, first, c->strips + thread * STRIP * c->band, c->sums[index].products);
-        }
+    gk_parallel_for(c->threads, (cols + STRIP - 1) / STRIP, add_columns, &job);
     return GK_OK;
 }
 

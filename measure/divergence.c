@@ -4,6 +4,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/parallel.h"
+
 typedef struct verdict {
     float loss, kl;
     bool same_top;
@@ -43,7 +45,7 @@ static summary summarize(const float *logits, int64_t count, float *shares) {
     return (summary){log(total) + logits[top], top};
 }
 
-static verdict judge(const comparison *c, int row, gk_token target) {
+static verdict judge(const comparison *c, int64_t row, gk_token target) {
     const float *base = c->base + row * c->vocab, *shares = c->shares + row * c->vocab;
     const float *other = c->other + row * c->vocab;
     summary own = summarize(other, c->vocab, NULL);
@@ -54,19 +56,31 @@ static verdict judge(const comparison *c, int row, gk_token target) {
     return (verdict){(float)(own.log_total - other[target]), (float)GK_MAX(kl, 0), own.top == c->summaries[row].top};
 }
 
-static gk_status compare_slice(comparison *c, int first, int rows, const gk_token *targets, gk_error *err) {
-    GK_TRY(gk_context_logits(c->contexts[0], first, rows, c->base, err));
-#pragma omp parallel for num_threads(c->threads)
-    for (int row = 0; row < rows; row++) {
-        const float *logits = c->base + row * c->vocab;
-        c->summaries[row] = summarize(logits, c->vocab, c->shares + row * c->vocab);
-        c->verdicts[c->done + row] = (verdict){(float)(c->summaries[row].log_total - logits[targets[row]]), 0, true};
+typedef struct slice_job {
+    const comparison *c;
+    const gk_token *targets;
+    int model;
+} slice_job;
+
+/* The base comes first, since the others are judged against it. */
+static void judge_row(void *state, int64_t row, int worker) {
+    (void)worker;
+    const slice_job *job = state;
+    const comparison *c = job->c;
+    verdict *result = &c->verdicts[job->model * c->positions + c->done + row];
+    if (job->model > 0) {
+        *result = judge(c, row, job->targets[row]);
+        return;
     }
-    for (int model = 1; model < c->count; model++) {
-        GK_TRY(gk_context_logits(c->contexts[model], first, rows, c->other, err));
-#pragma omp parallel for num_threads(c->threads)
-        for (int row = 0; row < rows; row++)
-            c->verdicts[model * c->positions + c->done + row] = judge(c, row, targets[row]);
+    const float *logits = c->base + row * c->vocab;
+    c->summaries[row] = summarize(logits, c->vocab, c->shares + row * c->vocab);
+    *result = (verdict){(float)(c->summaries[row].log_total - logits[job->targets[row]]), 0, true};
+}
+
+static gk_status compare_slice(comparison *c, int first, int rows, const gk_token *targets, gk_error *err) {
+    for (int model = 0; model < c->count; model++) {
+        GK_TRY(gk_context_logits(c->contexts[model], first, rows, model == 0 ? c->base : c->other, err));
+        gk_parallel_for(c->threads, rows, judge_row, &(slice_job){c, targets, model});
     }
     c->done += rows;
     return GK_OK;

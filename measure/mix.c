@@ -3,7 +3,9 @@
 #include "measure/mix.h"
 
 #include <math.h>
+#include <pthread.h>
 
+#include "base/parallel.h"
 #include "base/system.h"
 #include "format/gguf.h"
 #include "measure/sensitivity.h"
@@ -53,24 +55,41 @@ uint64_t gk_mix_least_bytes(const gk_plan *plan, const gk_choice *choices) {
     return bytes;
 }
 
+typedef struct pricing {
+    mixer *m;
+    const gk_plan *plan;
+    const gk_mix_options *options;
+    pthread_mutex_t lock; /* Guards what follows. */
+    uint64_t done;
+    gk_status status;
+    gk_error *err;
+} pricing;
+
+static void price_item(void *state, int64_t index, int worker) {
+    (void)worker;
+    pricing *p = state;
+    item *it = &p->m->items[index];
+    gk_error own;
+    pthread_mutex_lock(&p->lock);
+    if (p->status == GK_OK)
+        p->status = gk_progress_report(&p->options->progress, "choosing types", p->done++, p->m->count, p->err);
+    gk_status result = p->status;
+    pthread_mutex_unlock(&p->lock);
+    if (result != GK_OK)
+        return;
+    result = gk_estimate_divergence(&p->plan->tensors[it->tensor], p->plan->path, p->options->imatrix, &p->m->index,
+                                    it->types, it->count, it->divergence, &own);
+    pthread_mutex_lock(&p->lock);
+    if (result != GK_OK && p->status == GK_OK)
+        p->status = gk_fail(p->err, result, "%s", own.message);
+    pthread_mutex_unlock(&p->lock);
+}
+
 static gk_status price_offers(mixer *m, const gk_plan *plan, const gk_mix_options *options, gk_error *err) {
-    gk_status status = GK_OK;
-    uint64_t done = 0;
-#pragma omp parallel for schedule(dynamic) num_threads(gk_thread_count(options->threads))
-    for (size_t i = 0; i < m->count; i++) {
-        item *it = &m->items[i];
-        gk_error own;
-        gk_status result;
-#pragma omp critical(gk_mix)
-        result = status ? status : gk_progress_report(&options->progress, "choosing types", done++, m->count, &own);
-        if (result == GK_OK)
-            result = gk_estimate_divergence(&plan->tensors[it->tensor], plan->path, options->imatrix, &m->index,
-                                            it->types, it->count, it->divergence, &own);
-#pragma omp critical(gk_mix)
-        if (result != GK_OK && status == GK_OK)
-            status = gk_fail(err, result, "%s", own.message);
-    }
-    return status;
+    pricing p = {.m = m, .plan = plan, .options = options, .lock = PTHREAD_MUTEX_INITIALIZER, .err = err};
+    gk_parallel_for(gk_thread_count(options->threads), (int64_t)m->count, price_item, &p);
+    pthread_mutex_destroy(&p.lock);
+    return p.status;
 }
 
 static uint64_t grid_steps(uint64_t bytes, uint64_t unit) {

@@ -6,6 +6,7 @@
 
 #include <math.h>
 
+#include "base/parallel.h"
 #include "measure/backward.h"
 #include "measure/random.h"
 #include "measure/tolerance.h"
@@ -25,7 +26,7 @@ typedef struct meter {
     tally (*tallies)[3]; /* By step and matrix. */
     float *signs, *mixed;
     float scale; /* Of the logits' gradient, so that the sums come out as divergence per token. */
-    uint64_t random;
+    uint64_t random, window_seed;
 } meter;
 
 static float random_sign(uint64_t *random) {
@@ -44,7 +45,12 @@ static gk_status keep_input(void *state, gk_context *context, int index, gk_erro
 
 /* Replaces logits by a draw whose covariance is diag(p) - p pᵀ. The gradient at a sampled token has the same, but
  * its rare large values would need many more tokens to average out. */
-static void draw_gradient(float *logits, int64_t count, float scale, uint64_t random) {
+static void draw_gradient(void *state, int64_t token, int worker) {
+    (void)worker;
+    const meter *m = state;
+    int64_t count = m->pass.program->width[GK_BUF_LOGITS];
+    float *logits = m->pass.gradients[GK_BUF_LOGITS] + token * count;
+    uint64_t random = m->window_seed + (uint64_t)token;
     float top = logits[0];
     for (int64_t i = 1; i < count; i++)
         top = GK_MAX(top, logits[i]);
@@ -55,7 +61,7 @@ static void draw_gradient(float *logits, int64_t count, float scale, uint64_t ra
         sum += logits[i];
     }
     for (int64_t i = 0; i < count; i++)
-        logits[i] = (float)(scale / sqrt(total) * logits[i] * (1 - logits[i] * sum / total));
+        logits[i] = (float)(m->scale / sqrt(total) * logits[i] * (1 - logits[i] * sum / total));
 }
 
 /* The squared effects of rounding each token's input in blocks. */
@@ -120,10 +126,8 @@ static gk_status measure_window(meter *m, const gk_token *tokens, gk_error *err)
         GK_TRY(gk_context_advance(m->context, tokens + m->position, count, 0, &(gk_observer){keep_input, m}, err));
         GK_TRY(gk_context_logits(m->context, 0, count, logits + m->position * vocab, err));
     }
-    uint64_t seed = (uint64_t)gk_random(&m->random) << 32;
-#pragma omp parallel for num_threads(m->pass.threads)
-    for (int token = 0; token < m->pass.tokens; token++)
-        draw_gradient(logits + token * vocab, vocab, m->scale, seed + (uint64_t)token);
+    m->window_seed = (uint64_t)gk_random(&m->random) << 32;
+    gk_parallel_for(m->pass.threads, m->pass.tokens, draw_gradient, m);
     gk_backward_run(&m->pass, tally_product, m);
     tally_lookups(m, tokens);
     return GK_OK;

@@ -6,6 +6,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/parallel.h"
 #include "runtime/lower.h"
 #include "runtime/scalar.h"
 
@@ -100,7 +101,18 @@ static float output_tolerance(const linear_work *work, const weight_row rows[2],
            product_size(work, &rows[0], token) * second;
 }
 
-static void column_tolerances(const linear_work *work, int64_t column, weight_row rows[2], float *tolerance) {
+typedef struct column_job {
+    const linear_work *work;
+    float *scratch; /* Two weight rows for each thread. */
+    float *tolerance;
+} column_job;
+
+static void column_tolerances(void *state, int64_t column, int worker) {
+    const column_job *job = state;
+    const linear_work *work = job->work;
+    int64_t size = work->cols + work->runs;
+    float *own = job->scratch + 2 * size * worker;
+    weight_row rows[2] = {{own, own + work->cols}, {own + size, own + size + work->cols}};
     const gk_linear_step *step = work->step;
     const gk_matrix *matrix = step->matrix;
     int64_t row = column, width = gk_linear_width(step);
@@ -110,7 +122,7 @@ static void column_tolerances(const linear_work *work, int64_t column, weight_ro
     if (step->finish == GK_FINISH_GATE)
         load_row(work, matrix + 1, row, &rows[1]);
     for (int token = 0; token < work->tokens; token++)
-        tolerance[token * width + column] = output_tolerance(work, rows, token);
+        job->tolerance[token * width + column] = output_tolerance(work, rows, token);
 }
 
 bool gk_linear_tolerance(const gk_linear_step *step, const float *input, const float *expected, int tokens, int threads,
@@ -125,13 +137,7 @@ bool gk_linear_tolerance(const gk_linear_step *step, const float *input, const f
         gk_scalar_norm(&step->norm, input + token * cols, work.normed + token * cols, cols);
         input_noise(step, work.normed + token * cols, work.sums + token * runs, work.noise + token * runs);
     }
-#pragma omp parallel for num_threads(threads)
-    for (int thread = 0; thread < threads; thread++) {
-        float *own = memory + shared + thread * each;
-        weight_row rows[2] = {{own, own + cols}, {own + cols + runs, own + 2 * cols + runs}};
-        for (int64_t column = thread; column < width; column += threads)
-            column_tolerances(&work, column, rows, tolerance);
-    }
+    gk_parallel_for(threads, width, column_tolerances, &(column_job){&work, memory + shared, tolerance});
     free(memory);
     for (int64_t i = 0; i < tokens * width; i++)
         tolerance[i] += 2 * F16_ERROR * fabsf(expected[i]);

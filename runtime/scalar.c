@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "base/arena.h"
+#include "base/parallel.h"
 #include "runtime/lower.h"
 
 typedef struct session {
@@ -83,19 +84,26 @@ static float finish(const gk_linear_step *step, int which, float output, float p
     return step->clamp > 0 && fabsf(product) > step->clamp ? copysignf(step->clamp, product) : product;
 }
 
-static void multiply(const session *s, const gk_linear_step *step, int which, int tokens, float *output) {
-    const gk_matrix *matrix = &step->matrix[which];
-    int64_t width = s->program->width[step->output];
-#pragma omp parallel for num_threads(s->threads)
-    for (int thread = 0; thread < s->threads; thread++) {
-        float *weights = s->scratch + thread * s->scratch_len;
-        for (int64_t row = matrix->rows * thread / s->threads; row < matrix->rows * (thread + 1) / s->threads; row++) {
-            decode_row(matrix, row, weights);
-            for (int token = 0; token < tokens; token++) {
-                float product = gk_scalar_dot(weights, s->normed + token * matrix->cols, matrix->cols);
-                float *y = &output[token * width + row];
-                *y = finish(step, which, *y, product + (matrix->bias ? matrix->bias[row] : 0));
-            }
+typedef struct product_job {
+    const session *s;
+    const gk_linear_step *step;
+    int which, tokens;
+    float *output;
+} product_job;
+
+/* A matrix has as many shares of rows as there are threads. */
+static void multiply_share(void *state, int64_t share, int worker) {
+    const product_job *job = state;
+    const session *s = job->s;
+    const gk_matrix *matrix = &job->step->matrix[job->which];
+    int64_t width = s->program->width[job->step->output];
+    float *weights = s->scratch + worker * s->scratch_len;
+    for (int64_t row = matrix->rows * share / s->threads; row < matrix->rows * (share + 1) / s->threads; row++) {
+        decode_row(matrix, row, weights);
+        for (int token = 0; token < job->tokens; token++) {
+            float product = gk_scalar_dot(weights, s->normed + token * matrix->cols, matrix->cols);
+            float *y = &job->output[token * width + row];
+            *y = finish(job->step, job->which, *y, product + (matrix->bias ? matrix->bias[row] : 0));
         }
     }
 }
@@ -111,7 +119,7 @@ static void linear(const session *s, const gk_linear_step *step, const gk_batch 
 
     float *output = buffer_row(s, step->output, step->output == GK_BUF_LOGITS ? 0 : first);
     for (int which = 0; which < step->matrix_count; which++) {
-        multiply(s, step, which, tokens, output);
+        gk_parallel_for(s->threads, s->threads, multiply_share, &(product_job){s, step, which, tokens, output});
         if (step->finish == GK_FINISH_STORE)
             output += step->matrix[which].rows;
     }
@@ -168,6 +176,23 @@ static void attend_head(const gk_attend_step *step, const float *cache, int head
     }
 }
 
+typedef struct attend_job {
+    const session *s;
+    const gk_attend_step *step;
+    const float *cache;
+    const gk_batch *batch;
+} attend_job;
+
+static void attend_tokens(void *state, int64_t head, int worker) {
+    const attend_job *job = state;
+    const session *s = job->s;
+    int64_t at = head * job->step->head_size;
+    for (int token = 0; token < job->batch->count; token++)
+        attend_head(job->step, job->cache, (int)head, job->batch->position + token,
+                    buffer_row(s, GK_BUF_QKV, token) + at, s->scratch + worker * s->scratch_len,
+                    buffer_row(s, GK_BUF_ATTN, token) + at);
+}
+
 static void attend(const session *s, const gk_attend_step *step, float *cache, const gk_batch *batch) {
     int size = step->head_size;
     for (int token = 0; token < batch->count; token++) {
@@ -176,12 +201,7 @@ static void attend(const session *s, const gk_attend_step *step, float *cache, c
         gk_scalar_place(step, qkv, position);
         memcpy(cache + position * cache_width(step), qkv + step->heads * size, cache_width(step) * sizeof *cache);
     }
-#pragma omp parallel for num_threads(s->threads)
-    for (int thread = 0; thread < s->threads; thread++)
-        for (int head = thread; head < step->heads; head += s->threads)
-            for (int token = 0; token < batch->count; token++)
-                attend_head(step, cache, head, batch->position + token, buffer_row(s, GK_BUF_QKV, token) + head * size,
-                            s->scratch + thread * s->scratch_len, buffer_row(s, GK_BUF_ATTN, token) + head * size);
+    gk_parallel_for(s->threads, step->heads, attend_tokens, &(attend_job){s, step, cache, batch});
 }
 
 static gk_status run(void *state, const gk_batch *batch, gk_error *err) {

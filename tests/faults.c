@@ -2,12 +2,14 @@
  *   alloc:N   the Nth allocation made by the program's own code fails
  *   write:N   the Nth call that changes a file fails as if the disk were full
  *   kill:N    the process is killed halfway through that call
+ *   thread:N  the Nth thread cannot start
  * When the fault happens, the file that FAULT_MARK names is created. If FAULT_NO_TMPFILE is set, files without a name
  * cannot be made, as on NFS. */
 #undef _FILE_OFFSET_BITS
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
 #include <stdatomic.h>
@@ -32,7 +34,7 @@ static bool strikes(const char *kind) {
     return true;
 }
 
-/* Other libraries are left alone: OpenMP's, for one, exits when it gets no memory. */
+/* Other libraries are left alone: how they cope is not ours to mend. */
 static bool allocation_fails(void *caller) {
     Dl_info from, program;
     if (!dladdr(caller, &from) || !dladdr((void *)getauxval(AT_ENTRY), &program) || // NOLINT(performance-no-int-to-ptr)
@@ -56,6 +58,10 @@ void *realloc(void *old, size_t size) {
 
 void *aligned_alloc(size_t alignment, size_t size) {
     return allocation_fails(__builtin_return_address(0)) ? NULL : REAL(aligned_alloc)(alignment, size);
+}
+
+int pthread_create(pthread_t *thread, const pthread_attr_t *attributes, void *(*start)(void *), void *argument) {
+    return strikes("thread:") ? EAGAIN : REAL(pthread_create)(thread, attributes, start, argument);
 }
 
 static bool change_fails(void) {

@@ -13,9 +13,6 @@ GGKIT = BUILD / "ggkit"
 DATA = ROOT / "tests" / "data"
 TINY_MODEL = DATA / "models" / "gqa-q4_0.gguf"
 
-# Waiting threads should sleep: test machines are often busy.
-os.environ.setdefault("OMP_WAIT_POLICY", "passive")
-
 
 def ggkit(*args, status=0, env=None, text=True, timeout=240, **options):
     """Runs the program and checks its exit status, unless `status` is None. `env` adds to the environment."""

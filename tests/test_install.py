@@ -33,7 +33,7 @@ def test_install_use_and_uninstall(tmp_path):
     symbols = output("nm", "-D", "--defined-only", "--format=just-symbols", prefix / "lib" / "libggkit.so.0").split()
     assert "gk_model_load" in symbols and all(name.startswith("gk_") for name in symbols)
     symbols = output("nm", "-g", "--defined-only", "--format=just-symbols", prefix / "lib" / "libggkit.a").split()
-    assert [name for name in symbols if not name.startswith(("gk_", ".gomp", "__"))] == []
+    assert [name for name in symbols if not name.startswith(("gk_", "__"))] == []
 
     env = {**os.environ, "PKG_CONFIG_PATH": str(prefix / "lib" / "pkgconfig")}
     flags = output("pkg-config", "--cflags", "--libs", "ggkit", env=env).split()

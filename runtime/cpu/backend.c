@@ -1,6 +1,7 @@
 /* The CPU back end. It reads weights where the file's mapping has them, so loading only checks the program. */
 #include "runtime/cpu/session.h"
 
+#include "base/system.h"
 #include "runtime/lower.h"
 
 #include <stdio.h>
@@ -89,6 +90,8 @@ static gk_status prepare(void *opaque, const gk_capacity *capacity, void **out, 
     session->kernels = weights->kernels;
     session->capacity = *capacity;
     session->team.size = GK_MAX(1, capacity->threads);
+    int processors = gk_usable_processors();
+    session->team.running = GK_MIN(session->team.size, processors);
     session->team.shares = gk_cpu_alloc(session, (size_t)session->team.size, sizeof(gk_counter));
     session->scratch = gk_cpu_alloc(session, (size_t)session->team.size, sizeof(gk_cpu_scratch));
     if (session->scratch) {

@@ -17,9 +17,7 @@ typedef struct gk_counter {
 
 typedef struct gk_team {
     int size;
-    int running;        /* Threads to start: fewer than `size` while the machine has no cores for them all. */
-    double stall_time;  /* When the last long wait ended. */
-    double retry_time;  /* When to try with more again. */
+    int running;        /* At most `size`. More threads than processors would only wait for each other. */
     gk_counter *shares; /* One per worker: the phase, and how many tasks of that worker's share are taken. */
     gk_counter done;    /* Tasks finished in all phases. */
 } gk_team;
@@ -30,12 +28,11 @@ typedef struct gk_worker {
     uint32_t phase;
     uint64_t due;                 /* What team->done will be when this phase ends. */
     int count, visited, finished; /* Tasks in the phase, shares found empty, and tasks that this worker did. */
-    double stalled;               /* Seconds spent waiting for threads that seem to have lost their cores. */
 } gk_worker;
 
 typedef void gk_work(gk_worker *worker, void *argument);
 
-/* Calls `work` on at most team->size threads, and returns when all have. */
+/* Calls `work` on at most team->running threads, and returns when all have. */
 void gk_team_run(gk_team *team, gk_work *work, void *argument);
 
 int gk_first_task(gk_worker *worker, int count);

@@ -368,12 +368,12 @@ static void any_team_gives_the_same_bits(void **state) {
     enum { TEAMS = 4 };
     runner runners[TEAMS];
     pthread_t threads[TEAMS - 1];
-    for (int i = 0; i < TEAMS; i++)
+    for (int i = 0; i < TEAMS; i++) {
         runners[i] = start(&gk_cpu_backend, &program, (gk_capacity){14, 14, 1, 1 + 2 * i});
+        ((gk_cpu_session *)runners[i].session)->team.running = 1 + 2 * i; /* However few processors there are. */
+    }
     for (int i = 0; i < TEAMS - 1; i++)
         assert_int_equal(pthread_create(&threads[i], NULL, run_often, &runners[i]), 0);
-#pragma omp parallel num_threads(2) /* Within a region, OpenMP gives fewer threads than asked for. */
-#pragma omp master
     run_often(&runners[TEAMS - 1]);
     for (int i = 0; i < TEAMS - 1; i++)
         assert_int_equal(pthread_join(threads[i], NULL), 0);
