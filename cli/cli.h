@@ -50,6 +50,9 @@ const char *cli_nth(const cli_args *args, const char *name, int index);
 const char *cli_operand(const cli_args *args, int index);
 int cli_operand_count(const cli_args *args);
 
+/* The uses of an option in turn, where there may be thousands. *at starts as 0. */
+const char *cli_next(const cli_args *args, const char *name, int *at);
+
 /* As in llama.cpp, 0 and -1 ask for the default. */
 #define CLI_THREADS_OPTION                                                                                             \
     { "-t --threads", CLI_INT, "N", "threads (default: one for each physical core)", -1, 1024 }

@@ -267,6 +267,12 @@ const char *cli_nth(const cli_args *args, const char *name, int index) {
     return u ? u->text : NULL;
 }
 
+const char *cli_next(const cli_args *args, const char *name, int *at) {
+    const use *u = find_use(&(cli_args){args->command, args->uses + *at, args->count - *at}, name, 0);
+    *at = u ? (int)(u - args->uses) + 1 : args->count;
+    return u ? u->text : NULL;
+}
+
 const char *cli_operand(const cli_args *args, int index) {
     return cli_nth(args, NULL, index);
 }

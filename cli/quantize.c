@@ -138,7 +138,7 @@ static gk_status read_rules(cli_quantize_job *j, gk_error *err) {
     GK_TRY(add_flag_rule(j, "--output-tensor-type", "^output\\.weight$", err));
     GK_TRY(add_flag_rule(j, "--leave-output-tensor", "^output\\.weight$", err));
     GK_TRY(add_flag_rule(j, "--token-embedding-type", "^(per_layer_)?token_embd\\.weight$", err));
-    for (int i = 0; (text = cli_nth(j->args, "--tensor-type", i)); i++)
+    for (int at = 0; (text = cli_next(j->args, "--tensor-type", &at));)
         GK_TRY(gk_rules_parse(&j->rules, gk_cstr(text), gk_arena_printf(&j->arena, "--tensor-type %s", text).ptr, err));
     for (int i = 0; (text = cli_nth(j->args, "--recipe", i)); i++)
         GK_TRY(gk_rules_read(&j->rules, text, false, err));
@@ -151,7 +151,7 @@ static gk_status write_recipe(const cli_quantize_job *j, const char *path, gk_ou
     gk_buf text = {0};
     gk_buf_printf(&text, "# Tensor types for `ggkit quantize IN OUT --recipe FILE`.\n");
     for (size_t i = 0; i < j->plan->tensor_count; i++)
-        if (gk_is_quantized_by_recipes(&j->plan->tensors[i]) || j->choices[i].type != j->choices[i].from)
+        if (gk_is_quantized_by_recipes(j->plan, &j->plan->tensors[i]) || j->choices[i].type != j->choices[i].from)
             gk_rule_format(&text, j->plan->tensors[i].name, j->choices[i].type);
     gk_status status =
         text.failed ? gk_fail_memory(err) : gk_outfile_create(path, j->plan, j->write.overwrite, text.len, file, err);

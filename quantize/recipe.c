@@ -127,18 +127,63 @@ bool gk_is_weight_matrix(const gk_tensor *tensor) {
            !gk_str_ends(tensor->name, "_norm.weight");
 }
 
-bool gk_is_quantized_by_recipes(const gk_tensor *tensor) {
-    /* Position tables, routers, convolutions and the small mixing matrices of recurrent models. */
-    static const char *const spared[] = {
-        "position_embd",  "pos_embd",      "token_types",      "rel_pos",     "attn_rel_b", "patch_embd",
-        "ffn_gate_inp.",  "conv1d",        "shortconv.conv",   "altup",       "laurel",     "per_layer_model_proj",
-        "time_mix_first", "time_mix_lerp", "time_mix_decay_w", "time_mix_w",  "time_mix_a", "time_mix_v0",
-        "time_mix_v1",    "time_mix_v2",   "time_mix_g1",      "time_mix_g2",
-    };
-    for (size_t i = 0; i < GK_COUNT(spared); i++)
-        if (gk_str_contains(tensor->name, spared[i]))
-            return false;
-    return gk_is_weight_matrix(tensor);
+/* Parts of tensor names, with spaces between; ^ stands for the start. With no architecture, they hold in all. */
+typedef struct {
+    const char *arch, *parts;
+} name_list;
+
+static const name_list spared[] = {
+    /* Tables that are looked up or added. */
+    {NULL, "position_embd pos_embd token_types rel_pos attn_rel_b a.rvq.codebook mm.a.code_embd ^a.gen.wav.quant."},
+    /* What picks experts, keys or memories. */
+    {NULL, "ffn_gate_inp. ffn_gate_tid2eid. engram_gate.weight indexer.k_proj. indexer.q_proj."},
+    /* Convolutions. */
+    {NULL, "conv1d shortconv.conv conv2d_spatial. conv_dw patch_embd .patch_merger sam.neck. sam.net_"},
+    /* Small mixing matrices. */
+    {NULL, "altup laurel per_layer_model_proj time_mix_first time_mix_lerp time_mix_decay_w time_mix_w time_mix_a "
+           "time_mix_v0 time_mix_v1 time_mix_v2 time_mix_g1 time_mix_g2"},
+    {"glm5-next", "hc_ indexer_compressor_gate indexer_compressor_ape ssm_f_a. ssm_f_b. ssm_g_a. ssm_g_b. ssm_beta. "
+                  "attn_kv_a_mqa. attn_k_b. attn_v_b."},
+    {"glm5-next kimi-k31", "indexer.attn_q_b indexer.attn_k indexer.proj"},
+    {"inkling2 inkling2_loop", "_conv.weight _clip.weight _res_query.weight .loop_"},
+    {"limite", "attn_gate.weight attn_ve_gate.weight mudd_"},
+    {"metis16", "^depth_mem_ ^cont_ stream_embd attn_pass_lora ffn_exp_embd hc_"},
+    {"vllm-decision2", "^decision."},
+    {"xing4_0", "hc_"},
+    {"zaya1", "ffn_router_ cca_conv_grp"},
+};
+
+static const name_list never_below_q8_0[] = {
+    {"glm5-next", "attn_q_a attn_q_b nextn.eh_proj"},
+    {"muse-spark", "ffn_latent attn_gate.weight"},
+};
+
+static bool next_word(const char **rest, gk_str *word) {
+    *word = (gk_str){*rest, strcspn(*rest, " ")};
+    *rest += word->len + strspn(*rest + word->len, " ");
+    return word->len > 0;
+}
+
+static bool lists(const char *list, gk_str name) {
+    for (gk_str word; next_word(&list, &word);)
+        if (gk_str_equal(word, name))
+            return true;
+    return false;
+}
+
+static bool is_named_in(const name_list *table, size_t count, const gk_plan *plan, gk_str name) {
+    gk_str arch = gk_meta_string(&plan->meta, "general.architecture"), part;
+    for (const name_list *row = table; row < table + count; row++)
+        for (const char *rest = !row->arch || lists(row->arch, arch) ? row->parts : ""; next_word(&rest, &part);) {
+            size_t anchor = part.ptr[0] == '^', len = part.len - anchor;
+            if (memmem(name.ptr, anchor ? GK_MIN(name.len, len) : name.len, part.ptr + anchor, len))
+                return true;
+        }
+    return false;
+}
+
+bool gk_is_quantized_by_recipes(const gk_plan *plan, const gk_tensor *tensor) {
+    return gk_is_weight_matrix(tensor) && !is_named_in(spared, GK_COUNT(spared), plan, tensor->name);
 }
 
 gk_tensor *gk_output_tensor(const gk_plan *plan) {
@@ -177,8 +222,9 @@ static unsigned model_facts(const gk_plan *plan, bool with_imatrix) {
     gk_str arch = gk_meta_string(&plan->meta, "general.architecture");
     int64_t heads = model_count(plan, "attention.head_count", 0);
     int64_t kv_heads = model_count(plan, "attention.head_count_kv", heads);
-    bool seventy_b = model_count(plan, "block_count", 0) == 80 &&
-                     (gk_str_is(arch, "llama") ? kv_heads != heads : gk_str_is(arch, "qwen2"));
+    int64_t layers = model_count(plan, "block_count", 0);
+    bool seventy_b = layers == 80 ? lists("qwen2 deci olmo", arch) || (gk_str_is(arch, "llama") && kv_heads != heads)
+                                  : layers == 68 && gk_str_is(arch, "jais2");
     return (kv_heads > 0 && heads / kv_heads >= 4 ? GROUPED : 0) | (seventy_b ? SEVENTY_B : 0) |
            (model_count(plan, "expert_count", 0) == 8 ? EIGHT_EXPERTS : 0) | (gk_str_is(arch, "falcon") ? FALCON : 0) |
            (with_imatrix ? IMATRIX : NO_IMATRIX);
@@ -194,7 +240,8 @@ static category category_of(const gk_tensor *tensor, int *layer) {
     gk_str kind = gk_tensor_kind(tensor->name, layer);
     if (*layer < 0)
         return OTHER;
-    if (gk_str_ends(kind, "attn_v") || gk_str_ends(kind, "attn_qkv") || gk_str_ends(kind, "attn_kv_b"))
+    if (gk_str_ends(kind, "attn_v") || gk_str_ends(kind, "attn_qkv") || gk_str_ends(kind, "attn_qkv_gate") ||
+        gk_str_ends(kind, "attn_kv_b"))
         return gk_str_ends(tensor->name, ".weight") ? VALUES : OTHER;
     if (gk_str_ends(kind, "attn_k"))
         return KEYS;
@@ -203,18 +250,10 @@ static category category_of(const gk_tensor *tensor, int *layer) {
     return gk_str_contains(kind, "ffn_down") ? DOWN : OTHER;
 }
 
-static bool lists(const char *list, const char *name) {
-    size_t len = strlen(name);
-    for (const char *at = strstr(list, name); at; at = strstr(at + 1, name))
-        if ((at == list || at[-1] == ' ') && (at[len] == ' ' || at[len] == '\0'))
-            return true;
-    return false;
-}
-
 static gk_type_id type_for(const gk_recipe *recipe, category of, unsigned facts) {
     for (size_t i = 0; i < GK_COUNT(exceptions); i++)
         if (exceptions[i].category == of && (exceptions[i].needs & ~facts) == 0 &&
-            (!exceptions[i].recipes || lists(exceptions[i].recipes, recipe->name)))
+            (!exceptions[i].recipes || lists(exceptions[i].recipes, gk_cstr(recipe->name))))
             return exceptions[i].type;
     return recipe->base;
 }
@@ -229,12 +268,17 @@ void gk_recipe_apply(const gk_recipe *recipe, const gk_plan *plan, bool with_ima
         values_before[i + 1] += values_before[i];
 
     const gk_tensor *output = gk_output_tensor(plan);
+    bool tied = output && gk_str_is(output->name, GK_EMBEDDING_NAME);
     unsigned facts = model_facts(plan, with_imatrix);
     int64_t layers = model_count(plan, "block_count", 0);
     for (size_t i = 0; i < plan->tensor_count; i++) {
         category of = category_of(&plan->tensors[i], &layer);
         unsigned place =
             of == VALUES ? place_facts(values_before[layer], values_before[GK_MAX_LAYERS]) : place_facts(layer, layers);
-        types[i] = gk_type_by_id(type_for(recipe, &plan->tensors[i] == output ? OUTPUT : of, facts | place));
+        gk_str name = plan->tensors[i].name;
+        if (&plan->tensors[i] == output || (tied && gk_str_is(name, "per_layer_" GK_EMBEDDING_NAME)))
+            of = OUTPUT;
+        bool delicate = is_named_in(never_below_q8_0, GK_COUNT(never_below_q8_0), plan, name);
+        types[i] = gk_type_by_id(delicate ? GK_TYPE_Q8_0 : type_for(recipe, of, facts | place));
     }
 }

@@ -27,7 +27,7 @@ gk_str gk_tensor_kind(gk_str name, int *layer);
 
 /* Whether a tensor is a matrix of weights, and whether recipes quantize it: they spare small or delicate ones. */
 bool gk_is_weight_matrix(const gk_tensor *tensor);
-bool gk_is_quantized_by_recipes(const gk_tensor *tensor);
+bool gk_is_quantized_by_recipes(const gk_plan *plan, const gk_tensor *tensor);
 
 #define GK_EMBEDDING_NAME "token_embd.weight"
 #define GK_OUTPUT_NAME "output.weight"

@@ -1,14 +1,10 @@
-/* Reading rules, and matching their patterns. */
+/* Reading and writing rules. */
 #include "quantize/rules.h"
 
 #include <ctype.h>
 #include <strings.h>
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
-
 #include "quantize/encode.h"
-#include "quantize/recipe.h"
 
 gk_status gk_rules_add(gk_rules *rules, gk_str pattern, gk_str type, const char *origin, gk_error *err) {
     if (rules->count == GK_MAX_RULES)
@@ -73,42 +69,4 @@ void gk_rule_format(gk_buf *out, gk_str tensor, const gk_type *type) {
             gk_buf_printf(out, c == '_' || (c < 128 && isalnum(c)) ? "%c" : "\\x%02x", c);
     }
     gk_buf_printf(out, "$=%s\n", type->name);
-}
-
-static gk_status fail_pattern(const char *pattern, int code, gk_error *err) {
-    if (code == PCRE2_ERROR_HEAP_FAILED || code == PCRE2_ERROR_NOMEMORY)
-        return gk_fail_memory(err);
-    PCRE2_UCHAR reason[128];
-    pcre2_get_error_message(code, reason, sizeof reason);
-    return gk_fail(err, GK_ERR_ARGUMENT, "cannot use '%s' as a regular expression: %s; write .* for any text", pattern,
-                   (const char *)reason);
-}
-
-static gk_status match_all(const gk_plan *plan, const pcre2_code *code, pcre2_match_data *data, const char *pattern,
-                           bool *matches, gk_error *err) {
-    const gk_tensor *output = gk_output_tensor(plan);
-    for (size_t i = 0; i < plan->tensor_count; i++) {
-        gk_str name = plan->tensors[i].name;
-        int result = pcre2_match(code, (PCRE2_SPTR)name.ptr, name.len, 0, 0, data, NULL);
-        if (result == PCRE2_ERROR_NOMATCH && &plan->tensors[i] == output)
-            result = pcre2_match(code, (PCRE2_SPTR)GK_OUTPUT_NAME, PCRE2_ZERO_TERMINATED, 0, 0, data, NULL);
-        if (result < 0 && result != PCRE2_ERROR_NOMATCH)
-            return fail_pattern(pattern, result, err);
-        matches[i] = result >= 0;
-    }
-    return GK_OK;
-}
-
-gk_status gk_match_tensors(const gk_plan *plan, const char *pattern, bool *matches, gk_error *err) {
-    int failure;
-    PCRE2_SIZE offset;
-    pcre2_code *code =
-        pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, PCRE2_CASELESS, &failure, &offset, NULL);
-    if (!code)
-        return fail_pattern(pattern, failure, err);
-    pcre2_match_data *data = pcre2_match_data_create(1, NULL);
-    gk_status status = data ? match_all(plan, code, data, pattern, matches, err) : gk_fail_memory(err);
-    pcre2_match_data_free(data);
-    pcre2_code_free(code);
-    return status;
 }

@@ -32,8 +32,4 @@ gk_status gk_rules_read(gk_rules *rules, const char *path, bool by_word, gk_erro
 /* Appends the line that gives exactly this tensor this type. */
 void gk_rule_format(gk_buf *out, gk_str tensor, const gk_type *type);
 
-/* Sets matches[i] to whether `pattern` is found in the name of the plan's i-th tensor, in any letter case. An
- * embedding that serves as the output tensor answers to both names. */
-gk_status gk_match_tensors(const gk_plan *plan, const char *pattern, bool *matches, gk_error *err);
-
 #endif

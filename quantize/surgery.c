@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "format/limits.h"
+#include "quantize/match.h"
 
 /* Notes it if a few rows of the two tensors are too unlike to be the same weights at two precisions. Vectors are never
  * quantized, so they tell even close relatives apart. */
@@ -27,14 +28,12 @@ static gk_status check_likeness(gk_plan *plan, const gk_tensor *own, const gk_pl
     return GK_OK;
 }
 
-static gk_status take_matches(gk_plan *plan, const gk_plan *donor, gk_strmap *index, const bool *matches, bool *taken,
-                              gk_error *err) {
+static gk_status take_matches(gk_plan *plan, const gk_plan *donor, gk_strmap *index, const size_t *matches,
+                              size_t count, bool *taken, gk_error *err) {
     GK_TRY(gk_plan_index(donor, index, err));
     bool checked = false;
-    for (size_t i = 0; i < plan->tensor_count; i++) {
-        gk_tensor *own = &plan->tensors[i];
-        if (!matches[i])
-            continue;
+    for (size_t i = 0; i < count; i++) {
+        gk_tensor *own = &plan->tensors[matches[i]];
         int32_t at = gk_strmap_get(index, own->name);
         if (at < 0 && gk_str_is(own->name, GK_OUTPUT_NAME))
             at = gk_strmap_get(index, gk_cstr(GK_EMBEDDING_NAME));
@@ -52,7 +51,7 @@ static gk_status take_matches(gk_plan *plan, const gk_plan *donor, gk_strmap *in
         }
         other.name = own->name;
         *own = other;
-        taken[i] = true;
+        taken[matches[i]] = true;
     }
     return GK_OK;
 }
@@ -68,15 +67,16 @@ gk_status gk_take_tensors(gk_plan *plan, const char *pattern, gk_plan *donor, bo
     const gk_tensor *norm = gk_plan_find(plan, norm_name), *donor_norm = gk_plan_find(donor, norm_name);
     if (norm && donor_norm && gk_tensor_same_shape(norm, donor_norm))
         GK_TRY(check_likeness(plan, norm, donor, donor_norm, err));
-    bool *matches = GK_NEW(&plan->arena, bool, plan->tensor_count);
-    if (!matches)
-        return gk_fail_memory(err);
-    GK_TRY(gk_match_tensors(plan, pattern, matches, err));
-    if (!memchr(matches, true, plan->tensor_count))
+    gk_matcher *matcher;
+    const size_t *matches;
+    size_t count;
+    GK_TRY(gk_matcher_create(&plan->arena, plan, &pattern, 1, &matcher, err));
+    GK_TRY(gk_matcher_find(matcher, pattern, &matches, &count, err));
+    if (count == 0)
         return gk_fail(err, GK_ERR_ARGUMENT, "%s: no tensor matches '%s'; `ggkit quantize --dry-run` lists them",
                        plan->path, pattern);
     gk_strmap index = {0};
-    gk_status status = take_matches(plan, donor, &index, matches, taken, err);
+    gk_status status = take_matches(plan, donor, &index, matches, count, taken, err);
     gk_strmap_free(&index);
     return status;
 }

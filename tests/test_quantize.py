@@ -142,6 +142,56 @@ def test_rules_reach_a_router_only_when_aimed_at_it(tmp_path):
     assert types_of(source, "q4_0", "--tensor-type", "gate_inp=q8_0")["blk.0.ffn_gate_inp.weight"] == "Q8_0"
 
 
+SPARED = {
+    "llama": """blk.0.ffn_gate_tid2eid blk.0.engram_gate v.blk.0.conv2d_spatial a.blk.0.conv_dw a.gen.wav.quant.out
+        blk.0.indexer.k_proj blk.0.indexer.q_proj v.sam.neck.0 v.sam.net_2 mm.patch_merger a.rvq.codebook
+        mm.a.code_embd blk.0.ssm_conv1d_q blk.0.time_mix_w1""",
+    "glm5-next": "blk.0.hc_attn_fn blk.0.indexer.attn_q_b blk.0.ssm_beta blk.0.attn_k_b blk.0.indexer_compressor_ape",
+    "kimi-k31": "blk.0.indexer.attn_k blk.0.indexer.proj",
+    "inkling2_loop": "blk.0.attn_k_conv blk.0.loop_gate",
+    "limite": "blk.0.attn_gate blk.0.mudd_w1",
+    "metis16": "cont_proj depth_mem_q blk.0.ffn_exp_embd",
+    "vllm-decision2": "decision.head",
+    "zaya1": "blk.0.ffn_router_down blk.0.cca_conv_grp",
+}
+
+
+@pytest.mark.parametrize("arch", SPARED)
+def test_recipes_spare_what_llama_quantize_spares(arch, tmp_path):
+    model = models.outline(1, arch=arch, kinds=["cont_proj", "decision.head", "ffn_latent_up", "attn_q_a"])
+    spared = SPARED["llama"].split() + SPARED[arch].split()
+    others = SPARED["zaya1" if arch != "zaya1" else "limite"].split() + ["blk.0.cont_proj", "blk.0.decision.head"]
+    model.tensors |= {f"{name}.weight": tensor(np.ones((2, 256))) for name in spared + others}
+    for recipe in "Q4_0", "F16":
+        types = types_of(model.write(tmp_path / "m.gguf"), recipe)
+        assert {types[f"{name}.weight"] for name in spared} == {"F32"}
+        assert {types[f"{name}.weight"] for name in others} == {recipe}
+
+
+def test_recipes_give_some_architectures_more_bits(tmp_path):
+    kinds = ["attn_q_a", "ffn_latent_up", "attn_qkv_gate"]
+    for arch, expected in ("llama", "Q3_K Q3_K Q5_K"), ("glm5-next", "Q8_0 Q3_K Q5_K"), ("muse-spark", "Q3_K Q8_0 Q5_K"):
+        model = models.outline(1, arch=arch, kinds=kinds, tied=True)
+        model.tensors["per_layer_token_embd.weight"] = model.tensors["token_embd.weight"]
+        types = types_of(model.write(tmp_path / "m.gguf"), "q3_k_l")
+        assert [types[f"blk.0.{kind}.weight"] for kind in kinds] == expected.split()
+        assert types["per_layer_token_embd.weight"] == "Q6_K"
+
+
+PATTERNS = r"""blk.12.attn_q ^BLK\.1\.ffn_down\.weight$ blk\.(1|12|\d3)\.ffn attn_q|ffn_up\.w|^token attn_qx? attn_z*k
+    (attn_z)?attn_v (?:ffn_up|)attn_k blk\.1[0-2]\. blk\.1{2}\. x{0}attn_v (zz){0,1}ffn_g \x61ttn_\x51 [^.]_v\b [\]|x]?n_k
+    (?!attn_q)attn (?<=attn_)k (?x)ffn_up(?#q) ((f)(f)n_(u|d)) (t)\1n_q []a]ttn_q blk\.1+\.ffn_gate\.weightx?$""".split()
+
+
+def test_patterns_match_as_python_s(tmp_path):
+    model = models.outline(14, columns=32)
+    source, matrices = model.write(tmp_path / "m.gguf"), [name for name in model.tensors if "norm" not in name]
+    for pattern in PATTERNS:
+        types = types_of(source, "copy", "--tensor-type", f"{pattern}=q8_0")
+        expected = [name for name in matrices if re.search(pattern, name, re.I)]
+        assert [name for name in types if types[name] == "Q8_0"] == expected, pattern
+
+
 @pytest.mark.parametrize(
     ("rule", "message"),
     [("ffn_dwon=q8_0", "matches no"), ("attn_norm=f16", "matches no"), ("ffn", "REGEX=TYPE"), ("(=f16", "regular")]
