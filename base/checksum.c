@@ -67,6 +67,10 @@ gk_status gk_checksums_declare(gk_arena *arena, const gk_source *source, const g
     return GK_OK;
 }
 
+void gk_checksums_forget(const gk_source *source) {
+    ((gk_source *)source)->checksums = NULL;
+}
+
 /* The next range after `last` (NULL at first) that meets the bytes from `start` to `end`, or NULL. */
 static range *next_range(const struct gk_checksums *set, range *last, uint64_t start, uint64_t end) {
     size_t low = last ? (size_t)(last - set->ranges) + 1 : 0, high = last ? low : set->count;

@@ -32,6 +32,9 @@ typedef struct gk_checksum_kind {
 gk_status gk_checksums_declare(gk_arena *arena, const gk_source *source, const gk_checksum_kind *kind,
                                const gk_checksum *list, size_t count, gk_error *err);
 
+/* For a user who accepts the source as it is. */
+void gk_checksums_forget(const gk_source *source);
+
 /* Counts a range as used, for code that reads it through the mapping. Any thread may call this. */
 void gk_checksums_touch(const gk_source *source, uint64_t offset, uint64_t size);
 

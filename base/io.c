@@ -1,6 +1,9 @@
 #include "base/io.h"
 
 #include <errno.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 static bool transfer(int fd, uint64_t offset, char *data, size_t size, bool writing) {
@@ -22,4 +25,19 @@ bool gk_read_at(int fd, uint64_t offset, void *data, size_t size) {
 
 bool gk_write_at(int fd, uint64_t offset, const void *data, size_t size) {
     return transfer(fd, offset, (char *)data, size, true);
+}
+
+bool gk_file_starts_with(int fd, const char *magic) {
+    char start[4];
+    return gk_read_at(fd, 0, start, sizeof start) && memcmp(start, magic, sizeof start) == 0;
+}
+
+bool gk_path_names(const char *path, int fd) {
+    struct stat named, opened;
+    return stat(path, &named) == 0 && fstat(fd, &opened) == 0 && named.st_dev == opened.st_dev &&
+           named.st_ino == opened.st_ino;
+}
+
+bool gk_try_lock(int fd, int kind) {
+    return flock(fd, kind | LOCK_NB) == 0 || errno != EWOULDBLOCK;
 }

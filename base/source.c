@@ -31,14 +31,20 @@ static int64_t modified_at(const struct stat *info) {
 }
 
 gk_status gk_source_open(gk_arena *arena, const char *path, const gk_source **out, gk_error *err) {
+    /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
+    return gk_source_adopt(arena, path, open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), out, err);
+}
+
+gk_status gk_source_adopt(gk_arena *arena, const char *path, int fd, const gk_source **out, gk_error *err) {
+    if (fd < 0)
+        return gk_fail_errno(err, path, "open");
     gk_source *source = GK_NEW(arena, gk_source, 1);
     const char *own_path = gk_arena_str(arena, gk_cstr(path)).ptr;
-    if (!source || arena->failed)
+    if (!source || arena->failed) {
+        close(fd);
         return gk_fail_memory(err);
-    /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
-    *source = (gk_source){own_path, (const uint8_t *)"", .fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK)};
-    if (source->fd < 0)
-        return gk_fail_errno(err, path, "open");
+    }
+    *source = (gk_source){.path = own_path, .data = (const uint8_t *)"", .fd = fd};
     if (!gk_arena_defer(arena, close_source, source))
         return gk_fail_memory(err);
 
@@ -57,8 +63,6 @@ gk_status gk_source_open(gk_arena *arena, const char *path, const gk_source **ou
         source->data = data;
         source->size = (uint64_t)info.st_size;
     }
-    source->device = (uint64_t)info.st_dev;
-    source->inode = info.st_ino;
     source->modified = modified_at(&info);
     *out = source;
     return GK_OK;
@@ -78,15 +82,21 @@ gk_status gk_source_read(const gk_source *source, uint64_t offset, size_t size, 
     return gk_checksums_feed(source, offset, dst, size, err);
 }
 
+static gk_status fail_changed(const gk_source *source, gk_error *err) {
+    return gk_fail(err, GK_ERR_IO, "%s: another program changed it meanwhile; try again when that is done",
+                   source->path);
+}
+
 gk_status gk_source_check_unchanged(const gk_source *source, gk_error *err) {
     struct stat info;
     if (fstat(source->fd, &info) != 0)
         return gk_fail_errno(err, source->path, "read");
-    if ((uint64_t)info.st_size != source->size || modified_at(&info) != source->modified)
-        return gk_fail(err, GK_ERR_IO,
-                       "%s: another program changed it while it was being read; try again when that is done",
-                       source->path);
-    return GK_OK;
+    return (uint64_t)info.st_size == source->size && modified_at(&info) == source->modified ? GK_OK
+                                                                                            : fail_changed(source, err);
+}
+
+gk_status gk_source_check_current(const gk_source *source, gk_error *err) {
+    return gk_path_names(source->path, source->fd) ? gk_source_check_unchanged(source, err) : fail_changed(source, err);
 }
 
 void gk_source_drop_pages(const gk_source *source) {

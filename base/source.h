@@ -11,19 +11,22 @@ typedef struct gk_source {
     const uint8_t *data; /* All `size` bytes, mapped. */
     uint64_t size;
     int fd;
-    uint64_t device, inode;
     int64_t modified;               /* In nanoseconds, when it was opened. */
     struct gk_checksums *checksums; /* See base/checksum.h. */
 } gk_source;
 
 gk_status gk_source_open(gk_arena *arena, const char *path, const gk_source **out, gk_error *err);
 
+/* The same for a file that is open already, which is closed even on failure. A negative `fd` fails by errno. */
+gk_status gk_source_adopt(gk_arena *arena, const char *path, int fd, const gk_source **out, gk_error *err);
+
 /* Any thread may call these. The second leaves the source's checksums out of it. */
 gk_status gk_source_read(const gk_source *source, uint64_t offset, size_t size, void *dst, gk_error *err);
 gk_status gk_source_read_unchecked(const gk_source *source, uint64_t offset, size_t size, void *dst, gk_error *err);
 
-/* Fails if the file has been written to since it was opened. */
+/* Fails if the file has been written to since it was opened; the second also if its path now names another. */
 gk_status gk_source_check_unchanged(const gk_source *source, gk_error *err);
+gk_status gk_source_check_current(const gk_source *source, gk_error *err);
 
 /* Gives back the pages that reading through the mapping made resident. They stay readable. */
 void gk_source_drop_pages(const gk_source *source);

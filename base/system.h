@@ -19,4 +19,7 @@ uint64_t gk_spare_address_space(void);
 /* Seconds on a monotonic clock. */
 double gk_seconds(void);
 
+/* A signal may cut it short. */
+void gk_sleep(double seconds);
+
 #endif

@@ -43,6 +43,9 @@ gk_status cli_calibrate(const cli_args *args, const gk_plan *plan, const char *t
     cli_model model;
     gk_corpus corpus = {0};
     gk_status status = cli_model_load(args, NULL, plan, &model, err);
+    gk_progress progress = cli_progress();
+    if (status == GK_OK) /* Loading has marked every weight as used. */
+        status = gk_plan_check_inputs(plan, &progress, err);
     if (status == GK_OK)
         status = cli_read_corpus(args, &model, text, 1, &corpus, err);
     if (status == GK_OK)

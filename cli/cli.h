@@ -13,10 +13,11 @@ enum { CLI_OK, CLI_FAILED, CLI_USAGE };
 typedef enum cli_kind {
     CLI_FLAG,
     CLI_TEXT,
-    CLI_PATH, /* Text that completes as a file name. */
-    CLI_INT,  /* Within [min, max]. */
-    CLI_REAL, /* Finite, and within [min, max]. */
-    CLI_SIZE, /* Bytes: 500M and 4.2G count in thousands, 4GiB in 1024s. */
+    CLI_PATH,   /* A file to read. No output of the command replaces it. */
+    CLI_OUTPUT, /* A file to write. */
+    CLI_INT,    /* Within [min, max]. */
+    CLI_REAL,   /* Finite, and within [min, max]. */
+    CLI_SIZE,   /* Bytes: 500M and 4.2G count in thousands, 4GiB in 1024s. */
 } cli_kind;
 
 typedef struct cli_option {
@@ -60,6 +61,10 @@ const char *cli_next(const cli_args *args, const char *name, int *at);
 /* -t, --force and --split-max-size, for every command that writes a model; and what they ask for, with progress. */
 extern const cli_option cli_write_table[];
 gk_write_options cli_write_options(const cli_args *args);
+
+/* Refuses, before long work, what the writer would refuse after it. */
+gk_status cli_check_output(const gk_write_options *options, const char *path, gk_file_kind kind, const gk_plan *plan,
+                           gk_error *err);
 
 /* Messages, on stderr and escaped. Each of the first three returns the exit status. */
 int cli_fail(const gk_error *err); /* CLI_USAGE for GK_ERR_ARGUMENT, otherwise CLI_FAILED. */

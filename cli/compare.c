@@ -6,7 +6,7 @@
 #include "measure/divergence.h"
 
 static const cli_option options[] = {
-    {"--plot", CLI_PATH, "FILE", "draw divergence against size as an SVG chart"},
+    {"--plot", CLI_OUTPUT, "FILE", "draw divergence against size as an SVG chart"},
     {"--force", CLI_FLAG, NULL, "replace the chart if it exists"},
     {"--json", CLI_FLAG, NULL, "print the result as JSON"},
     {0},
@@ -86,9 +86,10 @@ static gk_status measure(job *j, gk_error *err) {
     gk_context **contexts = GK_NEW(&j->arena, gk_context *, (size_t)j->count);
     j->results = GK_NEW(&j->arena, gk_divergence, (size_t)j->count);
     GK_TRY(gk_arena_check(&j->arena, err));
-    GK_TRY(cli_protect_text(j->plans[0], text, err));
-    for (int i = 0; plot && i < j->count; i++)
-        GK_TRY(gk_outfile_check(plot, j->plans[i], cli_has(j->args, "--force"), err));
+    for (int i = 0; plot && i < j->count; i++) {
+        gk_write_options write = cli_write_options(j->args);
+        GK_TRY(cli_check_output(&write, plot, GK_KIND_OTHER, j->plans[i], err));
+    }
     for (int i = 0; i < j->count; i++) {
         GK_TRY(cli_model_load(j->args, NULL, j->plans[i], &j->models[i], err));
         contexts[i] = j->models[i].context;

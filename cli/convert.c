@@ -7,7 +7,7 @@
 #include "format/gguf.h"
 
 static const cli_option options[] = {
-    {"-o --outfile", CLI_PATH, "FILE", "the file to write, in place of OUT"},
+    {"-o --outfile", CLI_OUTPUT, "FILE", "the file to write, in place of OUT"},
     {"--outtype", CLI_TEXT, "TYPE", "f32, f16, bf16 or a recipe of ggkit quantize (default: auto, as stored)"},
     {"--name --model-name", CLI_TEXT, "NAME", "the model's name (default: its folder's or repository's)"},
     {"--pre-tokenizer", CLI_TEXT, "NAME", "use this pre-tokenizer in place of the one recognised"},
@@ -61,7 +61,7 @@ static gk_status convert(const cli_args *args, const char *out, gk_plan **plan, 
     if (!keep_types)
         GK_TRY(gk_recipe_find(type, &recipe, err));
     if (!dry_run && !write.split_max_bytes)
-        GK_TRY(gk_outfile_check(out, NULL, write.overwrite, err));
+        GK_TRY(cli_check_output(&write, out, GK_KIND_GGUF, NULL, err));
 
     GK_TRY(open_source(args, plan, err));
     gk_choice *choices = NULL;

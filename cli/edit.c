@@ -1,14 +1,17 @@
 /* ggkit edit */
 #include <strings.h>
 
+#include "base/checksum.h"
 #include "base/escape.h"
 #include "cli/cli.h"
 #include "format/arch.h"
 #include "format/chat_templates.h"
 #include "format/gguf.h"
+#include "format/hashes.h"
 #include "format/journal.h"
 #include "format/pretokenizer.h"
 #include "format/vocab.h"
+#include "ggkit_text.h"
 #include "migrate/migrate.h"
 #include "runtime/text/template.h"
 #include "tools/edit.h"
@@ -21,11 +24,13 @@ static gk_status refuse_writer_key(gk_str key, gk_error *err) {
 }
 
 static gk_status remove_key(gk_plan *plan, gk_str key, gk_error *err) {
-    if (!gk_str_starts(key, "ggkit.hash."))
+    if (!gk_str_starts(key, "ggkit.hash.") || gk_str_is(key, GK_KEY_SET_HASH))
         GK_TRY(refuse_writer_key(key, err));
     if (!gk_meta_remove(&plan->meta, key))
         return gk_fail(err, GK_ERR_FORMAT, "%s: it has no key %.*s; `ggkit inspect` lists them", plan->path,
                        GK_STR_ARG(key));
+    for (int i = 0; gk_str_is(key, GK_KEY_TENSOR_HASHES) && i < plan->origin.parts; i++)
+        gk_checksums_forget(plan->inputs[i]);
     return GK_OK;
 }
 
@@ -117,11 +122,42 @@ static void describe_changes(gk_buf *out, const gk_meta *before, const gk_meta *
             describe_change(out, after->entries[i].key, NULL, &after->entries[i].value);
 }
 
-static bool is_runnable(const gk_plan *plan, gk_error *why) {
+static gk_status check_loading(const gk_plan *plan, bool with_tokenizer, gk_error *why) {
     gk_hparams hparams;
-    gk_vocab vocab;
-    return gk_hparams_read(plan, &hparams, why) == GK_OK && gk_arch_check_tensors(plan, &hparams, why) == GK_OK &&
-           gk_vocab_read(plan, &vocab, why) == GK_OK;
+    gk_tokenizer *tokenizer = NULL;
+    GK_TRY(gk_hparams_read(plan, &hparams, why));
+    GK_TRY(gk_arch_check_tensors(plan, &hparams, why));
+    gk_status status = with_tokenizer ? gk_tokenizer_create(plan, &tokenizer, why) : GK_OK;
+    gk_tokenizer_free(tokenizer);
+    return status;
+}
+
+static bool has_own_keys(const gk_plan *plan) {
+    char key[128];
+    snprintf(key, sizeof key, "%.*s.block_count", GK_STR_ARG(gk_meta_string(&plan->meta, "general.architecture")));
+    return gk_meta_get(&plan->meta, key) != NULL;
+}
+
+/* A value that breaks a sound model is refused. What only ggkit lacks, or a key removed on purpose, gets a warning. */
+static gk_status check_edit(const cli_args *args, const gk_plan *before, const gk_plan *plan, gk_str changes,
+                            gk_error *err) {
+    gk_error why;
+    bool tokenizer = gk_str_contains(changes, "tokenizer.");
+    if (cli_has(args, "--set") && has_own_keys(before) && !has_own_keys(plan) && !cli_has(args, "--remove"))
+        return gk_fail(err, GK_ERR_ARGUMENT,
+                       "%s: it has no keys for the architecture %.*s; check the name, or set those too", plan->path,
+                       GK_STR_ARG(gk_meta_string(&plan->meta, "general.architecture")));
+    gk_status status = check_loading(plan, tokenizer, &why),
+              earlier = status == GK_OK ? GK_OK : check_loading(before, tokenizer, NULL);
+    if (status == GK_ERR_MEMORY || earlier == GK_ERR_MEMORY)
+        return gk_fail_memory(err);
+    if (status == GK_OK || earlier != GK_OK)
+        return GK_OK;
+    if (status != GK_ERR_UNSUPPORTED && cli_has(args, "--set"))
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: left as it is, since with these values it would not load (%s)",
+                       plan->path, gk_error_cause(&why, plan->path));
+    cli_note("warning: with this edit the model does not load: %s", why.message);
+    return GK_OK;
 }
 
 static void announce_rewrite(const gk_plan *plan) {
@@ -133,11 +169,8 @@ static gk_status edit(const cli_args *args, const gk_plan *before, gk_plan *plan
     describe_changes(changes, &before->meta, &plan->meta);
     if (changes->failed)
         return gk_fail_memory(err);
-    cli_print_notes(before);
+    GK_TRY(check_edit(args, before, plan, gk_buf_str(changes), err));
     cli_print_notes(plan);
-    gk_error why;
-    if (is_runnable(before, &why) && !is_runnable(plan, &why))
-        cli_note("warning: with this edit the model does not load: %s", why.message);
     if (changes->len == 0)
         cli_note("%s: it has those values already", plan->path);
     if (cli_has(args, "--dry-run"))
@@ -145,6 +178,7 @@ static gk_status edit(const cli_args *args, const gk_plan *before, gk_plan *plan
 
     const char *output = cli_text(args, "--output", NULL);
     gk_write_options writing = cli_write_options(args);
+    writing.keep_non_finite = true;
     if (output) {
         GK_TRY(gk_gguf_require_little_endian(plan, err));
         return gk_gguf_write(plan, output, &writing, err);
@@ -169,7 +203,7 @@ static int run(const cli_args *args) {
     gk_buf changes = {0};
     gk_error err;
     const char *path = cli_operand(args, 0);
-    bool done = gk_open_stale(path, &before, &err) == GK_OK && gk_open_stale(path, &plan, &err) == GK_OK &&
+    bool done = gk_open_stale(path, &plan, &err) == GK_OK && gk_open_stale(path, &before, &err) == GK_OK &&
                 edit(args, before, plan, &changes, &err) == GK_OK;
     if (done)
         fputs(gk_buf_str(&changes).ptr, stdout);
@@ -188,7 +222,7 @@ static const cli_option options[] = {
     {"--pre-tokenizer", CLI_TEXT, "NAME", "set tokenizer.ggml.pre"},
     {"--tokenizer-from", CLI_PATH, "SOURCE",
      "take the tokenizer from a model, a checkpoint, a tokenizer file or hf:ORG/REPO"},
-    {"-o --output", CLI_PATH, "OUT", "write a new file and leave FILE as it is"},
+    {"-o --output", CLI_OUTPUT, "OUT", "write a new file and leave FILE as it is"},
     {"--dry-run", CLI_FLAG, NULL, "show the changes and write nothing"},
     {0},
 };

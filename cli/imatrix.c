@@ -5,7 +5,7 @@
 static const cli_option options[] = {
     {"-m --model", CLI_PATH, "FILE", "the model: a GGUF, an old .bin file, a checkpoint folder or hf:ORG/REPO"},
     {"-f --file", CLI_PATH, "FILE", "the calibration text; - for standard input"},
-    {"-o --output --output-file", CLI_PATH, "FILE", "where to write the result (default imatrix.gguf)"},
+    {"-o --output --output-file", CLI_OUTPUT, "FILE", "where to write the result (default imatrix.gguf)"},
     {"--force", CLI_FLAG, NULL, "replace the output if it exists"},
     CLI_THREADS_OPTION,
     {"-b --batch-size", CLI_INT, "N", "tokens evaluated at once (default: what suits the device)", 1, 1 << 16},
@@ -18,12 +18,10 @@ static const cli_option options[] = {
 
 static gk_status collect(const cli_args *args, gk_plan **plan, gk_imatrix **imatrix, gk_error *err) {
     const char *text = cli_text(args, "-f", NULL), *output = cli_text(args, "-o", "imatrix.gguf");
-    gk_write_options write = {(int)cli_int(args, "-t", 0), cli_has(args, "--force")};
+    gk_write_options write = cli_write_options(args);
     GK_TRY(cli_open_plan(cli_model_path(args), plan, err));
-    GK_TRY(cli_protect_text(*plan, text, err));
-    GK_TRY(gk_outfile_check(output, *plan, write.overwrite, err));
+    GK_TRY(cli_check_output(&write, output, GK_KIND_GGUF, *plan, err));
     GK_TRY(cli_calibrate(args, *plan, text, true, imatrix, err));
-    write.progress = cli_progress();
     GK_TRY(gk_imatrix_write(*imatrix, output, &write, err));
     cli_progress_clear();
     fputs("wrote ", stdout);

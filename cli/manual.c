@@ -96,7 +96,7 @@ static void print_zsh_option(const cli_option *option) {
         if (option->value) {
             putchar(':');
             print_zsh_text(option->value);
-            fputs(option->kind == CLI_PATH ? ":_files" : ": ", stdout);
+            fputs(option->kind == CLI_PATH || option->kind == CLI_OUTPUT ? ":_files" : ": ", stdout);
         }
         puts("' \\");
     }
@@ -135,7 +135,10 @@ static void print_fish_option(const cli_command *command, const cli_option *opti
         int dashes = gk_str_starts(name, "--") ? 2 : 1;
         printf(" -%c %.*s", dashes == 2 ? 'l' : name.len == 2 ? 's' : 'o', (int)name.len - dashes, name.ptr + dashes);
     }
-    fputs(option->kind == CLI_FLAG ? "" : option->kind == CLI_PATH ? " -r" : " -x", stdout);
+    fputs(option->kind == CLI_FLAG                                 ? ""
+          : option->kind == CLI_PATH || option->kind == CLI_OUTPUT ? " -r"
+                                                                   : " -x",
+          stdout);
     print_fish_description(option->help);
 }
 

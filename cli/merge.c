@@ -10,14 +10,22 @@ static int run(const cli_args *args) {
     if (!output && !shard && !gk_byte_part_name_parse(first, &name))
         return cli_usage(args, "the name of %s suggests none for the output; give OUT", first);
 
+    gk_write_options writing = cli_write_options(args);
+    /* Joined byte parts bear no mark of ours, but a name that comes from theirs can only be the same model's. */
+    if (!output && !shard && writing.overwrite)
+        writing.overwrite = GK_OVERWRITE_NAMED;
     gk_arena arena = {0};
     if (!output)
         output = gk_arena_printf(&arena, "%.*s%s", (int)name.prefix.len, name.prefix.ptr, shard ? ".gguf" : "").ptr;
-    gk_write_options writing = cli_write_options(args);
+    writing.keep_non_finite = true;
+    gk_plan *plan = NULL;
     gk_error err;
-    bool done = gk_arena_check(&arena, &err) == GK_OK && gk_merge(first, output, &writing, &err) == GK_OK;
-    if (done)
+    bool done = gk_arena_check(&arena, &err) == GK_OK && gk_merge(first, output, &writing, &plan, &err) == GK_OK;
+    if (done) {
+        cli_print_notes(plan);
         cli_note("wrote %s%s", writing.split_max_bytes ? "shards of " : "", output);
+    }
+    gk_plan_free(plan);
     gk_arena_free(&arena);
     return done ? CLI_OK : cli_fail(&err);
 }

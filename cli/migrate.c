@@ -1,9 +1,14 @@
 /* ggkit migrate: options, and the upgrade of one file. */
 #include "cli/migrate.h"
 
+#include <stdlib.h>
 #include <strings.h>
+#include <sys/stat.h>
 
 #include "format/chat_templates.h"
+#include "format/sniff.h"
+#include "migrate/migrate.h"
+#include "tools/staleness.h"
 
 static const cli_option migrate_table[] = {
     {"--eps", CLI_REAL, "X", "the norms' epsilon", 1e-30, 1},
@@ -16,8 +21,8 @@ static const cli_option migrate_table[] = {
     {"--widen", CLI_TEXT, "TYPE", "the type for blocks that have no modern twin; F32 is exact"},
     {"--base", CLI_PATH, "MODEL", "the model that a LoRA adapter belongs to"},
     {"--gqa", CLI_INT, "N", "check that there are N query heads to a KV head; it is never needed", 1, 65536},
-    {"-i --input", CLI_PATH, "IN", "the same as the first operand"},
-    {"-o --output", CLI_PATH, "OUT", "the same as the second operand"},
+    {"-i --input", CLI_PATH, "IN", "the same as an operand"},
+    {"-o --output", CLI_OUTPUT, "OUT", "the output; a folder, if there are several inputs"},
     {"--dry-run", CLI_FLAG, NULL, "report, but write nothing"},
     {"--json", CLI_FLAG, NULL, "report as JSON"},
     {0},
@@ -77,12 +82,36 @@ static int migrate_one(const cli_migrate_settings *settings, const char *input, 
     return cli_fail(&err);
 }
 
-static int run_migrate(const cli_args *args) {
-    int operand = 0;
-    const char *input = cli_has(args, "-i") ? cli_text(args, "-i", NULL) : cli_operand(args, operand++);
-    const char *output = cli_has(args, "-o") ? cli_text(args, "-o", NULL) : cli_operand(args, operand++);
-    if (!input || cli_operand_count(args) > operand)
-        return cli_usage(args, "name one file or folder to upgrade, and at most one output");
+/* Whether a second operand is something to upgrade, as it is when a wildcard matched two files, and not the output. */
+static bool is_an_input(const char *path) {
+    gk_file_kind kind;
+    struct stat info;
+    if (gk_sniff_path(path, &kind, NULL) != GK_OK || kind == GK_KIND_FOLDER)
+        return false;
+    if (kind == GK_KIND_LEGACY || cli_is_later_part(path))
+        return true;
+    if (kind != GK_KIND_GGUF) /* A failed download, say, or a checkpoint. */
+        return strcasecmp(path + gk_model_stem(path).len, ".bin") == 0 && stat(path, &info) == 0 && info.st_size > 0;
+    gk_plan *plan = NULL;
+    gk_staleness stale;
+    bool needs_upgrade = gk_open_stale(path, &plan, NULL) == GK_OK && gk_find_staleness(plan, &stale, NULL) == GK_OK &&
+                         (stale.departure || stale.refusal);
+    gk_plan_free(plan);
+    return needs_upgrade;
+}
+
+static int migrate(const cli_args *args, const char **inputs) {
+    int count = 0;
+    for (const char *input; (input = cli_nth(args, "-i", count));)
+        inputs[count++] = input;
+    int named = count;
+    for (const char *operand; (operand = cli_operand(args, count - named));)
+        inputs[count++] = operand;
+    const char *output = cli_text(args, "-o", NULL);
+    if (count == 0)
+        return cli_usage(args, "name the files or folders to upgrade");
+    if (!output && count == 2 && named < 2 && !is_an_input(inputs[1]))
+        output = inputs[--count];
     const char *template_name = cli_text(args, "--chat-template", NULL);
     cli_migrate_settings settings = {
         .options = {.name = cli_text(args, "--name", NULL),
@@ -101,26 +130,40 @@ static int run_migrate(const cli_args *args) {
     };
     if (template_name && !settings.options.chat_template)
         return cli_usage(args, "there is no chat template %s; choose from " GK_CHAT_TEMPLATE_NAMES, template_name);
-    if (!gk_path_is_folder(input))
-        return migrate_one(&settings, input, output);
+    if (count == 1 && !gk_path_is_folder(inputs[0]))
+        return migrate_one(&settings, inputs[0], output);
     if (cli_has(args, "--split-max-size"))
-        return cli_usage(args, "--split-max-size takes one model, not a folder");
-    return cli_migrate_folder(&settings, input, output);
+        return cli_usage(args, "--split-max-size takes one model, not a folder or several");
+    if (output && !gk_path_is_folder(output) && (gk_path_exists(output) || gk_model_stem(output).len < strlen(output)))
+        return cli_usage(args, "with a folder or several inputs, the output is a folder, and %s names a file", output);
+    return cli_migrate_many(&settings, inputs, count, output);
+}
+
+static int run_migrate(const cli_args *args) {
+    size_t count = (size_t)cli_operand_count(args) + 1;
+    for (int i = 0; cli_nth(args, "-i", i); i++)
+        count++;
+    const char **inputs = (const char **)calloc(count, sizeof *inputs);
+    int status = inputs ? migrate(args, inputs) : cli_failf("out of memory");
+    free((void *)inputs);
+    return status;
 }
 
 const cli_command cli_migrate = {
     .name = "migrate",
-    .operands = "IN [OUT]",
+    .operands = "IN... [OUT]",
     .summary = "upgrade an old .bin model, a LoRA adapter or a stale GGUF, without re-quantizing",
-    .details = "IN is a file or a folder. OUT defaults to IN's name with .gguf for .bin. The report lists what had to\n"
-               "be assumed; the options override it. Every weight is checked before OUT gets its name.\n"
+    .details = "IN is a file or a folder. OUT defaults to IN's name with .gguf for .bin; with several inputs, give a\n"
+               "folder with -o. A file that needs upgrading is always an input. The report lists what had to be\n"
+               "assumed; the options override it. Every weight is checked before OUT gets its name.\n"
                "\n"
                "  ggkit migrate ggml-model-q4_0.bin\n"
                "  ggkit migrate llama-2-7b.ggmlv3.q4_K_M.bin --eps 1e-5 -c 4096 --chat-template llama2\n"
                "  ggkit migrate ggml-adapter-model.bin adapter.gguf --base llama-7b.gguf\n"
+               "  ggkit migrate *.bin -o upgraded\n"
                "  ggkit migrate ~/models --dry-run\n",
     .options = {migrate_table, cli_write_table},
     .min_operands = 0,
-    .max_operands = 2,
+    .max_operands = -1,
     .run = run_migrate,
 };

@@ -18,8 +18,12 @@ typedef struct cli_migrate_settings {
 gk_status cli_migrate_file(const cli_migrate_settings *settings, const char *input, const char *output,
                            bool copy_canonical, json_object *json, bool *canonical, gk_error *err);
 
-/* `output_folder` may be NULL. Returns the exit status. */
-int cli_migrate_folder(const cli_migrate_settings *settings, const char *folder, const char *output_folder);
+/* Upgrades files and the models below folders. `output_folder` may be NULL. Returns the exit status. */
+int cli_migrate_many(const cli_migrate_settings *settings, const char *const *inputs, int count,
+                     const char *output_folder);
+
+/* Whether it is NAME.bin.1 beside NAME.bin, or NAME-00002-of-00003.gguf. */
+bool cli_is_later_part(const char *path);
 
 /* Where `input` goes unless the user says: in `folder`, or beside it if that is NULL. */
 const char *cli_migrate_output(gk_arena *arena, const char *input, const char *folder);

@@ -1,7 +1,8 @@
-/* `ggkit migrate FOLDER`: every model below it, whatever happens to the others. Files are listed before any is
- * written, so the outputs of this run are never taken for inputs. */
+/* `ggkit migrate` on a folder or several files: every model, whatever happens to the others. Files are listed before
+ * any is written, so the outputs of this run are never taken for inputs. */
 #include <dirent.h>
 #include <errno.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 
@@ -29,13 +30,22 @@ typedef struct batch {
 
 /* ---- Finding the models */
 
-/* NAME.bin.1 beside NAME.bin, or NAME-00002-of-00003.gguf. */
-static bool is_later_part(gk_arena *arena, const char *path) {
+/* Sets `first` to the path of the first part, if `path` is a later one. */
+static bool find_first_part(const char *path, char first[PATH_MAX]) {
     const char *dot = strrchr(path, '.');
-    if (dot && dot[1] && !dot[1 + strspn(dot + 1, "0123456789")])
-        return gk_path_exists(gk_arena_str(arena, (gk_str){path, dot - path}).ptr);
     gk_part_name shard;
-    return gk_shard_name_parse(path, &shard) && shard.number > 1;
+    if (gk_shard_name_parse(path, &shard) && shard.number > 1)
+        snprintf(first, PATH_MAX, "%.*s-00001-of-%05d.gguf", (int)shard.prefix.len, shard.prefix.ptr, shard.count);
+    else if (dot && dot[1] && !dot[1 + strspn(dot + 1, "0123456789")])
+        snprintf(first, PATH_MAX, "%.*s", (int)(dot - path), path);
+    else
+        return false;
+    return gk_path_exists(first);
+}
+
+bool cli_is_later_part(const char *path) {
+    char first[PATH_MAX];
+    return find_first_part(path, first);
 }
 
 /* By content; a file that only has a model's name, such as a failed download, is listed so that its error shows. */
@@ -88,25 +98,52 @@ static void find_models(batch *b, const char *folder, const char *output_folder)
         struct stat info;
         if (lstat(path, &info) == 0 && S_ISDIR(info.st_mode))
             find_models(b, path, join_path(&b->arena, output_folder, entries[i]->d_name));
-        else if (stat(path, &info) == 0 && S_ISREG(info.st_mode) && !is_later_part(&b->arena, path) &&
-                 may_be_model(path))
+        else if (stat(path, &info) == 0 && S_ISREG(info.st_mode) && !cli_is_later_part(path) && may_be_model(path))
             add_job(b, path, output_folder);
         free(entries[i]);
     }
     free((void *)entries);
 }
 
+/* A wildcard names a model's later parts too. */
+static bool follows_another_input(const char *path, const char *const *inputs, int count) {
+    char first[PATH_MAX];
+    bool later = find_first_part(path, first);
+    for (int i = 0; later && i < count; i++)
+        if (strcmp(inputs[i], first) == 0)
+            return true;
+    return false;
+}
+
+static gk_status find_all(batch *b, const char *const *inputs, int count, const char *output_folder, gk_error *err) {
+    for (int i = 0; i < count; i++) {
+        job **before = b->last;
+        bool folder = gk_path_is_folder(inputs[i]);
+        /* Several folders may hold files of one name, so each gets a folder of its own. */
+        const char *name = gk_path_name(gk_path_folder(&b->arena, join_path(&b->arena, inputs[i], "x")));
+        if (folder)
+            find_models(b, inputs[i],
+                        count > 1 && name[0] != '.' ? join_path(&b->arena, output_folder, name) : output_folder);
+        else if (!follows_another_input(inputs[i], inputs, count))
+            add_job(b, inputs[i], output_folder);
+        GK_TRY(gk_arena_check(&b->arena, err));
+        if (folder && b->last == before && (count == 1 || (i == count - 1 && !output_folder)))
+            return gk_fail(err, GK_ERR_IO, "%s: there is no old model or GGUF file in it; %s", inputs[i],
+                           count == 1 ? "for a checkpoint, use ggkit convert"
+                                      : "to put the results there, name it with -o");
+    }
+    return GK_OK;
+}
+
 /* ---- Upgrading them */
 
-typedef enum occupant { NO_MODEL, EARLIER_OUTPUT, OTHER_MODEL } occupant;
-
-static occupant find_occupant(const job *j) {
+static gk_descent descent_of_output(const job *j) {
     gk_plan *plan;
     if (gk_gguf_open(j->output, NULL, &plan, NULL) != GK_OK)
-        return NO_MODEL;
-    bool ours = gk_was_migrated_from(plan, j->input);
+        return GK_FROM_ANOTHER_SOURCE;
+    gk_descent descent = gk_migrated_from(plan, j->input);
     gk_plan_free(plan);
-    return ours ? EARLIER_OUTPUT : OTHER_MODEL;
+    return descent;
 }
 
 static gk_status make_folders(gk_arena *arena, const char *folder, gk_error *err) {
@@ -125,12 +162,18 @@ static gk_status upgrade(batch *b, job *j, bool adapter, json_object *json, gk_e
         settings.options.base = NULL;
     if (cli_interrupted())
         return gk_fail_cancelled(err);
-    occupant there = find_occupant(j);
-    if (there == OTHER_MODEL) /* Not even with --force: it may be one of the inputs. */
-        return gk_fail(err, GK_ERR_IO, "%s is another model; rename it, or upgrade this file by itself", j->output);
+    bool occupied = gk_path_exists(j->output);
+    gk_descent descent = occupied ? descent_of_output(j) : GK_FROM_ANOTHER_SOURCE;
+    if (occupied && descent == GK_FROM_ANOTHER_SOURCE)
+        return gk_fail(err, GK_ERR_IO, "%s is in the way, and was not made from this file; rename or delete it",
+                       j->output);
+    if (descent == GK_FROM_THIS_FIRST_PART && !settings.write.overwrite)
+        return gk_fail(err, GK_ERR_IO, "%s may have been made from other later parts; make it again with --force",
+                       j->output);
     j->outcome = DONE;
-    if (there == EARLIER_OUTPUT && !settings.write.overwrite)
+    if (occupied && !settings.write.overwrite)
         return GK_OK;
+    settings.write.overwrite = occupied ? GK_OVERWRITE_OURS : GK_OVERWRITE_NEVER;
     if (!settings.dry_run)
         GK_TRY(make_folders(&b->arena, gk_path_folder(&b->arena, j->output), err));
     bool canonical;
@@ -151,11 +194,10 @@ static void run_job(batch *b, job *j, json_object *json) {
 /* The outputs of an earlier run are not listed as models of their own. */
 static gk_status drop_outputs(batch *b, gk_error *err) {
     for (job *j = b->jobs; j; j = j->next)
-        if (!gk_strmap_put(&b->outputs, gk_cstr(j->output), find_occupant(j)))
+        if (descent_of_output(j) != GK_FROM_ANOTHER_SOURCE && !gk_strmap_put(&b->outputs, gk_cstr(j->output), 0))
             return gk_fail_memory(err);
     for (job **link = &b->jobs; *link;) {
-        occupant there = gk_strmap_get(&b->outputs, gk_cstr((*link)->input));
-        if (there == EARLIER_OUTPUT || (there == NO_MODEL && b->settings->write.overwrite))
+        if (gk_strmap_get(&b->outputs, gk_cstr((*link)->input)) >= 0)
             *link = (*link)->next;
         else
             link = &(*link)->next;
@@ -198,13 +240,10 @@ static void print_table(const batch *b, const size_t *totals) {
     putchar('\n');
 }
 
-static int run_batch(batch *b, const char *folder, const char *output_folder) {
+static int run_batch(batch *b, const char *const *inputs, int count, const char *output_folder) {
     gk_error err;
-    find_models(b, folder, output_folder);
-    if (drop_outputs(b, &err) != GK_OK)
+    if (find_all(b, inputs, count, output_folder, &err) != GK_OK || drop_outputs(b, &err) != GK_OK)
         return cli_fail(&err);
-    if (!b->jobs)
-        return cli_failf("%s: there is no old model or GGUF file in it; for a checkpoint, use ggkit convert", folder);
     json_object *list = b->settings->json ? cli_json_array(NULL, NULL) : NULL;
     run_jobs(b, list);
     size_t totals[OUTCOME_COUNT] = {0};
@@ -215,12 +254,15 @@ static int run_batch(batch *b, const char *folder, const char *output_folder) {
     else if (cli_json_print(list) != CLI_OK)
         return CLI_FAILED;
     fflush(stdout);
-    return totals[FAILED] ? cli_failf("%s: %zu of its files could not be upgraded", folder, totals[FAILED]) : CLI_OK;
+    if (totals[FAILED] && count > 1)
+        return cli_failf("%zu of the files could not be upgraded", totals[FAILED]);
+    return totals[FAILED] ? cli_failf("%s: %zu of its files could not be upgraded", inputs[0], totals[FAILED]) : CLI_OK;
 }
 
-int cli_migrate_folder(const cli_migrate_settings *settings, const char *folder, const char *output_folder) {
+int cli_migrate_many(const cli_migrate_settings *settings, const char *const *inputs, int count,
+                     const char *output_folder) {
     batch b = {settings, .last = &b.jobs};
-    int status = run_batch(&b, folder, output_folder);
+    int status = run_batch(&b, inputs, count, output_folder);
     gk_strmap_free(&b.outputs);
     gk_arena_free(&b.arena);
     return status;

@@ -3,7 +3,6 @@
 
 #include <limits.h>
 #include <strings.h>
-#include <sys/stat.h>
 
 #include "base/system.h"
 #include "runtime/context.h"
@@ -171,13 +170,6 @@ gk_status cli_open_plan(const char *source, gk_plan **out, gk_error *err) {
         cli_print_notes(*out);
     gk_arena_free(&arena);
     return status;
-}
-
-gk_status cli_protect_text(gk_plan *plan, const char *text, gk_error *err) {
-    struct stat info;
-    const gk_source *source;
-    bool is_file = stat(text, &info) == 0 && S_ISREG(info.st_mode);
-    return is_file ? gk_plan_open_source(plan, text, &source, err) : GK_OK;
 }
 
 void cli_model_close(cli_model *model) {

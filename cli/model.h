@@ -37,9 +37,6 @@ gk_status cli_read_corpus(const cli_args *args, const cli_model *model, const ch
 /* A model in any container, or hf:ORG/REPO. It prints the plan's notes. */
 gk_status cli_open_plan(const char *source, gk_plan **out, gk_error *err);
 
-/* Counts a text among the plan's inputs, so that no output replaces it. */
-gk_status cli_protect_text(gk_plan *plan, const char *text, gk_error *err);
-
 /* -m, or else the first operand, or NULL. */
 const char *cli_model_path(const cli_args *args);
 

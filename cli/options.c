@@ -18,7 +18,8 @@ typedef struct {
 struct cli_args {
     const cli_command *command;
     use *uses;
-    int count;
+    const char **inputs; /* The values of CLI_PATH options, and then NULL. */
+    int count, input_count;
 };
 
 const cli_option *cli_option_at(const cli_command *command, int index) {
@@ -153,7 +154,7 @@ static bool parse_number(use *u) {
 
 static int check_value(const cli_args *args, gk_str name, use *u) {
     const cli_option *option = u->option;
-    if (option->kind == CLI_TEXT || option->kind == CLI_PATH)
+    if (option->kind == CLI_TEXT || option->kind == CLI_PATH || option->kind == CLI_OUTPUT)
         return CLI_OK;
     if (!parse_number(u))
         return cli_usage(args, "%.*s takes %s, not '%s'", GK_STR_ARG(name),
@@ -199,6 +200,8 @@ static int parse_option(cli_args *args, char ***word, char **end) {
     u->text = attached ? text + name.len + 1 : *++*word;
     if (has_name(u->option, gk_cstr("-ngl")) && (strcmp(u->text, "all") == 0 || strcmp(u->text, "auto") == 0))
         u->text = "-1";
+    if (u->option->kind == CLI_PATH)
+        args->inputs[args->input_count++] = strcmp(u->text, "-") == 0 ? "/dev/stdin" : u->text;
     return check_value(args, name, u);
 }
 
@@ -225,9 +228,11 @@ static int parse_and_run(cli_args *args, char **word, char **end) {
 }
 
 int cli_run_command(const cli_command *command, int count, char **words) {
-    cli_args args = {command, calloc((size_t)count + 1, sizeof *args.uses), 0};
-    int status = args.uses ? parse_and_run(&args, words, words + count) : cli_failf("out of memory");
+    cli_args args = {command, calloc((size_t)count + 1, sizeof *args.uses),
+                     calloc((size_t)count + 1, sizeof *args.inputs)};
+    int status = args.uses && args.inputs ? parse_and_run(&args, words, words + count) : cli_failf("out of memory");
     free(args.uses);
+    free((void *)args.inputs);
     return status;
 }
 
@@ -291,9 +296,17 @@ const cli_option cli_write_table[] = {
     {0},
 };
 
+gk_status cli_check_output(const gk_write_options *options, const char *path, gk_file_kind kind, const gk_plan *plan,
+                           gk_error *err) {
+    gk_output output = gk_output_for(path, kind, plan, options);
+    return gk_output_check(&output, err);
+}
+
 gk_write_options cli_write_options(const cli_args *args) {
+    gk_overwrite forced = cli_has(args, "-o") ? GK_OVERWRITE_NAMED : GK_OVERWRITE_OURS;
     return (gk_write_options){.threads = (int)cli_int(args, "--threads", 0),
-                              .overwrite = cli_has(args, "--force"),
+                              .overwrite = cli_has(args, "--force") ? forced : GK_OVERWRITE_NEVER,
+                              .inputs = args->inputs,
                               .split_max_bytes = (uint64_t)cli_int(args, "--split-max-size", 0),
                               .progress = cli_progress()};
 }

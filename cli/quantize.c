@@ -14,7 +14,7 @@ static const cli_option type_options[] = {
     {"--tensor-type", CLI_TEXT, "REGEX=TYPE", "type of the matrices whose names match (repeatable; the first wins)"},
     {"--recipe", CLI_PATH, "FILE", "more such rules, one on each line"},
     {"--tensor-type-file", CLI_PATH, "FILE", "more such rules, with any white space between them"},
-    {"--save-recipe", CLI_PATH, "FILE", "write the types chosen, in the form that --recipe reads"},
+    {"--save-recipe", CLI_OUTPUT, "FILE", "write the types chosen, in the form that --recipe reads"},
     {"--pure", CLI_FLAG, NULL, "use the recipe's base type without its exceptions"},
     {"--allow-requantize", CLI_FLAG, NULL, "round tensors that are already quantized to another type"},
     {"--imatrix", CLI_PATH, "FILE", "importance matrix from `ggkit imatrix` or llama-imatrix"},
@@ -153,8 +153,8 @@ static gk_status write_recipe(const cli_quantize_job *j, const char *path, gk_ou
     for (size_t i = 0; i < j->plan->tensor_count; i++)
         if (gk_is_quantized_by_recipes(j->plan, &j->plan->tensors[i]) || j->choices[i].type != j->choices[i].from)
             gk_rule_format(&text, j->plan->tensors[i].name, j->choices[i].type);
-    gk_status status =
-        text.failed ? gk_fail_memory(err) : gk_outfile_create(path, j->plan, j->write.overwrite, text.len, file, err);
+    gk_output output = gk_output_for(path, GK_KIND_OTHER, j->plan, &j->write);
+    gk_status status = text.failed ? gk_fail_memory(err) : gk_outfile_create(&output, text.len, file, err);
     if (status == GK_OK)
         status = gk_outfile_write(*file, 0, text.data, text.len, err);
     gk_buf_free(&text);

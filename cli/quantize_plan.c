@@ -58,20 +58,14 @@ static gk_status merge_adapters(cli_quantize_job *j, gk_error *err) {
     return GK_OK;
 }
 
-/* The files beside the model that were read count among its inputs, so that no output replaces one. */
 static gk_status check_outputs(cli_quantize_job *j, gk_error *err) {
-    static const char *const flags[] = {"--imatrix", "--calibrate", "--recipe", "--tensor-type-file"};
-    const char *path, *recipe = cli_text(j->args, "--save-recipe", NULL);
-
-    for (size_t f = 0; f < GK_COUNT(flags); f++)
-        for (int i = 0; (path = cli_nth(j->args, flags[f], i)); i++)
-            GK_TRY(cli_protect_text(j->plan, path, err));
-    if (recipe && j->output && strcmp(recipe, j->output) == 0)
+    const char *recipe = cli_text(j->args, "--save-recipe", NULL);
+    if (recipe && j->output && gk_same_place(recipe, j->output))
         return gk_fail(err, GK_ERR_ARGUMENT, "%s: is both the model and --save-recipe; name two files", recipe);
     if (recipe)
-        GK_TRY(gk_outfile_check(recipe, j->plan, j->write.overwrite, err));
+        GK_TRY(cli_check_output(&j->write, recipe, GK_KIND_OTHER, j->plan, err));
     bool in_parts = j->write.split_max_bytes || (cli_has(j->args, "--keep-split") && j->plan->origin.parts > 1);
-    return j->output && !in_parts ? gk_outfile_check(j->output, j->plan, j->write.overwrite, err) : GK_OK;
+    return j->output && !in_parts ? cli_check_output(&j->write, j->output, GK_KIND_GGUF, j->plan, err) : GK_OK;
 }
 
 static gk_status select_weights(cli_quantize_job *j, gk_error *err) {

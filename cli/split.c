@@ -8,6 +8,7 @@ enum { DEFAULT_TENSORS = 128 };
 
 static gk_status split(const cli_args *args, gk_plan *plan, gk_error *err) {
     gk_write_options writing = cli_write_options(args);
+    writing.keep_non_finite = true;
     writing.split_max_tensors =
         (size_t)cli_int(args, "--split-max-tensors", writing.split_max_bytes ? 0 : DEFAULT_TENSORS);
     const char *prefix = cli_operand(args, 1);
@@ -15,6 +16,7 @@ static gk_status split(const cli_args *args, gk_plan *plan, gk_error *err) {
     if (!prefix)
         prefix = gk_shard_name_parse(plan->path, &name) ? gk_arena_str(&plan->arena, name.prefix).ptr : plan->path;
     GK_TRY(gk_gguf_require_little_endian(plan, err));
+    cli_print_notes(plan);
     GK_TRY(gk_gguf_write(plan, prefix, &writing, err));
     cli_note("wrote shards of %s; name the one numbered 00001 to use them", prefix);
     return GK_OK;

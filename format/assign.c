@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "format/keys.h"
 #include "format/meta.h"
 
 static bool take_prefix(const char **text, const char *name) {
@@ -78,5 +79,6 @@ gk_status gk_meta_assign(gk_meta *meta, const char *assignment, gk_error *err) {
         return gk_fail(err, GK_ERR_ARGUMENT, "%.*s: '%s' is not a value of type %s; correct it, or write TYPE:VALUE",
                        GK_STR_ARG(key), text, gk_value_type_name(value.type));
     gk_meta_set(meta, key, value);
-    return gk_arena_check(meta->arena, err);
+    GK_TRY(gk_arena_check(meta->arena, err));
+    return gk_key_check(meta, key, err);
 }

@@ -11,6 +11,7 @@ typedef struct gk_gguf_options {
     /* Gives the layout that a type id stands for. Default: gk_type_by_id. */
     const gk_type *(*resolve_type)(uint32_t id);
     bool one_part;       /* Take a part of a split model by itself. */
+    bool audit;          /* For a file that may be copied: note its trailing bytes, and see gk_audit_stored_hashes. */
     bool *found_small_k; /* If given, it is set when the file is refused for its 64-weight K-quants. */
 } gk_gguf_options;
 
@@ -28,8 +29,7 @@ gk_status gk_gguf_require_little_endian(const gk_plan *plan, gk_error *err);
 uint64_t gk_gguf_data_end(const gk_plan *part);
 
 /* Writes a canonical file atomically. general.alignment, split.* and our hash and padding keys are the writer's
- * own: any in the plan are left out, and a stored hash that a copied tensor fails is an error. `options` may be NULL.
- */
+ * own: any in the plan are left out. `options` may be NULL. */
 gk_status gk_gguf_write(const gk_plan *plan, const char *path, const gk_write_options *options, gk_error *err);
 
 /* The exact size that gk_gguf_write would give as one file. */

@@ -1,11 +1,14 @@
 /* Opening a GGUF model: finding its parts, and checking that the data its headers promise is there. */
 #include <inttypes.h>
 
+#include "base/io.h"
 #include "format/gguf_header.h"
 #include "format/hashes.h"
 #include "format/journal.h"
 #include "format/parts.h"
 #include "format/sniff.h"
+#include "format/split.h"
+#include "format/staging.h"
 
 static uint64_t tensor_end(const gk_tensor *tensor) {
     return tensor->offset + gk_tensor_bytes(tensor);
@@ -55,23 +58,60 @@ static bool starts_at(const gk_source *source, uint64_t offset, const char *magi
            gk_str_starts((gk_str){(const char *)source->data + offset, source->size - offset}, magic);
 }
 
-static gk_status read_part(gk_plan *part, const gk_gguf_options *options, gk_error *err) {
-    const gk_source *source;
-    GK_TRY(gk_plan_open_source(part, part->path, &source, err));
-    if (starts_at(source, 0, GK_JOURNAL_MAGIC)) {
-        GK_TRY(gk_journal_recover(part->path, err));
-        gk_plan_note(part, "%s: finished an edit that had been interrupted", part->path);
-        part->input_count = 0;
-        GK_TRY(gk_plan_open_source(part, part->path, &source, err));
-    }
-    if (!starts_at(source, 0, "GGUF"))
-        return gk_fail_wrong_file(err, source, "a GGUF file");
-    gk_journal_hold(source);
-    GK_TRY(gk_gguf_parse_header(part, source, options, err));
-    return check_data(part, source, err);
+/* What follows the last tensor, but for zero padding and the remains of a journal. */
+static uint64_t measure_tail(const gk_plan *part, const gk_source *source) {
+    uint64_t end = part->origin.header_bytes, alignment = GK_MAX(part->origin.alignment, GK_GGUF_ALIGNMENT);
+    for (size_t i = 0; i < part->tensor_count; i++)
+        end = GK_MAX(end, tensor_end(&part->tensors[i]));
+    if (gk_journal_has_room(source, gk_gguf_data_end(part)))
+        return 0;
+    uint64_t padded = GK_MIN((end + alignment - 1) / alignment * alignment, source->size);
+    for (uint64_t at = end; at < padded; at++)
+        if (source->data[at])
+            return source->size - end;
+    return source->size - padded;
 }
 
-static gk_status add_shard(gk_plan *plan, gk_part_name name, const gk_gguf_options *options, gk_error *err) {
+/* Opens the file under a shared lock, after completing whatever change to it was interrupted. */
+static gk_status open_settled(gk_plan *part, const gk_source **out, gk_error *err) {
+    enum { TRIES = 8 };
+    for (int try = 0; try < TRIES; try++) {
+        part->input_count = 0;
+        GK_TRY(gk_plan_open_source(part, part->path, out, err));
+        GK_TRY(gk_journal_hold(*out, err));
+        bool edit = gk_file_starts_with((*out)->fd, GK_JOURNAL_MAGIC),
+             set = gk_file_starts_with((*out)->fd, GK_PENDING_MAGIC);
+        if (!edit && !set && gk_source_check_current(*out, NULL) == GK_OK)
+            return GK_OK;
+        gk_journal_release(part);
+        if (edit || set) {
+            GK_TRY(edit ? gk_journal_recover(part->path, err) : gk_staging_recover(part->path, err));
+            gk_plan_note(part, "%s: finished %s that had been interrupted", part->path,
+                         edit ? "an edit" : "a change of shards");
+        }
+    }
+    return gk_fail(err, GK_ERR_IO, "%s: another program keeps changing it; try again when that is done", part->path);
+}
+
+static gk_status read_part(gk_plan *part, const gk_gguf_options *options, gk_error *err) {
+    const gk_source *source;
+    GK_TRY(open_settled(part, &source, err));
+    if (!starts_at(source, 0, "GGUF"))
+        return gk_fail_wrong_file(err, source, "a GGUF file");
+    GK_TRY(gk_gguf_parse_header(part, source, options, err));
+    GK_TRY(check_data(part, source, err));
+    part->origin.tail_bytes = measure_tail(part, source);
+    return GK_OK;
+}
+
+static void note_tail(gk_plan *plan, const gk_plan *part, const gk_gguf_options *options) {
+    if (options->audit && part->origin.tail_bytes)
+        gk_plan_note(plan, "%s: %" PRIu64 " bytes follow its last tensor; only an edit of this very file keeps them",
+                     part->path, part->origin.tail_bytes);
+}
+
+static gk_status add_shard(gk_plan *plan, gk_part_name name, const gk_gguf_options *options, const gk_plan **out,
+                           gk_error *err) {
     const char *path = gk_shard_name(&plan->arena, name);
     GK_TRY(gk_arena_check(&plan->arena, err));
     if (!gk_path_exists(path))
@@ -90,6 +130,8 @@ static gk_status add_shard(gk_plan *plan, gk_part_name name, const gk_gguf_optio
                        name.number, name.count);
     for (size_t i = 0; i < shard->tensor_count; i++)
         GK_TRY(gk_plan_add(plan, &shard->tensors[i], err));
+    *out = shard;
+    note_tail(plan, shard, options);
     plan->origin.parts++;
     plan->origin.bytes += shard->origin.bytes;
     plan->origin.packed &= shard->origin.packed && shard->origin.alignment == plan->origin.alignment;
@@ -118,8 +160,12 @@ static gk_status add_other_shards(gk_plan *plan, const gk_gguf_options *options,
                        "%s: this is the first of %" PRId64 " parts, and the others are found by name; call them "
                        "NAME-00001-of-%05" PRId64 ".gguf and so on",
                        plan->path, count, count);
+    const gk_plan **later = GK_NEW(&plan->arena, const gk_plan *, (size_t)count);
+    if (!later)
+        return gk_fail_memory(err);
     while (name.number++ < name.count)
-        GK_TRY(add_shard(plan, name, options, err));
+        GK_TRY(add_shard(plan, name, options, &later[name.number - 2], err));
+    GK_TRY(gk_split_check(plan, later, (size_t)count - 1, err));
     if (gk_meta_int(&plan->meta, "split.tensors.count", -1) != (int64_t)plan->tensor_count)
         return gk_fail(err, GK_ERR_FORMAT,
                        "%s: its parts hold %zu tensors, not the number that it states; get all parts from one source",
@@ -134,18 +180,28 @@ static gk_status read_model(gk_plan *plan, const gk_gguf_options *options, gk_er
     gk_status status = gk_plan_index(plan, &names, err);
     gk_strmap_free(&names);
     GK_TRY(status);
+    note_tail(plan, plan, options);
+    if (options->audit)
+        GK_TRY(gk_audit_stored_hashes(plan, err));
     return gk_declare_stored_hashes(plan, err);
 }
 
 gk_status gk_gguf_open(const char *path, const gk_gguf_options *options, gk_plan **out, gk_error *err) {
-    gk_plan *plan;
-    GK_TRY(gk_plan_create(path, &plan, err));
-    gk_status status = read_model(plan, options ? options : &(gk_gguf_options){0}, err);
-    if (status == GK_OK)
-        *out = plan;
-    else
+    enum { TRIES = 8 };
+    for (int try = 1;; try++) {
+        gk_plan *plan;
+        GK_TRY(gk_plan_create(path, &plan, err));
+        gk_status status = read_model(plan, options ? options : &(gk_gguf_options){0}, err);
+        if (status == GK_OK) {
+            *out = plan;
+            return GK_OK;
+        }
+        /* A writer may have replaced the set between our opening one shard and the next. */
+        bool replaced = plan->input_count > 1 && !gk_path_names(path, plan->inputs[0]->fd);
         gk_plan_free(plan);
-    return status;
+        if (!replaced || try == TRIES)
+            return status;
+    }
 }
 
 const char *gk_gguf_departure(const gk_plan *plan) {

@@ -1,29 +1,31 @@
 /* The one GGUF writer. Every size is known before the first byte; headers go in last, once the hashes are known; and
  * no part gets its name until all are on disk. */
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include "format/gguf_header.h"
 #include "format/hashes.h"
 #include "format/limits.h"
 #include "format/parts.h"
 
-enum { OWN_KEYS = 7, MOST_PARTS = 65535 };
+enum { OWN_KEYS = 8, MOST_PARTS = 65535 };
 
 typedef struct {
     size_t first, count; /* Its tensors. */
-    const char *path;
     uint64_t size;
-    gk_outfile *file;
 } part;
 
 typedef struct {
     gk_arena arena;
     const gk_plan *plan;
     part *parts;
+    gk_outfile **files; /* One for each part, once they are created. */
     size_t part_count;
     bool split;
     gk_entry *entries; /* Scratch for one header. */
     gk_buf header;
     uint64_t *hashes, *offsets;
-    uint64_t metadata_hash;
+    uint64_t metadata_hash, set_hash;
     gk_str padding;
 } writer;
 
@@ -42,6 +44,7 @@ static gk_status build_header(writer *w, size_t index, gk_error *err) {
         *entry++ = (gk_entry){gk_cstr("split.no"), {GK_U16, .u = index}};
         *entry++ = (gk_entry){gk_cstr("split.count"), {GK_U16, .u = w->part_count}};
         *entry++ = (gk_entry){gk_cstr("split.tensors.count"), {GK_I32, .u = plan->tensor_count}};
+        *entry++ = (gk_entry){gk_cstr(GK_KEY_SET_HASH), {GK_U64, .u = w->set_hash}};
     }
     if (index == 0) {
         *entry++ =
@@ -65,7 +68,7 @@ static gk_status build_header(writer *w, size_t index, gk_error *err) {
 
 /* Fills parts greedily. One tensor that is larger than the limit gets a part to itself. */
 static gk_status cut_parts(writer *w, const gk_write_options *options, gk_error *err) {
-    enum { TABLE_ENTRY_BYTES = 56, SMALL_HEADER_BYTES = 160 }; /* Upper bounds, besides the tensor's name. */
+    enum { TABLE_ENTRY_BYTES = 56, SMALL_HEADER_BYTES = 192 }; /* Upper bounds, besides the tensor's name. */
     w->part_count = 1;
     GK_TRY(build_header(w, 0, err));
     uint64_t size = w->header.len + GK_GGUF_ALIGNMENT;
@@ -129,51 +132,61 @@ static gk_status check_plan(const gk_plan *plan, gk_error *err) {
     return status;
 }
 
-static gk_status create_files(writer *w, const char *path, bool overwrite, gk_error *err) {
+static gk_status create_files(writer *w, const char *path, const gk_write_options *options, gk_error *err) {
     gk_part_name name = {gk_cstr(path), 0, (int)w->part_count};
     if (gk_str_ends(name.prefix, ".gguf"))
         name.prefix.len -= strlen(".gguf");
-    uint64_t to_come = 0;
+    uint64_t total = 0;
     for (size_t i = 0; i < w->part_count; i++)
-        to_come += w->parts[i].size;
-    for (part *p = w->parts; p < w->parts + w->part_count; to_come -= p->size, p++) {
+        total += w->parts[i].size;
+    w->files = GK_NEW(&w->arena, gk_outfile *, w->part_count);
+    for (size_t i = 0; i < w->part_count; i++) {
         name.number++;
-        p->path = w->split ? gk_shard_name(&w->arena, name) : path;
-        GK_TRY(gk_arena_check(&w->arena, err));
-        GK_TRY(gk_outfile_create(p->path, w->plan, overwrite, to_come, &p->file, err));
+        gk_output output =
+            gk_output_for(w->split ? gk_shard_name(&w->arena, name) : path, GK_KIND_GGUF, w->plan, options);
+        if (!w->files || w->arena.failed)
+            return gk_fail_memory(err);
+        GK_TRY(gk_outfile_create(&output, i == 0 ? total : 0, &w->files[i], err));
     }
     return GK_OK;
+}
+
+/* It follows from the weights and the cuts alone, so that the same command gives the same bytes. */
+static uint64_t hash_set(const writer *w) {
+    uint64_t hash = gk_table_hash(w->plan);
+    for (const part *p = w->parts; p < w->parts + w->part_count; p++)
+        hash = XXH3_64bits_withSeed(w->hashes + p->first, p->count * sizeof *w->hashes, hash);
+    return hash;
 }
 
 static gk_status write_model(writer *w, const char *path, const gk_write_options *options, gk_error *err) {
     GK_TRY(check_plan(w->plan, err));
-    GK_TRY(gk_metadata_hash(&w->plan->meta, &w->metadata_hash, err));
+    GK_TRY(gk_metadata_hash(w->plan, &w->metadata_hash, err));
     GK_TRY(lay_out(w, options, err));
-    GK_TRY(create_files(w, path, options->overwrite, err));
+    GK_TRY(create_files(w, path, options, err));
     gk_plan_enforce_checksums(w->plan);
-    for (part *p = w->parts; p < w->parts + w->part_count; p++) {
+    for (size_t i = 0; i < w->part_count; i++) {
+        const part *p = &w->parts[i];
         /* This sets the length, since the last tensor's padding is never written. */
-        GK_TRY(gk_outfile_write(p->file, p->size - 1, "", 1, err));
-        GK_TRY(gk_tensors_write(p->file, w->plan, p->first, p->count, w->offsets + p->first, options,
+        GK_TRY(gk_outfile_write(w->files[i], p->size - 1, "", 1, err));
+        GK_TRY(gk_tensors_write(w->files[i], w->plan, p->first, p->count, w->offsets + p->first, options,
                                 w->hashes + p->first, err));
     }
     GK_TRY(gk_plan_check_inputs(w->plan, &options->progress, err));
+    w->set_hash = hash_set(w);
     for (size_t i = 0; i < w->part_count; i++) {
         GK_TRY(build_header(w, i, err));
-        GK_TRY(gk_outfile_write(w->parts[i].file, 0, w->header.data, w->header.len, err));
-        GK_TRY(gk_outfile_sync(w->parts[i].file, err));
+        GK_TRY(gk_outfile_write(w->files[i], 0, w->header.data, w->header.len, err));
+        GK_TRY(gk_outfile_sync(w->files[i], err));
     }
     uint64_t total = gk_plan_tensor_bytes(w->plan);
     GK_TRY(gk_progress_report(&options->progress, "writing", total, total, err));
-    /* The first part last: it is the one that says the model is there. */
-    for (size_t i = w->part_count; i-- > 0;)
-        GK_TRY(gk_outfile_commit(w->parts[i].file, err));
-    return GK_OK;
+    return gk_outfile_commit_shards(w->files, w->part_count, err);
 }
 
 static void free_writer(writer *w) {
-    for (size_t i = 0; i < w->part_count; i++)
-        gk_outfile_close(w->parts[i].file);
+    for (size_t i = 0; w->files && i < w->part_count; i++)
+        gk_outfile_close(w->files[i]);
     gk_buf_free(&w->header);
     gk_arena_free(&w->arena);
 }

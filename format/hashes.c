@@ -24,9 +24,10 @@ uint64_t gk_table_hash(const gk_plan *plan) {
     return XXH3_64bits_digest(&state);
 }
 
-gk_status gk_metadata_hash(const gk_meta *meta, uint64_t *out, gk_error *err) {
+gk_status gk_metadata_hash(const gk_plan *plan, uint64_t *out, gk_error *err) {
+    const gk_meta *meta = &plan->meta;
     gk_buf bytes = {0};
-    *out = 0;
+    *out = gk_meta_get(meta, GK_KEY_METADATA_HASH) ? plan->origin.metadata_drift : 0;
     for (size_t i = 0; i < meta->count; i++) {
         if (gk_gguf_is_writer_key(meta->entries[i].key))
             continue;
@@ -50,6 +51,27 @@ gk_hash_state gk_stored_hashes(const gk_plan *plan, const uint64_t **hashes) {
         return GK_HASHES_STALE;
     *hashes = list->array.items;
     return GK_HASHES_CURRENT;
+}
+
+gk_status gk_audit_stored_hashes(gk_plan *plan, gk_error *err) {
+    const uint64_t *hashes;
+    const gk_value *stored = gk_meta_get(&plan->meta, GK_KEY_METADATA_HASH);
+    uint64_t found;
+    if (gk_stored_hashes(plan, &hashes) == GK_HASHES_STALE) {
+        gk_plan_note(plan,
+                     "%s: its tensors are not those that its stored hashes describe, so they go unchecked; unless "
+                     "another tool has changed it, it is damaged",
+                     plan->path);
+    } else if (stored) {
+        GK_TRY(gk_metadata_hash(plan, &found, err));
+        plan->origin.metadata_drift = stored->type == GK_U64 ? stored->u - found : 1;
+    }
+    if (plan->origin.metadata_drift)
+        gk_plan_note(plan,
+                     "%s: its metadata has changed since ggkit wrote it, by another tool or by damage, and every copy "
+                     "will say so; if it is right, accept it with `ggkit edit FILE --remove " GK_KEY_METADATA_HASH "`",
+                     plan->path);
+    return gk_arena_check(&plan->arena, err);
 }
 
 static void *start_xxh3(uint64_t size) {

@@ -7,6 +7,7 @@
 #define GK_KEY_TENSOR_HASHES "ggkit.hash.xxh3"
 #define GK_KEY_TABLE_HASH "ggkit.hash.table"
 #define GK_KEY_METADATA_HASH "ggkit.hash.metadata"
+#define GK_KEY_SET_HASH "ggkit.hash.set"
 #define GK_KEY_PADDING "ggkit.padding"
 
 /* The length of the padding in a file as it is first written. */
@@ -15,8 +16,13 @@ enum { GK_PADDING_BYTES = 8192 };
 /* Of the tensors' names, types and shapes, in order. */
 uint64_t gk_table_hash(const gk_plan *plan);
 
-/* Of all entries but the writer's own, in any order. */
-gk_status gk_metadata_hash(const gk_meta *meta, uint64_t *out, gk_error *err);
+/* Compares a file's metadata with its stored hash before anything is changed, and notes what can no longer be checked.
+ */
+gk_status gk_audit_stored_hashes(gk_plan *plan, gk_error *err);
+
+/* The hash to store, of all entries but the writer's own, in any order. If the source's did not match, neither does
+ * this, until the user removes the key: a change that we cannot explain may be damage. */
+gk_status gk_metadata_hash(const gk_plan *plan, uint64_t *out, gk_error *err);
 
 typedef enum gk_hash_state {
     GK_HASHES_ABSENT,

@@ -5,8 +5,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/file.h>
-#include <sys/stat.h>
-#include <time.h>
 #include <unistd.h>
 
 #define XXH_INLINE_ALL
@@ -14,6 +12,7 @@
 
 #include "base/io.h"
 #include "base/str.h"
+#include "base/system.h"
 
 static const char signature[8] = "ggkitjnl";
 enum { MAGIC_BYTES = 4 };
@@ -27,13 +26,26 @@ bool gk_journal_has_room(const gk_source *source, uint64_t data_end) {
            memcmp(source->data + data_end, signature, GK_MIN(source->size - data_end, sizeof signature)) == 0;
 }
 
-/* A file system that has no locks counts as having granted this one. */
-static bool try_lock(int fd, int kind) {
-    return flock(fd, kind | LOCK_NB) == 0 || errno != EWOULDBLOCK;
+/* Sleeps a moment, or fails once the wait that began at `start` has been too long. */
+static gk_status wait_for_lock(const char *path, double start, gk_error *err) {
+    enum { PATIENCE_SECONDS = 10 };
+    if (gk_seconds() - start > PATIENCE_SECONDS)
+        return gk_fail(err, GK_ERR_IO, "%s: another program has it locked; let that finish, and try again", path);
+    gk_sleep(0.01);
+    return GK_OK;
 }
 
-void gk_journal_hold(const gk_source *source) {
-    try_lock(source->fd, LOCK_SH);
+gk_status gk_journal_hold(const gk_source *source, gk_error *err) {
+    for (double start = gk_seconds(); !gk_try_lock(source->fd, LOCK_SH);)
+        GK_TRY(wait_for_lock(source->path, start, err));
+    return GK_OK;
+}
+
+gk_status gk_lock_while_unfinished(int fd, const char *path, const char *magic, bool *locked, gk_error *err) {
+    for (double start = gk_seconds(); !gk_try_lock(fd, LOCK_EX) && gk_file_starts_with(fd, magic);)
+        GK_TRY(wait_for_lock(path, start, err));
+    *locked = gk_file_starts_with(fd, magic) && gk_try_lock(fd, LOCK_EX);
+    return GK_OK;
 }
 
 void gk_journal_release(const gk_plan *plan) {
@@ -51,14 +63,22 @@ static bool apply(int fd, uint64_t data_end, gk_str header) {
            write_durably(fd, 0, header.ptr, MAGIC_BYTES) && ftruncate(fd, (off_t)data_end) == 0;
 }
 
-static gk_status replace_locked(int fd, const gk_source *source, uint64_t data_end, gk_str header, gk_error *err) {
-    struct stat info;
-    if (!try_lock(fd, LOCK_EX))
+/* Trading the shared lock for the exclusive one leaves a gap, in which another edit may come and go within one tick of
+ * the file's clock. So the header itself is compared. */
+static gk_status take_over(int fd, const gk_plan *plan, size_t header_bytes, gk_error *err) {
+    const gk_source *source = plan->inputs[0];
+    uint64_t before = XXH3_64bits(source->data, header_bytes);
+    gk_journal_release(plan);
+    if (!gk_try_lock(fd, LOCK_EX))
         return gk_fail(err, GK_ERR_IO, "%s: another program is using it; let that finish, or write a copy with -o",
                        source->path);
-    if (fstat(fd, &info) != 0 || info.st_ino != source->inode || (uint64_t)info.st_size != source->size)
+    GK_TRY(gk_source_check_current(source, err));
+    if (!gk_path_names(source->path, fd) || XXH3_64bits(source->data, header_bytes) != before)
         return gk_fail(err, GK_ERR_IO, "%s: another program is changing it; try again", source->path);
+    return GK_OK;
+}
 
+static gk_status replace_locked(int fd, const gk_source *source, uint64_t data_end, gk_str header, gk_error *err) {
     trailer end = {header.len, XXH3_64bits(header.ptr, header.len)};
     uint64_t body = data_end + sizeof signature;
     if (ftruncate(fd, (off_t)data_end) != 0 || !gk_write_at(fd, data_end, signature, sizeof signature) ||
@@ -72,21 +92,21 @@ static gk_status replace_locked(int fd, const gk_source *source, uint64_t data_e
     return GK_OK;
 }
 
-gk_status gk_journal_replace_header(const gk_source *source, uint64_t data_end, gk_str header, gk_error *err) {
+gk_status gk_journal_replace_header(const gk_plan *plan, uint64_t data_end, gk_str header, gk_error *err) {
+    const gk_source *source = plan->inputs[0];
     int fd = open(source->path, O_RDWR | O_CLOEXEC);
     if (fd < 0)
         return gk_fail_errno(err, source->path, "write");
-    gk_status status = replace_locked(fd, source, data_end, header, err);
+    gk_status status = take_over(fd, plan, header.len, err);
+    if (status == GK_OK)
+        status = replace_locked(fd, source, data_end, header, err);
     close(fd);
     return status;
 }
 
 static gk_status recover_locked(gk_arena *arena, int fd, const char *path, gk_error *err) {
     const gk_source *source;
-    GK_TRY(gk_source_open(arena, path, &source, err));
-    if (!gk_str_starts((gk_str){(const char *)source->data, source->size}, GK_JOURNAL_MAGIC))
-        return GK_OK; /* Whoever held the lock has finished. */
-
+    GK_TRY(gk_source_adopt(arena, path, fcntl(fd, F_DUPFD_CLOEXEC, 0), &source, err));
     trailer end = {0};
     uint64_t room = source->size > sizeof end + sizeof signature ? source->size - sizeof end - sizeof signature : 0;
     if (room)
@@ -101,23 +121,15 @@ static gk_status recover_locked(gk_arena *arena, int fd, const char *path, gk_er
                    "%s: an edit was interrupted and the file's end has since been lost; get it again", path);
 }
 
-/* False if the edit is finished meanwhile: whoever did that may go on to hold the file for hours. */
-static bool lock_while_unfinished(int fd) {
-    char magic[MAGIC_BYTES];
-    while (!try_lock(fd, LOCK_EX)) {
-        if (!gk_read_at(fd, 0, magic, sizeof magic) || memcmp(magic, GK_JOURNAL_MAGIC, sizeof magic) != 0)
-            return false;
-        nanosleep(&(struct timespec){.tv_nsec = 10 * 1000 * 1000}, NULL);
-    }
-    return true;
-}
-
 gk_status gk_journal_recover(const char *path, gk_error *err) {
     int fd = open(path, O_RDWR | O_CLOEXEC);
     if (fd < 0)
         return gk_fail_errno(err, path, "finish an interrupted edit");
     gk_arena arena = {0};
-    gk_status status = lock_while_unfinished(fd) ? recover_locked(&arena, fd, path, err) : GK_OK;
+    bool locked;
+    gk_status status = gk_lock_while_unfinished(fd, path, GK_JOURNAL_MAGIC, &locked, err);
+    if (status == GK_OK && locked)
+        status = recover_locked(&arena, fd, path, err);
     gk_arena_free(&arena);
     close(fd);
     return status;

@@ -2,30 +2,38 @@
 #ifndef GK_FORMAT_OUTFILE_H
 #define GK_FORMAT_OUTFILE_H
 
-#include "format/plan.h"
+#include "format/replace.h"
 
 typedef struct gk_outfile gk_outfile;
 
-/* Fails if `path` is an input of `plan` (which may be NULL), by any link, or exists without `overwrite`, or if its
- * folder is missing. For a refusal before long work; gk_outfile_create checks the same. */
-gk_status gk_outfile_check(const char *path, const gk_plan *plan, bool overwrite, gk_error *err);
-
-/* Also fails if the disk has less than `size` bytes free. */
-gk_status gk_outfile_create(const char *path, const gk_plan *plan, bool overwrite, uint64_t size, gk_outfile **out,
-                            gk_error *err);
+/* Fails as gk_output_check does, or if the disk lacks `size` bytes once leftovers are gone. What `output` points to,
+ * but for the path, must outlast the file. */
+gk_status gk_outfile_create(const gk_output *output, uint64_t size, gk_outfile **out, gk_error *err);
 
 /* Any thread may call these. Bytes never written are zero. */
 gk_status gk_outfile_write(gk_outfile *file, uint64_t offset, const void *data, size_t size, gk_error *err);
 gk_status gk_outfile_read(gk_outfile *file, uint64_t offset, void *data, size_t size, gk_error *err);
 
-/* Puts the data on disk. Commit does it too; call it first when several files should appear together. */
+/* Writes `size` bytes of a source, from `start`, at `offset`. Progress is the end of what is written, out of `total`.
+ */
+gk_status gk_outfile_copy(gk_outfile *file, uint64_t offset, const gk_source *source, uint64_t start, uint64_t size,
+                          const gk_progress *progress, uint64_t total, gk_error *err);
+
+/* Opens what has been written so far as an input that is called `name`. */
+gk_status gk_outfile_as_source(gk_outfile *file, gk_arena *arena, const char *name, const gk_source **out,
+                               gk_error *err);
+
+/* Puts the data on disk. Committing does it too. */
 gk_status gk_outfile_sync(gk_outfile *file, gk_error *err);
 gk_status gk_outfile_commit(gk_outfile *file, gk_error *err);
+
+/* Commits the GGUF shards of one model, in order, so that they change as one. */
+gk_status gk_outfile_commit_shards(gk_outfile *const *files, size_t count, gk_error *err);
 
 /* Always the last call. It discards a file that was not committed. NULL is allowed. */
 void gk_outfile_close(gk_outfile *file);
 
-/* All of the above for bytes in memory. */
+/* All of the above for bytes in memory that are no model. */
 gk_status gk_outfile_save(const char *path, const gk_plan *plan, bool overwrite, gk_str content, gk_error *err);
 
 #endif

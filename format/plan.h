@@ -18,6 +18,8 @@ typedef struct gk_origin {
     bool nul_strings; /* Every string ended in a NUL, which has been dropped. */
     bool packed;      /* Tensors follow in table order, with no gaps beyond padding (in every part). */
     uint64_t alignment, header_bytes, data_offset;
+    uint64_t tail_bytes;     /* At the file's end, after the last tensor and its padding. */
+    uint64_t metadata_drift; /* The stored hash of the metadata, less the true one. */
 } gk_origin;
 
 typedef struct gk_file {

@@ -3,6 +3,7 @@
 #include "base/str.h"
 #include "format/journal.h"
 #include "format/parts.h"
+#include "format/staging.h"
 
 static gk_str head_of(const gk_source *source) {
     return (gk_str){(const char *)source->data, GK_MIN(source->size, 4096)};
@@ -19,7 +20,7 @@ static bool has_legacy_magic(gk_str head) {
 
 gk_file_kind gk_sniff(const gk_source *source) {
     gk_str head = head_of(source);
-    if (gk_str_starts(head, "GGUF") || gk_str_starts(head, GK_JOURNAL_MAGIC))
+    if (gk_str_starts(head, "GGUF") || gk_str_starts(head, GK_JOURNAL_MAGIC) || gk_str_starts(head, GK_PENDING_MAGIC))
         return GK_KIND_GGUF;
     if (has_legacy_magic(head))
         return GK_KIND_LEGACY;

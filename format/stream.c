@@ -9,6 +9,7 @@
 
 #include "base/parallel.h"
 #include "base/system.h"
+#include "format/values.h"
 
 /* Small enough to stay in a core's cache between being made, written and hashed. */
 enum { CHUNK_BYTES = 1 << 20, CHUNK_ELEMENTS = 1 << 20 };
@@ -135,14 +136,29 @@ gk_status gk_tensors_walk(const gk_tensor *tensors, size_t count, const gk_walk 
 typedef struct {
     XXH3_state_t hash;
     gk_outfile *file;
+    const char *source;
     size_t first;
     const uint64_t *offsets;
     const gk_write_options *options;
     uint64_t *hashes;
 } sink;
 
+static gk_status require_finite(const sink *s, const gk_chunk *chunk, gk_error *err) {
+    const gk_tensor *tensor = chunk->tensor;
+    for (int64_t row = 0; gk_type_shows_values(tensor->type) && row < chunk->count; row++)
+        if (gk_row_inspect(tensor->type, (const char *)chunk->data + (uint64_t)row * gk_tensor_row_bytes(tensor),
+                           tensor->dim[0]) == GK_ROW_NOT_FINITE)
+            return gk_fail(err, GK_ERR_FORMAT,
+                           "%s: tensor %.*s has a NaN or an infinity in row %lld; get the file again, or replace that "
+                           "tensor with `ggkit quantize --take`",
+                           s->source, GK_STR_ARG(tensor->name), (long long)(chunk->row + row));
+    return GK_OK;
+}
+
 static gk_status write_chunk(void *state, const gk_chunk *chunk, gk_error *err) {
     const sink *s = state;
+    if (!s->options->keep_non_finite)
+        GK_TRY(require_finite(s, chunk, err));
     uint64_t offset = s->offsets[chunk->index] + (uint64_t)chunk->row * gk_tensor_row_bytes(chunk->tensor);
     GK_TRY(gk_outfile_write(s->file, offset, chunk->data, chunk->size, err));
     if (!s->options->check)
@@ -169,7 +185,8 @@ gk_status gk_tensors_write(gk_outfile *file, const gk_plan *plan, size_t first, 
         return GK_OK;
     for (size_t i = 0; hashes && i < count; i++)
         hashes[i] = XXH3_64bits("", 0);
-    sink s = {.file = file, .first = first, .offsets = offsets, .options = options, .hashes = hashes};
+    sink s = {
+        .file = file, .source = plan->path, .first = first, .offsets = offsets, .options = options, .hashes = hashes};
     gk_walk walk = {write_chunk, hashes ? hash_chunk : NULL, &s, options->threads, "writing", options->progress};
     return walk_share(plan->tensors + first, count, &walk, bytes_of(plan->tensors, first), gk_plan_tensor_bytes(plan),
                       err);

@@ -29,8 +29,10 @@ gk_status gk_tensors_walk(const gk_tensor *tensors, size_t count, const gk_walk 
 
 typedef struct gk_write_options {
     int threads;
-    bool overwrite;
-    uint64_t split_max_bytes; /* Unless both limits are 0, the path is a prefix for PREFIX-00001-of-0000N.gguf. */
+    gk_overwrite overwrite;
+    const char *const *inputs; /* Files besides the plan's that the output must not replace. Ends with NULL. */
+    bool keep_non_finite;      /* A NaN or an infinity is an error unless this is set, as it is for plain copies. */
+    uint64_t split_max_bytes;  /* Unless both limits are 0, the path is a prefix for PREFIX-00001-of-0000N.gguf. */
     size_t split_max_tensors;
     gk_progress progress;
     /* If set, it gets every chunk as read back from the output, from several threads at once, before the output has
@@ -38,6 +40,12 @@ typedef struct gk_write_options {
     gk_chunk_fn *check;
     void *check_state;
 } gk_write_options;
+
+static inline gk_output gk_output_for(const char *path, gk_file_kind kind, const gk_plan *plan,
+                                      const gk_write_options *options) {
+    return (gk_output){
+        .path = path, .kind = kind, .overwrite = options->overwrite, .plan = plan, .inputs = options->inputs};
+}
 
 /* Writes `count` of the plan's tensors, from `first`; the i-th of them goes to offsets[i]. Unless `hashes` is NULL,
  * hashes[i] gets the XXH3 of its bytes. */

@@ -60,8 +60,14 @@ gk_chunk_fn gk_migration_check;
 /* Writes the plan, with that check on every chunk before the file gets its name. */
 gk_status gk_migration_write(gk_migration *migration, const char *path, gk_write_options options, gk_error *err);
 
-/* Whether the model's metadata names this very file as its source. */
-bool gk_was_migrated_from(gk_plan *model, const char *path);
+typedef enum gk_descent {
+    GK_FROM_ANOTHER_SOURCE,
+    GK_FROM_THIS_FIRST_PART, /* The later parts have changed, or were not recorded. */
+    GK_FROM_THIS_SOURCE,
+} gk_descent;
+
+/* What the model's metadata says about the file at `path`. */
+gk_descent gk_migrated_from(gk_plan *model, const char *path);
 
 /* The path without a final .bin or .gguf, in any letter case. */
 gk_str gk_model_stem(const char *path);

@@ -31,10 +31,10 @@ gk_status gk_open_stale(const char *path, gk_plan **out, gk_error *err) {
     gk_plan *plan = NULL;
     gk_error usual;
     bool small_k = false;
-    gk_status status = gk_gguf_open(path, &(gk_gguf_options){.found_small_k = &small_k}, &plan, &usual);
+    gk_status status = gk_gguf_open(path, &(gk_gguf_options){.audit = true, .found_small_k = &small_k}, &plan, &usual);
     if (status == GK_OK ? has_room_for_small_k(plan) : small_k) {
         gk_plan_free(plan);
-        return gk_gguf_open(path, &(gk_gguf_options){.resolve_type = gk_type_of_small_k}, out, err);
+        return gk_gguf_open(path, &(gk_gguf_options){.resolve_type = gk_type_of_small_k, .audit = true}, out, err);
     }
     if (status == GK_OK)
         *out = plan;

@@ -2,9 +2,10 @@
 #include <float.h>
 #include <math.h>
 
+#include "format/keys.h"
 #include "migrate/steps.h"
 
-/* In these tables a leading dot stands for the architecture's prefix. */
+/* A leading dot stands for the architecture's prefix. */
 static const struct {
     const char *old, *current;
 } renamed[] = {
@@ -12,29 +13,6 @@ static const struct {
     {"tokenizer.ggml.prefix_token_id", "tokenizer.ggml.fim_pre_token_id"},
     {"tokenizer.ggml.suffix_token_id", "tokenizer.ggml.fim_suf_token_id"},
     {"tokenizer.ggml.middle_token_id", "tokenizer.ggml.fim_mid_token_id"},
-};
-
-static const struct {
-    gk_value_type type;
-    const char *keys;
-} typed[] = {
-    {GK_U32,
-     "general.file_type general.quantization_version tokenizer.ggml.token_type_count .vocab_size "
-     ".context_length .embedding_length .block_count .leading_dense_block_count .feed_forward_length "
-     ".expert_feed_forward_length .expert_shared_feed_forward_length .expert_count .expert_used_count "
-     ".expert_shared_count .pooling_type .decoder_start_token_id .attention.head_count .attention.head_count_kv "
-     ".attention.key_length .attention.value_length .attention.sliding_window .attention.q_lora_rank "
-     ".attention.kv_lora_rank .attention.relative_buckets_count .rope.dimension_count "
-     ".rope.scaling.original_context_length .ssm.conv_kernel .ssm.inner_size .ssm.state_size "
-     ".ssm.time_step_rank .ssm.group_count .wkv.head_size"},
-    {GK_F32, "adapter.lora.alpha .attention.layer_norm_epsilon .attention.layer_norm_rms_epsilon "
-             ".attention.max_alibi_bias .attention.clamp_kqv .attention.scale .rope.freq_base .rope.scaling.factor "
-             ".rope.scaling.attn_factor .rope.scaling.yarn_log_multiplier .logit_scale .embedding_scale "
-             ".residual_scale .expert_weights_scale .attn_logit_softcapping .final_logit_softcapping "
-             "tokenizer.ggml.scores"},
-    {GK_BOOL, ".use_parallel_residual .attention.causal .rope.scaling.finetuned tokenizer.ggml.add_bos_token "
-              "tokenizer.ggml.add_eos_token tokenizer.ggml.add_space_prefix tokenizer.ggml.remove_extra_whitespaces"},
-    {GK_I32, "tokenizer.ggml.token_type"},
 };
 
 static const char *full_key(gk_plan *plan, const char *key) {
@@ -85,16 +63,9 @@ static bool convert_array(gk_arena *arena, const gk_value *array, gk_value_type 
     return items != NULL;
 }
 
-static bool has_type(const gk_value *value, gk_value_type type) {
-    if (value->type != GK_ARRAY)
-        return value->type == type;
-    /* Counts that differ from layer to layer are usually written as i32, and readers take that. */
-    return value->array.type == type || type == GK_BOOL || (type == GK_U32 && value->array.type == GK_I32);
-}
-
 static gk_status retype(gk_plan *plan, gk_str key, gk_value_type type, size_t *count, gk_error *err) {
     const gk_value *value = gk_meta_find(&plan->meta, key);
-    if (!value || has_type(value, type))
+    if (!value || gk_value_has_type(value, type))
         return GK_OK;
     gk_value converted;
     if (value->type == GK_ARRAY ? !convert_array(&plan->arena, value, type, &converted)
@@ -104,20 +75,6 @@ static gk_status retype(gk_plan *plan, gk_str key, gk_value_type type, size_t *c
                        GK_STR_ARG(key), gk_value_type_name(type));
     gk_meta_set(&plan->meta, key, converted);
     ++*count;
-    return GK_OK;
-}
-
-/* A negative id was one way of saying that there is no such token. */
-static gk_status retype_token_ids(gk_plan *plan, size_t *count, gk_error *err) {
-    static const char *const tokens[] = {"bos",     "eos",     "eot",     "eom",     "unknown", "seperator",
-                                         "padding", "cls",     "mask",    "fim_pre", "fim_suf", "fim_mid",
-                                         "fim_pad", "fim_rep", "fim_sep", "prefix",  "suffix",  "middle"};
-    for (size_t i = 0; i < GK_COUNT(tokens); i++) {
-        gk_str key = gk_arena_printf(&plan->arena, "tokenizer.ggml.%s_token_id", tokens[i]);
-        if (gk_meta_int(&plan->meta, key.ptr, 0) < 0)
-            *count += gk_meta_remove(&plan->meta, key);
-        GK_TRY(retype(plan, key, GK_U32, count, err));
-    }
     return GK_OK;
 }
 
@@ -135,13 +92,17 @@ gk_status gk_repair_keys(gk_migration *m, gk_error *err) {
     size_t count = 0;
     warn_of_nested_arrays(plan);
     rename_keys(m);
-    for (size_t i = 0; i < GK_COUNT(typed); i++)
-        for (const char *at = typed[i].keys; *at; at += strspn(at, " ")) {
-            gk_str key = gk_arena_str(&plan->arena, (gk_str){at, strcspn(at, " ")});
-            at += strcspn(at, " ");
-            GK_TRY(retype(plan, gk_cstr(full_key(plan, key.ptr)), typed[i].type, &count, err));
-        }
-    GK_TRY(retype_token_ids(plan, &count, err));
+    for (size_t i = plan->meta.count; i-- > 0;) {
+        gk_entry entry = plan->meta.entries[i];
+        gk_value_type type = gk_standard_type(&plan->meta, entry.key);
+        int64_t id;
+        /* A negative id was one way of saying that there is no such token. */
+        if (type == GK_U32 && gk_str_starts(entry.key, "tokenizer.") && gk_str_ends(entry.key, "_token_id") &&
+            gk_value_int(&entry.value, &id) && id < 0)
+            count += gk_meta_remove(&plan->meta, entry.key);
+        else if (type != GK_VALUE_TYPE_END && type != GK_STRING)
+            GK_TRY(retype(plan, entry.key, type, &count, err));
+    }
     if (count)
         gk_repaired(m, "%zu keys given the number type that readers expect", count);
     return GK_OK;

@@ -137,6 +137,9 @@ static gk_status read_either(const char *path, gk_imatrix **imatrix, gk_error *e
     gk_plan *file;
     GK_TRY(gk_gguf_open(path, NULL, &file, err));
     GK_TRY(gk_imatrix_adopt(file, imatrix, err));
+    for (size_t i = 0; i < file->tensor_count; i++)
+        gk_tensor_data(&file->tensors[i]); /* Which counts it as used. */
+    GK_TRY(gk_plan_check_inputs(file, NULL, err));
     return gk_error_within(err, read_gguf(*imatrix, err), path);
 }
 

@@ -15,7 +15,12 @@ static gk_status check_likeness(gk_plan *plan, const gk_tensor *own, const gk_pl
     if (!a)
         return gk_fail_memory(err);
     float *b = a + count;
-    GK_TRY(gk_tensor_read_f32(own, row, rows, a, err));
+    /* This glance is no use of the tensor, which may be on its way out because it is damaged. */
+    gk_tensor glance = *own;
+    gk_source unchecked = own->source ? *own->source : (gk_source){0};
+    unchecked.checksums = NULL;
+    glance.source = own->source ? &unchecked : NULL;
+    GK_TRY(gk_tensor_read_f32(&glance, row, rows, a, err));
     GK_TRY(gk_tensor_read_f32(other, row, rows, b, err));
     double difference = 0, size = 0;
     for (int64_t i = 0; i < count; i++) {

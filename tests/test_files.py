@@ -51,7 +51,7 @@ def test_stale_hashes_are_not_damage(model):
     changed = read_gguf(model)
     changed.set("general.name", "edited elsewhere").write(model)
     assert verdicts(model, "hashes", 0) == ["ok", "warning"]
-    changed.tensors["output.weight"] = Tensor("F16", (128, 768), bytes(2 * 128 * 768))
+    changed.tensors["output.weight"] = Tensor("F16", (128, 768), b"\x11" * (2 * 128 * 768))
     assert "stale" in findings(changed.write(model), "hashes", 0)[0]["text"]
 
 
@@ -192,8 +192,8 @@ def test_a_bad_edit_changes_nothing(option, value, cause, model):
     assert model.read_bytes() == before
 
 
-def test_edit_warns_when_it_breaks_the_model(model):
-    assert "does not load" in ggkit("edit", model, "--set", "llama.block_count=3").stderr
+def test_edit_warns_when_a_removal_breaks_the_model(model):
+    assert "does not load" in ggkit("edit", model, "--remove", "llama.block_count").stderr
 
 
 def test_a_template_saved_on_windows(model, tmp_path):

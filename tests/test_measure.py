@@ -208,7 +208,7 @@ def test_compare_plots_a_line_for_each_folder(tmp_path):
     heights = {text.text: float(text.get("y", 0)) for text in chart.findall("{*}text")}
     assert heights["<b>&'"] > heights["y"] > heights["z"]
     assert "--force" in refusal(*command, tmp_path / "chart.svg")
-    assert "input" in refusal(*command, paths[1], "--force")
+    assert "not an earlier output" in refusal(*command, paths[1], "--force")
 
 
 def test_compare_needs_one_vocabulary(tmp_path):

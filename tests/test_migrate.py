@@ -331,7 +331,7 @@ def test_parts_must_be_whole_and_belong_together(tmp_path):
     content = (LEGACY / second.name).read_bytes()
     second.write_bytes(content)
     assert "name the first" in fails_cleanly(second)
-    assert "same file as the input" in refusal("migrate", first, second, "--force")
+    assert "same file as the input" in refusal("migrate", first, "-o", second, "--force")
     second.write_bytes(content[:-1])
     assert "cut off" in fails_cleanly(first)
     norm = content.index(b"ffn_norm.weight") + 20

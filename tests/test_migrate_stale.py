@@ -62,7 +62,7 @@ def test_big_endian(tmp_path):
     stale, model = foreign_model(), foreign_model()
     for type in FIELDS.keys() - {tensor.type for tensor in model.tensors.values()}:
         _, weights, size = support.TENSOR_TYPES[type]
-        data = np.random.default_rng(4).bytes(1024 // weights * size)
+        data = np.random.default_rng(4).integers(0, 120, 1024 // weights * size, "u1").tobytes()  # All finite.
         stale.tensors[type], model.tensors[type] = Tensor(type, (512, 2), data), Tensor(type, (512, 2), data)
     assert_restored(write_big_endian(stale, tmp_path / "in.gguf"), model, tmp_path)
 

@@ -56,15 +56,18 @@ static gk_status try_in_place(editor *e, bool *done, gk_error *err) {
         return GK_OK;
     *done = true;
     GK_TRY(pad_header(e, err));
-    gk_journal_release(e->plan);
-    return gk_journal_replace_header(e->source, data_end, gk_buf_str(&e->header), err);
+    return gk_journal_replace_header(e->plan, data_end, gk_buf_str(&e->header), err);
 }
 
 static gk_status write_copy(editor *e, gk_outfile *file, const uint64_t *offsets, gk_progress progress, gk_error *err) {
-    GK_TRY(gk_outfile_write(file, offsets[e->plan->tensor_count] - 1, "", 1, err));
+    const gk_plan *plan = e->plan;
+    uint64_t end = offsets[plan->tensor_count], tail = plan->origin.tail_bytes;
+    /* The stored hashes stay as they are, so damage is carried over for `verify` to find. */
+    gk_write_options options = {.keep_non_finite = true, .progress = progress};
+    GK_TRY(gk_outfile_write(file, end - 1, "", 1, err));
     GK_TRY(gk_outfile_write(file, 0, e->header.data, e->header.len, err));
-    GK_TRY(gk_tensors_write(file, e->plan, 0, e->plan->tensor_count, offsets, &(gk_write_options){.progress = progress},
-                            NULL, err));
+    GK_TRY(gk_tensors_write(file, plan, 0, plan->tensor_count, offsets, &options, NULL, err));
+    GK_TRY(gk_outfile_copy(file, end, e->source, e->source->size - tail, tail, &progress, end + tail, err));
     return gk_outfile_commit(file, err);
 }
 
@@ -86,7 +89,8 @@ static gk_status rewrite(editor *e, gk_progress progress, gk_error *err) {
     if (!realpath(plan->path, path) || access(path, W_OK) != 0)
         return gk_fail_errno(err, plan->path, "write");
     gk_outfile *file;
-    GK_TRY(gk_outfile_create(path, NULL, true, offsets[plan->tensor_count], &file, err));
+    GK_TRY(gk_outfile_create(&(gk_output){.path = path, .edited = e->source},
+                             offsets[plan->tensor_count] + plan->origin.tail_bytes, &file, err));
     gk_status status = write_copy(e, file, offsets, progress, err);
     gk_outfile_close(file);
     return status;
@@ -99,7 +103,7 @@ static gk_status save(editor *e, gk_progress progress, void (*will_rewrite)(cons
         plan->tensor_count--;
     if (gk_meta_get(&plan->meta, GK_KEY_METADATA_HASH)) {
         gk_value hash = {GK_U64};
-        GK_TRY(gk_metadata_hash(&plan->meta, &hash.u, err));
+        GK_TRY(gk_metadata_hash(plan, &hash.u, err));
         gk_meta_set(&plan->meta, gk_cstr(GK_KEY_METADATA_HASH), hash);
     }
     bool done = false;

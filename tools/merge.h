@@ -4,7 +4,9 @@
 
 #include "format/stream.h"
 
-/* `first` is a first shard, a first byte part, or shards that were joined with cat. */
-gk_status gk_merge(const char *first, const char *output, const gk_write_options *options, gk_error *err);
+/* `first` is a first shard, a first byte part, or shards that were joined with cat. *plan, which must start as NULL,
+ * has the notes; free it either way. */
+gk_status gk_merge(const char *first, const char *output, const gk_write_options *options, gk_plan **plan,
+                   gk_error *err);
 
 #endif

@@ -12,7 +12,9 @@ gk_status gk_migrate(const char *input, const char *output, const gk_migrate_opt
     gk_migrate_options given = options ? *options : (gk_migrate_options){0};
     gk_migration migration;
     GK_TRY(gk_migration_prepare(input, &given, 0, &migration, err));
-    gk_write_options write = {.threads = given.threads, .overwrite = given.overwrite, .progress = given.progress};
+    gk_write_options write = {.threads = given.threads,
+                              .overwrite = given.overwrite ? GK_OVERWRITE_NAMED : GK_OVERWRITE_NEVER,
+                              .progress = given.progress};
     gk_status status = gk_migration_write(&migration, output, write, err);
     gk_plan_free(migration.plan);
     return status;

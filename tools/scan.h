@@ -7,10 +7,8 @@
 typedef struct gk_scanned {
     uint64_t hash;   /* XXH3. */
     int64_t bad_row; /* The first that decodes to a NaN or an infinity, or -1. */
+    int64_t zero_rows;
 } gk_scanned;
-
-/* Whether bad_row is looked for in this type. */
-bool gk_scan_checks_values(const gk_type *type);
 
 /* Fills one entry of `results` for each tensor. */
 gk_status gk_scan(const gk_plan *plan, int threads, gk_progress progress, gk_scanned *results, gk_error *err);

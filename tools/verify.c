@@ -6,6 +6,7 @@
 #include "format/gguf.h"
 #include "format/hashes.h"
 #include "format/limits.h"
+#include "format/values.h"
 #include "format/vocab.h"
 #include "ggkit_text.h"
 #include "tools/scan.h"
@@ -52,11 +53,10 @@ static bool check_structure(verifier *v) {
         report(v, "structure", GK_VERDICT_OK, "canonical GGUF v3, %zu keys, %zu tensors", plan->meta.count,
                plan->tensor_count);
 
-    uint64_t end = gk_gguf_data_end(plan);
-    if (plan->origin.parts == 1 && plan->origin.bytes >= end + plan->origin.alignment)
+    if (plan->origin.tail_bytes)
         report(v, "structure", GK_VERDICT_WARNING,
                "%" PRIu64 " bytes follow the last tensor; if a resumed download left them, get the file again",
-               plan->origin.bytes - end);
+               plan->origin.tail_bytes);
     return stale.departure || stale.refusal;
 }
 
@@ -106,11 +106,34 @@ static bool check_tokenizer(verifier *v) {
     return false;
 }
 
+/* A download that reserved its space and then stopped leaves zeros. But an untrained adapter has them too, and so do
+ * the rows of unused tokens; and a hash that matches shows that they were there when ggkit wrote the file. */
+static bool check_zeros(verifier *v, const gk_tensor *tensor, const gk_scanned *scanned, bool vouched) {
+    int64_t rows = gk_tensor_rows(tensor), zeros = scanned->zero_rows;
+    gk_str kind = gk_meta_string(&v->plan->meta, "general.type");
+    bool by_token = !gk_str_starts(tensor->name, "blk."), is_model = !gk_str_is(kind, "adapter");
+    if (zeros == 0 || rows == 1 || gk_str_is(kind, "imatrix") || zeros < rows / (by_token ? 4 : 16))
+        return false;
+    gk_verdict verdict = zeros == rows && is_model && !vouched ? GK_VERDICT_FAILED : GK_VERDICT_WARNING;
+    gk_str extent =
+        zeros == rows
+            ? gk_cstr("is all zeros")
+            : gk_arena_printf(&v->plan->arena, "has only zeros in %" PRId64 " of its %" PRId64 " rows", zeros, rows);
+    report(v, "values", verdict,
+           "tensor %.*s %s; unless it was made so, the file is damaged or was not wholly downloaded",
+           GK_STR_ARG(tensor->name), extent.ptr)
+        ->tensor = tensor->name;
+    return verdict == GK_VERDICT_FAILED;
+}
+
 static void check_values(verifier *v, const gk_scanned *scanned) {
     const gk_plan *plan = v->plan;
     size_t checked = 0, bad = 0;
+    const uint64_t *stored;
+    gk_stored_hashes(plan, &stored);
     for (size_t i = 0; i < plan->tensor_count && !plan->origin.big_endian; i++) {
-        checked += gk_scan_checks_values(plan->tensors[i].type);
+        checked += gk_type_shows_values(plan->tensors[i].type);
+        bad += check_zeros(v, &plan->tensors[i], &scanned[i], stored && stored[i] == scanned[i].hash);
         bad += scanned[i].bad_row >= 0;
         if (scanned[i].bad_row >= 0)
             report(v, "values", GK_VERDICT_FAILED, "tensor %.*s has a NaN or an infinity in row %" PRId64,
@@ -133,24 +156,18 @@ static void check_hashes(verifier *v, const gk_scanned *scanned) {
     if (state == GK_HASHES_STALE)
         report(v, "hashes", GK_VERDICT_WARNING,
                "stale: another tool changed the tensors and kept the old hashes, so they say nothing either way");
-    if (state != GK_HASHES_CURRENT)
-        return;
 
     size_t matching = 0;
-    for (size_t i = 0; i < plan->tensor_count; i++)
+    for (size_t i = 0; stored && i < plan->tensor_count; i++)
         if (stored[i] == scanned[i].hash)
             matching++;
         else
             report(v, "hashes", GK_VERDICT_FAILED, "tensor %.*s is damaged: it does not match its stored hash",
                    GK_STR_ARG(plan->tensors[i].name))
                 ->tensor = plan->tensors[i].name;
-    if (matching == plan->tensor_count)
+    if (stored && matching == plan->tensor_count)
         report(v, "hashes", GK_VERDICT_OK, "all %zu tensors match", matching);
-
-    uint64_t hash;
-    const gk_value *expected = gk_meta_get(&plan->meta, GK_KEY_METADATA_HASH);
-    v->out_of_memory |= gk_metadata_hash(&plan->meta, &hash, NULL) != GK_OK;
-    if (expected && expected->type == GK_U64 && expected->u != hash)
+    if (plan->origin.metadata_drift)
         report(v, "hashes", GK_VERDICT_WARNING,
                "the metadata has changed since ggkit wrote it: by another tool, or else by damage");
 }

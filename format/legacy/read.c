@@ -112,8 +112,41 @@ static gk_status join_tensor(gk_plan *plan, size_t index, size_t per_part, gk_er
     return gk_tensor_join(&plan->arena, slices, plan->origin.parts, side_by_side ? 0 : 1, whole, err);
 }
 
+static gk_status row_is_blank(const gk_tensor *tensor, int64_t row, bool *blank, gk_error *err) {
+    size_t size = gk_tensor_row_bytes(tensor);
+    char *bytes = malloc(size);
+    gk_status status = bytes ? gk_tensor_read(tensor, row, 1, bytes, err) : gk_fail_memory(err);
+    *blank = status == GK_OK && !bytes[0] && memcmp(bytes, bytes + 1, size - 1) == 0;
+    free(bytes);
+    return status;
+}
+
+/* Two slices of a trained matrix never share a row, so parts that share one in every matrix are the same part. */
+static gk_status refuse_repeated_part(const gk_plan *plan, size_t per_part, int a, int b, gk_error *err) {
+    bool equal = true, blank = true;
+    for (size_t i = 0; i < per_part && equal; i++) {
+        const gk_tensor *first = &plan->tensors[a * per_part + i], *second = &plan->tensors[b * per_part + i];
+        if (first->rank == 1 || gk_tensor_bytes(first) == 0)
+            continue;
+        int64_t row = first->dim[1] / 2;
+        equal = first->type == second->type && gk_tensor_same_shape(first, second);
+        if (equal)
+            GK_TRY(rows_equal(first, row, second, row, 1, &equal, err));
+        if (equal && blank)
+            GK_TRY(row_is_blank(first, row, &blank, err));
+    }
+    if (equal && !blank)
+        return gk_fail(err, GK_ERR_FORMAT,
+                       "%s: it holds the same weights as %s, so one part was saved twice; fetch both again",
+                       plan->inputs[b]->path, gk_path_name(plan->inputs[a]->path));
+    return GK_OK;
+}
+
 static gk_status join_parts(gk_plan *plan, gk_error *err) {
     size_t per_part = plan->tensor_count / plan->origin.parts;
+    for (int b = 1; b < plan->origin.parts; b++)
+        for (int a = 0; a < b; a++)
+            GK_TRY(refuse_repeated_part(plan, per_part, a, b, err));
     for (size_t i = 0; i < per_part; i++)
         GK_TRY(join_tensor(plan, i, per_part, err));
     plan->tensor_count = per_part;

@@ -32,7 +32,8 @@ static gk_status write_file(ggjt *out, const char *path, const gk_write_options 
         out->offsets[i] = gk_align_up(end + record_bytes(&plan->tensors[i]), GK_LEGACY_ALIGNMENT);
         end = out->offsets[i] + gk_tensor_bytes(&plan->tensors[i]);
     }
-    GK_TRY(gk_outfile_create(path, plan, options->overwrite, end, &out->file, err));
+    gk_output output = gk_output_for(path, GK_KIND_LEGACY, plan, options);
+    GK_TRY(gk_outfile_create(&output, end, &out->file, err));
     GK_TRY(gk_outfile_write(out->file, 0, out->head.data, out->head.len, err));
     for (size_t i = 0; i < plan->tensor_count; i++) {
         uint64_t at = i ? out->offsets[i - 1] + gk_tensor_bytes(&plan->tensors[i - 1]) : out->head.len;
