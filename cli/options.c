@@ -273,7 +273,8 @@ const char *cli_nth(const cli_args *args, const char *name, int index) {
 }
 
 const char *cli_next(const cli_args *args, const char *name, int *at) {
-    const use *u = find_use(&(cli_args){args->command, args->uses + *at, args->count - *at}, name, 0);
+    const use *u =
+        find_use(&(cli_args){.command = args->command, .uses = args->uses + *at, .count = args->count - *at}, name, 0);
     *at = u ? (int)(u - args->uses) + 1 : args->count;
     return u ? u->text : NULL;
 }
