@@ -39,8 +39,8 @@ endif
 
 packages = $(shell pkg-config --$1 $2 2>/dev/null)
 RUN_PACKAGES   := libpcre2-8 libutf8proc
-TOOLS_PACKAGES := json-c minizip zlib libpcre2-8
-CLI_PACKAGES   := libcurl libcrypto libedit
+TOOLS_PACKAGES := json-c minizip zlib libdeflate libcrypto libpcre2-8
+CLI_PACKAGES   := libcurl libedit
 
 WARNINGS := -Wall -Wextra -Wshadow -Wvla -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes -Wundef \
             -Wno-missing-field-initializers -Wno-pass-failed $(if $(WERROR),-Werror)

@@ -1,15 +1,19 @@
 """Times ggkit convert against cp and sync, on a checkpoint with the proportions and the vocabulary of Llama 3.2 1B."""
 
 import argparse
+import hashlib
 import itertools
 import json
 import os
+import pickle
 import string
 import struct
 import tempfile
+import zipfile
 from collections.abc import Iterator
 from math import prod
 from pathlib import Path
+from typing import IO
 
 from common import GGKIT, alternate, copy_and_sync, processor, ratio, run, summary
 
@@ -35,20 +39,48 @@ def shapes(layers: int) -> Iterator[tuple[str, tuple[int, ...]]]:
         yield f"layers.{i}.{name}", shape
 
 
-def write_weights(path: Path, layers: int) -> None:
+def write_values(file: IO[bytes], size: int) -> None:
+    """Random values of either sign, from 0.008 to 0.03."""
+    block = bytearray(os.urandom(1 << 22))
+    block[1::2] = block[1::2].translate(bytes(byte & 0x80 | 0x3C for byte in range(256)))
+    for at in range(0, size, len(block)):
+        file.write(block[: size - at])
+
+
+def write_safetensors(path: Path, layers: int) -> None:
+    """In the order of their names, as the safetensors library stores them."""
     table, size = {}, 0
-    for name, shape in shapes(layers):
+    for name, shape in sorted(shapes(layers)):
         end = size + 2 * prod(shape)
         table[f"model.{name}.weight"] = {"dtype": "BF16", "shape": shape, "data_offsets": [size, end]}
         size = end
     header = json.dumps(table).encode()
-    # Random values of either sign, from 0.008 to 0.03.
-    block = bytearray(os.urandom(1 << 22))
-    block[1::2] = block[1::2].translate(bytes(byte & 0x80 | 0x3C for byte in range(256)))
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(header)) + header)
-        for at in range(0, size, len(block)):
-            file.write(block[: size - at])
+        write_values(file, size)
+
+
+def write_pytorch(path: Path, layers: int) -> None:
+    def push(*values: object) -> bytes:
+        return b"".join(pickle.dumps(value, protocol=2)[2:-1] for value in values)
+
+    program = b"\x80\x02}("
+    for name, shape in shapes(layers):
+        program += push(f"model.{name}.weight") + b"ctorch._utils\n_rebuild_tensor_v2\n((" + push("storage")
+        program += b"ctorch\nBFloat16Storage\n" + push(name) + b"tQ" + push(0, shape, (*shape[1:], 1)) + b"tR"
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.writestr("archive/data.pkl", program + b"u.")
+        for name, shape in shapes(layers):
+            with archive.open(f"archive/data/{name}", "w") as member:
+                write_values(member, 2 * prod(shape))
+
+
+def move_to_cache(weights: Path) -> None:
+    """Makes the file a link to a blob that is named by its hash."""
+    with weights.open("rb") as file:
+        blob = weights.parents[2] / "blobs" / hashlib.file_digest(file, "sha256").hexdigest()
+    blob.parent.mkdir()
+    weights.symlink_to(weights.rename(blob))
 
 
 def write_tokenizer(path: Path) -> None:
@@ -59,8 +91,9 @@ def write_tokenizer(path: Path) -> None:
     path.write_text(json.dumps({"pre_tokenizer": {"type": "ByteLevel"}, "model": model}, indent=2))
 
 
-def write_checkpoint(folder: Path, layers: int) -> None:
-    folder.mkdir()
+def write_checkpoint(folder: Path, layers: int, source: str) -> Path:
+    """Gives the file of weights."""
+    folder.mkdir(parents=True)
     config = {
         "model_type": "llama",
         "hidden_size": WIDTH,
@@ -72,11 +105,15 @@ def write_checkpoint(folder: Path, layers: int) -> None:
     }
     (folder / "config.json").write_text(json.dumps(config))
     write_tokenizer(folder / "tokenizer.json")
-    write_weights(folder / "model.safetensors", layers)
+    weights = folder / ("pytorch_model.bin" if source == "pytorch" else "model.safetensors")
+    (write_pytorch if source == "pytorch" else write_safetensors)(weights, layers)
+    if source == "cached":
+        move_to_cache(weights)
+    return weights
 
 
-def measure(checkpoint: Path, out: Path, outtype: str, rounds: int) -> None:
-    weights, peaks = checkpoint / "model.safetensors", []
+def measure(weights: Path, out: Path, outtype: str, rounds: int) -> None:
+    checkpoint, peaks = weights.parent, []
 
     def convert() -> float:
         os.sync()
@@ -96,13 +133,14 @@ def measure(checkpoint: Path, out: Path, outtype: str, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=12, help="12 make 2 GB")
+    parser.add_argument("--source", choices=["safetensors", "pytorch", "cached"], default="safetensors")
     parser.add_argument("--outtype", default="auto")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--folder", type=Path, help="where to put the temporary files")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
-        write_checkpoint(Path(name) / "checkpoint", args.layers)
-        measure(Path(name) / "checkpoint", Path(name) / "out", args.outtype, args.rounds)
+        weights = write_checkpoint(Path(name) / "snapshots" / "main", args.layers, args.source)
+        measure(weights, Path(name) / "out", args.outtype, args.rounds)
 
 
 if __name__ == "__main__":

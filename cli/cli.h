@@ -85,6 +85,9 @@ gk_progress cli_progress(void);
 void cli_progress_clear(void); /* Before printing anything else; the message functions do it themselves. */
 bool cli_interrupted(void);
 
+/* In a dry run, downloads leave the revision that serves without a network as it is. */
+void cli_hub_set_dry_run(bool dry_run);
+
 /* The path itself; or, for hf:ORG/REPO[@REVISION], the local folder that its files have been downloaded to. */
 gk_status cli_resolve_source(gk_arena *arena, const char *source, bool tokenizer_only, const char **path,
                              gk_error *err);

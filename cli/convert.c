@@ -88,6 +88,11 @@ static int run(const cli_args *args) {
     gk_plan *plan = NULL;
     gk_error err;
     gk_status status = convert(args, cli_has(args, "--dry-run") ? NULL : out, &plan, &err);
+    if (!cli_has(args, "--dry-run") && cli_mend_repository(cli_operand(args, 0), status)) {
+        gk_plan_free(plan);
+        plan = NULL;
+        status = convert(args, out, &plan, &err);
+    }
     gk_plan_free(plan);
     return status == GK_OK ? CLI_OK : cli_fail(&err);
 }

@@ -3,57 +3,15 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
-#include <openssl/evp.h>
-#include <sys/file.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
-enum { SHA1_DIGITS = 40, HASH_CHUNK = 1 << 16 };
+#include "convert/cache.h"
 
-bool cli_is_hex(const char *text, size_t digits) {
-    return strlen(text) == digits && strspn(text, "0123456789abcdef") == digits;
-}
-
-static gk_status digest(EVP_MD_CTX *context, const cli_request *request, bool git, char *hex, gk_error *err) {
-    unsigned char data[HASH_CHUNK];
-    int prefix = git ? snprintf((char *)data, sizeof data, "blob %" PRIu64, request->to) + 1 : 0;
-    bool ok = context && EVP_DigestInit(context, git ? EVP_sha1() : EVP_sha256()) &&
-              EVP_DigestUpdate(context, data, (size_t)prefix);
-    for (uint64_t at = 0; ok && at < request->to;) {
-        ssize_t got = pread(request->fd, data, sizeof data, (off_t)at);
-        if (got <= 0)
-            return gk_fail_errno(err, request->path, "read");
-        ok = EVP_DigestUpdate(context, data, (size_t)got);
-        GK_TRY(gk_progress_report(&request->progress, "checking", at += (uint64_t)got, request->to, err));
-    }
-    unsigned size;
-    if (!ok || !EVP_DigestFinal(context, data, &size))
-        return gk_fail_memory(err);
-    for (unsigned i = 0; i < size; i++)
-        snprintf(hex + 2 * i, 3, "%02x", data[i]);
-    return GK_OK;
-}
-
-static gk_status check_hash(const cli_request *request, const char *hash, gk_error *err) {
-    char actual[2 * EVP_MAX_MD_SIZE + 1];
-    EVP_MD_CTX *context = EVP_MD_CTX_new();
-    gk_status status = digest(context, request, strlen(hash) == SHA1_DIGITS, actual, err);
-    EVP_MD_CTX_free(context);
-    GK_TRY(status);
-    if (strcmp(actual, hash) == 0)
-        return GK_OK;
-    unlink(request->path);
-    return gk_fail(err, GK_ERR_FORMAT, "%s: the download has hash %s instead of %s, and was discarded; try again",
-                   request->url, actual, hash);
-}
-
-/* A broken connection is tried again for as long as each try gets further. */
 static gk_status receive(cli_request *request, gk_error *err) {
     while (request->from < request->to) {
         cli_reply reply;
-        gk_status status = cli_http_get(request, &reply, err);
-        if (status == GK_ERR_CANCELLED || (status != GK_OK && reply.end <= request->from))
-            return status;
+        GK_TRY(cli_http_get(request, &reply, err));
         if (reply.end <= request->from || (reply.size >= 0 && (uint64_t)reply.size != request->to))
             return gk_fail(err, GK_ERR_IO,
                            "%s: the server does not send the %" PRIu64 " bytes that it announced; "
@@ -64,11 +22,7 @@ static gk_status receive(cli_request *request, gk_error *err) {
     return GK_OK;
 }
 
-static gk_status complete(cli_request *request, const char *hash, const char *path, gk_error *err) {
-    if (flock(request->fd, LOCK_EX | LOCK_NB) != 0)
-        return gk_fail(err, GK_ERR_IO, "%s: another program is downloading it; wait for that to finish", request->url);
-    uint64_t held = (uint64_t)lseek(request->fd, 0, SEEK_END);
-    request->from = hash && held <= request->to ? held : 0; /* Only a hash can vouch for bytes from before. */
+static gk_status complete(cli_request *request, const char *hash, gk_error *err) {
     if (ftruncate(request->fd, (off_t)request->from) != 0)
         return gk_fail_errno(err, request->path, "write");
     struct statvfs disk;
@@ -80,19 +34,37 @@ static gk_status complete(cli_request *request, const char *hash, const char *pa
     cli_note("%s %s (%s)", request->from ? "resuming" : "downloading", request->stage,
              gk_format_bytes(request->to).text);
     GK_TRY(receive(request, err));
-    if (hash)
-        GK_TRY(check_hash(request, hash, err));
-    if (fsync(request->fd) != 0 || rename(request->path, path) != 0)
-        return gk_fail_errno(err, path, "write");
-    return GK_OK;
+    return hash ? gk_cache_check_file(request->path, hash, &request->progress, err) : GK_OK;
 }
 
-gk_status cli_download(gk_arena *arena, cli_request request, const char *hash, const char *path, gk_error *err) {
-    request.path = gk_arena_printf(arena, "%s.incomplete", path).ptr;
+static gk_status resume(cli_request *request, const char *hash, const char *path, gk_error *err) {
+    uint64_t held = (uint64_t)lseek(request->fd, 0, SEEK_END);
+    bool resumed = hash && held && held <= request->to; /* Only a hash can vouch for bytes from before. */
+    request->from = resumed ? held : 0;
+    gk_status status = complete(request, hash, err);
+    if (status == GK_ERR_FORMAT && resumed) {
+        request->from = 0;
+        status = complete(request, hash, err);
+    }
+    if (status == GK_ERR_FORMAT) {
+        unlink(request->path);
+        return gk_fail(err, status, "%s: the download does not have the hash %s, and was discarded; try again",
+                       request->url, hash);
+    }
+    GK_TRY(status);
+    return fsync(request->fd) == 0 && rename(request->path, path) == 0 ? GK_OK : gk_fail_errno(err, path, "write");
+}
+
+gk_status cli_download(gk_arena *arena, cli_request request, const char *hash, const char *path, bool locked,
+                       gk_error *err) {
+    request.path = locked ? gk_arena_printf(arena, "%s.incomplete", path).ptr
+                          : gk_arena_printf(arena, "%s.%ld.incomplete", path, (long)getpid()).ptr;
     GK_TRY(gk_arena_check(arena, err));
     if ((request.fd = open(request.path, O_RDWR | O_CREAT | O_CLOEXEC, 0666)) < 0)
         return gk_fail_errno(err, request.path, "create");
-    gk_status status = complete(&request, hash, path, err);
+    gk_status status = resume(&request, hash, path, err);
+    if (status != GK_OK && !locked)
+        unlink(request.path);
     close(request.fd);
     return status;
 }

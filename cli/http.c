@@ -5,17 +5,38 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <strings.h>
+#include <time.h>
 
 #include "base/io.h"
+#include "base/system.h"
+#include "cli/hub_env.h"
 #include "cli/libcurl.h"
+
+/* All but the last are those of the hub's Python client. */
+enum { RETRIES = 5, LONGEST_BACKOFF = 8, PATIENT_HEAD_SECONDS = 60, LONGEST_WAIT = 3600 };
 
 typedef struct transfer {
     const cli_request *request;
     cli_reply *reply;
-    bool head, linked_etag, linked_size;
+    bool head, linked_etag, linked_size, rate_limited;
+    bool passing; /* Another try may not meet this failure. */
+    long timeout;
     gk_status status;
     gk_error *err;
 } transfer;
+
+/* Retry-After has seconds or a date. The hub's RateLimit, "NAME";r=REQUESTS_LEFT;t=SECONDS, prevails. */
+static void read_wait(transfer *t, const char *name, const char *value) {
+    long *wait = &t->reply->retry_after;
+    const char *left = strstr(value, "r="), *reset = strstr(value, "t=");
+    if (t->reply->status == 429 && !strcasecmp(name, "ratelimit") && left && reset && left[2] == '0') {
+        *wait = strtol(reset + 2, NULL, 10);
+        t->rate_limited = true;
+    } else if (!t->rate_limited && !strcasecmp(name, "retry-after")) {
+        time_t date = *value >= '0' && *value <= '9' ? 0 : cli_curl.getdate(value, NULL);
+        *wait = date < 0 ? -1 : date ? GK_MAX(date - time(NULL), 0) : strtol(value, NULL, 10);
+    }
+}
 
 static size_t on_header(char *data, size_t one, size_t size, void *user) {
     transfer *t = user;
@@ -31,6 +52,7 @@ static size_t on_header(char *data, size_t one, size_t size, void *user) {
         return 0;
     if (sscanf(line, "%31[^:]: %79[^\r\n]", name, value) != 2)
         return size;
+    read_wait(t, name, value);
     bool final = reply->status / 100 == 2;
     bool linked_etag = !strcasecmp(name, "x-linked-etag"), linked_size = !strcasecmp(name, "x-linked-size");
     if (!t->linked_etag && (linked_etag || (final && !strcasecmp(name, "etag")))) {
@@ -44,6 +66,8 @@ static size_t on_header(char *data, size_t one, size_t size, void *user) {
         reply->size = strtoll(strchr(value, '/') + 1, NULL, 10);
     } else if (!*reply->commit && !strcasecmp(name, "x-repo-commit")) {
         sscanf(value, "%47s", reply->commit);
+    } else if (!strcasecmp(name, "x-error-code")) {
+        sscanf(value, "%31s", reply->error);
     }
     return size;
 }
@@ -53,7 +77,9 @@ static size_t on_body(char *data, size_t one, size_t size, void *user) {
     transfer *t = user;
     const cli_request *request = t->request;
     size_t wanted = GK_MIN(one * size, request->to - GK_MIN(t->reply->end, request->to));
-    if (!gk_write_at(request->fd, t->reply->end, data, wanted)) {
+    if (request->memory) {
+        memcpy(request->memory + GK_MIN(t->reply->end, request->to), data, wanted);
+    } else if (!gk_write_at(request->fd, t->reply->end, data, wanted)) {
         t->status = gk_fail_errno(t->err, request->path, "write");
         return 0;
     }
@@ -91,16 +117,16 @@ static void close_handle(void) {
 }
 
 static CURLcode configure(transfer *t, const char *range) {
-    const char *certificates = getenv("CURL_CA_BUNDLE") ? getenv("CURL_CA_BUNDLE") : getenv("SSL_CERT_FILE");
+    const char *certificates = cli_env(cli_env("CURL_CA_BUNDLE") ? "CURL_CA_BUNDLE" : "SSL_CERT_FILE");
     cli_curl.easy_reset(handle);
     cli_curl.easy_setopt(handle, CURLOPT_NOBODY, (long)t->head);
     cli_curl.easy_setopt(handle, CURLOPT_FOLLOWLOCATION, 1L);
     cli_curl.easy_setopt(handle, CURLOPT_MAXREDIRS, 10L);
     cli_curl.easy_setopt(handle, CURLOPT_FAILONERROR, 1L);
     cli_curl.easy_setopt(handle, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    cli_curl.easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, 30L);
+    cli_curl.easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, t->timeout);
     cli_curl.easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    cli_curl.easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, 60L);
+    cli_curl.easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, t->timeout);
     cli_curl.easy_setopt(handle, CURLOPT_BUFFERSIZE, 512L << 10);
     cli_curl.easy_setopt(handle, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
     cli_curl.easy_setopt(handle, CURLOPT_HEADERFUNCTION, on_header);
@@ -120,6 +146,7 @@ static CURLcode configure(transfer *t, const char *range) {
         {CURLOPT_PROTOCOLS_STR, "http,https"},
         {CURLOPT_USERAGENT, "ggkit/" GK_VERSION},
         {CURLOPT_CAINFO, certificates},
+        {CURLOPT_CAPATH, cli_env("SSL_CERT_DIR")},
     };
     CURLcode code = CURLE_OK;
     for (size_t i = 0; i < GK_COUNT(strings) && code == CURLE_OK; i++)
@@ -128,28 +155,85 @@ static CURLcode configure(transfer *t, const char *range) {
     return code;
 }
 
-/* A HEAD if `range` is NULL. */
-static gk_status perform(const cli_request *request, const char *range, cli_reply *reply, gk_error *err) {
+static bool may_pass(const transfer *t, CURLcode code) {
+    long status = t->reply->status;
+    switch (code) {
+    case CURLE_HTTP_RETURNED_ERROR: return status == 408 || status == 429 || (status >= 500 && status != 501);
+    case CURLE_COULDNT_RESOLVE_HOST:
+    case CURLE_COULDNT_CONNECT: return t->request->reconnect;
+    case CURLE_OPERATION_TIMEDOUT:
+    case CURLE_SSL_CONNECT_ERROR:
+    case CURLE_GOT_NOTHING:
+    case CURLE_PARTIAL_FILE:
+    case CURLE_SEND_ERROR:
+    case CURLE_RECV_ERROR:
+    case CURLE_HTTP2:
+    case CURLE_HTTP2_STREAM: return true;
+    default: return false;
+    }
+}
+
+static gk_status perform(transfer *t, uint64_t from) {
+    const cli_request *request = t->request;
+    char range[48] = "";
+    if (!t->head && !request->memory)
+        snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, from, request->to - 1);
+    *t->reply = (cli_reply){.size = -1, .retry_after = -1};
+    CURLcode code = configure(t, range);
+    if (code == CURLE_OK)
+        code = cli_curl.easy_perform(handle);
+    GK_TRY(t->status);
+    if (code == CURLE_OK ||
+        (t->head ? t->linked_etag && t->linked_size && t->reply->status < 400 : t->reply->end == request->to))
+        return GK_OK;
+    t->passing = may_pass(t, code);
+    return explain(request->url, t->reply->status, cli_curl.easy_strerror(code), t->err);
+}
+
+gk_status cli_pause(double seconds, gk_error *err) {
+    for (double end = gk_seconds() + seconds; !cli_interrupted() && gk_seconds() < end;)
+        nanosleep(&(struct timespec){.tv_nsec = 50000000}, NULL);
+    return cli_interrupted() ? gk_fail_cancelled(err) : GK_OK;
+}
+
+static gk_status wait_to_retry(const cli_request *request, const cli_reply *reply, int failures, gk_error *err) {
+    long seconds = reply->retry_after >= 0 ? reply->retry_after : GK_MIN(1 << failures, LONGEST_BACKOFF);
+    if (seconds > LONGEST_WAIT)
+        return gk_fail(err, GK_ERR_IO, "%s: the server answered %ld and asks for a wait of %ld minutes; try again then",
+                       request->url, reply->status, seconds / 60);
+    const char *advice = strrchr(err->message, ';');
+    cli_note("%.*s; trying again in %ld s", advice ? (int)(advice - err->message) : -1, err->message, seconds);
+    return cli_pause((double)seconds, err);
+}
+
+static gk_status persist(const cli_request *request, bool head, cli_reply *reply, gk_error *err) {
+    long timeout;
     *reply = (cli_reply){.size = -1};
+    if (cli_env_offline())
+        return gk_fail(err, GK_ERR_IO, "%s: the network is turned off; unset HF_HUB_OFFLINE to reach it", request->url);
+    GK_TRY(cli_env_seconds(head ? "HF_HUB_ETAG_TIMEOUT" : "HF_HUB_DOWNLOAD_TIMEOUT", &timeout, err));
     GK_TRY(cli_curl_load(err));
     if (!handle && (!(handle = cli_curl.easy_init()) || atexit(close_handle)))
         return gk_fail_memory(err);
-    transfer t = {.request = request, .reply = reply, .head = !range, .err = err};
-    CURLcode code = configure(&t, range);
-    if (code == CURLE_OK)
-        code = cli_curl.easy_perform(handle);
-    GK_TRY(t.status);
-    if (code == CURLE_OK || (t.head ? t.linked_etag && t.linked_size : reply->end == request->to))
-        return GK_OK;
-    return explain(request->url, reply->status, cli_curl.easy_strerror(code), err);
+    uint64_t from = request->from;
+    for (int failures = 0;;) {
+        transfer t = {.request = request, .reply = reply, .head = head, .timeout = timeout, .err = err};
+        gk_status status = perform(&t, from);
+        bool further = reply->end > from; /* A download that gets further is tried again at once, without limit. */
+        if (!t.passing || (!further && (request->once || failures == RETRIES)))
+            return status;
+        if (further)
+            from = reply->end, failures = 0;
+        else
+            GK_TRY(wait_to_retry(request, reply, failures++, err));
+        timeout = head ? GK_MAX(timeout, PATIENT_HEAD_SECONDS) : timeout;
+    }
 }
 
 gk_status cli_http_head(const cli_request *request, cli_reply *reply, gk_error *err) {
-    return perform(request, NULL, reply, err);
+    return persist(request, true, reply, err);
 }
 
 gk_status cli_http_get(const cli_request *request, cli_reply *reply, gk_error *err) {
-    char range[48];
-    snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, request->from, request->to - 1);
-    return perform(request, range, reply, err);
+    return persist(request, false, reply, err);
 }

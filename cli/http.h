@@ -7,9 +7,12 @@
 typedef struct cli_request {
     const char *url;
     const char *token; /* Sent to the URL's own host, and to none that it redirects to. May be NULL. */
+    bool once;         /* Do not try again after a failure that may pass. */
+    bool reconnect;    /* Count a server that cannot be found among those. */
     /* For a GET, the bytes [from, to) are written to the same place in `fd`. A server that does not know ranges
      * starts at 0 instead. */
     int fd;
+    char *memory;     /* If set, it takes the place of `fd`, and no range is asked for. */
     const char *path; /* Of `fd`, for messages. */
     uint64_t from, to;
     const char *stage;
@@ -18,15 +21,21 @@ typedef struct cli_request {
 
 /* Filled as far as the request got, also when it fails. */
 typedef struct cli_reply {
-    long status;     /* 0 if no server answered. */
-    int64_t size;    /* Of the whole file; -1 if unknown. */
-    uint64_t end;    /* Where the bytes that were written end. */
-    char etag[80];   /* Without quotes. */
-    char commit[48]; /* The Hugging Face repository's. */
+    long status;      /* 0 if no server answered. */
+    int64_t size;     /* Of the whole file; -1 if unknown. */
+    uint64_t end;     /* Where the bytes that were written end. */
+    char etag[80];    /* Without quotes. */
+    char commit[48];  /* The Hugging Face repository's. */
+    char error[32];   /* The hub's name for what went wrong. */
+    long retry_after; /* The seconds that the server asks us to wait; -1 if it does not. */
 } cli_reply;
 
-/* Both fail unless the status is a success. */
+/* Both fail unless the status is a success, or if the environment forbids the network. They try again after a failure
+ * that may pass, and a GET goes on where it broke off. */
 gk_status cli_http_head(const cli_request *request, cli_reply *reply, gk_error *err);
 gk_status cli_http_get(const cli_request *request, cli_reply *reply, gk_error *err);
+
+/* Sleeps, unless the user interrupts. */
+gk_status cli_pause(double seconds, gk_error *err);
 
 #endif

@@ -9,7 +9,7 @@
 // clang-format off
 #define CLI_CURL_FUNCTIONS(X) \
     X(easy_init) X(easy_cleanup) X(easy_reset) X(easy_setopt) X(easy_perform) X(easy_strerror) X(easy_escape) \
-    X(free) X(global_cleanup)
+    X(free) X(getdate) X(global_cleanup)
 // clang-format on
 
 #define CLI_CURL_FIELD(name) __typeof__(curl_##name) *(name);

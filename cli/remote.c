@@ -60,8 +60,7 @@ static gk_status refuse_read(const gk_tensor *tensor, int64_t row, int64_t count
                    (const char *)tensor->state);
 }
 
-static gk_status open_url(gk_arena *arena, const char *source, const char *url, gk_plan **out, gk_error *err) {
-    cli_request request = cli_hub_request(arena, url);
+static gk_status open_url(gk_arena *arena, const char *source, cli_request request, gk_plan **out, gk_error *err) {
     gk_str name = gk_arena_printf(arena, "%s/ggkit-XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
     GK_TRY(gk_arena_check(arena, err));
     request.path = name.ptr;
@@ -82,14 +81,27 @@ static gk_status open_url(gk_arena *arena, const char *source, const char *url, 
     return GK_OK;
 }
 
+static gk_status open_hub_file(cli_hub *hub, void *state, gk_error *err) {
+    gk_plan **out = state;
+    if (!hub->offline)
+        return open_url(hub->arena, hub->source, cli_hub_request(hub, hub->file), out, err);
+    int64_t size;
+    GK_TRY(cli_hub_file(hub, hub->file, CLI_HUB_OPTIONAL, &size, err));
+    if (size < 0)
+        return gk_fail(err, GK_ERR_IO, "%s: it is not in the cache; unset HF_HUB_OFFLINE to reach it", hub->source);
+    GK_TRY(gk_gguf_open(cli_hub_path(hub, hub->file), &(gk_gguf_options){.one_part = true}, out, err));
+    (*out)->path = hub->source;
+    return GK_OK;
+}
+
 static gk_status open_remote(gk_arena *arena, const char *source, gk_plan **out, gk_error *err) {
     if (!gk_str_starts(gk_cstr(source), "hf:"))
-        return open_url(arena, source, source, out, err);
+        return open_url(arena, source, cli_url_request(arena, source), out, err);
     cli_hub hub;
     GK_TRY(cli_hub_open(arena, source, &hub, err));
     if (!hub.file)
         return cli_open_repository(source, (gk_convert_options){0}, false, out, err);
-    return open_url(arena, source, cli_hub_url(&hub, hub.file), out, err);
+    return cli_hub_run(&hub, open_hub_file, out, err);
 }
 
 gk_status cli_open_remote(const char *source, gk_plan **out, gk_error *err) {

@@ -16,4 +16,8 @@ gk_status cli_open_remote(const char *source, gk_plan **out, gk_error *err);
 gk_status cli_open_repository(const char *source, gk_convert_options options, bool download, gk_plan **out,
                               gk_error *err);
 
+/* cli_open_repository leaves the hashes of cached weights to the writer, which checks them as it reads. Call this if
+ * opening or writing failed: true if it has replaced a damaged file, so that another try can succeed. */
+bool cli_mend_repository(const char *source, gk_status failure);
+
 #endif

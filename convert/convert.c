@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "convert/cache.h"
 #include "convert/config.h"
 #include "convert/tokenizer.h"
 #include "convert/weights.h"
@@ -108,9 +109,15 @@ static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_erro
     return gk_hparams_read(plan, &readable, err); /* What the runtime would refuse is refused now. */
 }
 
+/* Damage to a download explains whatever else went wrong with it, so it is reported first. */
+static gk_status check_downloads(gk_plan *plan, size_t first, gk_status status, gk_error *err) {
+    GK_TRY(gk_cache_check_inputs(plan, first, err));
+    return status;
+}
+
 gk_status gk_convert_open(const char *path, const gk_convert_options *options, gk_plan **out, gk_error *err) {
     GK_TRY(gk_plan_create(path, out, err));
-    gk_status status = build(*out, options ? options : &(gk_convert_options){0}, err);
+    gk_status status = check_downloads(*out, 0, build(*out, options ? options : &(gk_convert_options){0}, err), err);
     if (status != GK_OK) {
         gk_plan_free(*out);
         *out = NULL;
@@ -119,5 +126,7 @@ gk_status gk_convert_open(const char *path, const gk_convert_options *options, g
 }
 
 gk_status gk_convert_vocab(gk_plan *plan, const char *path, size_t rows, gk_vocab *out, gk_error *err) {
-    return gk_tokenizer_files_read(plan, path, &(gk_tokenizer_request){.rows = rows}, out, err);
+    size_t first = plan->input_count;
+    gk_status status = gk_tokenizer_files_read(plan, path, &(gk_tokenizer_request){.rows = rows}, out, err);
+    return check_downloads(plan, first, status, err);
 }

@@ -1,5 +1,6 @@
 /* What torch.save writes: a pickled dictionary of tensors, each a strided view of a storage. Since PyTorch 1.6 the
  * pickle and the storages are members of a zip; before, they followed one another in the file. */
+#include "base/checksum.h"
 #include "convert/pickle.h"
 #include "convert/weights.h"
 #include "convert/zip.h"
@@ -49,6 +50,8 @@ static gk_status open_zip(archive *a, const gk_pickle **root, gk_error *err) {
         const char *slash = memchr(member->name.ptr, '/', member->name.len); /* All lie in one folder, of any name. */
         gk_str name =
             slash ? (gk_str){slash + 1, (size_t)(member->name.ptr + member->name.len - slash - 1)} : member->name;
+        if (gk_str_is(name, "data.pkl") || gk_str_is(name, "byteorder"))
+            gk_checksums_touch(member->source, member->offset, member->size);
         if (gk_str_is(name, "data.pkl"))
             pickle = content;
         else if (gk_str_is(name, "byteorder") && gk_str_is(gk_cursor_str(&content, 3), "big"))
@@ -61,6 +64,7 @@ static gk_status open_zip(archive *a, const gk_pickle **root, gk_error *err) {
         return gk_fail(err, GK_ERR_FORMAT, "it is a zip archive without a data.pkl; unpack it and name the folder");
     if (pickle.size > GK_MAX_PICKLE_BYTES)
         return gk_fail(err, GK_ERR_LIMIT, "its pickle is past the limit of %d bytes", GK_MAX_PICKLE_BYTES);
+    GK_TRY(gk_checksums_settle(a->source, NULL, err));
     return unpickle(a, &pickle, root, err);
 }
 
@@ -104,11 +108,13 @@ static gk_status read_strided(const gk_tensor *tensor, int64_t row, int64_t coun
     for (char *out = dst; count > 0; count--, row++, out += row_bytes) {
         int64_t first = row % dim[1] * step[1] + row / dim[1] % dim[2] * step[2] + row / dim[1] / dim[2] * step[3];
         uint64_t offset = wrapped->inner.offset + (uint64_t)first * size;
-        if (step[0] == 1)
+        if (step[0] == 1) {
             GK_TRY(gk_source_read(source, offset, row_bytes, out, err));
-        else
-            for (int64_t i = 0; i < dim[0]; i++)
-                memcpy(out + i * size, source->data + offset + i * step[0] * size, size);
+            continue;
+        }
+        gk_checksums_touch(source, offset, size); /* The whole storage is one range. */
+        for (int64_t i = 0; i < dim[0]; i++)
+            memcpy(out + i * size, source->data + offset + i * step[0] * size, size);
     }
     gk_source_drop_pages(source);
     return GK_OK;
@@ -209,5 +215,7 @@ gk_status gk_torch_read(gk_plan *plan, const gk_source *source, gk_error *err) {
     gk_status status = read_tensors(&a, err);
     gk_strmap_free(&a.keys);
     gk_arena_free(&a.scratch);
-    return gk_error_within(err, status, source->path);
+    if (status == GK_OK || !err)
+        return status;
+    return gk_fail(err, status, "%s: %s", source->path, gk_error_cause(err, source->path));
 }

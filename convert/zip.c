@@ -2,9 +2,12 @@
  * has, ignores Zip64's wide fields on 64-bit machines, and so loses everything past 4 GiB. */
 #include "convert/zip.h"
 
+#include <libdeflate.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unzip.h>
 
+#include "base/checksum.h"
 #include "base/str.h"
 
 /* In a directory entry, and in the header before a member's data. */
@@ -16,8 +19,28 @@ typedef struct lister {
     unzFile zip;
     FILE *inflated;
     uint64_t inflated_size;
+    gk_checksum *crcs; /* Of the members that are not compressed. */
+    size_t crc_count;
+    uint32_t inflated_crc;
     unsigned char deflated_chunk[1 << 14], inflated_chunk[1 << 16];
 } lister;
+
+static void *start_crc(uint64_t size) {
+    (void)size;
+    return calloc(1, sizeof(uint32_t));
+}
+
+static void add_crc(void *crc, const void *data, size_t size) {
+    *(uint32_t *)crc = libdeflate_crc32(*(uint32_t *)crc, data, size);
+}
+
+static void finish_crc(void *crc, uint8_t *out) {
+    memcpy(out, crc, sizeof(uint32_t));
+    free(crc);
+}
+
+static const gk_checksum_kind crc_kind = {
+    {start_crc, add_crc, finish_crc}, "its member", "does not match its CRC; download it again"};
 
 static gk_status damaged(gk_error *err) {
     return gk_fail(err, GK_ERR_FORMAT, "its zip archive is damaged or cut off; download it again");
@@ -67,8 +90,9 @@ static gk_status inflate_stream(lister *l, z_stream *stream, uint64_t offset, ui
         result = inflate(stream, Z_NO_FLUSH);
         if ((result != Z_OK && result != Z_STREAM_END) || stream->total_out > size)
             return result == Z_MEM_ERROR ? gk_fail_memory(err) : damaged(err);
-        if (fwrite(out, 1, sizeof l->inflated_chunk - stream->avail_out, l->inflated) !=
-            sizeof l->inflated_chunk - stream->avail_out)
+        size_t got = sizeof l->inflated_chunk - stream->avail_out;
+        add_crc(&l->inflated_crc, out, got);
+        if (fwrite(out, 1, got, l->inflated) != got)
             return gk_fail_errno(err, "a temporary file", "write");
     }
     return stream->total_out == size ? GK_OK : damaged(err);
@@ -94,12 +118,22 @@ static gk_status read_member(lister *l, gk_member *member, gk_error *err) {
     if (unzGetCurrentFileInfo64(l->zip, &info, NULL, 0, NULL, 0, NULL, 0) != UNZ_OK ||
         !locate(l, &info, member, &stored))
         return damaged(err);
-    if (info.compression_method == Z_DEFLATED)
-        return inflate_member(l, member, stored, err);
+    uint32_t crc = (uint32_t)info.crc; /* torch.save can be told to leave it 0. */
+    if (info.compression_method == Z_DEFLATED) {
+        l->inflated_crc = 0;
+        GK_TRY(inflate_member(l, member, stored, err));
+        return !crc || crc == l->inflated_crc ? GK_OK
+                                              : gk_fail(err, GK_ERR_FORMAT, "%s %.*s %s", crc_kind.subject,
+                                                        GK_STR_ARG(member->name), crc_kind.complaint);
+    }
     if (info.compression_method != 0)
         return gk_fail(err, GK_ERR_UNSUPPORTED, "its member %.*s is compressed by method %lu; repack it with zip -0",
                        GK_STR_ARG(member->name), info.compression_method);
     member->source = l->archive;
+    if (crc) {
+        l->crcs[l->crc_count] = (gk_checksum){.offset = member->offset, .size = member->size, .name = member->name};
+        memcpy(l->crcs[l->crc_count++].expected, &crc, sizeof crc);
+    }
     return stored == member->size ? GK_OK : damaged(err);
 }
 
@@ -108,10 +142,12 @@ static gk_status list(lister *l, gk_member **members, size_t *count, gk_error *e
     if (!l->zip || unzGetGlobalInfo64(l->zip, &info) != UNZ_OK ||
         info.number_entry > GK_MIN(l->archive->size, INT32_MAX) / ENTRY_BYTES)
         return damaged(err);
-    if (!(*members = GK_NEW(l->arena, gk_member, *count = info.number_entry)))
+    if (!(*members = GK_NEW(l->arena, gk_member, *count = info.number_entry)) ||
+        !(l->crcs = GK_NEW(l->arena, gk_checksum, *count)))
         return gk_fail_memory(err);
     for (size_t i = 0; i < *count; i++, unzGoToNextFile(l->zip))
         GK_TRY(read_member(l, &(*members)[i], err));
+    GK_TRY(gk_checksums_declare(l->arena, l->archive, &crc_kind, l->crcs, l->crc_count, err));
     if (!l->inflated)
         return GK_OK;
 

@@ -10,7 +10,8 @@ typedef struct gk_member {
     uint64_t offset, size;
 } gk_member;
 
-/* `arena` owns the result. A message does not name the archive. */
+/* Declares the members' CRCs as checksums of the archive, so `arena`, which owns the result, must last as long as that.
+ * A message does not name the archive. */
 gk_status gk_zip_list(gk_arena *arena, const gk_source *archive, gk_member **members, size_t *count, gk_error *err);
 
 #endif

@@ -1,4 +1,5 @@
 /* The course of a migration: read the source, put its metadata right, give its tensors current types. */
+#include "convert/cache.h"
 #include "format/gguf.h"
 #include "format/sniff.h"
 #include "migrate/migrate.h"
@@ -10,6 +11,7 @@ static gk_status open_old(gk_migration *m, const char *path, const gk_plan *base
     GK_TRY(gk_legacy_read(path, &legacy, err));
     GK_TRY(gk_plan_adopt(m->plan, legacy.plan, err));
     m->plan->origin = legacy.plan->origin;
+    GK_TRY(gk_cache_declare(legacy.plan, err));
     m->source = gk_describe_source(m->plan, m->plan->origin.family, legacy.planar);
     if (legacy.family >= GK_FAMILY_FALCON)
         return gk_fail(err, GK_ERR_UNSUPPORTED,

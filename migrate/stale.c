@@ -1,6 +1,7 @@
 /* Stale GGUF files, of any architecture: the container and the tensor table. No weight changes here. */
 #include <stdlib.h>
 
+#include "convert/cache.h"
 #include "format/gguf.h"
 #include "format/legacy/retired.h"
 #include "migrate/migrate.h"
@@ -27,7 +28,7 @@ static bool has_room_for_small_k(const gk_plan *plan) {
     return lead > 0;
 }
 
-gk_status gk_open_stale(const char *path, gk_plan **out, gk_error *err) {
+static gk_status open_in_either_layout(const char *path, gk_plan **out, gk_error *err) {
     gk_plan *plan = NULL;
     gk_error usual;
     bool small_k = false;
@@ -40,6 +41,17 @@ gk_status gk_open_stale(const char *path, gk_plan **out, gk_error *err) {
         *out = plan;
     else if (err)
         *err = usual;
+    return status;
+}
+
+gk_status gk_open_stale(const char *path, gk_plan **out, gk_error *err) {
+    gk_plan *plan;
+    GK_TRY(open_in_either_layout(path, &plan, err));
+    gk_status status = gk_cache_declare(plan, err);
+    if (status == GK_OK)
+        *out = plan;
+    else
+        gk_plan_free(plan);
     return status;
 }
 

@@ -223,6 +223,35 @@ def test_unusable_pytorch_file(model, options, cause):
     assert cause in model.refusal()
 
 
+def crcs_replaced(path, change):
+    """In the directory, which is where readers look."""
+    entry = re.compile(rb"(PK\x01\x02.{12})(.{4})", re.DOTALL)
+    path.write_bytes(entry.sub(lambda found: found[1] + change(found[2]), path.read_bytes()))
+
+
+@pytest.mark.parametrize("flags", [[], ["--outtype", "q8_0"]])
+def test_every_member_that_is_used_must_match_its_crc(model, flags):
+    model.take_weights()
+    raw = (FIXTURES / "pytorch" / "views.bin").read_bytes()
+    with zipfile.ZipFile(FIXTURES / "pytorch" / "views.bin") as archive:
+        used = [m for m in archive.infolist() if "/data" in m.filename and m.file_size >= 64]
+        ends = [raw.index(archive.read(m), m.header_offset) + m.file_size - 1 for m in used]
+    assert len(used) > 15
+    for member, end in zip(used, ends, strict=True):
+        (model / "pytorch_model.bin").write_bytes(raw[:end] + bytes([raw[end] ^ 1]) + raw[end + 1 :])
+        message = model.refusal(*flags)
+        assert f"{member.filename} does not match its CRC" in message and message.count("pytorch_model.bin") == 1
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_crc_counts_unless_it_is_zero(model, reference, compression):
+    write_torch(model / "pytorch_model.bin", model.take_weights(), compression)
+    crcs_replaced(model / "pytorch_model.bin", lambda crc: crc[::-1])
+    assert "does not match its CRC" in model.refusal()
+    crcs_replaced(model / "pytorch_model.bin", lambda crc: bytes(4))
+    assert model.bytes() == reference
+
+
 # ---- Meta's layout
 
 # A part of the Hugging Face name: Meta's for it, and the axis along which Meta cuts the tensor.

@@ -1,15 +1,20 @@
 """hf: sources and remote headers, against loopback servers that answer as the Hugging Face hub does."""
 
+import fcntl
 import hashlib
 import json
+import os
 import re
+import shutil
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+import numpy as np
 import pytest
 from checkpoints import Checkpoint
-from support import TINY_MODEL, ggkit, read_gguf, refusal
+from support import GGKIT, TINY_MODEL, ggkit, read_gguf, refusal
 
 COMMIT = "c0" * 20
 SOURCE = "hf:acme/test"
@@ -42,6 +47,14 @@ class Handler(BaseHTTPRequestHandler):
         hub, content_network = self.server.hub, self.server is self.server.hub.network
         *_, revision, name = map(unquote, self.path.split("/", 5 if not content_network else 2))
         hub.log.append((content_network, self.command, name, self.headers["Authorization"], self.headers["Range"]))
+        if failures := hub.failures.get((self.command, name)):
+            status, headers = failures.pop(0)
+            if status:
+                return self.reply(status, headers)
+        if self.path.startswith("/api/models/acme/test/tree/"):
+            folder = name.split("/")[-1]
+            listing = [dict(type="file", path=file) for file in hub.files if file.startswith(folder + "/")]
+            return self.reply(200, body=json.dumps(listing).encode()) if listing else self.reply(404)
         if content_network:  # Its addresses are signed for GET.
             return self.send_file(name, {"ETag": '"not-a-hash"'}) if self.command == "GET" else self.reply(403)
         if self.path.startswith("/acme/old-name/"):
@@ -85,8 +98,11 @@ class Hub:
         self.publish(self.model)
         self.revisions, self.commit, self.token, self.etag, self.ranges = ["main", COMMIT], COMMIT, None, None, True
         self.log, self.sent, self.limits, self.damaged = [], 0, [], {}
+        self.failures = {}  # By method and name, the status and headers of the next replies. Status 0 is no failure.
         self.out, self.home = folder / "out.gguf", folder / "home"
-        self.env = dict.fromkeys(["HF_TOKEN", "HF_HUB_CACHE", "HF_HUB_OFFLINE"], "")
+        self.cache = self.home / "hub" / "models--acme--test"
+        self.snapshot = self.cache / "snapshots" / COMMIT
+        self.env = {name: "" for name in os.environ if name.startswith(("HF_", "HUGGING", "TRANSFORMERS_"))}
         self.env |= dict(HF_ENDPOINT=url(self.front), HF_HOME=str(self.home), no_proxy="*", TMPDIR=str(folder))
 
     def publish(self, model):
@@ -96,11 +112,22 @@ class Hub:
         self.log.clear()
         return ggkit("convert", source, self.out, "--force", *flags, env=self.env | env)
 
-    def refusal(self, source=SOURCE, **options):
-        return refusal("convert", source, self.out, env=self.env, **options)
+    def refusal(self, source=SOURCE, status=1, **env):
+        self.out.unlink(missing_ok=True)
+        return refusal("convert", source, self.out, env=self.env | env, status=status)
 
     def downloads(self):
-        return {name for _, method, name, *_ in self.log if method == "GET"}
+        return {name for _, method, name, *_ in self.log if method == "GET" and name in self.files}
+
+    def fail(self, method, name, *statuses):
+        self.failures[method, name] = [(status, {"Retry-After": 0}) for status in statuses]
+
+    def new_commit(self):
+        self.publish(self.model.edit(rms_norm_eps=0.5))
+        self.commit = self.revisions[1] = "d1" * 20
+
+    def ref(self):
+        return (self.cache / "refs" / "main").read_text()
 
     def converted_right(self):
         return self.out.read_bytes() == self.model.bytes()
@@ -128,16 +155,14 @@ def test_shards_at_a_revision(hub):
 
 def test_the_cache_has_the_hubs_own_layout(hub):
     hub.convert()
-    cache = hub.home / "hub" / "models--acme--test"
     blob = hashlib.sha256(hub.files["model.safetensors"]).hexdigest()
-    assert str((cache / "snapshots" / COMMIT / "model.safetensors").readlink()) == f"../../blobs/{blob}"
-    assert (cache / "refs" / "main").read_text() == COMMIT
+    assert str((hub.snapshot / "model.safetensors").readlink()) == f"../../blobs/{blob}"
+    assert hub.ref() == COMMIT and (hub.cache / ".no_exist" / COMMIT / "tokenizer_config.json").exists()
 
 
 def test_a_new_commit_fetches_only_what_changed(hub):
     hub.convert()
-    hub.publish(hub.model.edit(rms_norm_eps=0.5))
-    hub.commit = hub.revisions[1] = "d1" * 20
+    hub.new_commit()
     hub.convert()
     assert hub.downloads() == {"config.json"} and hub.converted_right()
 
@@ -209,8 +234,9 @@ def test_the_token_goes_to_the_hub_alone(hub):
 
 @pytest.mark.parametrize("ranges", [True, False])
 def test_a_broken_download_is_resumed(hub, ranges):
-    hub.limits, hub.ranges = [1000, 0], ranges
-    assert "try again" in hub.refusal()
+    hub.limits, hub.ranges = [1000], ranges
+    hub.fail("GET", "model.safetensors", 0, 0, 403)
+    assert "403" in hub.refusal()
     hub.limits = [2000]
     assert "resuming" in hub.convert().stderr and hub.converted_right()
     starts = [place.split("-")[0] for network, *_, place in hub.log if network]
@@ -250,6 +276,231 @@ def test_malformed_source(hub, source):
 @pytest.mark.parametrize("source", ["hf:acme/other", "hf:acme/test@v9"])
 def test_unknown_repository_or_revision(hub, source):
     assert "check the name and the revision" in hub.refusal(source)
+
+
+def test_templates_and_the_weights_that_the_config_names_are_fetched(hub):
+    hub.publish(hub.model.edit(transformers_weights="sub/mine.safetensors"))
+    hub.files["sub/mine.safetensors"] = hub.files["model.safetensors"]
+    extras = {"chat_template.json": b'{"chat_template": "a"}', "additional_chat_templates/tool use.jinja": b"b"}
+    hub.files |= extras | {"additional_chat_templates/notes.md": b"unused"}
+    hub.convert()
+    assert hub.downloads() == {"config.json", "tokenizer.json", "sub/mine.safetensors", *extras}
+    assert all((hub.snapshot / name).read_bytes() == data for name, data in extras.items())
+    hub.convert(HF_HUB_OFFLINE="1")
+    for name in extras:
+        (hub.snapshot / name).unlink()
+        assert f"the cache lacks {name}" in hub.refusal(HF_HUB_OFFLINE="1")
+        hub.convert()
+
+
+# ---- Failures that pass
+
+
+@pytest.mark.parametrize("method, name", [("HEAD", "config.json"), ("GET", "model.safetensors")])
+def test_a_request_is_repeated_five_times(hub, method, name):
+    hub.fail(method, name, *[503] * 6)
+    assert "503" in hub.refusal() and not hub.failures[method, name]
+    hub.fail(method, name, 429, 408, 500, 502, 504)
+    assert hub.convert().stderr.count("trying again in 0 s") == 5 and hub.converted_right()
+
+
+@pytest.mark.parametrize(
+    "headers, outcome",
+    [
+        ({}, "trying again in 1 s"),
+        ({"Retry-After": "Thu, 01 Jan 2015 00:00:00 GMT"}, "trying again in 0 s"),
+        ({"Retry-After": "Fri, 01 Jan 2100 00:00:00 GMT"}, "asks for a wait of"),
+        ({"Retry-After": "7200"}, "asks for a wait of 120 minutes"),
+        ({"RateLimit": '"resolvers";r=0;t=0', "Retry-After": "7200"}, "trying again in 0 s"),
+        ({"RateLimit": '"resolvers";r=9;t=7200', "Retry-After": "0"}, "trying again in 0 s"),
+    ],
+)
+def test_the_wait_is_the_servers(hub, headers, outcome):
+    hub.failures["HEAD", "config.json"] = [(429, headers)]
+    assert outcome in ggkit("convert", SOURCE, hub.out, env=hub.env, status=int("asks" in outcome)).stderr
+
+
+def test_a_whole_cache_serves_at_once_and_a_partial_one_waits_for_the_hub(hub):
+    hub.convert("--vocab-only")
+    hub.fail("HEAD", "config.json", 503, 503)
+    assert "already in the cache" not in hub.convert().stderr and hub.converted_right()
+    hub.fail("HEAD", "config.json", 503, 503)
+    assert "already in the cache" in hub.convert().stderr and len(hub.log) == 1 and hub.converted_right()
+
+
+def test_a_download_waits_for_the_lock_that_the_python_client_takes(hub):
+    data = hub.files["model.safetensors"]
+    name = hashlib.sha256(data).hexdigest()
+    lock = hub.home / "hub" / ".locks" / hub.cache.name / f"{name}.lock"
+    lock.parent.mkdir(parents=True)
+    with lock.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        command = [GGKIT, "convert", SOURCE, hub.out]
+        process = subprocess.Popen(command, env=os.environ | hub.env, stderr=subprocess.PIPE, text=True)
+        assert any("waiting for another program" in line for line in process.stderr)
+        (hub.cache / "blobs" / name).write_bytes(data)
+    process.communicate()
+    assert process.returncode == 0 and "model.safetensors" not in hub.downloads() and hub.converted_right()
+
+
+# ---- What the cache holds
+
+
+@pytest.mark.parametrize("method", ["HEAD", "GET"])
+def test_a_partly_filled_cache_is_not_a_whole_one(hub, method):
+    hub.files["tokenizer_config.json"] = b'{"chat_template": "a"}'
+    hub.fail(method, "tokenizer_config.json", 403)
+    hub.refusal()
+    assert "not in the cache" in hub.refusal(HF_HUB_OFFLINE="1")
+    assert "tokenizer_config.json" in hub.refusal(f"{SOURCE}@{COMMIT}", HF_HUB_OFFLINE="1")
+
+
+def test_a_ref_moves_only_when_all_its_files_are_there(hub):
+    hub.convert("--dry-run")
+    assert not (hub.cache / "refs").exists()
+    hub.convert()
+    before = hub.out.read_bytes()
+    hub.new_commit()
+    hub.fail("HEAD", "tokenizer.json", 403)
+    assert "403" in hub.refusal()
+    hub.convert("--dry-run")
+    hub.convert("--vocab-only")
+    ggkit("inspect", SOURCE, env=hub.env)
+    ggkit("quantize", SOURCE, hub.out, "q8_0", "--dry-run", "--force", env=hub.env)
+    hub.convert(HF_HUB_OFFLINE="1")
+    assert hub.ref() == COMMIT and hub.out.read_bytes() == before
+    hub.convert()
+    assert hub.ref() == hub.commit != COMMIT
+
+
+def test_the_python_clients_list_of_files_says_what_is_absent(hub):
+    hub.convert()
+    shutil.rmtree(hub.cache / ".no_exist")
+    assert f"naming {hub.snapshot}" in hub.refusal(HF_HUB_OFFLINE="1")
+    files = {name: dict(size=len(data)) for name, data in hub.files.items()}
+    (hub.cache / "trees").mkdir()
+    (hub.cache / "trees" / f"{COMMIT}.json").write_text(json.dumps(dict(format_version=1, files=files)))
+    hub.convert(HF_HUB_OFFLINE="1")
+    assert hub.converted_right()
+
+
+def flip_last_bit(path):
+    data = path.read_bytes()
+    path.write_bytes(data[:-1] + bytes([data[-1] ^ 1]))
+
+
+@pytest.mark.parametrize("no_links", ["0", "1"])
+@pytest.mark.parametrize("damage", [flip_last_bit, lambda path: path.write_bytes(b"")])
+@pytest.mark.parametrize("name", ["model.safetensors", "tokenizer.json"])
+def test_a_damaged_cached_file_is_refused_or_fetched_again(hub, name, damage, no_links):
+    hub.env["HF_HUB_DISABLE_SYMLINKS"] = no_links
+    hub.convert()
+    assert (hub.snapshot / name).is_symlink() == (no_links == "0")
+    damage(hub.snapshot / name)
+    cause = f"{name}: this download does not match its hash"
+    assert cause in hub.refusal(HF_HUB_OFFLINE="1") and cause in hub.refusal(hub.snapshot)
+    hub.convert()
+    assert hub.downloads() == {name} and hub.converted_right()
+    damage(hub.snapshot / name)
+    ggkit("quantize", SOURCE, hub.out, "q8_0", "--force", env=hub.env)
+    assert (hub.snapshot / name).read_bytes() == hub.files[name]
+
+
+def test_large_weights_are_checked_as_they_are_written(hub):
+    """A mask that conversion never reads makes the file large, and holds the damage."""
+    hub.publish(hub.model.change_weights(lambda w: w.update({"causal_mask": np.ones(65 << 20, "?")})))
+    hub.convert()
+    flip_last_bit(hub.snapshot / "model.safetensors")
+    assert "does not match its hash" in hub.refusal(hub.snapshot) and not hub.out.exists()
+    hub.convert()
+    assert hub.downloads() == {"model.safetensors"} and hub.converted_right()
+
+
+def test_a_blobs_name_is_its_hash_whatever_it_links_to(hub, tmp_path):
+    hub.convert()
+    shutil.rmtree(hub.cache / ".hashes")
+    blob, shared = (hub.snapshot / "model.safetensors").resolve(), hub.home / "hub" / "blobs" / "ab" / ("ab" * 32)
+    shared.parent.mkdir(parents=True)
+    blob.symlink_to(blob.rename(shared))
+    (tmp_path / "test").symlink_to(hub.snapshot)
+    hub.convert(source=tmp_path / "test")
+    assert hub.converted_right()
+    flip_last_bit(shared)
+    assert "does not match its hash" in hub.refusal(tmp_path / "test")
+
+
+def test_a_cached_gguf_without_hashes_of_its_own_is_checked(hub):
+    model = read_gguf(TINY_MODEL)
+    model.values = {key: value for key, value in model.values.items() if not key.startswith("ggkit.")}
+    hub.files["m.gguf"] = model.to_bytes()
+    ggkit("quantize", SOURCE + "/m.gguf", hub.out, "copy", env=hub.env)
+    flip_last_bit(hub.snapshot / "m.gguf")
+    assert "this download" in refusal("quantize", hub.snapshot / "m.gguf", hub.out, "copy", "--force")
+
+
+def test_a_blob_is_copied_where_it_cannot_be_linked(hub):
+    hub.convert()
+    hub.new_commit()
+    hub.convert(HF_HUB_DISABLE_SYMLINKS="1")
+    assert hub.downloads() == {"config.json"} and hub.converted_right()
+    assert (hub.snapshot / "model.safetensors").exists()
+
+
+def test_a_damaged_part_of_a_download_is_not_built_on(hub):
+    (hub.cache / "blobs").mkdir(parents=True)
+    (hub.cache / "blobs" / f"{hashlib.sha256(hub.files['model.safetensors']).hexdigest()}.incomplete").write_text("?")
+    hub.convert()
+    assert hub.converted_right()
+
+
+# ---- The environment
+
+
+@pytest.mark.parametrize("variable, value", [("HF_HUB_OFFLINE", "Yes"), ("TRANSFORMERS_OFFLINE", "ON")])
+def test_offline_holds_in_every_command(hub, variable, value):
+    hub.files["m.gguf"] = TINY_MODEL.read_bytes()
+    offline = hub.env | {variable: value}
+    for source in SOURCE, SOURCE + "/m.gguf", f"{url(hub.network)}/signed/m.gguf":
+        assert "HF_HUB_OFFLINE" in refusal("inspect", source, env=offline)
+    assert "HF_HUB_OFFLINE" in refusal("quantize", SOURCE + "/m.gguf", hub.out, "copy", env=offline) and not hub.log
+    ggkit("quantize", SOURCE + "/m.gguf", hub.out, "copy", env=hub.env)
+    hub.log.clear()
+    assert "llama" in ggkit("inspect", SOURCE + "/m.gguf", env=offline).stdout and not hub.log
+
+
+@pytest.mark.parametrize("value", ["no", "off", "2"])
+def test_other_values_do_not_mean_offline(hub, value):
+    hub.convert(HF_HUB_OFFLINE=value, TRANSFORMERS_OFFLINE="1")
+    assert hub.converted_right()
+
+
+@pytest.mark.parametrize(
+    "env, place",
+    [
+        (dict(), ".cache/huggingface/hub"),
+        (dict(XDG_CACHE_HOME="~/x"), "x/huggingface/hub"),
+        (dict(HF_HOME="$HOME/${PART}/$UNSET_", PART="a b"), "a b/$UNSET_/hub"),
+        (dict(HF_HOME="~/a", HUGGINGFACE_HUB_CACHE="~/b"), "b"),
+        (dict(HF_HUB_CACHE="~/c/", HUGGINGFACE_HUB_CACHE="~/b"), "c"),
+    ],
+)
+def test_where_the_cache_is(hub, env, place):
+    hub.convert("--vocab-only", **dict(HOME=str(hub.home), HF_HOME="", XDG_CACHE_HOME="") | env)
+    assert (hub.home / place / hub.cache.name / "refs" / "main").exists()
+
+
+def test_where_the_token_is(hub, tmp_path):
+    hub.token = "secret"
+    (tmp_path / "mine").write_bytes(b" secret\r\n")
+    for env in dict(HUGGING_FACE_HUB_TOKEN="secret\n"), dict(HF_TOKEN=" ", HF_TOKEN_PATH="$TMPDIR/mine"):
+        hub.convert("--dry-run", **env)
+    (tmp_path / "mine").rename(hub.home / "token")
+    hub.convert("--dry-run", HF_ENDPOINT=url(hub.front) + "//")
+    assert "401" in hub.refusal(HF_HUB_DISABLE_IMPLICIT_TOKEN="1")
+
+
+def test_a_timeout_that_is_no_number(hub):
+    assert "HF_HUB_ETAG_TIMEOUT is soon" in hub.refusal(status=2, HF_HUB_ETAG_TIMEOUT="soon")
 
 
 # ---- Headers
