@@ -25,13 +25,13 @@ TURNS = [("user", "\u00a0Hi, Zoë {{ 1 }} \n"), ("assistant", "<think>\nhm\n</th
 CONVERSATIONS = [TURNS[:1], TURNS, SYSTEM + TURNS[:1], SYSTEM + TURNS, TURNS[:2], TURNS[1:], [("user", "")]]
 
 
-def ours(cases):
+def ours(cases, *flags):
     """For each (template, conversation): whether it rendered, and the output or the error."""
     fields = [field for template, turns in cases for field in (template, *sum(turns, ()), "")]
     result = subprocess.run(
-        [BUILD / "tests/text/render"], input="\0".join([*fields, ""]).encode(), capture_output=True, check=True
+        [BUILD / "tests/text/render", *flags], input="\0".join([*fields, ""]).encode(), capture_output=True, check=True
     )
-    return [(text[0] == "+", text[1:]) for text in result.stdout.decode().split("\0")[:-1]]
+    return [(text[0] == "+", text[1:]) for text in result.stdout.replace(b"\xff", b"").decode().split("\0")[:-1]]
 
 
 def theirs(template, turns):
@@ -44,11 +44,13 @@ def theirs(template, turns):
 
 
 def assert_like_jinja(templates, conversations):
-    results = iter(ours([(template, turns) for template in templates for turns in conversations]))
+    cases = [(template, turns) for template in templates for turns in conversations]
+    results = zip(ours(cases), ours(cases, "quoted"), strict=True)
     for template in templates:
         compiled = JINJA.from_string(template)
-        for turns, (rendered, text) in zip(conversations, results, strict=False):
-            assert (text if rendered else None) == theirs(compiled, turns), (template, turns, text)
+        for turns, pair in zip(conversations, results, strict=False):
+            for rendered, text in pair:
+                assert (text if rendered else None) == theirs(compiled, turns), (template, turns, text)
 
 
 EXPRESSIONS = r"""
@@ -84,6 +86,12 @@ nobody is undefined ; 'a' is string and 1 is number ; true is integer
 0 is false ; false is false ; true is boolean
 messages is iterable ; none is iterable ; 'a' is sequence ; messages[0] is mapping
 4 is even ; 1 is eq 1 ; 1 is in [1] ; 1 is ne(2) ; bos_token + eos_token ; add_generation_prompt
+messages[3].content == 'Why?' ; 'Why' < messages[3].content ; messages[3].content < 'Whz'
+messages[3].content in 'Oh. Why?' ; 'y?x' in messages[3].content ; {'Why?': 1}[messages[3].content]
+messages[3].content.strip('W?') ; 'Wow?'.strip(messages[3].content) ; messages[2].content.replace('think>', '|')
+messages[2].content.split('</think>') | join('|') ; 'aWhy?b'.split(messages[3].content) | join('|')
+messages[1].content.endswith('ë {{ 1 }} \n') ; messages[3].content.endswith('.Why?') ; messages[3].content.endswith('')
+'.Why?'.endswith(messages[3].content) ; messages[2].content.startswith('<think>') ; messages[3].content.startswith('h')
 nobody.x ; nobody + 'a' ; 'a' + 1 ; 1 // 0 ; 1 < 'a'
 none | length ; 1 in 'a' ; nobody() ; none.strip() ; raise_exception('no')
 """

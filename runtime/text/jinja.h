@@ -142,8 +142,9 @@ void gk_jinja_set(jinja *j, jinja_dict *dict, gk_str key, jinja_value value);
 /* The character at `at`. *code_point is 0 for an invalid byte. */
 gk_str gk_jinja_char(gk_str text, size_t at, uint32_t *code_point);
 
-/* Where `needle` next occurs from `at` on, or SIZE_MAX. */
-size_t gk_jinja_search(jinja *j, gk_str text, size_t at, gk_str needle);
+/* Whether `needle` occurs; if so, what lies on each side of its first use. */
+bool gk_jinja_search(jinja *j, gk_str text, gk_str needle, gk_str *before, gk_str *after);
+bool gk_jinja_has_affix(jinja *j, gk_str text, gk_str affix, bool at_end);
 
 bool gk_jinja_truth(jinja_value value);
 jinja_value gk_jinja_items(jinja *j, jinja_value value); /* What a loop over it yields, as a list. */

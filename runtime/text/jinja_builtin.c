@@ -68,7 +68,7 @@ static bool is_space(uint32_t code_point) {
 }
 
 static jinja_value strip(const call *c) {
-    gk_str text = subject_text(c), character;
+    gk_str text = subject_text(c), character, unused;
     bool custom = is_given(argument(c, 0, "chars"));
     gk_str chars = custom ? text_argument(c, 0, "chars") : gk_cstr("");
     size_t start = text.len, end = 0;
@@ -76,7 +76,7 @@ static jinja_value strip(const call *c) {
     for (size_t at = 0; at < text.len; at += character.len) {
         uint32_t code_point;
         character = gk_jinja_char(text, at, &code_point);
-        if (custom ? gk_jinja_search(c->j, chars, 0, character) == SIZE_MAX : !is_space(code_point)) {
+        if (custom ? !gk_jinja_search(c->j, chars, character, &unused, &unused) : !is_space(code_point)) {
             start = GK_MIN(start, at);
             end = at + character.len;
         }
@@ -110,8 +110,7 @@ static jinja_value has_affix(const call *c) {
     jinja_value affixes = given.kind == JINJA_LIST ? given : (jinja_value){JINJA_LIST, .items = &given, .count = 1};
     for (size_t i = 0; i < affixes.count; i++) {
         gk_str affix = require(c, affixes.items[i], JINJA_STRING).text;
-        size_t len = GK_MIN(affix.len, text.len), at = gk_str_is(c->name, "endswith") ? text.len - len : 0;
-        if (gk_jinja_search(c->j, (gk_str){text.ptr + at, len}, 0, affix) == 0)
+        if (gk_jinja_has_affix(c->j, text, affix, gk_str_is(c->name, "endswith")))
             return jinja_bool(true);
     }
     return jinja_bool(false);
@@ -122,15 +121,13 @@ static jinja_value split_at(const call *c, gk_str separator, uint64_t limit) {
     gk_str text = subject_text(c);
     if (separator.len == 0)
         gk_jinja_lacks(c->j, "construct", gk_cstr("split or replace with no text to find"));
-    size_t cuts = 0, at = 0;
-    for (size_t found; cuts < limit && (found = gk_jinja_search(c->j, text, at, separator)) != SIZE_MAX; cuts++)
-        at = found + separator.len;
+    size_t cuts = 0;
+    for (gk_str rest = text, part; cuts < limit && gk_jinja_search(c->j, rest, separator, &part, &rest);)
+        cuts++;
     jinja_value parts = gk_jinja_list(c->j, cuts + 1);
-    for (at = 0; parts.count <= cuts; parts.count++) {
-        size_t end = parts.count < cuts ? gk_jinja_search(c->j, text, at, separator) : text.len;
-        parts.items[parts.count] = jinja_string((gk_str){text.ptr + at, end - at});
-        at = end + separator.len;
-    }
+    for (gk_str part; parts.count < cuts && gk_jinja_search(c->j, text, separator, &part, &text);)
+        parts.items[parts.count++] = jinja_string(part);
+    parts.items[parts.count++] = jinja_string(text);
     return parts;
 }
 

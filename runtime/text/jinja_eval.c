@@ -232,6 +232,11 @@ static flow execute(jinja *j, const jinja_node *node) {
 
 /* ---- Rendering */
 
+static void define_token(jinja *j, const char *variable, gk_str name) {
+    if (name.ptr)
+        define(j, &j->globals, variable, jinja_string(name));
+}
+
 static void define_globals(jinja *j, const gk_template_input *input) {
     jinja_value messages = gk_jinja_list(j, input->count);
     for (size_t i = 0; i < input->count; i++) {
@@ -241,8 +246,13 @@ static void define_globals(jinja *j, const gk_template_input *input) {
     }
     define(j, &j->globals, "messages", messages);
     define(j, &j->globals, "add_generation_prompt", jinja_bool(input->add_generation_prompt));
-    define(j, &j->globals, "bos_token", jinja_string(input->bos_token));
-    define(j, &j->globals, "eos_token", jinja_string(input->eos_token));
+    define_token(j, "bos_token", input->bos_token);
+    define_token(j, "eos_token", input->eos_token);
+    define_token(j, "unk_token", input->unk_token);
+    define_token(j, "pad_token", input->pad_token);
+    define_token(j, "sep_token", input->sep_token);
+    define_token(j, "cls_token", input->cls_token);
+    define_token(j, "mask_token", input->mask_token);
     define(j, &j->globals, "tools", none);
     define(j, &j->globals, "documents", none);
 }

@@ -99,15 +99,55 @@ gk_str gk_jinja_char(gk_str text, size_t at, uint32_t *code_point) {
     return (gk_str){text.ptr + at, len};
 }
 
-size_t gk_jinja_search(jinja *j, gk_str text, size_t at, gk_str needle) {
-    const char *found = needle.len ? memmem(text.ptr + at, text.len - at, needle.ptr, needle.len) : text.ptr + at;
-    gk_jinja_spend(j, 1 + ((found ? (size_t)(found - text.ptr) : text.len) - at + needle.len) / BYTES_PER_STEP);
-    return found ? (size_t)(found - text.ptr) : SIZE_MAX;
+/* Moves both strings past what they start with in common. A template must see a message as it was written, so quotes
+ * count for nothing. */
+static void skip_common(jinja *j, gk_str *a, gk_str *b) {
+    size_t i = 0, k = 0;
+    for (;; i++, k++) {
+        while (i < a->len && a->ptr[i] == GK_QUOTE)
+            i++;
+        while (k < b->len && b->ptr[k] == GK_QUOTE)
+            k++;
+        if (i == a->len || k == b->len || a->ptr[i] != b->ptr[k])
+            break;
+    }
+    gk_jinja_spend(j, 1 + GK_MAX(i, k) / BYTES_PER_STEP);
+    *a = i ? (gk_str){a->ptr + i, a->len - i} : *a; /* An empty one may be NULL. */
+    *b = k ? (gk_str){b->ptr + k, b->len - k} : *b;
 }
 
-static bool same_text(jinja *j, gk_str a, gk_str b) {
-    gk_jinja_spend(j, 1 + (a.len == b.len ? a.len / BYTES_PER_STEP : 0));
-    return gk_str_equal(a, b);
+bool gk_jinja_search(jinja *j, gk_str text, gk_str needle, gk_str *before, gk_str *after) {
+    for (size_t at = 0;; at++) {
+        const char *start = needle.len ? memchr(text.ptr + at, *needle.ptr, text.len - at) : text.ptr;
+        size_t found = start ? (size_t)(start - text.ptr) : text.len;
+        gk_jinja_spend(j, 1 + (found - at) / BYTES_PER_STEP);
+        gk_str rest = {text.ptr + found, text.len - found}, unmatched = needle;
+        skip_common(j, &rest, &unmatched);
+        if (unmatched.len == 0) {
+            *before = (gk_str){text.ptr, found};
+            *after = rest;
+            return true;
+        }
+        if (!start)
+            return false;
+        at = found;
+    }
+}
+
+bool gk_jinja_has_affix(jinja *j, gk_str text, gk_str affix, bool at_end) {
+    size_t start = at_end ? text.len : 0;
+    gk_jinja_spend(j, affix.len / BYTES_PER_STEP);
+    for (size_t i = 0; i < affix.len && start > 0; i++)
+        if (affix.ptr[i] != GK_QUOTE)
+            start -= 1 + (start > 1 && text.ptr[start - 1] == GK_QUOTE);
+    text = (gk_str){text.ptr + start, text.len - start};
+    skip_common(j, &text, &affix);
+    return affix.len == 0;
+}
+
+static int compare_text(jinja *j, gk_str a, gk_str b) {
+    skip_common(j, &a, &b);
+    return a.len && b.len ? (uint8_t)*a.ptr - (uint8_t)*b.ptr : (a.len > 0) - (b.len > 0);
 }
 
 /* ---- Lists and dicts */
@@ -122,7 +162,7 @@ jinja_value gk_jinja_dict(jinja *j) {
 
 jinja_value *gk_jinja_find(jinja *j, const jinja_dict *dict, gk_str key) {
     for (size_t i = 0; i < dict->count; i++)
-        if (same_text(j, dict->entries[i].key, key))
+        if (compare_text(j, dict->entries[i].key, key) == 0)
             return &dict->entries[i].value;
     return NULL;
 }
@@ -237,7 +277,7 @@ static bool equal(jinja *j, jinja_value a, jinja_value b) {
     gk_jinja_enter(j);
     bool same = true;
     if (a.kind == JINJA_STRING || a.kind == JINJA_FUNCTION) {
-        same = same_text(j, a.text, b.text);
+        same = compare_text(j, a.text, b.text) == 0;
     } else if (a.kind == JINJA_LIST) {
         same = a.count == b.count;
         gk_jinja_spend(j, a.count);
@@ -260,7 +300,7 @@ static bool contains(jinja *j, jinja_value whole, jinja_value part) {
     if (whole.kind == JINJA_STRING && part.kind != JINJA_STRING)
         gk_jinja_misuse(j, gk_cstr("in"), part);
     if (whole.kind == JINJA_STRING)
-        return gk_jinja_search(j, whole.text, 0, part.text) != SIZE_MAX;
+        return gk_jinja_search(j, whole.text, part.text, &(gk_str){0}, &(gk_str){0});
     jinja_value list = gk_jinja_items(j, whole);
     gk_jinja_spend(j, list.count);
     for (size_t i = 0; i < list.count; i++)
@@ -297,8 +337,7 @@ static jinja_value compare(jinja *j, gk_str operation, jinja_value a, jinja_valu
     if (is_number(a) && is_number(b)) {
         order = (a.number > b.number) - (a.number < b.number);
     } else if (a.kind == JINJA_STRING && b.kind == JINJA_STRING) {
-        gk_jinja_spend(j, a.text.len / BYTES_PER_STEP);
-        order = gk_str_compare(a.text, b.text);
+        order = compare_text(j, a.text, b.text);
     } else {
         gk_jinja_misuse(j, operation, is_number(a) || a.kind == JINJA_STRING ? b : a);
     }

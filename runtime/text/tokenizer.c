@@ -158,6 +158,7 @@ static gk_status prepare_unigram(gk_tokenizer *tokenizer, const gk_file *file, g
 static gk_status prepare(gk_tokenizer *tokenizer, const gk_file *file, gk_error *err) {
     const gk_vocab *vocab = &tokenizer->vocab;
     tokenizer->path = file->path;
+    tokenizer->meta = &file->meta;
     GK_TRY(gk_vocab_read(file, &tokenizer->vocab, err));
     GK_TRY(index_strings(tokenizer, err));
 

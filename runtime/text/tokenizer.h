@@ -35,6 +35,7 @@ enum {
 struct gk_tokenizer {
     gk_arena arena;
     const char *path;
+    const gk_meta *meta;
     gk_vocab vocab;
     gk_string_index ids;
     uint8_t *traits;
