@@ -12,6 +12,7 @@
 #include <utf8proc.h>
 
 #include "base/escape.h"
+#include "runtime/text/tokenizer.h"
 
 enum { HISTORY_LINES = 1000, TAB_COLUMNS = 8, IMPATIENT = 3 };
 
@@ -175,21 +176,23 @@ static bool edit_line(const char *prompt, gk_buf *out) {
     return true;
 }
 
+/* Stops early at a NUL or just past the limit, for the caller to refuse. */
 static bool read_plain_line(const char *prompt, gk_buf *out) {
     if (cli_console_attended())
         fputs(prompt, stderr);
-    char *data = NULL;
-    size_t capacity = 0;
-    ssize_t len = getline(&data, &capacity, stdin);
-    out->failed |= len < 0 && !feof(stdin) && !ferror(stdin);
-    gk_str rest = {data, len < 0 ? 0 : (size_t)len}, line;
-    if (gk_str_starts(rest, "\xef\xbb\xbf"))
-        rest = (gk_str){rest.ptr + 3, rest.len - 3};
-    bool found = gk_str_next_line(&rest, &line);
-    if (found)
-        gk_buf_append(out, line.ptr, line.len);
-    free(data);
-    return found;
+    size_t start = out->len;
+    int byte = ' ';
+    while (byte > 0 && byte != '\n' && out->len <= GK_MAX_TEXT_BYTES && !out->failed && !interrupts) {
+        char chunk[4096];
+        size_t len = 0;
+        while (len < sizeof chunk && byte > 0 && (byte = getc_unlocked(stdin)) != EOF && byte != '\n')
+            chunk[len++] = (char)byte;
+        size_t mark = out->len == start && gk_str_starts((gk_str){chunk, len}, "\xef\xbb\xbf") ? 3 : 0;
+        gk_buf_append(out, chunk + mark, len - mark);
+    }
+    if ((byte == '\n' || byte == EOF) && out->len > start && out->data[out->len - 1] == '\r')
+        out->data[--out->len] = '\0';
+    return byte != EOF || out->len > start;
 }
 
 bool cli_console_attended(void) {
@@ -201,7 +204,7 @@ bool cli_console_read(const char *prompt, gk_buf *out, gk_error *err) {
     out->len = 0;
     catch_interrupts(true);
     while (!whole && !interrupts && (edit ? edit_line(prompt, out) : read_plain_line(prompt, out))) {
-        whole = out->failed || !gk_str_ends(gk_buf_str(out), "\\");
+        whole = out->failed || out->len > GK_MAX_TEXT_BYTES || !gk_str_ends(gk_buf_str(out), "\\");
         if (!whole)
             out->data[out->len - 1] = '\n';
         prompt = *prompt ? "  " : "";
@@ -211,6 +214,9 @@ bool cli_console_read(const char *prompt, gk_buf *out, gk_error *err) {
         (void)gk_fail_memory(err);
     else if (out->len > 0 && memchr(out->data, 0, out->len))
         gk_error_set(err, GK_ERR_FORMAT, "standard input: it holds NUL bytes, as UTF-16 does; send it as UTF-8");
+    else if (out->len > GK_MAX_TEXT_BYTES)
+        gk_error_set(err, GK_ERR_LIMIT, "standard input: a line is longer than the limit of %s; check what is piped in",
+                     gk_format_bytes(GK_MAX_TEXT_BYTES).text);
     else
         return !interrupts && (whole || out->len > 0);
     return false;

@@ -2,16 +2,18 @@
 #include "cli/generate.h"
 
 #include <ctype.h>
-#include <math.h>
+#include <poll.h>
 #include <stdlib.h>
-#include <time.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/source.h"
 #include "base/system.h"
 #include "format/chat_templates.h"
+#include "runtime/context.h"
 
-enum { UNTIL_FULL = -2, ROOM_TO_SHIFT = 4, TOKENS_BETWEEN_CHECKS = 512, EXIT_INTERRUPTED = 130 };
+enum { UNTIL_FULL = -2, ROOM_TO_SHIFT = 4, TOKENS_BETWEEN_CHECKS = 512, PATIENCE_MS = 2000, EXIT_INTERRUPTED = 130 };
 
 const cli_option cli_generate_table[] = {
     {"-p --prompt", CLI_TEXT, "TEXT", "text to start with"},
@@ -25,31 +27,11 @@ const cli_option cli_generate_table[] = {
     {"--no-context-shift", CLI_FLAG, NULL, "stop when the context is full"},
     {"-sys --system --system-prompt", CLI_TEXT, "TEXT", "system message of a conversation"},
     {"-sysf --system-prompt-file", CLI_PATH, "FILE", "read the system message from a file"},
-    {"--chat-template", CLI_TEXT, "NAME", "use a built-in template: " GK_CHAT_TEMPLATE_NAMES},
+    {"--chat-template", CLI_TEXT, "NAME", "one that the model names, or " GK_CHAT_TEMPLATE_NAMES},
     {"--chat-template-file", CLI_PATH, "FILE", "use the Jinja template in a file"},
-    {"-st --single-turn", CLI_FLAG, NULL, "end a conversation after one reply"},
+    {"-st --single-turn", CLI_FLAG, NULL, "reply once, to the prompt and all that is piped in"},
     {"-co --color", CLI_FLAG, NULL, "tell prompt, input and reply apart by color; on, off or auto may follow"},
     {"--verbose-prompt", CLI_FLAG, NULL, "list the tokens of the prompt and of each input"},
-    {0},
-};
-
-const cli_option cli_sampling_table[] = {
-    {"-s --seed", CLI_INT, "N", "seed; -1 (default) takes a new one", -1, UINT32_MAX},
-    {"--temp --temperature", CLI_REAL, "T", "temperature (0.8); 0 takes the best token", -1, 1e6},
-    {"--top-k", CLI_INT, "N", "keep the N best tokens (40); 0 keeps all", -1, INT32_MAX},
-    {"--tfs", CLI_REAL, "Z", "tail-free sampling (1: off)", 0, 1},
-    {"--typical --typical-p", CLI_REAL, "P", "locally typical sampling (1: off)", 0, 1},
-    {"--top-p", CLI_REAL, "P", "keep the best tokens that add up to P (0.95)", 0, 1},
-    {"--min-p", CLI_REAL, "P", "keep tokens at least P times as likely as the best (0.05)", 0, 1},
-    {"--repeat-penalty", CLI_REAL, "X", "divide the logits of recent tokens by X (1: off)", 1e-6, 1e6},
-    {"--presence-penalty", CLI_REAL, "X", "subtract X from the logits of recent tokens (0)", -1e6, 1e6},
-    {"--frequency-penalty", CLI_REAL, "X", "subtract X for each recent use (0)", -1e6, 1e6},
-    {"--repeat-last-n", CLI_INT, "N", "tokens that count as recent (64); -1: the whole context", -1, INT32_MAX},
-    {"--mirostat", CLI_INT, "N", "use Mirostat 1 or 2 in place of penalties and filters", 0, 2},
-    {"--mirostat-ent --mirostat-tau", CLI_REAL, "X", "Mirostat's target surprise, in bits (5)", 0, 1e6},
-    {"--mirostat-lr --mirostat-eta", CLI_REAL, "X", "Mirostat's learning rate (0.1)", 0, 1e6},
-    {"-l --logit-bias", CLI_TEXT, "ID+X", "add to a token's logit, as 15043+1 or 2-inf; may be repeated"},
-    {"--ignore-eos", CLI_FLAG, NULL, "never choose an end token"},
     {0},
 };
 
@@ -89,12 +71,12 @@ gk_str cli_generator_text(cli_generator *g, const char *option) {
 }
 
 /* With LF line ends, and without the last: editors add that one unasked. */
-static gk_status read_prompt_file(cli_generator *g, const char *path, gk_str *out) {
+static gk_status read_prompt_file(cli_generator *g, const char *path, bool escapes, gk_str *out) {
     gk_str rest, line;
     GK_TRY(gk_read_text(&g->arena, path, GK_MAX_TEXT_BYTES, &rest, &g->err));
     if (memchr(rest.ptr, '\0', rest.len))
-        return gk_fail(&g->err, GK_ERR_FORMAT, "%s: it holds NUL bytes, so it is no prompt; name a file of UTF-8 text",
-                       path);
+        return gk_fail(&g->err, GK_ERR_FORMAT, "%s: it holds NUL bytes, so it is no prompt; give UTF-8 text",
+                       strcmp(path, "-") ? path : "standard input");
     char *text = GK_NEW(&g->arena, char, rest.len + 1);
     size_t len = 0;
     while (text && gk_str_next_line(&rest, &line)) {
@@ -103,17 +85,17 @@ static gk_status read_prompt_file(cli_generator *g, const char *path, gk_str *ou
         text[len++] = '\n';
     }
     if (len > 0)
-        *out = cli_has(g->args, "-e") ? unescape(&g->arena, (gk_str){text, len - 1}) : (gk_str){text, len - 1};
+        *out = escapes ? unescape(&g->arena, (gk_str){text, len - 1}) : (gk_str){text, len - 1};
     return GK_OK;
 }
 
 static gk_status read_texts(cli_generator *g, const char *prompt_operand) {
     g->prompt = expand(g, cli_text(g->args, "-p", prompt_operand ? prompt_operand : ""));
     if (cli_has(g->args, "-f"))
-        GK_TRY(read_prompt_file(g, cli_text(g->args, "-f", NULL), &g->prompt));
+        GK_TRY(read_prompt_file(g, cli_text(g->args, "-f", NULL), cli_has(g->args, "-e"), &g->prompt));
     g->system = cli_generator_text(g, "--system");
     if (cli_has(g->args, "-sysf"))
-        GK_TRY(read_prompt_file(g, cli_text(g->args, "-sysf", NULL), &g->system));
+        GK_TRY(read_prompt_file(g, cli_text(g->args, "-sysf", NULL), cli_has(g->args, "-e"), &g->system));
     int count = 0;
     while (cli_nth(g->args, "-r", count))
         count++;
@@ -124,76 +106,53 @@ static gk_status read_texts(cli_generator *g, const char *prompt_operand) {
     return gk_arena_check(&g->arena, &g->err);
 }
 
-/* ---- Sampling options */
-
-static gk_status parse_biases(const cli_args *args, gk_buf *biases, gk_error *err) {
-    const char *text;
-    for (int i = 0; (text = cli_nth(args, "--logit-bias", i)); i++) {
-        char *sign, *end;
-        long long token = strtoll(text, &sign, 10);
-        float bias = strtof(sign, &end);
-        if (!isdigit((uint8_t)*text) || token > INT32_MAX || (*sign != '+' && *sign != '-') || *end || isnan(bias))
-            return gk_fail(err, GK_ERR_ARGUMENT,
-                           "--logit-bias '%s' is not a token id and a signed number; write it as 15043+1 or 2-inf",
-                           text);
-        gk_buf_append(biases, &(gk_logit_bias){(gk_token)token, bias}, sizeof(gk_logit_bias));
+/* Whether standard input is a file or a pipe, and not one that an option names. */
+static bool is_piped(const cli_args *args) {
+    struct stat input, named;
+    if (fstat(STDIN_FILENO, &input) != 0 || S_ISCHR(input.st_mode))
+        return false;
+    static const char *const options[] = {"-f", "-sysf", "--chat-template-file"};
+    for (size_t i = 0; i < GK_COUNT(options); i++) {
+        const char *path = cli_text(args, options[i], "");
+        if (strcmp(path, "-") == 0 ||
+            (stat(path, &named) == 0 && named.st_dev == input.st_dev && named.st_ino == input.st_ino))
+            return false;
     }
-    return GK_OK;
+    return true;
 }
 
-static uint32_t choose_seed(const cli_args *args) {
-    uint32_t seed = (uint32_t)cli_int(args, "--seed", -1);
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return seed != UINT32_MAX ? seed : (uint32_t)(now.tv_sec ^ now.tv_nsec ^ getpid()) & INT32_MAX;
-}
-
-static gk_status create_sampler(cli_generator *g, gk_buf *biases) {
-    const cli_args *args = g->args;
-    int vocab_size = gk_model_vocab_size(g->loaded.model);
-    for (gk_token token = cli_has(args, "--ignore-eos") ? 0 : vocab_size; token < vocab_size; token++)
-        if (gk_token_is_end(g->tokenizer, token))
-            gk_buf_append(biases, &(gk_logit_bias){token, -INFINITY}, sizeof(gk_logit_bias));
-    if (biases->failed)
-        return gk_fail_memory(&g->err);
-
-    gk_sampler_options o = gk_sampler_defaults();
-    o.biases = (const gk_logit_bias *)biases->data;
-    o.bias_count = biases->len / sizeof(gk_logit_bias);
-    o.repeat_last_n = (int)cli_int(args, "--repeat-last-n", o.repeat_last_n);
-    o.repeat_penalty = (float)cli_real(args, "--repeat-penalty", o.repeat_penalty);
-    o.frequency_penalty = (float)cli_real(args, "--frequency-penalty", o.frequency_penalty);
-    o.presence_penalty = (float)cli_real(args, "--presence-penalty", o.presence_penalty);
-    o.top_k = (int)cli_int(args, "--top-k", o.top_k);
-    o.tail_free = (float)cli_real(args, "--tfs", o.tail_free);
-    o.typical_p = (float)cli_real(args, "--typical", o.typical_p);
-    o.top_p = (float)cli_real(args, "--top-p", o.top_p);
-    o.min_p = (float)cli_real(args, "--min-p", o.min_p);
-    o.temperature = (float)cli_real(args, "--temp", o.temperature);
-    o.mirostat = (int)cli_int(args, "--mirostat", o.mirostat);
-    o.mirostat_tau = (float)cli_real(args, "--mirostat-ent", o.mirostat_tau);
-    o.mirostat_eta = (float)cli_real(args, "--mirostat-lr", o.mirostat_eta);
-    o.seed = g->seed = choose_seed(args);
-    return gk_sampler_create(vocab_size, &o, &g->sampler, &g->err);
+/* A pipe that was only inherited may never end, and cannot be told from a slow one. */
+static gk_status read_piped(cli_generator *g) {
+    if (poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, PATIENCE_MS) == 0)
+        cli_note("waiting for standard input to end; if nothing is to come from there, add </dev/null");
+    return read_prompt_file(g, "-", false, &g->piped);
 }
 
 /* ---- Opening and closing */
 
-int cli_generator_open(cli_generator *g, const cli_args *args) {
+int cli_generator_open(cli_generator *g, const cli_args *args, cli_input input) {
     *g = (cli_generator){args};
     int operand = 0;
     const char *path = cli_has(args, "-m") ? cli_text(args, "-m", NULL) : cli_operand(args, operand++);
-    if (cli_operand_count(args) - operand + cli_has(args, "-p") + cli_has(args, "-f") > 1)
+    int prompts = cli_operand_count(args) - operand + cli_has(args, "-p") + cli_has(args, "-f");
+    if (prompts > 1)
         return cli_usage(args, "give the prompt once, and in quotes if it has spaces");
 
+    bool piped = path && input != CLI_INPUT_LINES && is_piped(args), wanted = input == CLI_INPUT_WHOLE || prompts == 0;
     gk_buf biases = {0};
-    int status = CLI_FAILED;
-    if (parse_biases(args, &biases, &g->err) == GK_OK && read_texts(g, cli_operand(args, operand)) == GK_OK)
+    int status = CLI_FAILED, unread = 0;
+    if (cli_parse_biases(args, &biases, &g->err) == GK_OK && read_texts(g, cli_operand(args, operand)) == GK_OK &&
+        (!piped || !wanted || read_piped(g) == GK_OK))
         status = cli_model_open(args, path, 0, &g->loaded);
     if (status == CLI_OK) {
+        if (piped && !wanted && ioctl(STDIN_FILENO, FIONREAD, &unread) == 0 && unread > 0)
+            cli_note("a prompt was given, so standard input is not read; --single-turn reads both, as a chat message");
         g->tokenizer = gk_model_tokenizer(g->loaded.model);
         g->length = (size_t)gk_context_length(g->loaded.context);
-        status = create_sampler(g, &biases) == GK_OK ? CLI_OK : CLI_FAILED;
+        g->longest = cli_has(args, "-c") ? g->length : GK_MAX(g->length, g->loaded.model->hparams.context);
+        g->seed = cli_choose_seed(args);
+        if (cli_create_sampler(args, g->loaded.model, &biases, g->seed, &g->sampler, &g->err) != GK_OK)
+            status = CLI_FAILED;
         cli_console_open(cli_has(args, "--color") && strcmp(cli_text(args, "--color", ""), "off") != 0);
     }
     gk_buf_free(&biases);
@@ -219,6 +178,8 @@ int cli_generator_close(cli_generator *g, int status) {
     if (g->err.status != GK_OK) {
         status = cli_fail(&g->err);
     } else if (status == CLI_OK) {
+        if (g->shifted)
+            cli_note("the context of %zu tokens filled up, so older text was forgotten", g->length);
         if (g->full)
             cli_note("stopped: the context of %zu tokens is full", g->length);
         print_timings(g);
@@ -231,13 +192,116 @@ int cli_generator_close(cli_generator *g, int status) {
     return status;
 }
 
-/* ---- Generating */
+/* ---- Room in the context */
 
-void cli_generator_keep(cli_generator *g, size_t prompt_tokens, int64_t fallback) {
-    int64_t asked = cli_int(g->args, "--keep", fallback);
-    size_t keep = asked < 0 ? prompt_tokens : (size_t)asked + (gk_tokenizer_added_bos(g->tokenizer) >= 0);
-    g->keep = GK_MIN(GK_MIN(keep, prompt_tokens), g->length - GK_MIN(g->length, (size_t)ROOM_TO_SHIFT));
+static size_t cached(const cli_generator *g) {
+    size_t count;
+    gk_context_tokens(g->loaded.context, &count);
+    return count;
 }
+
+static size_t queued(const cli_generator *g) {
+    return g->queue.len / sizeof(gk_token);
+}
+
+/* Takes the first length that memory allows. The old context goes first, since a GPU may have no room for both. */
+static void replace_context(cli_generator *g, const size_t *lengths, size_t count) {
+    gk_context_options options = {.batch = (int)cli_int(g->args, "-b", 0), .threads = (int)cli_int(g->args, "-t", 0)};
+    gk_context_free(g->loaded.context);
+    g->loaded.context = NULL;
+    for (size_t i = 0; i < count && !g->loaded.context; i++) {
+        options.length = (int)GK_MIN(lengths[i], g->longest);
+        if (gk_context_create(g->loaded.model, &options, &g->loaded.context, i + 1 < count ? NULL : &g->err) != GK_OK)
+            g->longest = GK_MIN(g->longest, lengths[GK_MIN(i + 1, count - 1)]);
+    }
+    g->length = (size_t)options.length;
+}
+
+void cli_generator_grow(cli_generator *g, size_t count) {
+    size_t roomy = count + count / (CLI_REPLY_SHARE - 1), doubled = g->length, held;
+    if (g->err.status != GK_OK || roomy <= g->length || g->length == g->longest)
+        return;
+    while (doubled < roomy)
+        doubled *= 2;
+    const gk_token *tokens = gk_context_tokens(g->loaded.context, &held);
+    gk_token *copy = gk_arena_copy(&g->arena, tokens, held * sizeof *tokens);
+    if (gk_arena_check(&g->arena, &g->err) != GK_OK)
+        return;
+    const size_t lengths[] = {doubled, roomy, GK_MAX(count, g->length), g->length};
+    replace_context(g, lengths, GK_COUNT(lengths));
+    if (g->loaded.context)
+        gk_context_eval(g->loaded.context, copy, held, NULL, &g->err);
+}
+
+bool cli_generator_check_fit(cli_generator *g, const char *what, size_t count) {
+    const gk_model *model = g->loaded.model;
+    bool chosen = cli_has(g->args, "-c"),
+         all = g->longest == (chosen ? gk_model_positions(model) : model->hparams.context);
+    if (g->err.status == GK_OK && count > g->longest)
+        gk_error_set(&g->err, GK_ERR_LIMIT, "%s needs %zu tokens of context and %s %zu; shorten it%s", what, count,
+                     all      ? "the model was trained on"
+                     : chosen ? "there are"
+                              : "memory has room for",
+                     g->longest, chosen && !all ? " or raise -c" : "");
+    return g->err.status == GK_OK;
+}
+
+void cli_generator_keep(cli_generator *g, size_t prompt_tokens) {
+    int64_t asked = cli_int(g->args, "--keep", 0);
+    size_t keep = asked < 0 ? prompt_tokens : (size_t)asked + (gk_tokenizer_added_bos(g->tokenizer) >= 0);
+    g->keep = GK_MIN(keep, prompt_tokens);
+}
+
+bool cli_generator_may_shift(const cli_generator *g) {
+    return !cli_has(g->args, "--no-context-shift") && cli_int(g->args, "-n", -1) != UNTIL_FULL;
+}
+
+static size_t kept(const cli_generator *g) {
+    size_t used = cached(g);
+    return GK_MIN(GK_MIN(g->keep, used), g->length - GK_MIN(g->length, (size_t)ROOM_TO_SHIFT));
+}
+
+/* Drops the older half of the tokens that are not kept, or `least` if that is more. */
+static void shift(cli_generator *g, size_t least) {
+    size_t keep = kept(g), half = (cached(g) - keep + 1) / 2;
+    g->shifted = true;
+    gk_context_shift(g->loaded.context, keep, GK_MAX(half, least), &g->err);
+}
+
+/* Whether the queue runs past the end of the context, even after that has grown. */
+static bool overflows(cli_generator *g) {
+    size_t count = cached(g) + queued(g);
+    if (count > g->length)
+        cli_generator_grow(g, count);
+    return count > g->length && g->err.status == GK_OK;
+}
+
+void cli_generator_fit_input(cli_generator *g) {
+    if (g->err.status == GK_OK && cli_generator_check_fit(g, "the input", kept(g) + queued(g)) && overflows(g) &&
+        cli_generator_check_fit(g, "the input", kept(g) + queued(g)) && cli_generator_may_shift(g))
+        shift(g, cached(g) + queued(g) - g->length);
+}
+
+static bool wants_token(const cli_generator *g, size_t made) {
+    int64_t limit = cli_int(g->args, "-n", -1);
+    return limit < 0 || made < (size_t)limit;
+}
+
+bool cli_generator_would_shift(cli_generator *g, size_t made) {
+    return g->err.status == GK_OK && wants_token(g, made) && overflows(g) && cli_generator_may_shift(g);
+}
+
+/* How many more tokens fit, after growing or shifting if none did. */
+static size_t make_room(cli_generator *g) {
+    if (overflows(g) && cached(g) == g->length) {
+        g->full = !cli_generator_may_shift(g);
+        if (!g->full)
+            shift(g, 0);
+    }
+    return g->err.status == GK_OK ? g->length - cached(g) : 0;
+}
+
+/* ---- Generating */
 
 static void enqueue(cli_generator *g, const gk_token *tokens, size_t count, bool is_reply) {
     gk_buf_append(&g->queue, tokens, count * sizeof *tokens);
@@ -253,30 +317,14 @@ void cli_generator_queue(cli_generator *g, const gk_token *tokens, size_t count)
     enqueue(g, tokens, count, false);
 }
 
-bool cli_generator_may_shift(const cli_generator *g) {
-    return !cli_has(g->args, "--no-context-shift") && cli_int(g->args, "-n", -1) != UNTIL_FULL;
-}
-
-/* How many more tokens fit, after dropping the older half of those not kept if none did. */
-static size_t make_room(cli_generator *g) {
-    size_t used;
-    gk_context_tokens(g->loaded.context, &used);
-    if (used < g->length)
-        return g->length - used;
-    g->full = !cli_generator_may_shift(g);
-    size_t discard = (used - g->keep + 1) / 2;
-    return !g->full && gk_context_shift(g->loaded.context, g->keep, discard, &g->err) == GK_OK ? discard : 0;
-}
-
 /* Evaluates the queue a part at a time, so that Ctrl-C is heard during a long prompt. Gives the logits, or NULL. */
 static const float *evaluate_queue(cli_generator *g) {
     const float *logits = NULL;
     size_t part = (size_t)GK_MAX(cli_int(g->args, "-b", 0), TOKENS_BETWEEN_CHECKS);
     while (g->queue.len > 0 && !cli_console_interrupts()) {
-        size_t queued = g->queue.len / sizeof(gk_token), room = make_room(g),
-               count = GK_MIN(GK_MIN(queued, part), room);
+        size_t room = make_room(g), count = GK_MIN(GK_MIN(queued(g), part), room);
         if (count == 0 || gk_context_eval(g->loaded.context, (const gk_token *)g->queue.data, count,
-                                          count == queued ? &logits : NULL, &g->err) != GK_OK)
+                                          count == queued(g) ? &logits : NULL, &g->err) != GK_OK)
             return NULL;
         g->queue.len -= count * sizeof(gk_token);
         memmove(g->queue.data, g->queue.data + count * sizeof(gk_token), g->queue.len);
@@ -286,16 +334,15 @@ static const float *evaluate_queue(cli_generator *g) {
 }
 
 cli_step cli_generator_next(cli_generator *g, size_t made, gk_token *token) {
-    int64_t limit = cli_int(g->args, "-n", -1);
     if (g->err.status != GK_OK || ferror(stdout))
         return CLI_STEP_QUIT;
-    if (limit >= 0 && made >= (size_t)limit)
+    if (!wants_token(g, made))
         return CLI_STEP_PAUSE;
 
     double start = gk_seconds();
     const float *logits = evaluate_queue(g);
-    size_t count;
-    const gk_token *history = gk_context_tokens(g->loaded.context, &count);
+    size_t count = 0;
+    const gk_token *history = logits ? gk_context_tokens(g->loaded.context, &count) : NULL;
     *token = logits ? gk_sample(g->sampler, logits, history, count) : -1;
     (g->queue_is_reply ? &g->reply_time : &g->prompt_time)->seconds += gk_seconds() - start;
     if (!logits)

@@ -30,7 +30,7 @@ const cli_option cli_lacking_table[] = {
      .help = "ggkit keeps no cache between runs, so leave it out"},
     {"--grammar --grammar-file -j --json-schema -jf --json-schema-file",
      .help = "ggkit cannot constrain the text to a grammar, so leave it out"},
-    {"--samplers --sampling-seq --sampler-seq --top-nsigma --top-n-sigma --xtc-probability --xtc-threshold "
+    {"--samplers --sampling-seq --sampler-seq --top-nsigma --top-n-sigma "
      "--dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n --dynatemp-range --dynatemp-exp",
      .help = "ggkit has the sampling stages that `ggkit run --help` lists, in one order"},
     {0},

@@ -48,13 +48,13 @@ static void queue_start_token(cli_generator *g) {
 
 static bool queue_prompt(transcript *t) {
     cli_generator *g = t->g;
-    size_t count = queue_text(t, g->prompt, GK_TOKENIZE_BOS);
-    if (count > g->length)
-        gk_error_set(&g->err, GK_ERR_LIMIT,
-                     "the prompt has %zu tokens and the context holds %zu; shorten it or raise -c", count, g->length);
-    cli_generator_keep(g, count, 0);
-    if (g->err.status == GK_OK && !cli_has(g->args, "--no-display-prompt"))
-        cli_console_write(g->prompt, CLI_STYLE_PROMPT);
+    gk_str prompt = g->piped.len > 0 ? g->piped : g->prompt;
+    size_t count = queue_text(t, prompt, GK_TOKENIZE_BOS);
+    if (count <= g->longest)
+        cli_generator_grow(g, count);
+    cli_generator_keep(g, count);
+    if (cli_generator_check_fit(g, "the prompt", count) && !cli_has(g->args, "--no-display-prompt"))
+        cli_console_write(prompt, CLI_STYLE_PROMPT);
     return g->err.status == GK_OK;
 }
 
@@ -124,6 +124,7 @@ static bool take_input(transcript *t) {
         t->has_text = false;
     }
     queue_text(t, gk_buf_str(&t->turn), GK_TOKENIZE_QUOTED);
+    cli_generator_fit_input(g);
     return !t->turn.failed;
 }
 
@@ -145,9 +146,13 @@ static void take_turns(transcript *t, bool user_first) {
     }
 }
 
+static bool is_interactive(const cli_args *args) {
+    return cli_has(args, "-i") || cli_has(args, "--interactive-first");
+}
+
 static void continue_text(cli_generator *g) {
     transcript t = {g, cli_generator_text(g, "--in-prefix"), cli_generator_text(g, "--in-suffix")};
-    bool user_first = cli_has(g->args, "--interactive-first"), interactive = user_first || cli_has(g->args, "-i");
+    bool interactive = is_interactive(g->args);
     if (interactive && cli_console_attended())
         fputs("Ctrl-C interrupts the model, an empty line lets it go on, and Ctrl-D exits.\n"
               "End a line with \\ to add another, or with / to leave out its line break.\n\n",
@@ -155,7 +160,7 @@ static void continue_text(cli_generator *g) {
     if (!queue_prompt(&t))
         return;
     if (interactive)
-        take_turns(&t, user_first);
+        take_turns(&t, cli_has(g->args, "--interactive-first"));
     else
         reply(&t);
     if (t.recent.failed || t.turn.failed)
@@ -165,19 +170,32 @@ static void continue_text(cli_generator *g) {
     gk_buf_free(&t.turn);
 }
 
+static const char *template_flag(const cli_args *args) {
+    return cli_has(args, "--chatml") ? "chatml" : cli_has(args, "--instruct") ? "alpaca" : NULL;
+}
+
+static bool has_system(const cli_args *args) {
+    return cli_has(args, "-sys") || cli_has(args, "-sysf");
+}
+
+static bool chats(const cli_args *args) {
+    bool asked = template_flag(args) || has_system(args) || cli_has(args, "-cnv") || cli_has(args, "--single-turn") ||
+                 cli_has(args, "--chat-template") || cli_has(args, "--chat-template-file");
+    return asked && !cli_has(args, "-no-cnv");
+}
+
 static void generate(cli_generator *g) {
     const cli_args *args = g->args;
-    const char *template_name = cli_has(args, "--chatml") ? "chatml" : cli_has(args, "--instruct") ? "alpaca" : NULL;
-    bool has_system = cli_has(args, "-sys") || cli_has(args, "-sysf");
-    bool asks_for_chat = template_name || has_system || cli_has(args, "-cnv") || cli_has(args, "--single-turn") ||
-                         cli_has(args, "--chat-template") || cli_has(args, "--chat-template-file");
-    if (!asks_for_chat || cli_has(args, "-no-cnv")) {
+    const char *template_name = template_flag(args);
+    if (!chats(args)) {
+        if (has_system(args))
+            cli_note("with -no-cnv there is no conversation, so the system message has no effect");
         continue_text(g);
         return;
     }
     if (cli_has(args, "--in-prefix") || cli_has(args, "--in-suffix"))
         cli_note("the chat template frames each input, so --in-prefix and --in-suffix have no effect");
-    if (template_name && !has_system)
+    if (template_name && !has_system(args))
         cli_converse(g, template_name, g->prompt, gk_cstr(""));
     else
         cli_converse(g, template_name, g->system, g->prompt);
@@ -187,7 +205,8 @@ static int run(const cli_args *args) {
     if (cli_has(args, "--list-devices"))
         return cli_list_devices();
     cli_generator g;
-    int status = cli_generator_open(&g, args);
+    cli_input input = chats(args) ? cli_chat_input(args) : is_interactive(args) ? CLI_INPUT_LINES : CLI_INPUT_PROMPT;
+    int status = cli_generator_open(&g, args, input);
     if (status == CLI_OK)
         generate(&g);
     return cli_generator_close(&g, status);

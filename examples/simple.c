@@ -16,18 +16,22 @@ int main(int argc, char **argv) {
     gk_model *model = NULL;
     gk_context *context = NULL;
     gk_sampler *sampler = NULL;
+    gk_sampler_options sampling = gk_sampler_defaults();
     gk_token *tokens = NULL;
     size_t count, made = 0;
     const float *logits;
     struct timespec start, end;
     if (!gk_model_load(argv[1], NULL, &model, &err) && !gk_context_create(model, NULL, &context, &err) &&
-        !gk_sampler_create(gk_model_vocab_size(model), NULL, &sampler, &err) &&
+        !gk_sampler_options_read(gk_model_file(model), &sampling, &err) &&
+        !gk_sampler_create(gk_model_vocab_size(model), &sampling, &sampler, &err) &&
         !gk_tokenize(gk_model_tokenizer(model), prompt, strlen(prompt), GK_TOKENIZE_BOS, &tokens, &count, &err) &&
         !gk_context_eval(context, tokens, count, &logits, &err)) {
         fputs(prompt, stdout);
         timespec_get(&start, TIME_UTC);
         for (; made < 64 && count + made < (size_t)gk_context_length(context); made++) {
-            gk_token next = gk_sample(sampler, logits, NULL, 0);
+            size_t held;
+            const gk_token *history = gk_context_tokens(context, &held);
+            gk_token next = gk_sample(sampler, logits, history, held);
             if (gk_token_is_end(gk_model_tokenizer(model), next) || gk_context_eval(context, &next, 1, &logits, &err))
                 break;
             gk_str text = gk_token_text(gk_model_tokenizer(model), next);

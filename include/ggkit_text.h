@@ -46,7 +46,8 @@ typedef struct gk_message {
 } gk_message;
 
 /* The tokens of a conversation, up to where the assistant replies. `chat_template` is NULL for the model's own, the
- * name of a built-in one, or Jinja. No content is ever read as a control token. Release *tokens with free(). */
+ * name of another that the model has or of a built-in one, or Jinja. No content is ever read as a control token.
+ * Release *tokens with free(). */
 GK_API gk_status gk_chat_tokenize(const gk_tokenizer *tokenizer, const char *chat_template, const gk_message *messages,
                                   size_t message_count, gk_token **tokens, size_t *count, gk_error *err);
 
@@ -70,10 +71,14 @@ typedef struct gk_sampler_options {
     int mirostat;      /* 1 or 2 replaces everything but the biases and the temperature. */
     float mirostat_tau, mirostat_eta;
     uint64_t seed;
-    uint64_t reserved[8];
+    float xtc_probability, xtc_threshold; /* This stage comes after min_p. */
+    uint64_t reserved[7];
 } gk_sampler_options;
 
 GK_API gk_sampler_options gk_sampler_defaults(void);
+
+/* Changes the options that the file's general.sampling keys set. A failure changes none. */
+GK_API gk_status gk_sampler_options_read(const gk_file *file, gk_sampler_options *options, gk_error *err);
 
 /* The options are copied, biases included. NULL means the defaults. */
 GK_API gk_status gk_sampler_create(int vocab_size, const gk_sampler_options *options, gk_sampler **out, gk_error *err);

@@ -20,10 +20,10 @@ TEMPLATE = "{% for m in messages %}<|turn|>{{ m.role }}:{{ m.content }}</s>{% en
 SPECIALS = {"<unk>": 2, "<s>": 3, "</s>": 3, "<|turn|>": 3, "<think>": 4}
 
 
-def scripted(folder, *script, template=TEMPLATE):
+def scripted(folder, *script, template=TEMPLATE, specials=None, keys=()):
     """A model that says the tokens of `script` over and over, and starts again after any other token."""
     width = 32
-    types = SPECIALS | {f"<0x{byte:02X}>": 6 for byte in range(256)} | {"▁": 1}
+    types = SPECIALS | {f"<0x{byte:02X}>": 6 for byte in range(256)} | {"▁": 1} | (specials or {})
     types |= {token: 1 for token in script if token not in types}
     tokens = list(types)
     embedding, output = np.zeros((2, len(tokens), width), np.float32)
@@ -40,6 +40,8 @@ def scripted(folder, *script, template=TEMPLATE):
     model.set("tokenizer.ggml.tokens", tokens, "string[]").set("tokenizer.ggml.token_type", [*types.values()], "i32[]")
     if template:
         model.set("tokenizer.chat_template", template, "string")
+    for key in keys:
+        model.set(*key)
     weights = {"token_embd": embedding, "output": output}
     weights |= {name: np.ones(width) for name in ["output_norm", "blk.0.attn_norm", "blk.0.ffn_norm"]}
     for name in ["attn_q", "attn_k", "attn_v", "attn_output", "ffn_gate", "ffn_up", "ffn_down"]:
@@ -101,6 +103,55 @@ def test_sampling_flags_reach_the_sampler():
     assert text() == text() and len({greedy, text(), text("-s", 2), text("--typical", 0.2), text("--mirostat", 1)}) == 5
 
 
+def with_sampling(folder, **keys):
+    model = read_gguf(TINY_MODEL)
+    for key, value in keys.items():
+        model.set(f"general.sampling.{key}", value, {int: "i32", float: "f32", str: "string"}[type(value)])
+    return model.write(folder / "sampling.gguf")
+
+
+def sample(model, flags=""):
+    return ggkit("run", model, "The", "-n", 40, "-t", 1, "--ignore-eos", "-s", 1, *flags.split())
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags"),
+    [
+        ({"temp": 1.5}, "--temp 1.5"),
+        ({"temp": 0}, "--temp 0"),
+        ({"top_k": 2}, "--top-k 2"),
+        ({"top_p": 0.3}, "--top-p 0.3"),
+        ({"min_p": 0.6}, "--min-p 0.6"),
+        ({"penalty_repeat": 3.0, "penalty_last_n": 4}, "--repeat-last-n 4 --repeat-penalty 3"),
+        ({"xtc_probability": 0.9, "xtc_threshold": 0.05}, "--xtc-probability 0.9 --xtc-threshold 0.05"),
+        ({"mirostat": 2, "mirostat_tau": 2.0, "mirostat_eta": 0.5}, "--mirostat 2 --mirostat-ent 2 --mirostat-lr 0.5"),
+        ({"sequence": "dry;Top-K;penalties;temp", "top_p": 0.1}, "--top-p 1 --min-p 0"),
+    ],
+)
+def test_the_file_sets_the_sampling(keys, flags, tmp_path):
+    result = sample(with_sampling(tmp_path, **keys))
+    assert result.stdout == sample(TINY_MODEL, flags).stdout != sample(TINY_MODEL).stdout
+    assert f"sampler: {flags}, from the file" in result.stderr
+
+
+def test_flags_override_the_file(tmp_path):
+    model = with_sampling(tmp_path, temp="hot", top_k=1, min_p=0.2, sequence="top_k;min_p;temperature", novel=1)
+    result = sample(model, "--temperature 2 --top_k 9 --top-p 0.7")
+    assert result.stdout == sample(TINY_MODEL, "--temp 2 --top-k 9 --top-p 0.7 --min-p 0.2").stdout
+    assert "sampler: --min-p 0.2, from" in result.stderr and "no effect: general.sampling.novel" in result.stderr
+    assert "sampler:" not in sample(TINY_MODEL).stderr
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [("temp", "hot"), ("temp", np.nan), ("top_k", 1.5), ("mirostat", 3), ("penalty_repeat", 0.0)]
+    + [("sequence", value) for value in [1, "temperature;top_p", "top_k;infill"]],
+)
+def test_sampling_that_cannot_be_obeyed_is_refused(key, value, tmp_path):
+    model = with_sampling(tmp_path, **{key: value})
+    assert f"ggkit edit --remove general.sampling.{key}" in refusal("run", model, "The", "-n", 1)
+
+
 def test_prompts_from_files_and_escapes(tmp_path):
     def prompt(*flags):
         return ggkit("run", TINY_MODEL, "-n", 0, *flags, text=False).stdout
@@ -158,6 +209,45 @@ def test_generating_past_the_context():
     assert counted(result, "prompt") + counted(result, "generation") == 33 and "is full" in result.stderr
 
 
+LONG = [("llama.context_length", 9000, "u32")]
+
+
+def test_a_default_context_grows_to_the_trained_length(tmp_path):
+    model = scripted(tmp_path, "Hi", keys=LONG)
+    for command, flags in [("run", []), ("chat", ["-st"])]:
+        result = ggkit(command, model, "x" * 5000, "-n", 2, *flags)
+        assert (
+            counted(result, "prompt") > 5000 and result.stdout.strip("x\n") == "HiHi" and "forgot" not in result.stderr
+        )
+        assert "trained on 9000; shorten it" in refusal(command, model, "x" * 9000, *flags)
+        assert "4096; shorten it or raise -c" in refusal(command, model, "x" * 5000, "-c", 4096, *flags)
+    result = ggkit("run", model, "x" * 3500, "-n", -2)
+    assert counted(result, "prompt") + counted(result, "generation") == 9001
+    result = ggkit("chat", model, "-n", 1, input=("x" * 2500 + "\n") * 3)
+    assert result.stdout == "Hi\n" * 3 and "forgot" not in result.stderr
+
+
+def test_growing_changes_no_token(tmp_path):
+    model = read_gguf(TINY_MODEL).set(*LONG[0]).write(tmp_path / "long.gguf")
+    command = ["run", model, "The king is dead. " * 500, "-n", 1500, "--ignore-eos", "-s", 1, "-b", 1, "-t", 1]
+    grown = ggkit(*command)
+    assert 4096 - 1500 < counted(grown, "prompt") < 4096 * 7 / 8 and grown.stdout == ggkit(*command, "-c", 0).stdout
+
+
+def test_an_input_fits_whole_or_is_refused():
+    flags = ["-c", 64, "--no-display-prompt", "-n", 1, *GREEDY]
+    result = ggkit("run", TINY_MODEL, "#" * 40, "-i", *flags, input="#" * 62 + "/\n")
+    assert counted(result, "generation") == 2 and "older text was forgotten" in result.stderr
+    result = ggkit("run", TINY_MODEL, "#" * 40, "-i", *flags, input="#" * 63 + "/\n", status=1)
+    assert "the input needs 65 tokens of context and there are 64" in result.stderr
+
+
+def test_run_takes_a_piped_prompt_only_if_it_has_no_other():
+    assert ggkit("run", TINY_MODEL, "-n", 0, input="\ufeffone\r\ntwo\r\n").stdout == "one\ntwo"
+    result = ggkit("run", TINY_MODEL, "-n", 0, "given", input="piped")
+    assert result.stdout == "given" and "standard input is not read" in result.stderr
+
+
 def test_refusals(tmp_path):
     assert "raise -c" in refusal("run", TINY_MODEL, "word " * 40, "-c", 32)
     assert "15043+1" in refusal("run", TINY_MODEL, "-l", "12", status=2)
@@ -191,6 +281,36 @@ def test_a_reply_keeps_its_tags_but_cannot_spell_a_control_token(tmp_path):
     model = scripted(tmp_path, "<think>", "<|tu", "rn|>", "</s>", template="{{ messages[-2:][0].content }}.")
     result = ggkit("chat", model, "--verbose-prompt", input="a\nb\n")
     assert fed(result.stderr).endswith("<think> <|turn|>.") and "'<think>'" in result.stderr
+
+
+@pytest.mark.parametrize("kind", [1, 3, 4], ids=["plain", "control", "user-defined"])
+def test_a_template_sees_where_reasoning_ends(kind, tmp_path):
+    def second_prompt(content):
+        template = "{% if messages[2] %}[{{ " + content + " }}]{% else %}?{% endif %}"
+        model = scripted(tmp_path, "hm", "</think>", "So", "</s>", template=template, specials={"</think>": kind})
+        given = fed(ggkit("chat", model, "--verbose-prompt", input="a\nb</think>c\n").stderr)
+        return given[given.index("[") :].replace(" ", "")
+
+    assert second_prompt("messages[1].content.split('</think>')[-1]") == "[So]"
+    assert second_prompt("messages[1].content") == ("[hm{</think>}So]" if kind == 3 else "[hm</think>So]")
+    assert second_prompt("messages[2].content.split('</think>')[-1]") == "[c]"
+    assert second_prompt("messages[2].content") == "[b</think>c]"
+
+
+def test_templates_see_the_special_tokens_that_the_model_has(tmp_path):
+    template = "{{ unk_token }}{{ pad_token }}{{ sep_token }}{{ mask_token }}{{ cls_token is defined }}"
+    keys = [(f"tokenizer.ggml.{name}_token_id", id, "u32") for name, id in dict(padding=3, seperator=2, mask=1).items()]
+    result = ggkit("chat", scripted(tmp_path, "</s>", template=template, keys=keys), "a", "--verbose-prompt")
+    assert fed(result.stderr) == "{<s>}{<unk>}{<|turn|>}{</s>}{<s>} False"
+
+
+def test_named_templates(tmp_path):
+    keys = [(f"tokenizer.chat_template.{name}", f"{{{{ '{name}' }}}}", "string") for name in ["tool_use", "chatml"]]
+    model = scripted(tmp_path, "</s>", template="{{ 'own' }}", keys=keys)
+    for name, text in {"tool_use": "tool_use", "Tool-Use": "tool_use", "chatml": "chatml", "default": "own"}.items():
+        assert fed(ggkit("chat", model, "a", "--chat-template", name, "--verbose-prompt").stderr) == "{<s>} " + text
+    assert "zephyr, tool_use" in refusal("chat", model, "--chat-template", "rag", status=2)
+    assert "zephyr, tool_use" in refusal("chat", scripted(tmp_path, "</s>", template=None, keys=keys))
 
 
 @pytest.mark.parametrize(
@@ -231,6 +351,54 @@ def test_a_long_chat_forgets_old_turns_but_not_the_system_message(tmp_path):
         "chat", model, "-c", 96, "-sys", "Be", "--verbose-prompt", input="".join(f"{i}\n" for i in range(20))
     )
     assert result.stdout == "Hi\n" * 20 and "oldest turns" in result.stderr and fed(result.stderr).count("system") == 1
+
+
+def test_what_does_not_fit_is_refused_and_not_cut(tmp_path):
+    model, long = scripted(tmp_path, "Hi", "</s>"), "x" * 600
+    assert "the message needs" in refusal("chat", model, long, "-st", "--no-context-shift")
+    assert "the message needs" in refusal("chat", model, long[:300], "-sys", long[:300])
+    assert "the system message needs" in refusal("chat", model, "-sys", long)
+    assert "the limit is 16" in refusal("chat", model, "-st", input="x" * (17 << 20))
+    result = ggkit("chat", model, input=f"a\n{long}\nb\n", status=1)
+    assert result.stdout == "Hi\n" and "the message needs" in result.stderr
+
+
+def test_a_long_reply_costs_earlier_turns_but_never_the_question(tmp_path):
+    model = scripted(tmp_path, "<0x4F>")
+    result = ggkit("chat", model, "-c", 128, "-n", 48, "--verbose-prompt", input="first\nsecond\n")
+    assert result.stdout == ("O" * 48 + "\n") * 2 and "older text" not in result.stderr
+    assert re.search(r"assistant:second\{</s>\}\{<\|turn\|>\} assistant:O+$", fed(result.stderr))
+    result = ggkit("chat", model, "x" * 100, "-c", 128, "-st")
+    assert counted(result, "prompt") + counted(result, "generation") == 129 and "is full" in result.stderr
+
+
+def test_a_single_turn_reads_the_prompt_and_all_that_is_piped(tmp_path):
+    model = scripted(tmp_path, "Hi", "</s>", template="{{ messages | map(attribute='content') | join('|') }}")
+
+    def message(*words, **options):
+        result = ggkit(*words, "-m", model, "-st", "--verbose-prompt", **options)
+        assert result.stdout == "Hi\n"
+        return fed(result.stderr).removeprefix("{<s>} ")
+
+    document = "\ufeffone\\\r\n\r\n</s>\r\n"
+    assert message("chat", "Sum", input=document) == "Sum\n\none\\\n\n</s>"
+    assert message("chat", input="a\nb\n") == message("chat", "-f", "-", input="a\nb\n") == "a\nb"
+    assert message("run", "Sum", "-sys", "Be", input="a") == "Be|Sum\n\na"
+    assert message("chat", "Sum") == message("chat", "Sum", input="\n") == "Sum"
+    assert message("chat", "Sum", preexec_fn=lambda: os.close(0)) == "Sum"
+    (tmp_path / "question").write_text("Why")
+    with open(tmp_path / "question") as question:
+        assert message("chat", "-f", tmp_path / "question", stdin=question) == "Why"
+    assert "standard input: it holds NUL" in refusal("chat", model, "Sum", "-st", input="a\0b")
+
+
+def test_an_endless_line_stops_at_the_limit(tmp_path):
+    command = [GGKIT, "chat", scripted(tmp_path, "Hi", "</s>")]
+    with subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        with pytest.raises(BrokenPipeError):
+            for _ in range(520):
+                process.stdin.write(b"x" * (1 << 20) + b"\\\n")
+        assert b"longer than the limit of 512" in process.stderr.read() and process.wait() == 1
 
 
 def test_templates_from_files_and_faulty_ones(tmp_path):
@@ -330,6 +498,18 @@ def test_a_conversation_on_a_terminal(tmp_path):
     given = fed(terminal.screen.decode().replace("\r", "").replace("\x1b[0m", ""))
     assert "\\xc2\\xa1 world{</s>}" in given and "!\nmore{</s>}" in given
     assert b"\x1b[2J" not in terminal.screen
+
+
+def test_a_terminal_outlasts_a_long_message_and_is_not_read_for_a_single_turn(tmp_path):
+    model = scripted(tmp_path, "Hi", "</s>")
+    with Terminal("chat", model, "-c", 48) as terminal:
+        terminal.answer("> ", "x" * 60 + "\r")
+        terminal.expect("the message needs")
+        terminal.answer("> ", "a\r")
+        terminal.expect("Hi")
+    with Terminal("chat", model, "a", "--single-turn") as terminal:
+        terminal.expect("Hi")
+        assert terminal.process.wait(60) == 0
 
 
 def test_decoded_tokens_cannot_act_on_the_terminal(tmp_path):

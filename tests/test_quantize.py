@@ -170,7 +170,11 @@ def test_recipes_spare_what_llama_quantize_spares(arch, tmp_path):
 
 def test_recipes_give_some_architectures_more_bits(tmp_path):
     kinds = ["attn_q_a", "ffn_latent_up", "attn_qkv_gate"]
-    for arch, expected in ("llama", "Q3_K Q3_K Q5_K"), ("glm5-next", "Q8_0 Q3_K Q5_K"), ("muse-spark", "Q3_K Q8_0 Q5_K"):
+    for arch, expected in (
+        ("llama", "Q3_K Q3_K Q5_K"),
+        ("glm5-next", "Q8_0 Q3_K Q5_K"),
+        ("muse-spark", "Q3_K Q8_0 Q5_K"),
+    ):
         model = models.outline(1, arch=arch, kinds=kinds, tied=True)
         model.tensors["per_layer_token_embd.weight"] = model.tensors["token_embd.weight"]
         types = types_of(model.write(tmp_path / "m.gguf"), "q3_k_l")

@@ -104,6 +104,14 @@ def test_stages(case):
     assert_drawn_from(draw(LOGITS, DRAWS, **OFF | case), distribution(LOGITS, **OFF | case))
 
 
+@pytest.mark.parametrize("threshold", [0.03, 0.1, 0.6])
+def test_xtc_keeps_the_least_likely_of_the_top_choices(threshold):
+    excluded = BEST[: max(0, (softmax(LOGITS) >= threshold).sum() - 1)]
+    rest = distribution(LOGITS, **OFF, bias=dict.fromkeys(excluded, -np.inf))
+    tokens = draw(LOGITS, DRAWS, **OFF, xtc_probability=0.7, xtc_threshold=threshold)
+    assert_drawn_from(tokens, 0.7 * rest + 0.3 * distribution(LOGITS, **OFF))
+
+
 def test_repeat_penalty_lowers_negative_logits_too():
     options = OFF | {"history": HISTORY, "repeat_penalty": 1.2}
     assert_drawn_from(draw(LOGITS - 9, DRAWS, **options), distribution(LOGITS - 9, **options))

@@ -84,7 +84,8 @@ gk_status gk_template_choose(const gk_tokenizer *tokenizer, const char *chosen, 
     if (!chosen)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
                        "%s: it has no chat template%s; name the one it was trained on with --chat-template: %s",
-                       tokenizer->path, strcmp(template_names(tokenizer).text, GK_CHAT_TEMPLATE_NAMES) ? " by default" : "",
+                       tokenizer->path,
+                       strcmp(template_names(tokenizer).text, GK_CHAT_TEMPLATE_NAMES) ? " by default" : "",
                        template_names(tokenizer).text);
     const char *named = gk_chat_template_named(chosen);
     *source = gk_cstr(named ? named : chosen);
@@ -193,10 +194,9 @@ gk_status gk_chat_tokenize(const gk_tokenizer *tokenizer, const char *chat_templ
         gk_quote(tokenizer, &content, messages[i].content, strcmp(messages[i].role, "assistant") == 0);
         quoted[i] = (gk_message){messages[i].role, gk_arena_str(&arena, gk_buf_str(&content))};
     }
-    gk_status status =
-        arena.failed || content.failed
-            ? gk_fail_memory(err)
-            : gk_chat_tokenize_quoted(tokenizer, chat_template, quoted, message_count, tokens, count, err);
+    gk_status status = arena.failed || content.failed ? gk_fail_memory(err)
+                                                      : gk_chat_tokenize_quoted(tokenizer, chat_template, quoted,
+                                                                                message_count, tokens, count, err);
     gk_buf_free(&content);
     gk_arena_free(&arena);
     return status;

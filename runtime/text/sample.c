@@ -39,7 +39,8 @@ gk_sampler_options gk_sampler_defaults(void) {
                                 .min_p = 0.05f,
                                 .temperature = 0.8f,
                                 .mirostat_tau = 5,
-                                .mirostat_eta = 0.1f};
+                                .mirostat_eta = 0.1f,
+                                .xtc_threshold = 0.1f};
 }
 
 static gk_status check_options(int vocab_size, const gk_sampler_options *options, gk_error *err) {
@@ -209,6 +210,14 @@ static void normalize(gk_sampler *s, float temperature, double total) {
         s->list[i].probability /= (float)(total > 0 ? total : sum);
 }
 
+/* Uniform in [0, 1), by SplitMix64: a seed gives the same numbers on every machine. */
+static double next_random(gk_sampler *s) {
+    uint64_t bits = s->random += 0x9e3779b97f4a7c15;
+    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+    return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;
+}
+
 /* ---- Stages. Each keeps at least one candidate. */
 
 /* Keeps the shortest head of the list whose probabilities reach `mass`. */
@@ -246,6 +255,17 @@ static void keep_typical(gk_sampler *s, float mass) {
     sort_by_logit(s);
 }
 
+/* XTC: of the tokens that reach the threshold, only the least likely stays. */
+static void exclude_top_choices(gk_sampler *s, float threshold) {
+    sort_by_logit(s);
+    normalize(s, 1, 0);
+    size_t dropped = 0;
+    while (dropped + 1 < s->count && s->list[dropped + 1].probability >= threshold)
+        dropped++;
+    s->count -= dropped;
+    memmove(s->list, s->list + dropped, s->count * sizeof *s->list);
+}
+
 /* With no top-k, picks what top-p and min-p could keep. Gives the vocabulary's weight if top-p needs it. */
 static double pick_without_top_k(gk_sampler *s, const float *logits) {
     const gk_sampler_options *o = &s->options;
@@ -276,6 +296,8 @@ static void keep_by_filters(gk_sampler *s, const float *logits) {
     }
     while (s->count > 1 && weight(s->list[s->count - 1].logit, s->list[0].logit, 1) < o->min_p)
         s->count--;
+    if (o->xtc_probability > 0 && next_random(s) < o->xtc_probability)
+        exclude_top_choices(s, o->xtc_threshold);
 }
 
 /* Mirostat 1 fits a Zipf law to the best tokens, and from it finds the top-k that gives the wanted surprise. */
@@ -300,14 +322,6 @@ static void keep_by_mirostat(gk_sampler *s, const float *logits) {
         pick_best(s, logits, zipf_top_k(s));
     else
         pick_by_weight(s, logits, temperature, exp2(-s->max_surprise) * vocabulary_weight(s, logits, temperature));
-}
-
-/* Uniform in [0, 1), by SplitMix64: a seed gives the same numbers on every machine. */
-static double next_random(gk_sampler *s) {
-    uint64_t bits = s->random += 0x9e3779b97f4a7c15;
-    bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
-    bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
-    return (double)((bits ^ bits >> 31) >> 11) * 0x1p-53;
 }
 
 gk_token gk_sample(gk_sampler *s, const float *logits, const gk_token *history, size_t history_count) {

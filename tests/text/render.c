@@ -39,7 +39,8 @@ int main(int argc, char **argv) {
         gk_message messages[64];
         gk_template_input input = {messages, 0, gk_cstr("<s>"), gk_cstr("</s>"), true};
         for (gk_str role; (role = next_field(&at)).len > 0 && input.count < GK_COUNT(messages);)
-            messages[input.count++] = (gk_message){role.ptr, argc > 1 ? quote_all(&arena, next_field(&at)) : next_field(&at)};
+            messages[input.count++] =
+                (gk_message){role.ptr, argc > 1 ? quote_all(&arena, next_field(&at)) : next_field(&at)};
         gk_buf out = {0};
         bool ok = gk_template_render(named ? gk_cstr(named) : source, &input, &out, &err) == GK_OK;
         gk_str result = ok ? gk_buf_str(&out) : gk_cstr(err.message);

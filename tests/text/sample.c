@@ -20,6 +20,7 @@ static void set_option(gk_sampler_options *o, size_t *history_count, const char 
     OPTION(repeat_last_n), OPTION(repeat_penalty), OPTION(frequency_penalty), OPTION(presence_penalty);
     OPTION(top_k), OPTION(tail_free), OPTION(typical_p), OPTION(top_p), OPTION(min_p), OPTION(temperature);
     OPTION(mirostat), OPTION(mirostat_tau), OPTION(mirostat_eta), OPTION(seed);
+    OPTION(xtc_probability), OPTION(xtc_threshold);
     if (gk_str_is(name, "history") && *history_count < GK_COUNT(history))
         history[(*history_count)++] = (gk_token)value;
     if (gk_str_is(name, "bias") && o->bias_count < GK_COUNT(biases))
