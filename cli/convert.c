@@ -68,13 +68,17 @@ static gk_status convert(const cli_args *args, const char *out, gk_plan **plan, 
     if (!keep_types && (*plan)->tensor_count)
         GK_TRY(gk_quantize_as(*plan, type, &choices, err));
     cli_print_notes(*plan);
-    if (dry_run)
-        print_tensors(*plan);
-    else
-        GK_TRY(gk_gguf_write(*plan, out, &write, err));
+    gk_status status = dry_run ? GK_OK : gk_gguf_write(*plan, out, &write, err);
+    if (choices && (dry_run || gk_stopped_at_range(status, *plan, choices))) {
+        GK_TRY(gk_keep_out_of_range(*plan, choices, &write, err));
+        status = dry_run ? GK_OK : gk_gguf_write(*plan, out, &write, err);
+    }
+    GK_TRY(status);
     cli_progress_clear();
     if (choices)
-        cli_warn_of_clamping(*plan, choices);
+        cli_note_kept_types(*plan, choices);
+    if (dry_run)
+        print_tensors(*plan);
     print_summary(*plan, dry_run ? "would write" : out);
     return GK_OK;
 }

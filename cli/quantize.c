@@ -87,6 +87,8 @@ static gk_status read_operands(cli_quantize_job *j, gk_error *err) {
         if (end == threads || *end || count < 0 || count > 4096 || cli_operand(j->args, next + 1))
             return gk_fail(err, GK_ERR_ARGUMENT, "'%s' is out of place; only a number of threads may follow TYPE",
                            cli_operand(j->args, cli_operand_count(j->args) - 1));
+        if (cli_has(j->args, "--threads") && count != j->write.threads)
+            return gk_fail(err, GK_ERR_ARGUMENT, "THREADS and --threads conflict; give one of them");
         j->write.threads = (int)count;
     }
     if (cli_has(j->args, "--dry-run"))
@@ -108,9 +110,19 @@ static gk_status check_options(const cli_quantize_job *j, gk_error *err) {
         {"--target-bpw", "--prune-layers"},
         {"--target-size", "--pure"},
         {"--target-bpw", "--pure"},
+        {"--keep-split", "--split-max-size"},
     };
     static const char *const need_imatrix[] = {"--include-weights", "--exclude-weights", "--target-size",
                                                "--target-bpw"};
+    static const char *const need_text[] = {"--chunks", "--band", "--gradient-tokens"};
+    static const char *const single[] = {"--imatrix", "--calibrate", "--prune-layers", "--save-recipe"};
+    for (size_t i = 0; i < GK_COUNT(need_text); i++)
+        if (cli_has(j->args, need_text[i]) && !cli_has(j->args, "--calibrate"))
+            return gk_fail(err, GK_ERR_ARGUMENT, "%s applies to --calibrate TEXT; add that, or leave it out",
+                           need_text[i]);
+    for (size_t i = 0; i < GK_COUNT(single); i++)
+        if (cli_nth(j->args, single[i], 1))
+            return gk_fail(err, GK_ERR_ARGUMENT, "%s is given twice; give it once", single[i]);
     for (size_t i = 0; i < GK_COUNT(conflicts); i++)
         if (cli_has(j->args, conflicts[i][0]) && cli_has(j->args, conflicts[i][1]))
             return gk_fail(err, GK_ERR_ARGUMENT, "%s and %s conflict; give one of them", conflicts[i][0],
@@ -122,6 +134,18 @@ static gk_status check_options(const cli_quantize_job *j, gk_error *err) {
     if (j->mix && j->recipe)
         return gk_fail(err, GK_ERR_ARGUMENT, "a target size chooses the types itself; leave out %s", j->recipe->name);
     return GK_OK;
+}
+
+/* Scripts pass these to every command or for every type, and the result is what they mean. */
+static void note_idle_options(const cli_quantize_job *j) {
+    static const char *const for_running[] = {"--ctx-size", "--gpu-layers", "--device"};
+    for (size_t i = 0; i < GK_COUNT(for_running); i++)
+        if (cli_has(j->args, for_running[i]) && !cli_has(j->args, "--calibrate"))
+            cli_note("note: %s has no effect without --calibrate", for_running[i]);
+    if (cli_has(j->args, "--gradient-tokens") && !j->mix)
+        cli_note("note: --gradient-tokens has no effect without a target size");
+    if (cli_has(j->args, "--pure") && !j->recipe)
+        cli_note("note: --pure has no effect without a recipe");
 }
 
 static gk_status add_flag_rule(cli_quantize_job *j, const char *flag, const char *pattern, gk_error *err) {
@@ -163,10 +187,11 @@ static gk_status write_recipe(const cli_quantize_job *j, const char *path, gk_ou
 
 /* The recipe gets its name only if the model does. */
 static gk_status write_outputs(cli_quantize_job *j, gk_error *err) {
+    GK_TRY(cli_quantize_prepare_report(j, err));
     const char *recipe_path = cli_text(j->args, "--save-recipe", NULL);
     size_t parts = (size_t)j->plan->origin.parts;
     if (cli_has(j->args, "--keep-split") && parts > 1)
-        j->write.split_max_tensors = (j->plan->tensor_count + parts - 1) / parts;
+        j->write.split_parts = parts;
     gk_outfile *recipe = NULL;
     gk_status status = recipe_path ? write_recipe(j, recipe_path, &recipe, err) : GK_OK;
     if (status == GK_OK && j->output)
@@ -180,10 +205,16 @@ static gk_status write_outputs(cli_quantize_job *j, gk_error *err) {
 static gk_status quantize(cli_quantize_job *j, gk_error *err) {
     GK_TRY(read_operands(j, err));
     GK_TRY(check_options(j, err));
+    note_idle_options(j);
     GK_TRY(read_rules(j, err));
     GK_TRY(cli_quantize_plan(j, err));
-    GK_TRY(cli_quantize_prepare_report(j, err));
     cli_print_notes(j->plan);
+    if (j->output || j->mix) { /* A mix has seen the ranges already. */
+        gk_status status = write_outputs(j, err);
+        if (!gk_stopped_at_range(status, j->plan, j->choices))
+            return status;
+    }
+    GK_TRY(gk_keep_out_of_range(j->plan, j->choices, &j->write, err));
     return write_outputs(j, err);
 }
 

@@ -29,8 +29,8 @@ gk_status cli_quantize_plan(cli_quantize_job *job, gk_error *err);
 /* Gets what the summary needs, so that a file once written is not followed by a failure. */
 gk_status cli_quantize_prepare_report(cli_quantize_job *job, gk_error *err);
 
-/* After writing: names the tensors whose largest weights may have been clamped. */
-void cli_warn_of_clamping(const gk_plan *plan, const gk_choice *choices);
+/* Names the tensors that kept their types for their weights' range. */
+void cli_note_kept_types(const gk_plan *plan, const gk_choice *choices);
 
 /* Prints the result, and returns the exit status. */
 int cli_quantize_report(const cli_quantize_job *job);

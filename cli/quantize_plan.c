@@ -10,6 +10,7 @@
 #include "format/gguf.h"
 #include "measure/mix.h"
 #include "migrate/migrate.h"
+#include "quantize/coverage.h"
 #include "quantize/lora.h"
 #include "quantize/surgery.h"
 #include "tools/open.h"
@@ -68,17 +69,28 @@ static gk_status check_outputs(cli_quantize_job *j, gk_error *err) {
     return j->output && !in_parts ? cli_check_output(&j->write, j->output, GK_KIND_GGUF, j->plan, err) : GK_OK;
 }
 
+/* Until there is an importance matrix, this only checks the options. */
 static gk_status select_weights(cli_quantize_job *j, gk_error *err) {
     bool include = cli_has(j->args, "--include-weights");
     const char *flag = include ? "--include-weights" : "--exclude-weights";
     int count = 0;
-    while (cli_nth(j->args, flag, count))
+    for (int at = 0; cli_next(j->args, flag, &at);)
         count++;
     const char **parts = GK_NEW(&j->arena, const char *, (size_t)count);
     if (!parts)
         return gk_fail_memory(err);
-    for (int i = 0; i < count; i++)
-        parts[i] = cli_nth(j->args, flag, i);
+    for (int i = 0, at = 0; i < count; i++) {
+        parts[i] = cli_next(j->args, flag, &at);
+        size_t t = 0;
+        while (t < j->plan->tensor_count && !gk_str_contains(j->plan->tensors[t].name, parts[i]))
+            t++;
+        if (t == j->plan->tensor_count)
+            return gk_fail(err, GK_ERR_ARGUMENT,
+                           "%s: no tensor has '%s' in its name; give plain text, as --dry-run lists it", flag,
+                           parts[i]);
+    }
+    if (!j->imatrix)
+        return GK_OK;
     return gk_imatrix_select(j->imatrix, parts, (size_t)count, include, err);
 }
 
@@ -115,7 +127,8 @@ static gk_status find_budget(cli_quantize_job *j, uint64_t *budget, gk_error *er
                    ceil((double)least / bytes_per_bit * 1000) / 1000);
 }
 
-/* Until a mix is chosen, a low type stands in for it, so that requantizing is refused in good time. */
+/* Until a mix is chosen, a low type stands in for it, so that requantizing is refused in good time, and weights
+ * out of range are found. */
 static void assume_low_types(cli_quantize_job *j) {
     for (size_t i = 0; i < j->plan->tensor_count; i++)
         if (!j->choices[i].fixed)
@@ -127,15 +140,17 @@ static gk_status calibrate_and_mix(cli_quantize_job *j, gk_error *err) {
     gk_mix_options mix = {.threads = j->write.threads, .progress = j->write.progress};
     if (j->mix) {
         assume_low_types(j);
+        GK_TRY(gk_keep_out_of_range(j->plan, j->choices, &j->write, err));
         GK_TRY(find_budget(j, &mix.bytes, err));
     }
     if (!cli_has(j->args, "--allow-requantize"))
         GK_TRY(gk_refuse_requantizing(j->plan, j->choices, err));
     const char *text = cli_text(j->args, "--calibrate", NULL);
-    if (text)
+    GK_TRY(select_weights(j, err));
+    if (text) {
         GK_TRY(cli_calibrate(j->args, j->plan, text, j->mix, &j->imatrix, err));
-    if (j->imatrix)
         GK_TRY(select_weights(j, err));
+    }
     mix.imatrix = j->imatrix;
     return j->mix ? gk_mix_choose(j->plan, j->choices, &mix, &j->divergence, err) : GK_OK;
 }
@@ -146,6 +161,8 @@ gk_status cli_quantize_plan(cli_quantize_job *j, gk_error *err) {
     if (imatrix)
         GK_TRY(gk_imatrix_open(imatrix, &j->imatrix, err));
     GK_TRY(open_model(j, &taken, err));
+    if (imatrix)
+        GK_TRY(gk_imatrix_follow_output(j->imatrix, j->plan, err));
     gk_choose_options choose = {j->recipe, cli_has(j->args, "--pure"), imatrix || cli_has(j->args, "--calibrate"),
                                 &j->rules, taken};
     GK_TRY(gk_choose_types(j->plan, &choose, &j->choices, err));

@@ -30,7 +30,9 @@ static void print_tensors(const gk_plan *plan, const gk_choice *choices) {
         cli_print_text(stdout, tensor->name, width);
         printf("  %-18s %-7s %-7s %11s", gk_tensor_shape(tensor).text, choices[i].from->name, tensor->type->name,
                gk_format_bytes(gk_tensor_bytes(tensor)).text);
-        if (choices[i].wanted != tensor->type)
+        if (choices[i].peak > 0)
+            printf("  kept: a weight of %g is out of range", choices[i].peak);
+        else if (choices[i].wanted != tensor->type)
             printf("  fallback: %s needs rows of a multiple of %u", choices[i].wanted->name,
                    choices[i].wanted->block_len);
         printf("\n");
@@ -119,6 +121,8 @@ static void add_tensor_json(json_object *list, const gk_tensor *tensor, const gk
     cli_json_text(item, "type", tensor->type->name);
     cli_json_int(item, "bytes", (int64_t)gk_tensor_bytes(tensor));
     cli_json_bool(item, "copied", !choice->error);
+    if (choice->peak > 0)
+        cli_json_real(item, "out_of_range", choice->peak);
     if (written) {
         gk_encode_error error = choice->error ? *choice->error : (gk_encode_error){0};
         double weights = (double)GK_MAX(gk_tensor_elements(tensor), 1);
@@ -143,16 +147,18 @@ static int print_json(const cli_quantize_job *job) {
     return cli_json_print(root);
 }
 
-void cli_warn_of_clamping(const gk_plan *plan, const gk_choice *choices) {
+void cli_note_kept_types(const gk_plan *plan, const gk_choice *choices) {
+    float widest = gk_type_range(gk_type_by_id(GK_TYPE_BF16));
     for (size_t i = 0; i < plan->tensor_count; i++)
-        if (choices[i].error && choices[i].error->huge)
-            cli_note("warning: %.*s has weights beyond 65504, which %s may have clamped; BF16 holds them",
-                     GK_STR_ARG(plan->tensors[i].name), choices[i].type->name);
+        if (choices[i].peak > 0)
+            cli_note("note: %.*s stays %s: it has a weight of size %g, beyond the range of %s",
+                     GK_STR_ARG(plan->tensors[i].name), choices[i].type->name, choices[i].peak,
+                     choices[i].peak > widest ? "every smaller type" : "F16 and the block types");
 }
 
 int cli_quantize_report(const cli_quantize_job *job) {
     cli_progress_clear();
-    cli_warn_of_clamping(job->plan, job->choices);
+    cli_note_kept_types(job->plan, job->choices);
     if (cli_has(job->args, "--json"))
         return print_json(job);
     if (job->output) {

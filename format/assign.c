@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "format/gguf.h"
 #include "format/keys.h"
-#include "format/meta.h"
 
 static bool take_prefix(const char **text, const char *name) {
     size_t len = strlen(name);
@@ -61,6 +61,10 @@ gk_status gk_meta_assign(gk_meta *meta, const char *assignment, gk_error *err) {
     gk_str key = gk_str_trim((gk_str){assignment, equals ? (size_t)(equals - assignment) : 0});
     if (!equals || key.len == 0)
         return gk_fail(err, GK_ERR_ARGUMENT, "'%s' sets no key; write KEY=VALUE or KEY=TYPE:VALUE", assignment);
+    if (gk_gguf_is_writer_key(key))
+        return gk_fail(err, GK_ERR_ARGUMENT,
+                       "%.*s describes the file's own layout, and is set as the file is written; leave it out",
+                       GK_STR_ARG(key));
 
     const char *text = equals + 1;
     const gk_value *old = gk_meta_find(meta, key);

@@ -76,7 +76,8 @@ static gk_status cut_parts(writer *w, const gk_write_options *options, gk_error 
     for (size_t i = 0; i < w->plan->tensor_count; i++) {
         uint64_t needs = padded_bytes(&w->plan->tensors[i]) + w->plan->tensors[i].name.len + TABLE_ENTRY_BYTES;
         if (current->count > 0 && ((options->split_max_bytes && size + needs > options->split_max_bytes) ||
-                                   current->count == options->split_max_tensors)) {
+                                   current->count == options->split_max_tensors ||
+                                   i * options->split_parts / w->plan->tensor_count >= w->part_count)) {
             *++current = (part){.first = i};
             size = SMALL_HEADER_BYTES;
             w->part_count++;
@@ -92,7 +93,7 @@ static gk_status cut_parts(writer *w, const gk_write_options *options, gk_error 
 
 static gk_status lay_out(writer *w, const gk_write_options *options, gk_error *err) {
     const gk_plan *plan = w->plan;
-    w->split = options->split_max_bytes || options->split_max_tensors;
+    w->split = options->split_max_bytes || options->split_max_tensors || options->split_parts;
     w->parts = GK_NEW(&w->arena, part, w->split ? plan->tensor_count + 1 : 1);
     w->entries = GK_NEW(&w->arena, gk_entry, plan->meta.count + OWN_KEYS);
     w->hashes = GK_NEW(&w->arena, uint64_t, plan->tensor_count);

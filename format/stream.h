@@ -32,8 +32,8 @@ typedef struct gk_write_options {
     gk_overwrite overwrite;
     const char *const *inputs; /* Files besides the plan's that the output must not replace. Ends with NULL. */
     bool keep_non_finite;      /* A NaN or an infinity is an error unless this is set, as it is for plain copies. */
-    uint64_t split_max_bytes;  /* Unless both limits are 0, the path is a prefix for PREFIX-00001-of-0000N.gguf. */
-    size_t split_max_tensors;
+    uint64_t split_max_bytes;  /* Unless all three are 0, the path is a prefix for PREFIX-00001-of-0000N.gguf. */
+    size_t split_max_tensors, split_parts;
     gk_progress progress;
     /* If set, it gets every chunk as read back from the output, from several threads at once, before the output has
      * its name. chunk->index counts in the plan. */

@@ -70,16 +70,29 @@ static void note_fallbacks(gk_plan *plan, const gk_choice *choices) {
                      choices[first].wanted->name);
 }
 
+/* Q2_K has too few levels to spend them blindly. An embedding never has importances, and llama.cpp rounds it anyway. */
+static const gk_type *type_without_importances(const gk_choose_options *options, const gk_tensor *tensor,
+                                               const gk_type *usual) {
+    bool too_coarse = gk_type_is(usual, GK_TYPE_Q2_K) && (!options->pure || options->recipe->needs_imatrix) &&
+                      !gk_str_ends(tensor->name, GK_EMBEDDING_NAME) && !gk_str_is(tensor->name, GK_OUTPUT_NAME);
+    return too_coarse ? gk_type_by_id(GK_TYPE_Q3_K) : usual;
+}
+
 static gk_status choose(chooser *c, const gk_choose_options *options, gk_error *err) {
     gk_plan *plan = c->plan;
     c->choices = GK_NEW(&plan->arena, gk_choice, plan->tensor_count);
     c->standings = GK_NEW(&c->arena, standing, plan->tensor_count);
     const gk_type **by_recipe = GK_NEW(&c->arena, const gk_type *, plan->tensor_count);
-    if (!c->choices || !c->standings || !by_recipe)
+    const gk_type **unweighted = GK_NEW(&c->arena, const gk_type *, plan->tensor_count);
+    if (!c->choices || !c->standings || !by_recipe || !unweighted)
         return gk_fail_memory(err);
     const gk_type *base = options->recipe ? gk_type_by_id(options->recipe->base) : NULL;
-    if (base && base->block_len > 1 && !options->pure)
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        by_recipe[i] = unweighted[i] = base;
+    if (base && base->block_len > 1 && !options->pure) {
         gk_recipe_apply(options->recipe, plan, options->with_imatrix, by_recipe);
+        gk_recipe_apply(options->recipe, plan, false, unweighted);
+    }
 
     for (size_t i = 0; i < plan->tensor_count; i++) {
         const gk_tensor *tensor = &plan->tensors[i];
@@ -94,7 +107,11 @@ static gk_status choose(chooser *c, const gk_choose_options *options, gk_error *
         gk_choice *choice = &c->choices[i];
         choice->fixed = choice->wanted || c->standings[i] != ORDINARY || (options->spared && options->spared[i]);
         if (!choice->wanted)
-            choice->wanted = choice->fixed || !base ? choice->from : by_recipe[i] ? by_recipe[i] : base;
+            choice->wanted = choice->fixed || !base ? choice->from : by_recipe[i];
+        const gk_type *safer = choice->fixed || !base
+                                   ? choice->wanted
+                                   : type_without_importances(options, &plan->tensors[i], unweighted[i]);
+        choice->uncovered = safer != choice->wanted ? safer : NULL;
         choice->type = gk_type_that_fits(choice->wanted, plan->tensors[i].dim[0]);
     }
     note_fallbacks(plan, c->choices);

@@ -10,10 +10,17 @@ typedef struct gk_choice {
     const gk_type *from;   /* In the input. */
     const gk_type *wanted; /* By the recipe or a rule. */
     const gk_type *type;   /* To be written: the same, or a fallback if rows are not whole blocks of that. */
-    bool fixed;            /* By a rule, or because recipes spare the tensor. */
+    /* NULL, or what the recipe wants instead if the importance matrix turns out to lack the tensor. */
+    const gk_type *uncovered;
+    bool fixed; /* By a rule, because recipes spare the tensor, or by its weights' range. */
+    float peak; /* 0, or the size of the weight that made the tensor keep its type. */
     /* Set by gk_quantize_apply, unless the bytes are copied. It grows as the plan is written. */
     gk_encode_error *error;
 } gk_choice;
+
+static inline bool gk_is_rounded_to_blocks(const gk_tensor *tensor, const gk_choice *choice) {
+    return choice->type != tensor->type && choice->type->block_len > 1;
+}
 
 typedef struct gk_choose_options {
     const gk_recipe *recipe; /* NULL leaves types as they are. */

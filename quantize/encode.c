@@ -1,6 +1,8 @@
 /* The types that we encode, and the choice of encoder for each. */
 #include "quantize/encode.h"
 
+#include <float.h>
+
 #include "base/error.h"
 #include "base/half.h"
 #include "quantize/scheme.h"
@@ -35,16 +37,27 @@ bool gk_can_encode(const gk_type *type) {
            gk_scheme_of(type);
 }
 
+float gk_type_range(const gk_type *type) {
+    return gk_type_is(type, GK_TYPE_F32)    ? FLT_MAX
+           : gk_type_is(type, GK_TYPE_BF16) ? gk_bf16_to_f32(0x7f7f)
+                                            : GK_F16_MAX;
+}
+
+bool gk_may_exceed(const gk_type *from, const gk_type *to) {
+    float steps = from->block_len > 1 ? 0x1p13f : 1; /* No block has a weight of more times its scale. */
+    return from != to && gk_type_range(from) * steps > gk_type_range(to);
+}
+
 enum { FLOAT_RUN = 256 };
 
 /* Narrows up to FLOAT_RUN weights to F16 or BF16, and gives what they have become. */
-static void narrow(bool brain, const float *src, uint16_t *dst, float *result, size_t count) {
-    float largest = brain ? gk_bf16_to_f32(0x7f7f) : GK_F16_MAX;
+static void narrow(const gk_type *type, const float *src, uint16_t *dst, float *result, size_t count) {
+    float largest = gk_type_range(type);
     for (size_t i = 0; i < count; i++) {
         float floored = GK_MAX(src[i], -largest);
         result[i] = GK_MIN(floored, largest);
     }
-    if (brain) {
+    if (gk_type_is(type, GK_TYPE_BF16)) {
         for (size_t i = 0; i < count; i++)
             result[i] = gk_bf16_to_f32(dst[i] = gk_f32_to_bf16(result[i]));
     } else {
@@ -63,7 +76,7 @@ static gk_encode_error encode_floats(const gk_encode_job *job) {
         if (job->type->id == GK_TYPE_F32) {
             memcpy((float *)job->dst + at, src, len * sizeof *src);
         } else {
-            narrow(job->type->id == GK_TYPE_BF16, src, (uint16_t *)job->dst + at, narrowed, len);
+            narrow(job->type, src, (uint16_t *)job->dst + at, narrowed, len);
             result = narrowed;
         }
         for (size_t i = 0; i < len; i++) {

@@ -6,16 +6,22 @@
 
 bool gk_can_encode(const gk_type *type);
 
+/* The largest weight that a type is given. Blocks reach somewhat further than their F16 scales, but GPUs expand them to
+ * F16. */
+float gk_type_range(const gk_type *type);
+
+/* Whether a tensor of one type can have weights beyond the range of another. */
+bool gk_may_exceed(const gk_type *from, const gk_type *to);
+
 /* Sums over the weights encoded. */
 typedef struct gk_encode_error {
     double squared_error, squared_weights;
-    bool huge; /* Set by quantize/stage.h: a weight was past the range of F16, which the type uses. */
+    float peak; /* Set by quantize/stage.h: the size of a weight that was refused as beyond the type's range. */
 } gk_encode_error;
 
 static inline void gk_add_error(gk_encode_error *total, gk_encode_error part) {
     total->squared_error += part.squared_error;
     total->squared_weights += part.squared_weights;
-    total->huge |= part.huge;
 }
 
 typedef struct gk_encode_job {

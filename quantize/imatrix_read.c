@@ -68,6 +68,8 @@ static gk_status read_products(gk_imatrix *imatrix, const gk_strmap *tensors, gk
     gk_str key = gk_arena_printf(&file->arena, GK_IMATRIX_SAME_INPUT "%.*s", GK_STR_ARG(entry->name));
     gk_str owner = gk_meta_string(&file->meta, key.ptr);
     const gk_tensor *products = find_part(file, tensors, owner.len ? owner : entry->name, ".in_prod");
+    if (owner.len && !products)
+        return fail_entry(entry->name, "shares correlations that are not there", err);
     GK_TRY(map_part(entry, products, gk_products_row(imatrix->band, entry->columns), &entry->products, err));
     return map_part(entry, find_part(file, tensors, entry->name, ".in_first"), entry->columns, &entry->first, err);
 }
@@ -110,20 +112,35 @@ static gk_status read_entries(gk_imatrix *imatrix, gk_strmap *tensors, gk_error 
 }
 
 /* Leaves in the file only the tensors that no entry stands for. */
-static gk_status read_gguf(gk_imatrix *imatrix, gk_error *err) {
-    gk_strmap tensors = {0};
-    gk_status status = read_entries(imatrix, &tensors, err);
-    gk_strmap_free(&tensors);
+static gk_status drop_parts(gk_imatrix *imatrix, gk_error *err) {
+    static const char *const suffixes[] = {".in_sum2", ".counts", ".in_prod", ".in_first"};
     gk_plan *file = imatrix->file;
     size_t kept = 0;
     for (size_t i = 0; i < file->tensor_count; i++) {
         gk_str name = file->tensors[i].name;
-        if (!gk_str_ends(name, ".in_sum2") && !gk_str_ends(name, ".counts") && !gk_str_ends(name, ".in_prod") &&
-            !gk_str_ends(name, ".in_first"))
+        size_t part = 0;
+        while (part < GK_COUNT(suffixes) && !gk_str_ends(name, suffixes[part]))
+            part++;
+        if (part == GK_COUNT(suffixes)) {
             file->tensors[kept++] = file->tensors[i];
+            continue;
+        }
+        name.len -= strlen(suffixes[part]);
+        const gk_imatrix_entry *entry = gk_imatrix_find(imatrix, name);
+        if (!entry)
+            return fail_entry(name, "lacks its sums", err);
+        if (!(const float *[]){entry->sums, entry->counts, entry->products, entry->first}[part])
+            return fail_entry(name, "has correlations that are not F32, or lack " GK_IMATRIX_BAND, err);
     }
     file->tensor_count = kept;
-    return status;
+    return GK_OK;
+}
+
+static gk_status read_gguf(gk_imatrix *imatrix, gk_error *err) {
+    gk_strmap tensors = {0};
+    gk_status status = read_entries(imatrix, &tensors, err);
+    gk_strmap_free(&tensors);
+    return status == GK_OK ? drop_parts(imatrix, err) : status;
 }
 
 static gk_status read_either(const char *path, gk_imatrix **imatrix, gk_error *err) {

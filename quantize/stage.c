@@ -1,6 +1,7 @@
 /* Views that encode rows as they are read. */
 #include "quantize/stage.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <pthread.h>
@@ -17,35 +18,48 @@ typedef struct {
     const gk_imatrix_entry *inputs; /* May be NULL. */
     gk_feedback *feedback;          /* May be NULL. */
     gk_encode_error *error;
+    float range, *peak; /* The peak may be NULL. */
 } stage;
 
 static pthread_mutex_t error_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static bool all_finite(const float *values, int64_t count) {
-    enum { RUN = 32 };                    /* A loop of fixed length is vectorized at any optimization level. */
-    uint32_t carries[RUN] = {0}, any = 0; /* Adding one to an exponent of all ones carries into the sign. */
+/* Sizes are in the order of their bits, with infinity and NaN last. The bias carries any past `range` into the sign. */
+static bool all_within(const float *values, int64_t count, float range) {
+    enum { RUN = 32 }; /* A loop of fixed length is vectorized at any optimization level. */
+    uint32_t bias = INT32_MAX - gk_f32_bits(range), carries[RUN] = {0}, any = 0;
     int64_t i = 0;
     for (; i + RUN <= count; i += RUN)
         for (int k = 0; k < RUN; k++)
-            carries[k] |= (gk_f32_bits(values[i + k]) & 0x7f800000) + 0x800000;
+            carries[k] |= (gk_f32_bits(values[i + k]) & INT32_MAX) + bias;
     for (; i < count; i++)
-        any |= (gk_f32_bits(values[i]) & 0x7f800000) + 0x800000;
+        any |= (gk_f32_bits(values[i]) & INT32_MAX) + bias;
     for (int k = 0; k < RUN; k++)
         any |= carries[k];
     return any >> 31 == 0;
 }
 
-static gk_status check_finite(const gk_wrapped *view, int64_t row, int64_t count, const float *values, gk_error *err) {
-    int64_t columns = view->inner.dim[0], at = 0;
-    if (all_finite(values, count * columns))
+/* Fails at a weight that is not finite. Sets *peak to the size of the largest if that is out of range, or to 0. */
+static gk_status check_weights(const gk_wrapped *view, int64_t row, int64_t count, const float *values, float *peak,
+                               gk_error *err) {
+    const stage *self = view->extra;
+    int64_t columns = view->inner.dim[0];
+    *peak = 0;
+    if (all_within(values, count * columns, self->range))
         return GK_OK;
-    while (all_finite(values + at, 1))
-        at++;
-    return gk_fail(err, GK_ERR_FORMAT,
-                   "%s: tensor %.*s has %s weight in row %" PRId64 ", column %" PRId64
-                   "; get a sound copy of the model",
-                   ((const stage *)view->extra)->path, GK_STR_ARG(view->inner.name),
-                   gk_f32_bits(values[at]) & 0x7fffff ? "a NaN" : "an infinite", row + at / columns, at % columns);
+    for (int64_t at = 0; at < count * columns; at++) {
+        if (!isfinite(values[at]))
+            return gk_fail(err, GK_ERR_FORMAT,
+                           "%s: tensor %.*s has %s weight in row %" PRId64 ", column %" PRId64
+                           "; get a sound copy of the file",
+                           self->path, GK_STR_ARG(view->inner.name), isnan(values[at]) ? "a NaN" : "an infinite",
+                           row + at / columns, at % columns);
+        *peak = GK_MAX(*peak, fabsf(values[at]));
+    }
+    pthread_mutex_lock(&error_lock);
+    if (self->peak)
+        *self->peak = GK_MAX(*self->peak, *peak);
+    pthread_mutex_unlock(&error_lock);
+    return GK_OK;
 }
 
 /* Handles some rows of one expert; `dst` has room for them in the view's type, and `floats` as floats. */
@@ -69,7 +83,7 @@ static gk_status for_slabs(const gk_tensor *tensor, int64_t row, int64_t count, 
 static gk_status check_slab(const gk_tensor *tensor, int64_t row, int64_t count, float *floats, void *dst,
                             gk_error *err) {
     tensor->type->decode(dst, floats, count * tensor->dim[0]);
-    return check_finite(tensor->state, row, count, floats, err);
+    return check_weights(tensor->state, row, count, floats, &(float){0}, err);
 }
 
 static gk_status read_checked(const gk_tensor *tensor, int64_t row, int64_t count, void *dst, gk_error *err) {
@@ -82,7 +96,11 @@ static gk_status encode_slab(const gk_tensor *tensor, int64_t row, int64_t count
     const gk_wrapped *view = tensor->state;
     const stage *self = view->extra;
     GK_TRY(gk_tensor_read_f32(&view->inner, row, count, floats, err));
-    GK_TRY(check_finite(view, row, count, floats, err));
+    float peak;
+    GK_TRY(check_weights(view, row, count, floats, &peak, err));
+    if (peak > 0)
+        return gk_fail(err, GK_ERR_LIMIT, "%s: tensor %.*s has a weight of %g, beyond the range of %s; keep its type",
+                       self->path, GK_STR_ARG(view->inner.name), peak, tensor->type->name);
     gk_encode_job job = {tensor->type, floats, dst, count, tensor->dim[0]};
     if (self->inputs)
         job.importance = self->inputs->sums + row / tensor->dim[1] % tensor->dim[2] * tensor->dim[0];
@@ -91,10 +109,6 @@ static gk_status encode_slab(const gk_tensor *tensor, int64_t row, int64_t count
         GK_TRY(gk_feedback_encode(self->feedback, &job, &error, err));
     else
         error = gk_encode(&job);
-    bool may_clamp = error.squared_weights > GK_F16_MAX * GK_F16_MAX && !gk_type_is(job.type, GK_TYPE_F32) &&
-                     !gk_type_is(job.type, GK_TYPE_BF16);
-    for (int64_t i = 0; may_clamp && i < count * job.columns; i++)
-        error.huge |= fabsf(floats[i]) > GK_F16_MAX;
     if (self->error) {
         pthread_mutex_lock(&error_lock);
         gk_add_error(self->error, error);
@@ -107,13 +121,31 @@ static gk_status read_encoded(const gk_tensor *tensor, int64_t row, int64_t coun
     return for_slabs(tensor, row, count, dst, encode_slab, err);
 }
 
+static gk_status watch(gk_arena *arena, gk_tensor *tensor, stage self, gk_error *err) {
+    bool checkable = tensor->type->decode && gk_tensor_elements(tensor) > 0;
+    return checkable ? gk_tensor_wrap(arena, tensor, read_checked, &self, sizeof self, err) : GK_OK;
+}
+
+gk_status gk_tensor_watch(gk_arena *arena, gk_tensor *tensor, const gk_type *type, const char *path, float *peak,
+                          gk_error *err) {
+    return watch(arena, tensor, (stage){.path = path, .range = gk_type_range(type), .peak = peak}, err);
+}
+
+gk_tensor gk_tensor_unencoded(const gk_tensor *tensor) {
+    gk_tensor source = tensor->read == read_encoded ? ((const gk_wrapped *)tensor->state)->inner : *tensor;
+    source.name = tensor->name;
+    return source;
+}
+
 gk_status gk_tensor_encode(gk_arena *arena, gk_tensor *tensor, const gk_type *type, const gk_imatrix *imatrix,
                            const char *path, gk_encode_error *error, gk_error *err) {
-    stage self = {path, imatrix ? gk_imatrix_find(imatrix, tensor->name) : NULL, NULL, error};
-    if (type == tensor->type) {
-        bool checkable = type->decode && gk_tensor_elements(tensor) > 0;
-        return checkable ? gk_tensor_wrap(arena, tensor, read_checked, &self, sizeof self, err) : GK_OK;
-    }
+    if (type == tensor->type)
+        return watch(arena, tensor, (stage){.path = path, .range = FLT_MAX}, err);
+    stage self = {.path = path,
+                  .inputs = imatrix ? gk_imatrix_find(imatrix, tensor->name) : NULL,
+                  .error = error,
+                  .range = gk_type_range(type),
+                  .peak = error ? &error->peak : NULL};
     if (!tensor->type->decode)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
                        "%s: tensor %.*s is %s, which ggkit can copy but not decode; start from the F16 model", path,

@@ -19,6 +19,7 @@ def variant(path, change=None):
         values = np.frombuffer(tensor.data, "<f4")
         if len(tensor.shape) == 2:
             tensor.data = (values + values.std() * random.uniform(-0.2, 0.2, values.size)).astype("<f4").tobytes()
+    model.values.pop("ggkit.hash.xxh3")
     if change:
         change(model.tensors)
     return model.write(path)
@@ -141,7 +142,33 @@ def test_a_checkpoint_is_calibrated_without_a_file_between(tmp_path):
 )
 def test_unusable_sensitivities(source, tmp_path, damage, cause):
     file = read_gguf(source[2])
+    file.values.pop("ggkit.hash.xxh3")
     damage(file.tensors, "blk.0.attn_v.weight.grad_sketch")
     flags = ["--imatrix", file.write(tmp_path / "imatrix.gguf"), "--target-bpw", 5]
     assert cause in refusal("quantize", source[0], tmp_path / "out.gguf", *flags)
     assert not (tmp_path / "out.gguf").exists()
+
+
+def test_a_mix_makes_room_for_a_tensor_that_is_out_of_range(source, tmp_path):
+    model = variant(tmp_path / "huge.gguf", lambda tensors: scale(tensors["blk.1.attn_k.weight"], 1e9))
+    report = quantize([model, *source[1:]], tmp_path / "out.gguf", "--target-bpw", 6)
+    assert [entry["name"] for entry in report["tensors"] if "out_of_range" in entry] == ["blk.1.attn_k.weight"]
+    assert types(tmp_path / "out.gguf")["blk.1.attn_k"] == "F32" and 5.8 < report["bits_per_weight"] <= 6
+
+
+def test_a_matrix_follows_the_output_when_it_is_untied(tmp_path):
+    source = calibrated(tmp_path, lambda tensors: tensors.pop("output.weight"))
+    for name, flags in ("tied", []), ("untied", ["--untie"]):
+        quantize(source, tmp_path / name, "q4_0", "--pure", *flags)
+    quantize(source[:1], tmp_path / "plain", "q4_0", "--pure", "--untie")
+    tied, untied, plain = (read_gguf(tmp_path / name).tensors for name in ("tied", "untied", "plain"))
+    assert untied["output.weight"] == tied["token_embd.weight"] != plain["output.weight"]
+    assert untied["token_embd.weight"] == plain["token_embd.weight"]
+    assert quantize(source, tmp_path / "mix", "--untie", "--target-bpw", 6)["bits_per_weight"] <= 6
+
+
+def test_a_damaged_matrix_is_refused(source, tmp_path):
+    imatrix = read_gguf(source[2])
+    scale(imatrix.tensors["blk.0.attn_q.weight.grad_rows"], 2)
+    flags = ["--imatrix", imatrix.write(tmp_path / "damaged.gguf"), "--target-bpw", 6]
+    assert "grad_rows does not match" in refusal("quantize", source[0], tmp_path / "out.gguf", *flags)

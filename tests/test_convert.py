@@ -48,6 +48,19 @@ def test_outtype_gives_what_quantize_gives(model, tmp_path):
     assert model.bytes("--outtype", "Q4_K_M") == (tmp_path / "two-steps.gguf").read_bytes()
 
 
+def test_outtype_keeps_a_matrix_that_is_out_of_its_range(tmp_path):
+    gpt2, name = Checkpoint(tmp_path / "gpt2", "gpt2"), "transformer.h.1.mlp.c_fc.weight"
+    gpt2.change_weights(lambda weights: weights.update({name: weights[name] * np.float32(1e9)}))
+    stored = read_safetensors(gpt2 / "model.safetensors")[name]
+    for type in "F16", "Q8_0":
+        tensors = gpt2.convert("--outtype", type).tensors
+        assert tensors["blk.1.ffn_up.weight"].data == stored.T.tobytes() and tensors["blk.0.ffn_up.weight"].type == type
+        assert "blk.1.ffn_up.weight stays F32" in gpt2.notes
+        assert re.search(
+            r"blk.1.ffn_up.weight +F32", ggkit("convert", gpt2.folder, "--dry-run", "--outtype", type).stdout
+        )
+
+
 def test_name_defaults_to_the_folders(model):
     ggkit("convert", ".", "--outfile", model.out, cwd=model.folder)
     assert read_gguf(model.out).values["general.name"] == "my model"

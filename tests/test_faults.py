@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 from fuzz.seeds import adapters, micro_gguf, old_files
+from quantize_models import outline, tensor
 from support import BUILD, DATA, GGKIT, TINY_MODEL, ggkit, read_gguf
 
 FAULTS = BUILD / "tests" / "faults.so"
@@ -19,6 +20,7 @@ COMMANDS = {
     "export": "export --format ggjt3 {0}/migrated.gguf out",
     "convert": f"convert {DATA}/convert/models/qwen2 out",
     "quantize": "quantize {0}/micro.gguf out Q8_0 --allow-requantize",
+    "quantize-again": "quantize {0}/huge.gguf out F16 --tensor-type (attn|ffn)_q=q8_0",
     "imatrix": "imatrix -m {0}/micro.gguf -f {0}/text -c 8 --chunks 1 -o out",
     "edit": "edit {0}/micro.gguf --set general.name=string:x -o out",
     "split": "split {0}/micro.gguf out --split-max-tensors 8",
@@ -39,6 +41,9 @@ def inputs(tmp_path_factory):
     (folder / "text").write_text("ab a b " * 20)
     shutil.copy(TINY_MODEL, folder / "tiny.gguf")
     micro_gguf("llama", "llama", "Q4_0").write(folder / "micro.gguf")
+    huge = outline(1, columns=32, kinds=["attn_q"])
+    huge.tensors["blk.0.attn_q.weight"] = tensor([[1e9] * 32] * 2)
+    huge.write(folder / "huge.gguf")
     ggkit("split", folder / "micro.gguf", "--split-max-tensors", 8)
     ggkit("migrate", folder / "llama.bin", folder / "migrated.gguf")
     return folder

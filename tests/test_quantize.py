@@ -183,8 +183,9 @@ def test_recipes_give_some_architectures_more_bits(tmp_path):
 
 
 PATTERNS = r"""blk.12.attn_q ^BLK\.1\.ffn_down\.weight$ blk\.(1|12|\d3)\.ffn attn_q|ffn_up\.w|^token attn_qx? attn_z*k
-    (attn_z)?attn_v (?:ffn_up|)attn_k blk\.1[0-2]\. blk\.1{2}\. x{0}attn_v (zz){0,1}ffn_g \x61ttn_\x51 [^.]_v\b [\]|x]?n_k
-    (?!attn_q)attn (?<=attn_)k (?x)ffn_up(?#q) ((f)(f)n_(u|d)) (t)\1n_q []a]ttn_q blk\.1+\.ffn_gate\.weightx?$""".split()
+    (attn_z)?attn_v (?:ffn_up|)attn_k blk\.1[0-2]\. blk\.1{2}\. x{0}attn_v (zz){0,1}ffn_g \x61ttn_\x51
+    [^.]_v\b [\]|x]?n_k (?!attn_q)attn (?<=attn_)k (?x)ffn_up(?#q) ((f)(f)n_(u|d)) (t)\1n_q
+    []a]ttn_q blk\.1+\.ffn_gate\.weightx?$""".split()
 
 
 def test_patterns_match_as_python_s(tmp_path):
@@ -271,15 +272,56 @@ def test_keep_split(source, tmp_path):
     parts = sorted(tmp_path.glob("a-*"))
     ggkit("quantize", parts[0], tmp_path / "b", "q8_0", "--keep-split")
     assert len(list(tmp_path.glob("b-*"))) == len(parts) > 1
+    models.outline(2, tied=True).write(source)
+    ggkit("quantize", source, tmp_path / "e", "f16", "--split-max-size", "1K")  # A part for each tensor.
+    parts = sorted(tmp_path.glob("e-*"))
+    ggkit("quantize", parts[0], tmp_path / "f", "q8_0", "--keep-split", "--untie")
+    assert len(list(tmp_path.glob("f-*"))) == len(parts) == 16
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--override-kv general.alignment=u32:64",
+        "--override-kv split.count=u16:2",
+        "--override-kv ggkit.hash.table=u64:1",
+        "--band 0",
+        "--chunks 3",
+        "--prune-layers 0 --prune-layers 1",
+        "--keep-split --split-max-size 1M",
+        "--threads 2 1",
+        "--exclude-weights attn_[qk] --calibrate absent.txt",
+    ],
+)
+def test_options_that_would_be_dropped_are_refused(options, source):
+    flag, value = options.split()[:2]
+    message = refusal("quantize", source, "q4_0", *options.split(), status=2)
+    assert (value.split("=")[0] if "=" in value else flag) in message
+    assert os.listdir(source.parent) == [source.name]
+
+
+def test_idle_options_are_named(model, source, tmp_path):
+    imatrix = models.even_importance(model).write(tmp_path / "i.gguf")
+    notes = ggkit("quantize", source, tmp_path / "o.gguf", "copy", "--pure", "-c", 64, "--imatrix", imatrix).stderr
+    assert all(f"{name} has no effect" in notes for name in ["--pure", "--ctx-size", "i.gguf"])
+    assert "quantize.imatrix.file" not in read_gguf(tmp_path / "o.gguf").values
+    assert "no weight matrices" in ggkit("quantize", imatrix, "q4_0", "--dry-run").stderr
+
+
+def adapter_of(factors):
+    """From each weight's name to its A and B."""
+    adapter = Gguf().set("general.architecture", "llama", "string").set("general.type", "adapter", "string")
+    adapter.set("adapter.type", "lora", "string")
+    for name, (a, b) in factors.items():
+        adapter.tensors |= {f"{name}.lora_a": tensor(a), f"{name}.lora_b": tensor(b)}
+    return adapter
 
 
 def test_lora(model, source, tmp_path):
-    random, adapter = np.random.RandomState(4), Gguf().set("general.architecture", "llama", "string")
-    adapter.set("general.type", "adapter", "string").set("adapter.type", "lora", "string")
-    adapter.set("adapter.lora.alpha", 6, "f32")
+    random = np.random.RandomState(4)
     left, right = random.normal(size=(2, 3)), random.normal(size=(3, 256))
-    adapter.tensors = {"blk.1.attn_q.weight.lora_a": tensor(right), "blk.1.attn_q.weight.lora_b": tensor(left)}
-    adapter.tensors |= {"token_embd.weight.lora_a": tensor(left), "token_embd.weight.lora_b": tensor(right.T)}
+    adapter = adapter_of({"blk.1.attn_q.weight": (right, left), "token_embd.weight": (left, right.T)})
+    adapter.set("adapter.lora.alpha", 6, "f32")
     path = adapter.write(tmp_path / "adapter.gguf")
     merged = quantized(source, "f32", "--lora", f"{path}:0.25", "--lora", path).tensors
     for name, original in model.tensors.items():
@@ -290,6 +332,48 @@ def test_lora(model, source, tmp_path):
     assert "--allow-requantize" in refusal("quantize", small, "q8_0", "--lora", path)
     adapter.tensors["blk.1.attn_q.weight.lora_a"] = tensor(right[:, :128])
     assert "blk.1.attn_q.weight" in refusal("quantize", source, "f16", "--lora", adapter.write(path))
+
+
+def test_each_expert_has_its_own_lora(tmp_path):
+    model, name = models.outline(1, kinds=["ffn_up_exps"], experts=3, rows=5), "blk.0.ffn_up_exps.weight"
+    a, b = np.random.RandomState(4).normal(size=(3, 4, 256)), np.random.RandomState(5).normal(size=(3, 5, 4))
+    adapter = adapter_of({name: (a, b)}).write(tmp_path / "adapter.gguf")
+    for type, tolerance in ("f32", 1e-5), ("q8_0", 0.1):
+        merged = round_trip(model.write(tmp_path / "m.gguf"), type, "--lora", adapter)[name]
+        assert np.allclose(merged, floats(model.tensors[name]) + b @ a, rtol=0, atol=tolerance)
+
+
+ONES = np.ones((1, 256)), np.ones((2, 1))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        ("adapter.type", "control_vector", "string"),
+        ("adapter.lora.alpha", "16", "string"),
+        ("adapter.lora.alpha", np.nan, "f32"),
+        ("adapter.alora.invocation_tokens", [5, 6], "u32[]"),
+        ("adapter.lora.use_dora", True, "bool"),
+    ],
+)
+def test_an_adapter_that_is_no_plain_lora_is_refused(setting, source, tmp_path):
+    adapter = adapter_of({"blk.0.attn_q.weight": ONES}).set(*setting).write(tmp_path / "adapter.gguf")
+    assert setting[0] in refusal("quantize", source, "f16", "--lora", adapter)
+
+
+def test_merges_that_would_be_wrong_are_refused(model, source, tied, tmp_path):
+    def lora(factors):
+        return ["f32", "--lora", adapter_of(factors).write(tmp_path / "adapter.gguf")]
+
+    assert "no matrices" in refusal("quantize", source, *lora({}))
+    message = refusal("quantize", source, *lora({"blk.0.attn_q.weight": (ONES[0] * np.nan, ONES[1])}))
+    assert "adapter.gguf: tensor blk.0.attn_q.weight.lora_a has a NaN" in message
+    embedding = lora({"token_embd.weight": (ONES[1], ONES[0].T)})
+    assert "--untie" in refusal("quantize", tied, *embedding)
+    merged = quantized(tied, *embedding, "--untie").tensors
+    assert np.array_equal(floats(merged["token_embd.weight"]), floats(merged["output.weight"]) + 1)
+    model.tensors["blk.0.attn_q.scale"] = tensor([2])
+    assert "stored scaled" in refusal("quantize", model.write(source), *lora({"blk.0.attn_q.weight": ONES}))
 
 
 @pytest.mark.parametrize(("value", "word"), [(np.nan, "a NaN"), (-np.inf, "an infinite")])
@@ -303,13 +387,57 @@ def test_a_weight_that_is_not_finite_is_named(type, value, word, model, source):
     assert os.listdir(source.parent) == [source.name]
 
 
-@pytest.mark.parametrize("type", ["f16", "q8_0", "bf16"])
-def test_clamping_is_never_silent(type, model, source):
-    model.tensors["blk.1.ffn_up.weight"] = tensor(np.eye(2, 256) * 1e8)
-    out = source.with_name("out.gguf")
-    notes = ggkit("quantize", model.write(source), out, type).stderr
-    assert ("blk.1.ffn_up.weight has weights beyond" in notes) == (type != "bf16") and "ffn_down" not in notes
-    assert np.isfinite(decoded(out.rename(source))["blk.1.ffn_up.weight"]).all()
+def with_weight(value, type="F32"):
+    weights = np.random.RandomState(7).normal(size=(300, 256)).astype("<f4")
+    weights[290, 7] = value
+    if type == "BF16":
+        return Tensor(type, (256, 300), (weights.view("<u4") >> 16).astype("<u2").tobytes())
+    return tensor(weights)
+
+
+@pytest.mark.parametrize(
+    ("stored", "value", "options"),
+    [("F32", -1e9, [type, "--pure"]) for type in models.BLOCK_TYPES]
+    + [("BF16", 2**17, ["q4_k_m"]), ("BF16", 2**16, ["f16"]), ("F32", 3.4e38, ["bf16"])]
+    + [("F32", 65505, ["copy", "--tensor-type", "ffn_up=f16"]), ("F32", 1e6, ["q4_0", "--prune-layers", "0"])],
+)
+def test_a_tensor_out_of_range_keeps_its_type(stored, value, options, model, source):
+    name = "blk.0.ffn_up.weight" if "--prune-layers" in options else "blk.1.ffn_up.weight"
+    ordinary, out = quantized(source, *options).tensors, source.with_name("kept.gguf")
+    huge = model.tensors["blk.1.ffn_up.weight"] = with_weight(value, stored)
+    dry = json.loads(ggkit("quantize", model.write(source), *options, "--dry-run", "--json").stdout)
+    run = ggkit("quantize", source, out, *options, "--json", "--save-recipe", source.with_name("recipe"))
+    report = json.loads(run.stdout)
+    assert read_gguf(out).tensors == ordinary | {name: huge} and run.stderr.count(f"{name} stays {stored}") == 1
+    assert report["bytes"] == dry["bytes"] == out.stat().st_size
+    for entries in dry["tensors"], report["tensors"]:
+        found = {entry["name"]: entry["out_of_range"] for entry in entries if "out_of_range" in entry}
+        assert found == {name: pytest.approx(abs(value))}
+    assert f"ffn_up\\.weight$={stored}" in source.with_name("recipe").read_text()
+    assert sorted(os.listdir(source.parent)) == ["kept.gguf", source.name, "out.gguf", "recipe"]
+
+
+@pytest.mark.parametrize("type", [*models.BLOCK_TYPES, "F16"])
+def test_weights_at_the_edge_of_the_range_are_held(type, model, source):
+    weights = np.random.RandomState(8).choice([-65504, 0, 65504], (8, 256))
+    model.tensors["blk.1.ffn_up.weight"] = tensor(weights)
+    assert types_of(model.write(source), type, "--pure")["blk.1.ffn_up.weight"] == type
+    error = round_trip(source, type, "--pure")["blk.1.ffn_up.weight"] - weights
+    assert np.abs(error).max() < 65504 * (0.5 if type in ["Q2_K", "Q3_K"] else 0.15)
+
+
+def test_a_merge_out_of_range_is_kept_in_f32(model, source, tmp_path):
+    name = "blk.0.attn_q.weight"
+    adapter = adapter_of({name: ONES}).write(tmp_path / "adapter.gguf")
+    merged = quantized(source, "--lora", f"{adapter}:1e5").tensors[name]
+    assert np.array_equal(floats(merged), floats(model.tensors[name]).astype("<f4") + np.float32(1e5))
+
+
+def test_a_nan_after_a_weight_out_of_range_is_still_refused(model, source):
+    model.tensors |= {"blk.0.ffn_up.weight": with_weight(1e9), "blk.1.ffn_up.weight": with_weight(np.nan)}
+    for options in [], ["--dry-run"]:
+        assert "blk.1.ffn_up.weight has a NaN" in refusal("quantize", model.write(source), "q4_0", *options)
+    assert os.listdir(source.parent) == [source.name]
 
 
 def test_take_tells_close_relatives_apart(model, source, tmp_path):
@@ -374,6 +502,62 @@ def test_imatrix_coverage(model, source, tmp_path):
     for flag, named, others in ("--include-weights", weighted, plain), ("--exclude-weights", plain, weighted):
         out = quantized(source, "q4_1", "--imatrix", path, flag, "attn_q").tensors
         assert out == {key: (named if "attn_q" in key else others)[key] for key in out}
+
+
+def test_a_tensor_without_importances_gets_a_safer_type(tmp_path):
+    model = models.outline(8, kinds=["attn_q", "ffn_down", "ffn_up_exps"], experts=20)
+    source, imatrix = model.write(tmp_path / "m.gguf"), models.even_importance(model)
+    full = imatrix.write(tmp_path / "full.gguf")
+    for name in "token_embd", "output", "blk.0.attn_q", "blk.0.ffn_down":
+        del imatrix.tensors[f"{name}.weight.in_sum2"], imatrix.tensors[f"{name}.weight.counts"]
+    imatrix.tensors["blk.1.attn_q.weight.counts"] = tensor([[0]])
+    for layer, unseen in (2, 1), (3, 2):
+        imatrix.tensors[f"blk.{layer}.ffn_up_exps.weight.in_sum2"] = tensor(np.ones((20, 256)) * (np.c_[:20] >= unseen))
+    gaps = imatrix.write(tmp_path / "gaps.gguf")
+
+    def changes(*options):
+        usual, types = (types_of(source, *options, "--imatrix", path) for path in (full, gaps))
+        return {name.removesuffix(".weight"): types[name] for name in types if types[name] != usual[name]}
+
+    coarse = dict.fromkeys(["blk.0.attn_q", "blk.1.attn_q", "blk.3.ffn_up_exps"], "Q3_K")
+    assert changes("q2_k_s") == changes("q2_k") == coarse
+    assert changes("q2_k_s", "--pure") == coarse | {"blk.0.ffn_down": "Q3_K"}
+    assert changes("iq4_xs") == {"blk.0.ffn_down": "Q5_K"}
+    assert changes("q4_0") == {"blk.0.ffn_down": "Q4_0"}
+    assert changes("q4_k_m") == changes("q2_k", "--pure") == changes("q2_k_s", "--tensor-type", "blk=q2_k") == {}
+    assert types_of(source, "q2_k_s", "--imatrix", full, "--exclude-weights", "attn_q")["blk.5.attn_q.weight"] == "Q3_K"
+
+
+def test_no_part_of_an_importance_matrix_is_dropped_in_silence(model, source, tmp_path):
+    def command(parts, *keys):
+        imatrix = models.even_importance(model)
+        imatrix.tensors |= {name: tensor(np.ones(count)) for name, count in parts.items()}
+        for key in keys:
+            imatrix.set(*key)
+        return ["quantize", source, "q4_0", "--dry-run", "--imatrix", imatrix.write(tmp_path / "i.gguf")]
+
+    assert "a layer that" in refusal(*command({"blk.2.attn_q.weight.in_sum2": 256, "blk.2.attn_q.weight.counts": 1}))
+    assert "such as blk.1.x" in ggkit(*command({"blk.1.x.in_sum2": 256, "blk.1.x.counts": 1})).stderr
+    assert "lacks its sums" in refusal(*command({"blk.1.x.counts": 1}))
+    assert "ggkit.imatrix.band" in refusal(*command({"output.weight.in_prod": 256 * 257 // 2}))
+    keys = ("ggkit.imatrix.band", 256, "u32"), ("ggkit.imatrix.same_input.output.weight", "absent", "string")
+    assert "not there" in refusal(*command({}, *keys))
+
+
+@pytest.mark.parametrize("part", ["weight", "bias"])
+def test_the_last_norm_stands_in_for_the_output_s_importances(part, tmp_path):
+    model, name = models.outline(1, tied=True, rows=64), "token_embd.weight"
+    layers = models.importance_matrix({"blk.0.attn_q.weight": np.ones(256)}).write(tmp_path / "i.gguf")
+
+    def error(*options):
+        values = round_trip(model.write(tmp_path / "m.gguf"), "q4_k_m", *options)[name]
+        return ((values - floats(model.tensors[name]))[:, ::64] ** 2).sum()
+
+    blind, measured = error(), models.even_importance(model).write(tmp_path / "even.gguf")
+    as_measured = error("--imatrix", measured)
+    model.tensors[f"output_norm.{part}"] = tensor(np.where(np.arange(256) % 64, 1, 15))
+    assert error() == error("--imatrix", layers) < blind / 4
+    assert error("--imatrix", measured) == as_measured
 
 
 def correlated(tmp_path, tokens, columns=768, band=512, first=None):

@@ -1,44 +1,16 @@
 /* From a choice of types to a plan that encodes them. */
 #include "tools/quantize.h"
 
+#include "quantize/coverage.h"
 #include "quantize/stage.h"
-
-static bool is_rounded_to_blocks(const gk_tensor *tensor, const gk_choice *choice) {
-    return choice->type != tensor->type && choice->type->block_len > 1;
-}
 
 gk_status gk_refuse_requantizing(const gk_plan *plan, const gk_choice *choices, gk_error *err) {
     for (size_t i = 0; i < plan->tensor_count; i++)
-        if (choices[i].from->block_len > 1 && is_rounded_to_blocks(&plan->tensors[i], &choices[i]))
+        if (choices[i].from->block_len > 1 && gk_is_rounded_to_blocks(&plan->tensors[i], &choices[i]))
             return gk_fail(err, GK_ERR_UNSUPPORTED,
                            "%s: tensor %.*s is already %s, and rounding it again to %s loses quality; start from an "
                            "F16 model, keep it (with TYPE COPY or --leave-output-tensor), or pass --allow-requantize",
                            plan->path, GK_STR_ARG(plan->tensors[i].name), choices[i].from->name, choices[i].type->name);
-    return GK_OK;
-}
-
-/* llama.cpp's matrices leave out the embedding and, by default, the output, so only layers count as gaps. */
-static gk_status check_coverage(gk_plan *plan, const gk_choice *choices, const gk_imatrix *imatrix, gk_error *err) {
-    size_t covered = 0, missing = 0;
-    gk_str example = {0};
-    for (size_t i = 0; i < plan->tensor_count; i++) {
-        const gk_tensor *tensor = &plan->tensors[i];
-        const gk_imatrix_entry *entry = gk_imatrix_find(imatrix, tensor->name);
-        bool seen = false;
-        for (int64_t expert = 0; entry && expert < entry->experts; expert++)
-            seen = seen || entry->counts[expert] > 0;
-        if (seen)
-            covered++;
-        else if (is_rounded_to_blocks(tensor, &choices[i]) && gk_str_starts(tensor->name, "blk.") && missing++ == 0)
-            example = tensor->name;
-    }
-    if (covered == 0)
-        return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: covers no tensor of %s; collect one for this model with `ggkit imatrix`",
-                       imatrix->file->path, plan->path);
-    if (missing)
-        gk_plan_note(plan, "%s has no data for %zu of the tensors to quantize, such as %.*s; they are rounded without",
-                     imatrix->file->path, missing, GK_STR_ARG(example));
     return GK_OK;
 }
 
@@ -80,25 +52,84 @@ void gk_quantize_describe(gk_plan *plan, const gk_choice *choices, const gk_quan
         record_imatrix(&plan->meta, options->imatrix);
 }
 
+static gk_status encode_tensors(gk_plan *plan, gk_choice *choices, const gk_imatrix *imatrix, gk_error *err) {
+    const gk_tensor *output = gk_output_tensor(plan);
+    const gk_imatrix *for_output = imatrix;
+    if (output && gk_is_rounded_to_blocks(output, &choices[output - plan->tensors]) &&
+        !(imatrix && gk_imatrix_covers(imatrix, output)))
+        GK_TRY(gk_imatrix_guess_output(plan, &for_output, err));
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        gk_tensor *tensor = &plan->tensors[i];
+        gk_choice *choice = &choices[i];
+        if (choice->type != tensor->type || choice->type != choice->from)
+            choice->error = GK_NEW(&plan->arena, gk_encode_error, 1);
+        GK_TRY(gk_tensor_encode(&plan->arena, tensor, choice->type, tensor == output ? for_output : imatrix, plan->path,
+                                choice->error, err));
+    }
+    return gk_arena_check(&plan->arena, err);
+}
+
 gk_status gk_quantize_apply(gk_plan *plan, gk_choice *choices, const gk_quantize_options *options, gk_error *err) {
     if (options->recipe && options->recipe->needs_imatrix && !options->imatrix)
         return gk_fail(err, GK_ERR_ARGUMENT,
                        "%s is too coarse without an importance matrix; use `ggkit quantize` with "
                        "--imatrix or --calibrate",
                        options->recipe->name);
+    if (options->imatrix)
+        GK_TRY(gk_imatrix_fit(options->imatrix, plan, choices, err));
     if (!options->allow_requantize)
         GK_TRY(gk_refuse_requantizing(plan, choices, err));
-    if (options->imatrix)
-        GK_TRY(check_coverage(plan, choices, options->imatrix, err));
-    gk_quantize_describe(plan, choices, options);
+    size_t rounded = 0, matrices = 0;
     for (size_t i = 0; i < plan->tensor_count; i++) {
-        gk_choice *choice = &choices[i];
-        if (choice->type != plan->tensors[i].type || choice->type != choice->from)
-            choice->error = GK_NEW(&plan->arena, gk_encode_error, 1);
-        GK_TRY(gk_tensor_encode(&plan->arena, &plan->tensors[i], choice->type, options->imatrix, plan->path,
-                                choice->error, err));
+        rounded += gk_is_rounded_to_blocks(&plan->tensors[i], &choices[i]);
+        matrices += gk_is_weight_matrix(&plan->tensors[i]);
     }
-    return gk_arena_check(&plan->arena, err);
+    if (options->recipe && matrices == 0)
+        gk_plan_note(plan, "%s has no effect: %s has no weight matrices", options->recipe->name, plan->path);
+    if (options->imatrix && rounded == 0)
+        gk_plan_note(plan, "%s has no effect: no tensor is rounded to a block type", options->imatrix->file->path);
+    gk_quantize_describe(plan, choices, &(gk_quantize_options){options->recipe, rounded ? options->imatrix : NULL});
+    return encode_tensors(plan, choices, options->imatrix, err);
+}
+
+static gk_status find_peaks(const gk_plan *plan, gk_choice *choices, gk_arena *scratch, const gk_write_options *options,
+                            gk_error *err) {
+    gk_tensor *views = GK_NEW(scratch, gk_tensor, plan->tensor_count);
+    GK_TRY(gk_arena_check(scratch, err));
+    size_t count = 0;
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        views[count] = gk_tensor_unencoded(&plan->tensors[i]);
+        if (gk_may_exceed(views[count].type, choices[i].type))
+            GK_TRY(gk_tensor_watch(scratch, &views[count++], choices[i].type, plan->path, &choices[i].peak, err));
+    }
+    gk_walk walk = {.threads = options->threads, .stage = "checking ranges", .progress = options->progress};
+    return count ? gk_tensors_walk(views, count, &walk, err) : GK_OK;
+}
+
+gk_status gk_keep_out_of_range(gk_plan *plan, gk_choice *choices, const gk_write_options *options, gk_error *err) {
+    gk_arena scratch = {0};
+    gk_status status = find_peaks(plan, choices, &scratch, options, err);
+    gk_arena_free(&scratch);
+    for (size_t i = 0; status == GK_OK && i < plan->tensor_count; i++) {
+        gk_choice *choice = &choices[i];
+        if (choice->error)
+            *choice->error = (gk_encode_error){0};
+        if (choice->peak == 0)
+            continue;
+        plan->tensors[i] = gk_tensor_unencoded(&plan->tensors[i]);
+        choice->type = plan->tensors[i].type;
+        choice->fixed = true;
+        if (choice->type == choice->from)
+            choice->error = NULL;
+    }
+    return status;
+}
+
+bool gk_stopped_at_range(gk_status status, const gk_plan *plan, const gk_choice *choices) {
+    for (size_t i = 0; status == GK_ERR_LIMIT && i < plan->tensor_count; i++)
+        if (choices[i].error && choices[i].error->peak > 0)
+            return true;
+    return false;
 }
 
 gk_status gk_quantize_as(gk_plan *plan, const char *recipe, gk_choice **choices, gk_error *err) {
