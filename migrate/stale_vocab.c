@@ -5,19 +5,6 @@
 #define TOKENS "tokenizer.ggml.tokens"
 #define TYPES "tokenizer.ggml.token_type"
 
-/* By their merges, which fine-tunes keep even when they add tokens. */
-static const struct {
-    size_t merges;
-    uint64_t fingerprint;
-    const char *pre;
-} known_vocabularies[] = {
-    {50000, 0x336d25121b71904e, "gpt-2"},          {50009, 0xfdab2f94542cdec8, "olmo"},
-    {64784, 0x6e8732356bed58ea, "falcon"},         {48872, 0x7cfc6d2fc6cf3c80, "starcoder"},
-    {48891, 0xb8121b91f2980cfe, "refact"},         {280147, 0x148c29c51e9cdc56, "llama-bpe"},
-    {151387, 0xca068fbc7b4b666a, "qwen2"},         {253333, 0x54d356028666ea13, "command-r"},
-    {31757, 0x61ce7a16e5493e19, "deepseek-coder"}, {99757, 0xdebbcddc68dd93a0, "deepseek-llm"},
-};
-
 static const gk_value *array_of(const gk_plan *plan, const char *key, gk_value_type type) {
     const gk_value *value = gk_meta_get(&plan->meta, key);
     return value && value->type == GK_ARRAY && value->array.type == type ? value : NULL;
@@ -25,13 +12,12 @@ static const gk_value *array_of(const gk_plan *plan, const char *key, gk_value_t
 
 static void identify_pre_tokenizer(gk_migration *m) {
     const gk_value *merges = array_of(m->plan, "tokenizer.ggml.merges", GK_STRING);
-    for (size_t i = 0; merges && i < GK_COUNT(known_vocabularies); i++)
-        if (merges->array.count == known_vocabularies[i].merges &&
-            gk_fingerprint(0, merges->array.items, merges->array.count) == known_vocabularies[i].fingerprint) {
-            gk_meta_set_string(&m->plan->meta, "tokenizer.ggml.pre", gk_cstr(known_vocabularies[i].pre));
-            gk_repaired(m, "missing tokenizer.ggml.pre set to %s, whose merges it has", known_vocabularies[i].pre);
-            return;
-        }
+    const char *pre = merges ? gk_pre_tokenizer_of(merges->array.items, merges->array.count) : NULL;
+    if (pre) {
+        gk_meta_set_string(&m->plan->meta, "tokenizer.ggml.pre", gk_cstr(pre));
+        gk_repaired(m, "missing tokenizer.ggml.pre set to %s, whose merges it has", pre);
+        return;
+    }
     gk_plan_note(m->plan, "it has no tokenizer.ggml.pre and its vocabulary is not a known one, so text may be split "
                           "wrongly; set it with ggkit edit --pre-tokenizer");
 }

@@ -46,6 +46,9 @@ const char *gk_arch_key(gk_plan *plan, const char *suffix);
 #define GK_UNKNOWN_TEXT " \xe2\x81\x87 "
 #define GK_SPACE_MARK "\xe2\x96\x81"
 
+/* What llama.cpp's converters gave a token that has no score of its own. */
+enum { GK_ADDED_TOKEN_SCORE = -1000 };
+
 gk_status gk_vocab_from_spm(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
 gk_status gk_vocab_from_unigram(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
 gk_status gk_vocab_from_bpe(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
@@ -62,6 +65,12 @@ bool gk_restore_neox_tokens(gk_str *tokens, size_t count);
 /* Gives each later copy of a token a name of its own and the type "unused". */
 gk_status gk_rename_duplicates(gk_migration *m, gk_str *tokens, int32_t *types, size_t count, size_t *renamed,
                                gk_error *err);
+
+/* The pre-tokenizer of the known vocabulary that has these merges, or NULL. */
+const char *gk_pre_tokenizer_of(const gk_str *merges, size_t count);
+
+/* Whether it is bracketed as special tokens are: <s>, [MASK] or >>TITLE<<. */
+bool gk_is_markup(gk_str text);
 
 /* "[PAD7]", the text of an id that has no token. */
 gk_str gk_padding_token(gk_arena *arena, size_t id);

@@ -10,6 +10,35 @@ uint64_t gk_fingerprint(uint64_t hash, const gk_str *strings, size_t count) {
     return hash;
 }
 
+/* By their merges, which fine-tunes keep even when they add tokens. */
+static const struct {
+    size_t merges;
+    uint64_t fingerprint;
+    const char *pre;
+} known_vocabularies[] = {
+    {50000, 0x336d25121b71904e, "gpt-2"},          {50009, 0xfdab2f94542cdec8, "olmo"},
+    {64784, 0x6e8732356bed58ea, "falcon"},         {48872, 0x7cfc6d2fc6cf3c80, "starcoder"},
+    {48891, 0xb8121b91f2980cfe, "refact"},         {280147, 0x148c29c51e9cdc56, "llama-bpe"},
+    {151387, 0xca068fbc7b4b666a, "qwen2"},         {253333, 0x54d356028666ea13, "command-r"},
+    {31757, 0x61ce7a16e5493e19, "deepseek-coder"}, {99757, 0xdebbcddc68dd93a0, "deepseek-llm"},
+    {99743, 0xfa8d78ec379fee3f, "gpt-2"},      /* Aquila */
+    {127049, 0x779d27e3d0e844ca, "llama-bpe"}, /* As rebuilt from the tokens. */
+};
+
+const char *gk_pre_tokenizer_of(const gk_str *merges, size_t count) {
+    for (size_t i = 0; i < GK_COUNT(known_vocabularies); i++)
+        if (count == known_vocabularies[i].merges &&
+            gk_fingerprint(0, merges, count) == known_vocabularies[i].fingerprint)
+            return known_vocabularies[i].pre;
+    return NULL;
+}
+
+bool gk_is_markup(gk_str text) {
+    return text.len > 2 && ((gk_str_starts(text, "<") && gk_str_ends(text, ">")) ||
+                            (gk_str_starts(text, "[") && gk_str_ends(text, "]")) ||
+                            (gk_str_starts(text, ">>") && gk_str_ends(text, "<<")));
+}
+
 gk_str gk_padding_token(gk_arena *arena, size_t id) {
     return gk_arena_printf(arena, "[PAD%zu]", id);
 }

@@ -14,8 +14,9 @@ typedef struct bpe {
     gk_str *tokens; /* Raw bytes until the last step. Empty if lost. */
     int32_t *types;
     size_t count;
-    size_t first_byte; /* The id of "!". Those before it are special. */
-    gk_strmap ids;     /* Of the normal tokens. */
+    size_t first_byte;  /* The id of "!". Those before it are special. */
+    size_t first_added; /* The id from which the file marks tokens as added. */
+    gk_strmap ids;      /* Of the normal tokens. */
 } bpe;
 
 static gk_status fail_unusable(const bpe *v, gk_error *err) {
@@ -138,8 +139,8 @@ static gk_status classify(bpe *v, gk_error *err) {
 
 /* For a token that no merge makes. The three phrases are Dolly's. */
 static bool looks_special(gk_str text) {
-    return (gk_str_starts(text, "<") && gk_str_ends(text, ">")) || gk_str_is(text, "### End") ||
-           gk_str_is(text, "### Instruction:") || gk_str_starts(text, "### Response:");
+    return gk_is_markup(text) || gk_str_is(text, "### End") || gk_str_is(text, "### Instruction:") ||
+           gk_str_starts(text, "### Response:");
 }
 
 static gk_str spell_merge(gk_arena *arena, gk_str token, size_t split) {
@@ -152,6 +153,8 @@ static void finish_token(bpe *v, size_t id, bool merged, gk_vocab *out) {
     gk_str *token = &v->tokens[id];
     if (v->types[id] == GK_TOKEN_NORMAL && !merged && looks_special(*token))
         v->types[id] = GK_TOKEN_CONTROL;
+    if (v->types[id] == GK_TOKEN_NORMAL && !merged && id >= v->first_added)
+        v->types[id] = GK_TOKEN_USER;
     if (v->types[id] == GK_TOKEN_NORMAL)
         *token = gk_spell_bytes(v->arena, *token);
     else if (v->types[id] == GK_TOKEN_UNUSED)
@@ -160,6 +163,23 @@ static void finish_token(bpe *v, size_t id, bool merged, gk_vocab *out) {
         out->bos = out->eos = (int32_t)id;
     else if (gk_str_is(*token, "### End"))
         out->eot = (int32_t)id;
+}
+
+/* Models of LLaMA's shape often keep its names for the ends of a text, beside GPT-2's or in its place. */
+static void adopt_llama_ends(const bpe *v, gk_vocab *out) {
+    bool has_end = out->eos >= 0;
+    for (size_t id = 0; id < v->count; id++)
+        if (v->types[id] == GK_TOKEN_CONTROL && gk_str_is(v->tokens[id], "<s>"))
+            out->bos = (int32_t)id;
+        else if (v->types[id] == GK_TOKEN_CONTROL && gk_str_is(v->tokens[id], "</s>"))
+            *(has_end ? &out->eot : &out->eos) = (int32_t)id;
+}
+
+static void choose_pre_tokenizer(gk_migration *m, gk_vocab *out) {
+    const char *known = gk_pre_tokenizer_of(out->merges, out->merge_count);
+    out->pre = gk_cstr(known ? known : "gpt-2");
+    if (!known)
+        gk_assumed(m, (gk_assumption){"pre-tokenizer", "gpt-2", "the usual one for byte-level BPE", "--vocab-dir"});
 }
 
 static gk_status rebuild(bpe *v, gk_vocab *out, gk_error *err) {
@@ -185,7 +205,14 @@ gk_status gk_vocab_from_bpe(gk_migration *m, const gk_legacy *legacy, gk_vocab *
     bpe v = {m, &m->plan->arena, .count = legacy->token_count};
     v.tokens = gk_arena_copy(v.arena, legacy->tokens, v.count * sizeof *v.tokens);
     v.types = GK_NEW(v.arena, int32_t, v.count);
+    v.first_added = v.count;
+    while (legacy->scores && v.first_added > 0 && legacy->scores[v.first_added - 1] == GK_ADDED_TOKEN_SCORE)
+        v.first_added--;
     gk_status status = rebuild(&v, out, err);
+    if (status == GK_OK && legacy->family == GK_FAMILY_LLAMA) {
+        adopt_llama_ends(&v, out);
+        choose_pre_tokenizer(m, out);
+    }
     gk_strmap_free(&v.ids);
     return status;
 }

@@ -2,7 +2,7 @@
  * are classified by their position. Replit files store the pieces. */
 #include "migrate/steps.h"
 
-enum { BYTE_TOKENS = 256, LLAMA_FIRST_PIECE = 259, LLAMA_TOKENS = 32000, ADDED_TOKEN_SCORE = -1000 };
+enum { BYTE_TOKENS = 256, LLAMA_FIRST_PIECE = 259, LLAMA_TOKENS = 32000 };
 
 bool gk_has_llama_vocab(const gk_legacy *legacy) {
     return legacy->token_count >= LLAMA_TOKENS &&
@@ -37,8 +37,8 @@ static size_t find_added_tokens(const gk_legacy *legacy, size_t first_piece) {
     if (legacy->lacks_last_token || gk_str_is(legacy->tokens[id - 1], "<pad>"))
         id--;
     /* The thousandth piece has that score by right. */
-    while (legacy->scores && id > first_piece && legacy->scores[id - 1] == ADDED_TOKEN_SCORE &&
-           id - 1 != first_piece - ADDED_TOKEN_SCORE)
+    while (legacy->scores && id > first_piece && legacy->scores[id - 1] == GK_ADDED_TOKEN_SCORE &&
+           id - 1 != first_piece - GK_ADDED_TOKEN_SCORE)
         id--;
     return id;
 }
@@ -67,7 +67,7 @@ static const float *rebuild_scores(gk_migration *m, const gk_legacy *legacy, siz
     float *scores = GK_NEW(&m->plan->arena, float, legacy->token_count);
     for (size_t id = first_piece; scores && id < legacy->token_count; id++) {
         bool blank = llama && count_spaces(legacy->tokens[id]) == legacy->tokens[id].len;
-        scores[id] = id >= first_added ? ADDED_TOKEN_SCORE : blank ? -1e9f : -(float)(id - first_piece);
+        scores[id] = id >= first_added ? GK_ADDED_TOKEN_SCORE : blank ? -1e9f : -(float)(id - first_piece);
     }
     if (llama)
         gk_repaired(m, "missing token scores restored exactly, as this is LLaMA's vocabulary");
@@ -100,10 +100,7 @@ gk_status gk_vocab_from_spm(gk_migration *m, const gk_legacy *legacy, gk_vocab *
     gk_arena *arena = &m->plan->arena;
     size_t count = legacy->token_count, first_byte = find_byte_tokens(legacy), renamed;
     if (count < 3 || legacy->tokens[1].len || legacy->tokens[2].len || first_byte == count)
-        return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: its vocabulary is not laid out like LLaMA's, and too little of it is stored to rebuild "
-                       "it; give the model's own tokenizer with --vocab-dir",
-                       m->plan->path);
+        return gk_vocab_from_bpe(m, legacy, out, err); /* Aquila's, for one. */
     gk_str *tokens = gk_arena_copy(arena, legacy->tokens, count * sizeof *tokens);
     int32_t *types = GK_NEW(arena, int32_t, count);
     GK_TRY(gk_arena_check(arena, err));

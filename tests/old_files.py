@@ -20,6 +20,8 @@ CONTAINERS = {
     "ggjt1": (b"tjgg\1\0\0\0", True, True),
     "ggjt2": (b"tjgg\2\0\0\0", True, True),
     "ggjt3": (b"tjgg\3\0\0\0", True, True),
+    "ggmf-unscored": (b"fmgg\1\0\0\0", False, False),
+    "ggjt1-unscored": (b"tjgg\1\0\0\0", False, True),
     "ggla": (b"algg\1\0\0\0", False, True),
     "ggmm": (b"mmgg", False, False),
     "repl": (b"lper", True, False),

@@ -1,10 +1,11 @@
 """ggkit migrate on the families other than LLaMA, their relatives and their vocabularies."""
 
+import re
 import struct
 
 import numpy as np
 import pytest
-from old_files import LEGACY, OldFile, Record, migrate, public_vocabulary, read_ggml
+from old_files import LEGACY, OldFile, Record, migrate, public_vocabulary, read_ggml, small_llama
 from support import ggkit, refusal
 
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -79,6 +80,28 @@ def test_merges_of_the_real_gpt2_vocabulary(shared, tmp_path):
     assert migrate(real, tmp_path)[0].values["tokenizer.ggml.pre"] == "gpt-2"
 
 
+def llama_with(tokens):
+    """As llama.cpp's converter stored a byte-level vocabulary: raw bytes, each scored by its id."""
+    old, _ = small_llama(pieces=[b""] * (len(tokens) - 259))
+    old.tokens, old.scores = tokens, [-float(id) for id in range(len(tokens))]
+    return old
+
+
+def test_byte_level_vocabulary_in_a_llama_file(tmp_path):
+    old = llama_with([b"<|endoftext|>", *SINGLE_BYTES, *PIECES[:8], b"[MASK]", b"</s>", b"an added word"])
+    old.scores[-3:] = [-1000] * 3
+    model, _ = migrate(old, tmp_path)
+    values = {key.removeprefix("tokenizer.ggml."): value for key, value in model.values.items()}
+    assert (values["model"], values["pre"], values["merges"]) == ("gpt2", "gpt-2", MERGES)
+    assert values["tokens"][257:] == [*SPELLED[:8], "[MASK]", "</s>", "an added word"] and "scores" not in values
+    assert values["token_type"] == [3] + [1] * 264 + [3, 3, 4]
+    assert (values["eos_token_id"], values["eot_token_id"], values["add_bos_token"]) == (0, 266, False)
+
+    values = migrate(llama_with([b"<unk>", b"<s>", b"</s>", *SINGLE_BYTES, *PIECES[:8]]), tmp_path)[0].values
+    assert [values[f"tokenizer.ggml.{name}_token_id"] for name in ("bos", "eos")] == [1, 2]
+    assert "--vocab-dir" in refusal("migrate", llama_with([b"w%d" % n for n in range(300)]).write(tmp_path / "x.bin"))
+
+
 def assert_same_model(name, variant, folder):
     models = [migrate(source, folder)[0] for source in (LEGACY / name, variant)]
     values = [
@@ -130,6 +153,16 @@ def test_long_neox_header(parallel, tmp_path):
     assert migrate(old, tmp_path)[0].values["gptneox.use_parallel_residual"] == bool(parallel)
 
 
+@pytest.mark.parametrize("container", ["ggmf-unscored", "ggjt1-unscored"])
+def test_redpajama_cpp(container, tmp_path):
+    old = read_ggml("neox-short-header-qv0-q4_2.bin", 7, 0, 20)
+    old.container = container
+    old.header.insert(6, 1)
+    assert_same_model("neox-short-header-qv0-q4_2.bin", old, tmp_path)
+    (tmp_path / "cut.bin").write_bytes((tmp_path / "in.bin").read_bytes()[:-1])
+    assert "ends within tensor" in refusal("migrate", tmp_path / "cut.bin")
+
+
 @pytest.mark.parametrize("name", ["model/h1/attn/c_attn/w", "model/h0/attn/c_attn/b"])
 def test_starcoder_drops_only_true_copies(name, tmp_path):
     old = read_ggml("starcoder-qv2-q4_1.bin", 7, 0, 20)
@@ -178,6 +211,43 @@ def test_relatives_are_named(family, source, tmp_path):
     assert family in ggkit("inspect", path).stdout
 
 
-def test_an_unknown_family_is_not_misread(tmp_path):
-    old = with_tensors("ggjt3", [2, 8, 1, 2, 1, 4, 0], "encoder.weight")
-    assert "any family" in refusal("migrate", old.write(tmp_path / "in.bin"))
+def words(*numbers):
+    return struct.pack(f"<{len(numbers)}I", *numbers)
+
+
+NOISE = np.random.default_rng(6).normal(size=4096).astype("<f4").tobytes()
+MEL_FILTERS = (bytes(1000) + NOISE[:28]) * 16
+WORD_LIST = b"".join(words(len(word)) + word for word in [b"word%d" % number for number in range(100)])
+FOREIGN = {
+    "voice detector": b"lmgg" + words(10) + b"silero-16k" + words(5, 1, 2, 512, 64, 4) + NOISE,
+    "a header like NeoX's": b"lmgg" + words(8192, 5000, 1024, 8, 24, 128, 1, 512, 8, 256, 9, 640) + MEL_FILTERS,
+    "a vocabulary and merges": b"lmgg" + words(100, 24, 16, 1024, 4096, 1024, 1, 100) + WORD_LIST + words(9) + NOISE,
+    "other tensors": b"lmgg" + words(100, 64, 8, 2, 1, 4, 0) + WORD_LIST + words(1, 3, 0, 4096) + b"enc" + NOISE,
+    "another version": b"fmgg" + words(7) + NOISE,
+    "noise": b"tjgg" + words(3) + NOISE,
+}
+
+
+@pytest.mark.parametrize("kind", FOREIGN)
+def test_a_foreign_container_is_not_called_damaged(kind, tmp_path):
+    (tmp_path / "in.bin").write_bytes(FOREIGN[kind])
+    for command in ("inspect", "migrate"):
+        cause = refusal(command, tmp_path / "in.bin").split("in.bin")[-1]
+        assert "of no kind that ggkit knows" in cause and not re.search("damaged|cut off", cause)
+
+
+@pytest.mark.parametrize("name", ["parakeet-tdt", "silero"])
+def test_real_foreign_containers(name, shared):
+    (path,) = (shared / "real").glob(f"*{name}*.bin")
+    assert "of no kind that ggkit knows" in refusal("inspect", path)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in LEGACY.glob("*.bin") if "2parts" not in path.name))
+def test_a_spoiled_model_is_still_called_so(name, tmp_path):
+    whole = (LEGACY / name).read_bytes()
+    cut = [whole[:size] for size in (5, 30, 53, 90, 700, 9000, len(whole) // 2)]
+    overwritten = [whole[:at] + b"\x7f" * 24 + whole[at + 24 :] for at in (4, 40, 60, 700) if "ggla" not in name]
+    unfinished = whole[:1000].ljust(len(whole), b"\0")
+    for number, content in enumerate([*cut, *overwritten, unfinished]):
+        (tmp_path / "in.bin").write_bytes(content)
+        assert "fetch it again" in refusal("migrate", tmp_path / "in.bin"), number

@@ -16,7 +16,7 @@ static const gk_container containers[] = {
     {"rwkv", 0x67676d66, 101, 1},
 };
 
-#define COMMON "ggml ggmf ggjt"
+#define COMMON GK_SHARED_CONTAINERS
 #define NEOX_MARKER "gpt_neox.embed_in.weight"
 #define MPT_MARKER "transformer.blocks.0.attn.Wqkv.weight"
 #define FALCON_MARKER "transformer.word_embeddings.weight"
@@ -29,6 +29,9 @@ static const gk_dialect dialects[] = {
      "transformer.h.0.attn.q_proj.weight"},
     {GK_FAMILY_NEOX, COMMON, "n_vocab n_ctx n_embd n_head n_layer n_rot ftype", NEOX_MARKER},
     {GK_FAMILY_NEOX, COMMON, "n_vocab n_ctx n_embd n_head n_layer n_rot par_res ftype", NEOX_MARKER},
+    /* redpajama.cpp took llama.cpp's containers, but left out the scores. */
+    {GK_FAMILY_NEOX, "ggmf ggjt", "n_vocab n_ctx n_embd n_head n_layer n_rot par_res ftype", NEOX_MARKER,
+     .unscored = true},
     {GK_FAMILY_MPT, COMMON, "n_embd n_ctx n_head n_layer n_vocab alibi_max clip ftype", MPT_MARKER},
     {GK_FAMILY_MPT, "ggmm", "n_vocab n_ctx n_layer n_head n_embd alibi_max clip ftype n_vocab", MPT_MARKER},
     {GK_FAMILY_REPLIT, COMMON, "n_embd n_ctx n_head n_layer n_vocab ftype", MPT_MARKER},
@@ -62,4 +65,21 @@ const char *gk_family_name(gk_family family) {
         [GK_FAMILY_BERT] = "BERT",
     };
     return names[family];
+}
+
+bool gk_family_may_start_with(gk_family family, gk_str name) {
+    static const char *const stems[GK_FAMILY_BERT + 1][4] = {
+        [GK_FAMILY_LLAMA] = {"tok_embeddings.", "norm.weight", "output.weight", "layers.0."},
+        [GK_FAMILY_GPT2] = {"model/"},
+        [GK_FAMILY_GPTJ] = {"transformer.", "lm_head."},
+        [GK_FAMILY_NEOX] = {"gpt_neox.", "embed_out."},
+        [GK_FAMILY_MPT] = {"transformer."},
+        [GK_FAMILY_REPLIT] = {"transformer."},
+        [GK_FAMILY_FALCON] = {"transformer.", "lm_head."},
+        [GK_FAMILY_BLOOM] = {"tok_embeddings."},
+    };
+    for (size_t i = 0; i < GK_COUNT(stems[family]) && stems[family][i]; i++)
+        if (gk_str_starts(name, stems[family][i]))
+            return true;
+    return false;
 }

@@ -4,6 +4,9 @@
 
 #include "format/legacy/legacy.h"
 
+/* The containers whose magic says nothing of what they hold. */
+#define GK_SHARED_CONTAINERS "ggml ggmf ggjt"
+
 typedef struct gk_container {
     const char *name;
     uint32_t magic, version; /* Version 0: there is no version word. */
@@ -17,6 +20,7 @@ typedef struct gk_dialect {
     const char *containers; /* The names of those that it occurs in. */
     const char *fields;     /* The header's words. A name that occurs twice must hold one value, other than 0. */
     const char *marker;     /* How the name of a tensor that proves the family ends. NULL: the header must do. */
+    bool unscored;          /* Its tokens have no scores, whatever the container. */
 } gk_dialect;
 
 /* One guess at how a file is laid out. */
@@ -31,8 +35,11 @@ typedef struct gk_reading {
 
 const char *gk_family_name(gk_family family);
 
+/* Whether a tensor of that name could be the first in a file of the family. */
+bool gk_family_may_start_with(gk_family family, gk_str name);
+
 /* Finds the one reading under which the whole file parses. If there is none, the error is that of the reading which
- * got furthest. */
+ * got furthest, or says that the file resembles no known kind. */
 gk_status gk_reading_find(const gk_source *source, gk_reading *out, gk_error *err);
 
 /* Each fills in its part of `legacy` under a reading that was found for the file, or for another part of it. */

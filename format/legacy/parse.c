@@ -81,7 +81,7 @@ void gk_reading_header(const gk_reading *reading, const gk_source *source, gk_le
 /* ---- Vocabulary */
 
 static bool is_scored(const gk_reading *reading) {
-    return reading->container->scored || reading->dialect->family == GK_FAMILY_REPLIT;
+    return (reading->container->scored && !reading->dialect->unscored) || reading->dialect->family == GK_FAMILY_REPLIT;
 }
 
 /* GPT4All's first files list one token fewer than they declare, so the embedding starts where the last should. */
@@ -277,30 +277,122 @@ static bool try_dialect(search *s, trial t) {
     return false;
 }
 
-static gk_status find_container(const gk_source *source, const gk_container **out, gk_error *err) {
-    gk_cursor cursor = gk_source_cursor(source);
-    uint32_t magic = gk_cursor_u32(&cursor), version = gk_cursor_u32(&cursor);
-    const char *known = NULL;
-    for (size_t i = 0; (*out = gk_container_at(i)); i++) {
-        if ((*out)->magic == magic && (!(*out)->version || (*out)->version == version || cursor.overrun))
-            return GK_OK;
-        if ((*out)->magic == magic && !known)
-            known = (*out)->name;
+/* ---- When no reading fits
+ *
+ * Many programs borrowed these magics for layouts of their own, so a file that does not parse may well be whole. Damage
+ * seldom spoils more than one of header, vocabulary and tensor names, while a foreign file seldom has two of them. */
+
+static uint32_t field_named(const trial *t, const char *name) {
+    uint64_t end;
+    return field(t, gk_cstr(name), &end);
+}
+
+static bool has_likely_header(trial t) {
+    enum { MAX_WIDTH = 1 << 16, MAX_LABEL = 18 };
+    uint32_t width = field_named(&t, "n_embd"), heads = field_named(&t, "n_head"), layers = field_named(&t, "n_layer");
+    return try_header(&t, NULL) == GK_OK && t.reading.token_count > 0 && t.reading.token_count <= GK_MAX_TOKENS &&
+           t.reading.ftype < 3000 && t.reading.ftype % 1000 <= MAX_LABEL && width > 0 && width <= MAX_WIDTH &&
+           heads > 0 && width % heads == 0 && layers > 0 && layers <= GK_MAX_LAYERS;
+}
+
+/* Short texts, for as far as the file goes. Empty ones prove nothing, as any run of zeros reads as those. */
+static bool has_likely_vocabulary(const trial *t) {
+    enum { TOKENS = 16, MAX_EMPTY = 8, MAX_LENGTH = 64 };
+    uint64_t header_end;
+    field(t, gk_cstr(""), &header_end);
+    gk_cursor cursor = cursor_at(t->source, header_end);
+    for (int i = 0, empty = 0; i < TOKENS && !cursor.overrun; i++) {
+        uint32_t len = gk_cursor_u32(&cursor);
+        empty += len == 0;
+        if (len > MAX_LENGTH || empty > MAX_EMPTY)
+            return false;
+        gk_cursor_take(&cursor, len + (is_scored(&t->reading) ? sizeof(float) : 0));
     }
-    if (!known)
-        return gk_fail_wrong_file(err, source, "a GGML-era model file");
-    return gk_fail(err, GK_ERR_FORMAT, "%s: %s has no version %" PRIu32 DAMAGED, source->path, known, version);
+    return true;
+}
+
+/* Looks for a tensor record at every byte, since damage may have hidden where the vocabulary ends. */
+static bool has_likely_tensor(const trial *t) {
+    enum { REACH = 16 << 20 }; /* Past any vocabulary. */
+    gk_cursor head = {t->source->data, GK_MIN(t->source->size, (uint64_t)REACH)};
+    for (; head.at < head.size; head.at++) {
+        if (head.data[head.at] != 1 && head.data[head.at] != 2)
+            continue;
+        gk_cursor record = head;
+        uint32_t rank = gk_cursor_u32(&record), name_len = gk_cursor_u32(&record);
+        if (rank <= 2 && name_len <= MAX_NAME && gk_cursor_take(&record, 4 + 4 * rank) &&
+            gk_family_may_start_with(t->reading.dialect->family, gk_cursor_str(&record, name_len)))
+            return true;
+    }
+    return false;
+}
+
+/* If some reading reached the tensors, their names must agree too. */
+static bool resembles(const trial *t, bool reached_tensors) {
+    enum { LONGEST_HEADER = 52 };
+    if (!strstr(GK_SHARED_CONTAINERS, t->reading.container->name) || t->source->size < LONGEST_HEADER)
+        return true;
+    if (!t->reading.dialect->marker)
+        return false;
+    bool header = has_likely_header(*t), vocabulary = has_likely_vocabulary(t);
+    if (header && vocabulary && !reached_tensors)
+        return true;
+    return (header || vocabulary) && has_likely_tensor(t);
+}
+
+static bool occurs_in(const gk_dialect *dialect, const gk_container *container) {
+    return strstr(dialect->containers, container->name) != NULL;
+}
+
+/* The error of the furthest reading that the file resembles. False if it resembles none. */
+static bool diagnose(trial t, bool reached_tensors, gk_error *error) {
+    search all = {0};
+    for (size_t i = 0; (t.reading.dialect = gk_dialect_at(i)); i++) {
+        search one = {0};
+        if (occurs_in(t.reading.dialect, t.reading.container) && resembles(&t, reached_tensors)) {
+            try_dialect(&one, t);
+            keep_if_further(&all, &one.best, &one.error);
+        }
+    }
+    *error = all.error;
+    return all.best.source != NULL;
+}
+
+/* ---- The whole */
+
+/* If only the magic is known, this is its first container. NULL if not even that is. */
+static const gk_container *find_container(const gk_source *source, uint32_t *version) {
+    gk_cursor cursor = gk_source_cursor(source);
+    uint32_t magic = gk_cursor_u32(&cursor), word = gk_cursor_u32(&cursor);
+    const gk_container *container, *found = NULL;
+    for (size_t i = 0; (container = gk_container_at(i)); i++)
+        if (container->magic == magic && (!found || container->version == word))
+            found = container;
+    *version = found && (!found->version || cursor.overrun) ? found->version : word;
+    return found;
 }
 
 gk_status gk_reading_find(const gk_source *source, gk_reading *out, gk_error *err) {
-    trial t = {.source = source};
-    GK_TRY(find_container(source, &t.reading.container, err));
+    uint32_t version;
+    const gk_container *container = find_container(source, &version);
+    if (!container)
+        return gk_fail_wrong_file(err, source, "a GGML-era model file");
+    trial t = {.reading.container = container, .source = source};
     search s = {0};
-    for (size_t i = 0; (t.reading.dialect = gk_dialect_at(i)); i++)
-        if (strstr(t.reading.dialect->containers, t.reading.container->name) && try_dialect(&s, t)) {
+    for (size_t i = 0; version == container->version && (t.reading.dialect = gk_dialect_at(i)); i++)
+        if (occurs_in(t.reading.dialect, container) && try_dialect(&s, t)) {
             *out = s.best.reading;
             return GK_OK;
         }
-    gk_error_set(err, s.error.status, "%s: %s", source->path, s.error.message);
-    return s.error.status == GK_OK ? GK_ERR_FORMAT : s.error.status;
+    gk_error error;
+    if (!diagnose(t, s.best.records > 0, &error))
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: it is a %s container of no kind that ggkit knows; use it with the program that it was "
+                       "made for",
+                       source->path, container->name);
+    if (version != container->version)
+        return gk_fail(err, GK_ERR_FORMAT, "%s: %s has no version %" PRIu32 DAMAGED, source->path, container->name,
+                       version);
+    gk_error_set(err, error.status, "%s: %s", source->path, error.message);
+    return error.status == GK_OK ? GK_ERR_FORMAT : error.status;
 }
