@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <strings.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -155,6 +156,11 @@ const char *gk_path_name(const char *path) {
 const char *gk_path_folder(gk_arena *arena, const char *path) {
     size_t len = (size_t)(gk_path_name(path) - path);
     return len == 0 ? "." : gk_arena_str(arena, (gk_str){path, len > 1 ? len - 1 : 1}).ptr;
+}
+
+gk_str gk_path_unpacked(const char *path) {
+    const char *dot = strrchr(path, '.');
+    return (gk_str){path, dot && strcasecmp(dot, ".gz") == 0 ? (size_t)(dot - path) : strlen(path)};
 }
 
 bool gk_path_is_folder(const char *path) {

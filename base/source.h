@@ -13,7 +13,14 @@ typedef struct gk_source {
     int fd;
     int64_t modified;               /* In nanoseconds, when it was opened. */
     struct gk_checksums *checksums; /* See base/checksum.h. */
+    const struct gk_source *packed; /* The compressed file that this is the content of, or NULL. */
 } gk_source;
+
+/* Stands in for gk_source_open, which gives readers the content of a compressed file under that file's path. */
+typedef struct gk_opener {
+    gk_status (*open)(const struct gk_opener *self, gk_arena *arena, const char *path, const gk_source **out,
+                      gk_error *err);
+} gk_opener;
 
 gk_status gk_source_open(gk_arena *arena, const char *path, const gk_source **out, gk_error *err);
 
@@ -31,6 +38,11 @@ gk_status gk_source_check_current(const gk_source *source, gk_error *err);
 /* Gives back the pages that reading through the mapping made resident. They stay readable. */
 void gk_source_drop_pages(const gk_source *source);
 
+/* The file that the source's path names. */
+static inline const gk_source *gk_source_file(const gk_source *source) {
+    return source->packed ? source->packed : source;
+}
+
 static inline gk_cursor gk_source_cursor(const gk_source *source) {
     return (gk_cursor){.data = source->data, .size = source->size};
 }
@@ -44,6 +56,9 @@ const char *gk_path_name(const char *path);
 
 /* The folder that holds `path`: "." if it names none. */
 const char *gk_path_folder(gk_arena *arena, const char *path);
+
+/* The path without a final .gz, in any letter case. */
+gk_str gk_path_unpacked(const char *path);
 
 bool gk_path_is_folder(const char *path);
 bool gk_path_exists(const char *path);

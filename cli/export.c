@@ -18,9 +18,9 @@ static int run_export(const cli_args *args) {
     const char *output = cli_operand(args, 1);
     gk_plan *plan;
     gk_error err;
-    if (gk_open_model(cli_operand(args, 0), &plan, &err) != GK_OK)
-        return cli_fail(&err);
     gk_write_options options = cli_write_options(args);
+    if (gk_open_model(cli_operand(args, 0), &options.progress, &plan, &err) != GK_OK)
+        return cli_fail(&err);
     gk_status status = gk_export_ggjt(plan, output, &options, &err);
     if (status == GK_OK) {
         cli_progress_clear();

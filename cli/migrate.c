@@ -7,6 +7,7 @@
 
 #include "format/chat_templates.h"
 #include "format/sniff.h"
+#include "migrate/gunzip.h"
 #include "migrate/migrate.h"
 #include "tools/staleness.h"
 
@@ -23,6 +24,7 @@ static const cli_option migrate_table[] = {
     {"--gqa", CLI_INT, "N", "check that there are N query heads to a KV head; it is never needed", 1, 65536},
     {"-i --input", CLI_PATH, "IN", "the same as an operand"},
     {"-o --output", CLI_OUTPUT, "OUT", "the output; a folder, if there are several inputs"},
+    {"--no-trial", CLI_FLAG, NULL, "keep the assumed settings, instead of trying the model under each"},
     {"--dry-run", CLI_FLAG, NULL, "report, but write nothing"},
     {"--json", CLI_FLAG, NULL, "report as JSON"},
     {0},
@@ -43,18 +45,19 @@ static const char *shard_pattern(gk_arena *arena, const char *output) {
     return arena->failed ? output : pattern;
 }
 
-gk_status cli_migrate_file(const cli_migrate_settings *settings, const char *input, const char *output,
-                           bool copy_canonical, json_object *json, bool *canonical, gk_error *err) {
+static gk_status migrate_file(const cli_migrate_settings *settings, const char *input, const char *output,
+                              const char *folder, bool copy_canonical, json_object *json, cli_migrated *result,
+                              gk_error *err) {
     gk_migration migration;
-    GK_TRY(gk_migration_prepare(input, &settings->options, settings->gqa, &migration, err));
-    *canonical = migration.canonical;
+    GK_TRY(gk_migration_prepare(input, &settings->options, settings->gqa, folder, &migration, err));
     if (migration.canonical && !copy_canonical)
         output = NULL;
     if (output && settings->dry_run && !settings->write.overwrite && gk_path_exists(output))
         gk_plan_note(migration.plan, "%s already exists, so writing it will take --force", output);
-    gk_status status = output && !settings->dry_run ? gk_migration_write(&migration, output, settings->write, err)
+    gk_status status = output && !settings->dry_run ? gk_migration_complete(&migration, output, &settings->write, err)
                                                     : gk_arena_check(&migration.plan->arena, err);
     cli_progress_clear();
+    *result = (cli_migrated){migration.canonical, migration.request.tried && !migration.request.trial.predicts_text};
     if (status == GK_OK && output && settings->write.split_max_bytes)
         output = shard_pattern(&migration.plan->arena, output);
     if (status == GK_OK && json)
@@ -65,16 +68,27 @@ gk_status cli_migrate_file(const cli_migrate_settings *settings, const char *inp
     return status;
 }
 
+gk_status cli_migrate_file(const cli_migrate_settings *settings, const char *input, const char *output,
+                           bool copy_canonical, json_object *json, cli_migrated *result, gk_error *err) {
+    gk_arena arena = {0};
+    const char *folder = settings->dry_run ? NULL : gk_path_folder(&arena, output);
+    gk_status status = arena.failed ? gk_fail_memory(err)
+                                    : migrate_file(settings, input, output, folder, copy_canonical, json, result, err);
+    gk_arena_free(&arena);
+    return status;
+}
+
 static int migrate_one(const cli_migrate_settings *settings, const char *input, const char *output) {
     gk_arena arena = {0};
     gk_error err;
-    bool named = output != NULL, canonical;
+    bool named = output != NULL;
+    cli_migrated result;
     if (!output || gk_path_is_folder(output))
         output = cli_migrate_output(&arena, input, output);
     json_object *json = settings->json ? cli_json_object(NULL, NULL) : NULL;
     gk_status status = gk_arena_check(&arena, &err);
     if (status == GK_OK)
-        status = cli_migrate_file(settings, input, output, named, json, &canonical, &err);
+        status = cli_migrate_file(settings, input, output, named, json, &result, &err);
     gk_arena_free(&arena);
     if (status == GK_OK)
         return settings->json ? cli_json_print(json) : CLI_OK;
@@ -86,6 +100,8 @@ static int migrate_one(const cli_migrate_settings *settings, const char *input, 
 static bool is_an_input(const char *path) {
     gk_file_kind kind;
     struct stat info;
+    if (gk_sniff_gzip(path, &kind, NULL))
+        return true;
     if (gk_sniff_path(path, &kind, NULL) != GK_OK || kind == GK_KIND_FOLDER)
         return false;
     if (kind == GK_KIND_LEGACY || cli_is_later_part(path))
@@ -122,12 +138,15 @@ static int migrate(const cli_args *args, const char **inputs) {
                     .rope_freq_base = (float)cli_real(args, "--rope-freq-base", 0),
                     .rope_freq_scale = (float)cli_real(args, "--rope-freq-scale", 0),
                     .widen = cli_text(args, "--widen", NULL),
-                    .base = cli_text(args, "--base", NULL)},
+                    .base = cli_text(args, "--base", NULL),
+                    .no_trial = cli_has(args, "--no-trial")},
         .gqa = (int)cli_int(args, "--gqa", 0),
         .write = cli_write_options(args),
         .dry_run = cli_has(args, "--dry-run"),
         .json = cli_has(args, "--json"),
     };
+    settings.options.threads = settings.write.threads;
+    settings.options.progress = settings.write.progress;
     if (template_name && !settings.options.chat_template)
         return cli_usage(args, "there is no chat template %s; choose from " GK_CHAT_TEMPLATE_NAMES, template_name);
     if (count == 1 && !gk_path_is_folder(inputs[0]))
@@ -154,11 +173,12 @@ const cli_command cli_migrate = {
     .operands = "IN... [OUT]",
     .summary = "upgrade an old .bin model, a LoRA adapter or a stale GGUF, without re-quantizing",
     .details = "IN is a file or a folder. OUT defaults to IN's name with .gguf for .bin; with several inputs, give a\n"
-               "folder with -o. A file that needs upgrading is always an input. The report lists what had to be\n"
-               "assumed; the options override it. Every weight is checked before OUT gets its name.\n"
+               "folder with -o. A file that needs upgrading is always an input. Settings that the file lacks are\n"
+               "found by trying the model, or assumed. The report says which, and the options override both.\n"
+               "Every weight is checked before OUT gets its name.\n"
                "\n"
                "  ggkit migrate ggml-model-q4_0.bin\n"
-               "  ggkit migrate llama-2-7b.ggmlv3.q4_K_M.bin --eps 1e-5 -c 4096 --chat-template llama2\n"
+               "  ggkit migrate renamed-llama2.bin.gz --eps 1e-5 -c 4096 --chat-template llama2\n"
                "  ggkit migrate ggml-adapter-model.bin adapter.gguf --base llama-7b.gguf\n"
                "  ggkit migrate *.bin -o upgraded\n"
                "  ggkit migrate ~/models --dry-run\n",

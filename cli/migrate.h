@@ -13,10 +13,14 @@ typedef struct cli_migrate_settings {
     bool dry_run, json;
 } cli_migrate_settings;
 
+typedef struct cli_migrated {
+    bool canonical, predicts_no_text;
+} cli_migrated;
+
 /* Upgrades one file and reports on it: into `json` unless that is NULL, and otherwise on stdout. A canonical file is
  * left alone unless `copy_canonical`. */
 gk_status cli_migrate_file(const cli_migrate_settings *settings, const char *input, const char *output,
-                           bool copy_canonical, json_object *json, bool *canonical, gk_error *err);
+                           bool copy_canonical, json_object *json, cli_migrated *result, gk_error *err);
 
 /* Upgrades files and the models below folders. `output_folder` may be NULL. Returns the exit status. */
 int cli_migrate_many(const cli_migrate_settings *settings, const char *const *inputs, int count,

@@ -32,9 +32,17 @@ static void print_assumptions(const gk_migration *m) {
             end++;
         printf("  assumed  ");
         for (size_t i = first; i < end; i++)
-            printf(" %s %s (%s)%c", a[i].what, a[i].value, a[i].flag, i + 1 < end ? ',' : ':');
+            printf(" %s %s%s%s%s%c", a[i].what, a[i].value, *a[i].flag ? " (" : "", a[i].flag, *a[i].flag ? ")" : "",
+                   i + 1 < end ? ',' : ':');
         printf(" %s\n", a[first].reason);
     }
+}
+
+static const char *trial_state(const gk_migration *m) {
+    return m->request.tried              ? "made"
+           : !gk_migration_has_doubts(m) ? "none"
+           : m->request.options.no_trial ? "skipped"
+                                         : "planned";
 }
 
 void cli_migrate_print(const gk_migration *m, const char *output, bool dry_run) {
@@ -48,7 +56,11 @@ void cli_migrate_print(const gk_migration *m, const char *output, bool dry_run) 
         print_change(&m->changes[i], dry_run);
     for (size_t i = 0; i < m->repair_count; i++)
         printf("  changed   %s\n", m->repairs[i]);
+    for (size_t i = 0; i < m->measurement_count; i++)
+        printf("  measured  %s\n", m->measurements[i].text);
     print_assumptions(m);
+    if (strcmp(trial_state(m), "planned") == 0)
+        printf("  would try the model, and keep what is assumed only if no other setting wins the trial\n");
     for (size_t i = 0; i < plan->note_count; i++)
         printf("  warning   %s\n", plan->notes[i]);
     if (!output)
@@ -84,13 +96,26 @@ void cli_migrate_json(json_object *json, const gk_migration *m, const char *outp
         cli_json_real(item, "largest_error", dry_run ? NAN : change->largest_error);
     }
     add_lines(json, "changes", m->repairs, m->repair_count);
+    cli_json_text(json, "trial", trial_state(m));
+    cli_json_int(json, "trial_tokens", m->request.trial.tokens_evaluated);
+    list = cli_json_array(json, "measurements");
+    for (const gk_measurement *found = m->measurements; found < m->measurements + m->measurement_count; found++) {
+        json_object *item = cli_json_object(list, NULL);
+        cli_json_text(item, "what", found->what);
+        cli_json_text(item, "value", found->value);
+        cli_json_int(item, "tokens", found->evidence.tokens);
+        cli_json_real(item, "perplexity", found->evidence.perplexity);
+        cli_json_text(item, "rival", found->rival);
+        cli_json_real(item, "rival_perplexity", found->rival ? found->evidence.rival_perplexity : NAN);
+        cli_json_real(item, "standard_errors", found->rival ? found->evidence.standard_errors : NAN);
+    }
     list = cli_json_array(json, "assumptions");
     for (const gk_assumption *a = m->assumptions; a < m->assumptions + m->assumption_count; a++) {
         json_object *item = cli_json_object(list, NULL);
         cli_json_text(item, "what", a->what);
         cli_json_text(item, "value", a->value);
         cli_json_text(item, "reason", a->reason);
-        cli_json_text(item, "flag", a->flag);
+        cli_json_text(item, "flag", *a->flag ? a->flag : NULL);
     }
     add_lines(json, "warnings", plan->notes, plan->note_count);
 }

@@ -163,9 +163,10 @@ gk_status cli_read_corpus(const cli_args *args, const cli_model *model, const ch
 gk_status cli_open_plan(const char *source, gk_plan **out, gk_error *err) {
     gk_arena arena = {0};
     const char *path;
+    gk_progress progress = cli_progress();
     gk_status status = cli_resolve_source(&arena, source, false, &path, err);
     if (status == GK_OK)
-        status = gk_open_model(path, out, err);
+        status = gk_open_model(path, &progress, out, err);
     if (status == GK_OK)
         cli_print_notes(*out);
     gk_arena_free(&arena);

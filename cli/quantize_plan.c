@@ -18,7 +18,7 @@
 static gk_status open_source(cli_quantize_job *j, const char *source, gk_plan **out, gk_error *err) {
     const char *path;
     GK_TRY(cli_resolve_source(&j->arena, source, false, &path, err));
-    return gk_open_model(path, out, err);
+    return gk_open_model(path, j->output ? &j->write.progress : NULL, out, err);
 }
 
 static gk_status open_model(cli_quantize_job *j, bool **taken, gk_error *err) {

@@ -155,6 +155,8 @@ static gk_status declare_inputs(gk_plan *plan, size_t first, uint64_t check_belo
     gk_status status = GK_OK;
     for (size_t i = first; status == GK_OK && i < plan->input_count; i++) {
         const gk_source *source = plan->inputs[i];
+        if (source->packed)
+            continue; /* Unpacking it has checked it. */
         gk_arena scratch = {0};
         const char *hash = gk_cache_hash(&scratch, source->path);
         status = gk_arena_check(&scratch, err);

@@ -10,6 +10,7 @@ enum { GK_GGUF_ALIGNMENT = 32 };
 typedef struct gk_gguf_options {
     /* Gives the layout that a type id stands for. Default: gk_type_by_id. */
     const gk_type *(*resolve_type)(uint32_t id);
+    const gk_opener *opener;
     bool one_part;       /* Take a part of a split model by itself. */
     bool audit;          /* For a file that may be copied: note its trailing bytes, and see gk_audit_stored_hashes. */
     bool *found_small_k; /* If given, it is set when the file is refused for its 64-weight K-quants. */

@@ -81,7 +81,10 @@ static gk_status open_settled(gk_plan *part, const gk_source **out, gk_error *er
         GK_TRY(gk_journal_hold(*out, err));
         bool edit = gk_file_starts_with((*out)->fd, GK_JOURNAL_MAGIC),
              set = gk_file_starts_with((*out)->fd, GK_PENDING_MAGIC);
-        if (!edit && !set && gk_source_check_current(*out, NULL) == GK_OK)
+        if ((edit || set) && (*out)->packed)
+            return gk_fail(err, GK_ERR_FORMAT,
+                           "%s: it was packed in the middle of a change; unpack it with gunzip first", part->path);
+        if (!edit && !set && gk_source_check_current(gk_source_file(*out), NULL) == GK_OK)
             return GK_OK;
         gk_journal_release(part);
         if (edit || set) {
@@ -191,6 +194,7 @@ gk_status gk_gguf_open(const char *path, const gk_gguf_options *options, gk_plan
     for (int try = 1;; try++) {
         gk_plan *plan;
         GK_TRY(gk_plan_create(path, &plan, err));
+        plan->opener = options ? options->opener : NULL;
         gk_status status = read_model(plan, options ? options : &(gk_gguf_options){0}, err);
         if (status == GK_OK) {
             *out = plan;

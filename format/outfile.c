@@ -123,6 +123,20 @@ gk_status gk_outfile_create(const gk_output *output, uint64_t size, gk_outfile *
     return status;
 }
 
+static void close_outfile(void *file) {
+    gk_outfile_close(file);
+}
+
+gk_status gk_outfile_scratch(gk_arena *arena, const char *folder, uint64_t size, gk_outfile **out, gk_error *err) {
+    const char *temporary = getenv("TMPDIR");
+    folder = folder ? folder : temporary && *temporary ? temporary : "/var/tmp"; /* /tmp is often in memory. */
+    void *unique = GK_NEW(arena, char, 1);
+    gk_output output = {.path = gk_arena_printf(arena, "%s/ggkit-scratch-%ld-%p", folder, (long)getpid(), unique).ptr};
+    GK_TRY(gk_arena_check(arena, err));
+    GK_TRY(gk_outfile_create(&output, size, out, err));
+    return gk_arena_defer(arena, close_outfile, *out) ? GK_OK : gk_fail_memory(err);
+}
+
 gk_status gk_outfile_write(gk_outfile *file, uint64_t offset, const void *data, size_t size, gk_error *err) {
     if (!gk_write_at(file->fd, offset, data, size))
         return gk_fail_errno(err, file->output.path, "write");

@@ -10,6 +10,9 @@ typedef struct gk_outfile gk_outfile;
  * but for the path, must outlast the file. */
 gk_status gk_outfile_create(const gk_output *output, uint64_t size, gk_outfile **out, gk_error *err);
 
+/* A file that is never committed, and lasts as long as `arena`. `folder` may be NULL for $TMPDIR or /var/tmp. */
+gk_status gk_outfile_scratch(gk_arena *arena, const char *folder, uint64_t size, gk_outfile **out, gk_error *err);
+
 /* Any thread may call these. Bytes never written are zero. */
 gk_status gk_outfile_write(gk_outfile *file, uint64_t offset, const void *data, size_t size, gk_error *err);
 gk_status gk_outfile_read(gk_outfile *file, uint64_t offset, void *data, size_t size, gk_error *err);

@@ -34,6 +34,21 @@ void gk_plan_free(gk_plan *plan) {
     free(plan);
 }
 
+gk_status gk_plan_view(const gk_plan *source, gk_plan **out, gk_error *err) {
+    gk_plan *plan;
+    GK_TRY(gk_plan_create(source->path, &plan, err));
+    gk_status status = GK_OK;
+    for (size_t i = 0; i < source->meta.count; i++)
+        gk_meta_set(&plan->meta, source->meta.entries[i].key, source->meta.entries[i].value);
+    for (size_t i = 0; status == GK_OK && i < source->tensor_count; i++)
+        status = gk_plan_add(plan, &source->tensors[i], err);
+    if (status == GK_OK && (status = gk_arena_check(&plan->arena, err)) == GK_OK)
+        *out = plan;
+    else
+        gk_plan_free(plan);
+    return status;
+}
+
 /* Room for one more in an array of pointers, which doubles whenever its count reaches a power of two. */
 static void *with_room(gk_arena *arena, void *pointers, size_t count) {
     if (count & (count - 1))
@@ -52,7 +67,8 @@ static gk_status add_input(gk_plan *plan, const gk_source *source, gk_error *err
 }
 
 gk_status gk_plan_open_source(gk_plan *plan, const char *path, const gk_source **out, gk_error *err) {
-    GK_TRY(gk_source_open(&plan->arena, path, out, err));
+    GK_TRY(plan->opener ? plan->opener->open(plan->opener, &plan->arena, path, out, err)
+                        : gk_source_open(&plan->arena, path, out, err));
     return add_input(plan, *out, err);
 }
 
@@ -127,7 +143,7 @@ void gk_plan_enforce_checksums(const gk_plan *plan) {
 gk_status gk_plan_check_inputs(const gk_plan *plan, const gk_progress *progress, gk_error *err) {
     for (size_t i = 0; i < plan->input_count; i++) {
         GK_TRY(gk_checksums_settle(plan->inputs[i], progress, err));
-        GK_TRY(gk_source_check_unchanged(plan->inputs[i], err));
+        GK_TRY(gk_source_check_unchanged(gk_source_file(plan->inputs[i]), err));
     }
     return GK_OK;
 }

@@ -24,7 +24,8 @@ typedef struct gk_origin {
 
 typedef struct gk_file {
     gk_arena arena;
-    const char *path; /* What the user named, for messages. */
+    const char *path;        /* What the user named, for messages. */
+    const gk_opener *opener; /* For its inputs; NULL if they are read as they are. */
     gk_origin origin;
     gk_meta meta;
     gk_tensor *tensors;
@@ -37,6 +38,9 @@ typedef struct gk_file {
 
 gk_status gk_plan_create(const char *path, gk_plan **out, gk_error *err);
 void gk_plan_free(gk_plan *plan);
+
+/* A plan with the same metadata and tensors, which can be changed apart from `source` but must not outlast it. */
+gk_status gk_plan_view(const gk_plan *source, gk_plan **out, gk_error *err);
 
 /* Opens a file for as long as the plan lasts, and counts it among the inputs. */
 gk_status gk_plan_open_source(gk_plan *plan, const char *path, const gk_source **out, gk_error *err);

@@ -39,7 +39,7 @@ static bool is_same_file(const char *path, const struct stat *info, const char *
 static const char *find_input(const gk_output *output, const struct stat *info) {
     struct stat other;
     for (size_t i = 0; output->plan && i < output->plan->input_count; i++) {
-        const gk_source *input = output->plan->inputs[i];
+        const gk_source *input = gk_source_file(output->plan->inputs[i]);
         if (fstat(input->fd, &other) == 0 && is_same_file(output->path, info, input->path, &other))
             return input->path;
     }

@@ -79,7 +79,8 @@ const char *gk_describe_archive(gk_str head) {
     static const struct {
         const char *magic, *what;
     } archives[] = {
-        {"\x1f\x8b", "a gzip archive; unpack it with gunzip first"},
+        {"\x1f\x8b",
+         "a gzip archive; unpack it with gunzip first, or if it holds one model, run `ggkit migrate` on it"},
         {"PK\3\4", "a zip archive; unpack it with unzip first"},
         {"\x28\xb5\x2f\xfd", "a Zstandard archive; unpack it with unzstd first"},
         {"\xfd"

@@ -22,11 +22,13 @@ typedef struct gk_migrate_options {
     int threads;
     bool overwrite;
     gk_progress progress;
-    uint64_t reserved[8];
+    bool no_trial; /* Keep the assumed settings, instead of trying the model under each that is possible. */
+    uint64_t reserved[7];
 } gk_migrate_options;
 
 /* Writes `input`, a pre-GGUF file or any GGUF, as canonical GGUF. The output gets its name only after its weights
- * have been checked against the input's. Its key ggkit.migrate.assumptions lists each value that had to be assumed. */
+ * have been checked against the input's. Its keys ggkit.migrate.measurements and ggkit.migrate.assumptions say how each
+ * value that the input lacks was found. */
 GK_API gk_status gk_migrate(const char *input, const char *output, const gk_migrate_options *options, gk_error *err);
 
 #ifdef __cplusplus

@@ -12,7 +12,6 @@
 #define KEY_SOURCE_FILE "ggkit.migrate.source_file"
 #define KEY_SOURCE_SAMPLE "ggkit.migrate.source_sample"
 #define KEY_PART_SAMPLES "ggkit.migrate.part_samples"
-#define KEY_ASSUMPTIONS "ggkit.migrate.assumptions"
 
 static const char *escaped(gk_arena *arena, const char *text) {
     char line[512];
@@ -36,10 +35,87 @@ void gk_assumed(gk_migration *m, gk_assumption assumption) {
         m->assumptions[m->assumption_count++] = assumption;
 }
 
+bool gk_migration_has_doubts(const gk_migration *m) {
+    bool doubts = m->doubts_parts;
+    for (gk_factor f = 0; f < GK_FACTOR_COUNT; f++)
+        doubts |= m->doubts.count[f] > 1;
+    return doubts;
+}
+
+bool gk_was_measured(const gk_migration *m, gk_factor factor) {
+    return m->request.tried && m->request.trial.predicts_text && m->request.trial.evidence[factor].is_clear;
+}
+
+static const struct {
+    const char *name, *values[2]; /* Without `values`, the factor is a number. */
+} factors[GK_FACTOR_COUNT] = {
+    [GK_FACTOR_ROPE_BASE] = {"RoPE base"},
+    [GK_FACTOR_ROPE_SCALE] = {"RoPE scale"},
+    [GK_FACTOR_KEY_ROWS] = {"K rows", {"as stored", "unscrambled"}},
+    [GK_FACTOR_RESIDUAL] = {"residual", {"parallel", "sequential"}},
+    [GK_FACTOR_PARTS] = {"parts", {"as named", "swapped"}},
+};
+
+static const char *spell_value(gk_arena *arena, gk_factor factor, float value) {
+    return factors[factor].values[0] ? factors[factor].values[value != 0] : gk_arena_printf(arena, "%.7g", value).ptr;
+}
+
+static void add_measurement(gk_migration *m, gk_factor factor) {
+    gk_arena *arena = &m->plan->arena;
+    const gk_evidence *e = &m->request.trial.evidence[factor];
+    gk_measurement *out = &m->measurements[m->measurement_count++];
+    *out = (gk_measurement){.what = factors[factor].name,
+                            .value = spell_value(arena, factor, m->request.trial.choice.value[factor]),
+                            .evidence = *e};
+    out->text =
+        gk_arena_printf(arena, "%s %s: perplexity %.3g on %d tokens", out->what, out->value, e->perplexity, e->tokens)
+            .ptr;
+    if (e->rival_perplexity > 0) {
+        out->rival = spell_value(arena, factor, e->rival);
+        out->text =
+            gk_arena_printf(arena, "%s, against %.3g %s%s (%.0f standard errors)", out->text, e->rival_perplexity,
+                            factors[factor].values[0] ? "" : "with ", out->rival, e->standard_errors)
+                .ptr;
+    }
+}
+
+/* The factors that are numbers have been assumed already, with the reason for their values. */
+static void account_for_trial(gk_migration *m) {
+    bool tried = m->request.tried;
+    for (gk_factor f = 0; f < GK_FACTOR_COUNT; f++)
+        if (gk_was_measured(m, f))
+            add_measurement(m, f);
+        else if (factors[f].values[0] && (m->doubts.count[f] > 1 || (f == GK_FACTOR_PARTS && m->doubts_parts)))
+            gk_assumed(m, (gk_assumption){factors[f].name, factors[f].values[0],
+                                          tried ? "the trial could not tell" : "only a trial can tell", ""});
+    if (tried && !m->request.trial.predicts_text)
+        gk_plan_note(m->plan, GK_PREDICTS_NO_TEXT "; it may be damaged, or need other settings or another vocabulary");
+}
+
+static gk_str spell_assumption(gk_arena *arena, const gk_assumption *a) {
+    return gk_arena_printf(arena, "%s %s: %s%s%s%s", a->what, a->value, a->reason, *a->flag ? " (" : "", a->flag,
+                           *a->flag ? ")" : "");
+}
+
+gk_status gk_migration_note_settings(gk_migration *m, gk_error *err) {
+    for (size_t i = 0; i < m->measurement_count; i++)
+        gk_plan_note(m->plan, "measured %s", m->measurements[i].text);
+    for (const gk_assumption *a = m->assumptions; a < m->assumptions + m->assumption_count; a++)
+        if (strcmp(a->flag, "--name") != 0)
+            gk_plan_note(m->plan, "assumed %s %s: %s (ggkit migrate%s%s)", a->what, a->value, a->reason,
+                         *a->flag ? " " : "", a->flag);
+    return gk_arena_check(&m->plan->arena, err);
+}
+
 gk_str gk_model_stem(const char *path) {
-    const char *dot = strrchr(path, '.');
-    bool usual = dot && (strcasecmp(dot, ".bin") == 0 || strcasecmp(dot, ".gguf") == 0);
-    return (gk_str){path, usual ? (size_t)(dot - path) : strlen(path)};
+    static const char *const endings[] = {".bin", ".gguf"};
+    gk_str stem = gk_path_unpacked(path);
+    for (size_t i = 0; i < GK_COUNT(endings); i++) {
+        size_t len = strlen(endings[i]);
+        if (stem.len >= len && strncasecmp(path + stem.len - len, endings[i], len) == 0)
+            return (gk_str){path, stem.len - len};
+    }
+    return stem;
 }
 
 const char *gk_describe_source(gk_plan *plan, const char *family, bool planar) {
@@ -71,26 +147,33 @@ gk_status gk_migration_record(gk_migration *m, gk_error *err) {
     gk_plan *plan = m->plan;
     if (m->canonical)
         return GK_OK;
+    account_for_trial(m);
     size_t parts = (size_t)plan->origin.parts;
     uint64_t *samples = GK_NEW(&plan->arena, uint64_t, parts);
-    gk_str *lines = GK_NEW(&plan->arena, gk_str, m->assumption_count);
+    gk_str *lines = GK_NEW(&plan->arena, gk_str, m->assumption_count + m->measurement_count + 1);
     if (!samples || !lines)
         return gk_fail_memory(err);
     for (size_t i = 0; i < parts; i++)
-        GK_TRY(hash_samples(plan->inputs[i], &samples[i], err));
-    for (size_t i = 0; i < m->assumption_count; i++) {
-        const gk_assumption *a = &m->assumptions[i];
-        lines[i] = gk_arena_printf(&plan->arena, "%s %s: %s (%s)", a->what, a->value, a->reason, a->flag);
-    }
+        GK_TRY(hash_samples(gk_source_file(plan->inputs[i]), &samples[i], err));
+    gk_str *measured = lines + m->assumption_count;
+    for (size_t i = 0; i < m->assumption_count; i++)
+        lines[i] = spell_assumption(&plan->arena, &m->assumptions[i]);
+    for (size_t i = 0; i < m->measurement_count; i++)
+        measured[i] = gk_cstr(m->measurements[i].text);
+    size_t measured_count = m->measurement_count;
+    if (m->request.tried && !m->request.trial.predicts_text)
+        measured[measured_count++] = gk_cstr(GK_PREDICTS_NO_TEXT);
     gk_meta_set_string(&plan->meta, "ggkit.migrate.source_format", gk_cstr(m->source));
     gk_meta_set_string(&plan->meta, KEY_SOURCE_FILE, gk_cstr(gk_path_name(plan->path)));
     gk_meta_set(&plan->meta, gk_cstr(KEY_SOURCE_SAMPLE), (gk_value){GK_U64, .u = samples[0]});
     gk_meta_remove(&plan->meta, gk_cstr(KEY_PART_SAMPLES));
     if (parts > 1)
         gk_meta_set_array(&plan->meta, KEY_PART_SAMPLES, GK_U64, samples + 1, parts - 1);
-    gk_meta_remove(&plan->meta, gk_cstr(KEY_ASSUMPTIONS)); /* Those of an earlier migration may no longer hold. */
+    gk_meta_remove(&plan->meta, gk_cstr(GK_KEY_ASSUMPTIONS)); /* Those of an earlier migration may no longer hold. */
     if (m->assumption_count)
-        gk_meta_set_array(&plan->meta, KEY_ASSUMPTIONS, GK_STRING, lines, m->assumption_count);
+        gk_meta_set_array(&plan->meta, GK_KEY_ASSUMPTIONS, GK_STRING, lines, m->assumption_count);
+    if (measured_count)
+        gk_meta_set_array(&plan->meta, GK_KEY_MEASUREMENTS, GK_STRING, measured, measured_count);
     return gk_arena_check(&plan->arena, err);
 }
 
@@ -100,9 +183,25 @@ static bool has_sample(const gk_source *source, const gk_value *recorded) {
            sample == recorded->u;
 }
 
-static bool has_later_parts(const gk_plan *model, const gk_source *first) {
+/* By name, since it takes unpacking them to learn the parts from their content. */
+static bool has_packed_parts(gk_plan *model, const char *first, const gk_value *samples, size_t count) {
+    gk_str name = gk_path_unpacked(first);
+    for (size_t i = 0; i < count; i++) {
+        const gk_source *part;
+        gk_value sample = gk_value_item(samples, i);
+        const char *path =
+            gk_arena_printf(&model->arena, "%.*s.%zu%s", (int)name.len, first, i + 1, first + name.len).ptr;
+        if (gk_source_open(&model->arena, path, &part, NULL) != GK_OK || !has_sample(part, &sample))
+            return false;
+    }
+    return true;
+}
+
+static bool has_later_parts(gk_plan *model, const gk_source *first) {
     const gk_value *samples = gk_meta_get(&model->meta, KEY_PART_SAMPLES);
     size_t count = samples && samples->type == GK_ARRAY ? samples->array.count : 0;
+    if (gk_sniff(first) == GK_KIND_OTHER)
+        return has_packed_parts(model, first->path, samples, count);
     gk_plan *source = NULL;
     gk_status status = gk_sniff(first) == GK_KIND_LEGACY ? gk_legacy_list(first->path, &source, NULL)
                                                          : gk_open_stale(first->path, &source, NULL);

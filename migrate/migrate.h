@@ -9,6 +9,7 @@ gk_status gk_legacy_list(const char *path, gk_plan **out, gk_error *err);
 
 /* Any GGUF as it is stored. Unlike gk_gguf_open, it tells K-quants of 64 weights from today's. */
 gk_status gk_open_stale(const char *path, gk_plan **out, gk_error *err);
+gk_status gk_open_stale_with(const char *path, const gk_opener *opener, gk_plan **out, gk_error *err);
 
 /* A pre-GGUF file or any GGUF as a canonical model, with the defaults of `ggkit migrate`, except that types with no
  * modern twin become exact F32. Assumptions are in the plan's notes. A canonical file comes back as it is. */

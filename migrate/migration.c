@@ -2,13 +2,17 @@
 #include "convert/cache.h"
 #include "format/gguf.h"
 #include "format/sniff.h"
+#include "migrate/gunzip.h"
 #include "migrate/migrate.h"
 #include "migrate/steps.h"
 
 static gk_status open_old(gk_migration *m, const char *path, const gk_plan *base, gk_error *err) {
     gk_legacy legacy;
     GK_TRY(gk_plan_create(path, &m->plan, err));
-    GK_TRY(gk_legacy_read(path, &legacy, err));
+    bool swapped = m->request.tried && m->request.trial.choice.value[GK_FACTOR_PARTS] != 0;
+    GK_TRY(gk_legacy_read(path, m->request.opener, swapped, &legacy, err));
+    if (swapped)
+        gk_repaired(m, "the two parts, which had each other's names, joined the other way round");
     GK_TRY(gk_plan_adopt(m->plan, legacy.plan, err));
     m->plan->origin = legacy.plan->origin;
     GK_TRY(gk_cache_declare(legacy.plan, err));
@@ -29,7 +33,7 @@ static gk_status open_old(gk_migration *m, const char *path, const gk_plan *base
 }
 
 static gk_status open_gguf(gk_migration *m, const char *path, gk_error *err) {
-    GK_TRY(gk_open_stale(path, &m->plan, err));
+    GK_TRY(gk_open_stale_with(path, m->request.opener, &m->plan, err));
     gk_str arch = gk_arena_str(&m->plan->arena, gk_meta_string(&m->plan->meta, "general.architecture"));
     m->source = gk_describe_source(m->plan, arch.len ? arch.ptr : "no architecture", false);
     return gk_plan_stale(m, err);
@@ -39,10 +43,25 @@ static bool holds_adapter(const gk_plan *plan) {
     return gk_str_is(gk_meta_string(&plan->meta, "general.type"), "adapter");
 }
 
+static gk_status open_source(gk_migration *m, const char *path, const gk_plan *base, gk_file_kind *kind,
+                             gk_error *err) {
+    gk_arena arena = {0};
+    bool packed = gk_sniff_gzip(path, kind, NULL);
+    gk_status status = packed ? GK_OK : gk_sniff_path(path, kind, err);
+    if (packed && !m->request.opener)
+        status =
+            gk_gunzip_opener(&arena, m->request.scratch_folder, m->request.options.progress, &m->request.opener, err);
+    if (status == GK_OK)
+        status = *kind == GK_KIND_LEGACY ? open_old(m, path, base, err) : open_gguf(m, path, err);
+    gk_arena_free(&arena);
+    if (status == GK_OK && packed)
+        gk_repaired(m, "unpacked from gzip");
+    return status;
+}
+
 static gk_status plan_migration(gk_migration *m, const char *path, const gk_plan *base, gk_error *err) {
     gk_file_kind kind;
-    GK_TRY(gk_sniff_path(path, &kind, err));
-    GK_TRY(kind == GK_KIND_LEGACY ? open_old(m, path, base, err) : open_gguf(m, path, err));
+    GK_TRY(open_source(m, path, base, &kind, err));
     if (base && !holds_adapter(m->plan))
         return gk_fail(err, GK_ERR_ARGUMENT, "%s: it is a model, not a LoRA adapter; name an adapter, or no base",
                        path);
@@ -89,7 +108,11 @@ gk_status gk_migration_open(const char *path, const gk_migration_request *reques
 
 bool gk_is_adapter(const char *path) {
     gk_legacy legacy;
-    bool old = gk_legacy_read(path, &legacy, NULL) == GK_OK;
+    gk_file_kind kind;
+    bool is_ggla;
+    if (gk_sniff_gzip(path, &kind, &is_ggla))
+        return is_ggla;
+    bool old = gk_legacy_read(path, NULL, false, &legacy, NULL) == GK_OK;
     gk_plan *plan = legacy.plan;
     bool adapter =
         old ? legacy.family == GK_FAMILY_LORA : gk_gguf_open(path, NULL, &plan, NULL) == GK_OK && holds_adapter(plan);
@@ -101,7 +124,7 @@ bool gk_is_adapter(const char *path) {
 
 gk_status gk_legacy_list(const char *path, gk_plan **out, gk_error *err) {
     gk_legacy legacy;
-    GK_TRY(gk_legacy_read(path, &legacy, err));
+    GK_TRY(gk_legacy_read(path, NULL, false, &legacy, err));
     if (legacy.token_count)
         gk_meta_set_array(&legacy.plan->meta, "tokens", GK_STRING, legacy.tokens, legacy.token_count);
     if (legacy.scores)
@@ -117,12 +140,7 @@ gk_status gk_legacy_list(const char *path, gk_plan **out, gk_error *err) {
 gk_status gk_migrate_open_adapter(const char *path, const gk_plan *base, gk_plan **out, gk_error *err) {
     gk_migration m;
     GK_TRY(open_with_base(path, &(gk_migration_request){.options.widen = "F32"}, base, &m, err));
-    for (size_t i = 0; i < m.assumption_count; i++) {
-        const gk_assumption *a = &m.assumptions[i];
-        if (strcmp(a->flag, "--name") != 0)
-            gk_plan_note(m.plan, "assumed %s %s: %s (ggkit migrate %s)", a->what, a->value, a->reason, a->flag);
-    }
-    gk_status status = gk_arena_check(&m.plan->arena, err);
+    gk_status status = gk_migration_note_settings(&m, err);
     if (status == GK_OK)
         *out = m.plan;
     else

@@ -153,11 +153,12 @@ static gk_status add_weights(gk_migration *m, const gk_legacy *legacy, const gk_
     if (legacy->family == GK_FAMILY_GPT2 || legacy->family == GK_FAMILY_GPTJ)
         GK_TRY(undo_transposition(m, gk_meta_int(&legacy->plan->meta, "n_embd", 0), err));
     GK_TRY(derive_hparams(plan, legacy, &hp, err));
-    gk_assume_settings(m, legacy, &hp);
+    gk_choose_settings(m, legacy, &hp);
     if (legacy->family == GK_FAMILY_GPTJ)
         GK_TRY(add_zero_biases(plan, hp.width, err));
     GK_TRY(check_hparams(plan, &hp, err));
     GK_TRY(gk_arrange_attention(m, rules, &hp, err));
+    GK_TRY(gk_choose_key_rows(m, &hp, err));
     gk_hparams_write(&plan->meta, &hp);
     /* Only LLaMA's labels tell recipes apart. The rest, and any that is retired, come from the types later. */
     if (legacy->family == GK_FAMILY_LLAMA)

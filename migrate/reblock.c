@@ -94,7 +94,8 @@ gk_status gk_reblock(gk_migration *m, gk_error *err) {
     const gk_type *wide;
     GK_TRY(find_wide_type(m->request.options.widen, &wide, err));
     m->witnesses = GK_NEW(&plan->arena, gk_witness, plan->tensor_count);
-    if (!m->witnesses)
+    m->changes = GK_NEW(&plan->arena, gk_change, 2 * (size_t)GK_TYPE_ID_END);
+    if (!m->witnesses || !m->changes)
         return gk_fail_memory(err);
     for (size_t i = 0; i < plan->tensor_count; i++) {
         gk_tensor *tensor = &plan->tensors[i];

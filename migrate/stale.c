@@ -28,14 +28,16 @@ static bool has_room_for_small_k(const gk_plan *plan) {
     return lead > 0;
 }
 
-static gk_status open_in_either_layout(const char *path, gk_plan **out, gk_error *err) {
+static gk_status open_in_either_layout(const char *path, const gk_opener *opener, gk_plan **out, gk_error *err) {
     gk_plan *plan = NULL;
     gk_error usual;
     bool small_k = false;
-    gk_status status = gk_gguf_open(path, &(gk_gguf_options){.audit = true, .found_small_k = &small_k}, &plan, &usual);
+    gk_status status = gk_gguf_open(
+        path, &(gk_gguf_options){.opener = opener, .audit = true, .found_small_k = &small_k}, &plan, &usual);
     if (status == GK_OK ? has_room_for_small_k(plan) : small_k) {
         gk_plan_free(plan);
-        return gk_gguf_open(path, &(gk_gguf_options){.resolve_type = gk_type_of_small_k, .audit = true}, out, err);
+        return gk_gguf_open(
+            path, &(gk_gguf_options){.resolve_type = gk_type_of_small_k, .opener = opener, .audit = true}, out, err);
     }
     if (status == GK_OK)
         *out = plan;
@@ -45,8 +47,12 @@ static gk_status open_in_either_layout(const char *path, gk_plan **out, gk_error
 }
 
 gk_status gk_open_stale(const char *path, gk_plan **out, gk_error *err) {
+    return gk_open_stale_with(path, NULL, out, err);
+}
+
+gk_status gk_open_stale_with(const char *path, const gk_opener *opener, gk_plan **out, gk_error *err) {
     gk_plan *plan;
-    GK_TRY(open_in_either_layout(path, &plan, err));
+    GK_TRY(open_in_either_layout(path, opener, &plan, err));
     gk_status status = gk_cache_declare(plan, err);
     if (status == GK_OK)
         *out = plan;
@@ -155,6 +161,6 @@ gk_status gk_plan_stale(gk_migration *m, gk_error *err) {
     GK_TRY(gk_repair_keys(m, err));
     GK_TRY(gk_repair_tokenizer(m, err));
     if (m->plan->origin.version < 3)
-        gk_assume_early_gguf_settings(m);
+        GK_TRY(gk_choose_early_gguf_settings(m, err));
     return stack_experts(m, err);
 }

@@ -10,6 +10,7 @@
 
 void gk_repaired(gk_migration *m, const char *format, ...) GK_PRINTF(2, 3);
 void gk_assumed(gk_migration *m, gk_assumption assumption);
+bool gk_was_measured(const gk_migration *m, gk_factor factor);
 const char *gk_describe_source(gk_plan *plan, const char *family, bool planar);
 
 /* Records the source and the assumptions in the plan's metadata. */
@@ -26,13 +27,16 @@ gk_status gk_repair_tokenizer(gk_migration *m, gk_error *err);
 /* Fails, naming the tensor, unless the GGUF adapter fits the model. */
 gk_status gk_check_adapter(gk_plan *adapter, const gk_plan *base, gk_error *err);
 
-/* ---- Values that a file does not store (settings.c) */
+/* ---- Values that a file does not store (settings.c, overrides.c) */
 
-/* Fills in what `hparams` lacks from the model that it is recognised as, and says so. */
-void gk_assume_settings(gk_migration *m, const gk_legacy *legacy, gk_hparams *hparams);
+/* Fills in what `hparams` lacks and a chat template, says how each was chosen, and lists what stays in doubt. */
+void gk_choose_settings(gk_migration *m, const gk_legacy *legacy, gk_hparams *hparams);
 
-/* Code Llama's first GGUF files lack its RoPE base. */
-void gk_assume_early_gguf_settings(gk_migration *m);
+/* Afterwards, once the tensors' shapes have been checked. */
+gk_status gk_choose_key_rows(gk_migration *m, const gk_hparams *hparams, gk_error *err);
+
+/* Both, for GGUF version 1 or 2: the first converters stored no RoPE keys. */
+gk_status gk_choose_early_gguf_settings(gk_migration *m, gk_error *err);
 
 /* Applies the user's values, to any source. */
 gk_status gk_apply_settings(gk_migration *m, gk_error *err);

@@ -210,12 +210,8 @@ gk_status gk_model_load(const char *path, const gk_model_options *options, gk_mo
 
 gk_status gk_model_load_plan(const gk_plan *source, const gk_model_options *options, gk_model **out, gk_error *err) {
     gk_plan *plan = NULL;
-    gk_status status = gk_plan_create(source->path, &plan, err);
-    for (size_t i = 0; status == GK_OK && i < source->meta.count; i++)
-        gk_meta_set(&plan->meta, source->meta.entries[i].key, source->meta.entries[i].value);
-    for (size_t i = 0; status == GK_OK && i < source->tensor_count; i++)
-        status = gk_plan_add(plan, &source->tensors[i], err);
-    return adopt(status == GK_OK ? gk_arena_check(&plan->arena, err) : status, plan, options, out, err);
+    gk_status status = gk_plan_view(source, &plan, err);
+    return adopt(status, plan, options, out, err);
 }
 
 void gk_model_free(gk_model *model) {

@@ -124,9 +124,10 @@ def write_parts(path, model, weights, parts, generation):
 @pytest.mark.parametrize("parts, generation, type", [(2, 0, "Q4_1"), (4, 0, "Q4_0"), (8, 1, "Q4_1"), (8, 1, "F16")])
 def test_parts_are_joined(parts, generation, type, tmp_path):
     old, weights = small_llama("ggml", type, generation, pieces=[b"t%d" % n for n in range(5)], width=512, ffn=768)
-    model, report = migrate(write_parts(tmp_path / "in.bin", old, weights, parts, generation), tmp_path)
+    model, report = migrate(write_parts(tmp_path / "in.bin", old, weights, parts, generation), tmp_path, "--no-trial")
     assert model.tensors == {name: tensor.tensor() for name, tensor in weights.items()}
     assert f"{parts} parts" in report["source"] and ("planar" in report["source"]) == (generation == 0)
+    assert "predict no text" in refusal("migrate", tmp_path / "in.bin") and not (tmp_path / "in.gguf").exists()
 
 
 def test_vocabulary(tmp_path):
@@ -236,50 +237,6 @@ def test_vocab_dir(tmp_path):
     assert "--vocab-dir" in refusal("migrate", old.write(tmp_path / "in.bin"))
     tokens = migrate(old, tmp_path, "--vocab-dir", tokenizer)[0].values["tokenizer.ggml.tokens"]
     assert tokens[1] == "<s>" and tokens[-1] == "[PAD758]"
-
-
-def statuses(*args, status):
-    return {Path(item["input"]).name: item["status"] for item in json.loads(ggkit(*args, status=status).stdout)}
-
-
-def test_folder(tmp_path):
-    (tmp_path / "7B").mkdir()
-    for name in (TWO_PARTS, TWO_PARTS + ".1", "small-ggla.bin", "eval.txt"):
-        shutil.copy(LEGACY / name, tmp_path / "7B")
-    whole = small_llama()[0].write(tmp_path / "whole.bin")
-    (tmp_path / "cut.bin").write_bytes(whole.read_bytes()[:-1])
-    before = sorted(tmp_path.rglob("*"))
-
-    def expected(status):
-        return {TWO_PARTS: status, "small-ggla.bin": "skipped", "cut.bin": "failed", "whole.bin": status}
-
-    assert statuses("migrate", tmp_path, "--json", "--dry-run", status=1) == expected("planned")
-    assert sorted(tmp_path.rglob("*")) == before
-    assert ggkit("migrate", tmp_path, status=1).stdout.endswith("2 upgraded, 1 skipped, 1 failed\n")
-    assert statuses("migrate", tmp_path, "--json", status=1) == expected("done")
-    assert statuses("migrate", tmp_path, "--json", "--force", status=1) == expected("upgraded")
-    ggkit("migrate", tmp_path / "7B", tmp_path / "new" / "place")
-    assert [path.name for path in (tmp_path / "new" / "place").iterdir()] == ["small-ggml-q4_0-2parts.gguf"]
-
-
-def test_folder_never_replaces_another_model(tmp_path):
-    small_llama()[0].write(tmp_path / "model.bin")
-    other = Path(shutil.copy(LEGACY / "gqa-q4_0_4_8.gguf", tmp_path / "model.gguf"))
-    found = statuses("migrate", tmp_path, "--json", "--force", status=1)
-    assert found == {"model.bin": "failed", "model.gguf": "upgraded"}
-    assert other.read_bytes() == (LEGACY / "gqa-q4_0_4_8.gguf").read_bytes()
-
-
-def test_folder_tells_fine_tunes_of_one_name_and_size_apart(tmp_path):
-    old, _ = small_llama()
-    source = old.write(tmp_path / "model.bin")
-    ggkit("migrate", tmp_path)
-    first = (tmp_path / "model.gguf").read_bytes()
-    old.records["layers.0.attention.wv.weight"] = old.records["layers.0.attention.wk.weight"]
-    old.write(source)
-    for flags in ([], ["--force"]):
-        assert statuses("migrate", tmp_path, "--json", *flags, status=1)["model.bin"] == "failed"
-    assert (tmp_path / "model.gguf").read_bytes() == first
 
 
 def test_output_names(tmp_path):

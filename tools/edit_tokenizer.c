@@ -11,7 +11,7 @@ static gk_status read_vocab(gk_plan *plan, const char *source, size_t rows, gk_v
     if (kind != GK_KIND_GGUF && kind != GK_KIND_LEGACY)
         return gk_convert_vocab(plan, source, rows, vocab, err);
     gk_plan *donor;
-    GK_TRY(gk_open_model(source, &donor, err));
+    GK_TRY(gk_open_model(source, NULL, &donor, err));
     GK_TRY(gk_plan_adopt(plan, donor, err));
     return gk_vocab_read(donor, vocab, err);
 }

@@ -4,7 +4,8 @@
 
 #include "format/plan.h"
 
-/* A GGUF, an old file or a checkpoint, as a canonical model. */
-gk_status gk_open_model(const char *path, gk_plan **out, gk_error *err);
+/* A GGUF, an old file or a checkpoint, as a canonical model. Unless `trial` is NULL, an old file's settings are tried,
+ * with that progress. */
+gk_status gk_open_model(const char *path, const gk_progress *trial, gk_plan **out, gk_error *err);
 
 #endif

@@ -26,7 +26,7 @@ typedef struct gk_legacy {
     gk_plan *plan; /* The header's fields as keys, and the tensors under their stored names. It owns the rest. */
     gk_family family;
     int generation; /* Of the block layouts: 1 to 3. */
-    bool planar;
+    bool planar, reverse_parts;
     size_t token_count;
     const gk_str *tokens;
     const float *scores;   /* NULL if the file has none. */
@@ -35,7 +35,7 @@ typedef struct gk_legacy {
 
 /* Recognises the family from the content and joins the parts of a multi-part model. Every count and size is checked
  * against the file, but not against the header's other fields. On success, free out->plan. */
-gk_status gk_legacy_read(const char *path, gk_legacy *out, gk_error *err);
+gk_status gk_legacy_read(const char *path, const gk_opener *opener, bool reverse_parts, gk_legacy *out, gk_error *err);
 
 /* Whether the `heads` runs of `size` rows from `first` are equal byte for byte; for a vector, runs of elements. */
 gk_status gk_heads_repeat(const gk_tensor *tensor, int64_t first, int64_t size, int64_t heads, bool *repeat,

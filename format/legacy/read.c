@@ -70,14 +70,16 @@ static gk_status fail_foreign_part(const gk_plan *plan, const gk_source *part, g
 static gk_status read_later_parts(const gk_reading *reading, const gk_source *first, gk_legacy *legacy, gk_error *err) {
     gk_plan *plan = legacy->plan;
     size_t per_part = plan->tensor_count;
-    const char *dot = strrchr(plan->path, '.');
+    gk_str name = first->packed ? gk_path_unpacked(plan->path) : gk_cstr(plan->path);
+    const char *plain = gk_arena_str(&plan->arena, name).ptr, *dot = strrchr(plain, '.'),
+               *suffix = plan->path + name.len;
     bool numbered = dot && dot[1] && !dot[1 + strspn(dot + 1, "0123456789")];
     for (int i = 1; i < plan->origin.parts; i++) {
-        const char *path = gk_arena_printf(&plan->arena, "%s.%d", plan->path, i).ptr;
+        const char *path = gk_arena_printf(&plan->arena, "%s.%d%s", plain, i, suffix).ptr;
         GK_TRY(gk_arena_check(&plan->arena, err));
         if (!gk_path_exists(path) && numbered)
-            return gk_fail(err, GK_ERR_FORMAT, "%s: it is a later part of a model in %d parts; name the first, %.*s",
-                           plan->path, plan->origin.parts, (int)(dot - plan->path), plan->path);
+            return gk_fail(err, GK_ERR_FORMAT, "%s: it is a later part of a model in %d parts; name the first, %.*s%s",
+                           plan->path, plan->origin.parts, (int)(dot - plain), plain, suffix);
         if (!gk_path_exists(path))
             return gk_fail(err, GK_ERR_FORMAT, "%s: the model has %d parts, but %s is missing; put it beside the first",
                            plan->path, plan->origin.parts, gk_path_name(path));
@@ -94,14 +96,15 @@ static gk_status read_later_parts(const gk_reading *reading, const gk_source *fi
 }
 
 /* Replaces the first part's tensor `index` by the whole. Vectors are repeated in every part, not split. */
-static gk_status join_tensor(gk_plan *plan, size_t index, size_t per_part, gk_error *err) {
+static gk_status join_tensor(gk_plan *plan, size_t index, size_t per_part, bool reverse, gk_error *err) {
     gk_tensor slices[MAX_PARTS], *whole = &plan->tensors[index];
     for (int i = 0; i < plan->origin.parts; i++) {
-        slices[i] = plan->tensors[i * per_part + index];
-        bool agree = gk_str_equal(slices[i].name, whole->name) && slices[i].type == whole->type &&
-                     gk_tensor_same_shape(&slices[i], whole);
+        const gk_tensor *slice = &plan->tensors[i * per_part + index];
+        slices[reverse ? plan->origin.parts - 1 - i : i] = *slice;
+        bool agree =
+            gk_str_equal(slice->name, whole->name) && slice->type == whole->type && gk_tensor_same_shape(slice, whole);
         if (agree && whole->rank == 1)
-            GK_TRY(rows_equal(whole, 0, &slices[i], 0, 1, &agree, err));
+            GK_TRY(rows_equal(whole, 0, slice, 0, 1, &agree, err));
         if (!agree)
             return fail_foreign_part(plan, plan->inputs[i], err);
     }
@@ -142,13 +145,13 @@ static gk_status refuse_repeated_part(const gk_plan *plan, size_t per_part, int 
     return GK_OK;
 }
 
-static gk_status join_parts(gk_plan *plan, gk_error *err) {
+static gk_status join_parts(gk_plan *plan, bool reverse, gk_error *err) {
     size_t per_part = plan->tensor_count / plan->origin.parts;
     for (int b = 1; b < plan->origin.parts; b++)
         for (int a = 0; a < b; a++)
             GK_TRY(refuse_repeated_part(plan, per_part, a, b, err));
     for (size_t i = 0; i < per_part; i++)
-        GK_TRY(join_tensor(plan, i, per_part, err));
+        GK_TRY(join_tensor(plan, i, per_part, reverse, err));
     plan->tensor_count = per_part;
     return GK_OK;
 }
@@ -164,7 +167,7 @@ static gk_status read_body(const gk_reading *reading, const gk_source *source, g
     if (reading->generation == 1 && !strcmp(reading->container->name, "ggml"))
         GK_TRY(gk_gather_if_planar(plan, &legacy->planar, err));
     if (plan->origin.parts > 1)
-        GK_TRY(join_parts(plan, err));
+        GK_TRY(join_parts(plan, legacy->reverse_parts, err));
     return legacy->family == GK_FAMILY_GPT2 ? spot_starcoder(legacy, err) : GK_OK;
 }
 
@@ -187,9 +190,10 @@ static gk_status read_file(gk_legacy *legacy, gk_error *err) {
     return gk_arena_check(&plan->arena, err);
 }
 
-gk_status gk_legacy_read(const char *path, gk_legacy *out, gk_error *err) {
-    *out = (gk_legacy){0};
+gk_status gk_legacy_read(const char *path, const gk_opener *opener, bool reverse_parts, gk_legacy *out, gk_error *err) {
+    *out = (gk_legacy){.reverse_parts = reverse_parts};
     GK_TRY(gk_plan_create(path, &out->plan, err));
+    out->plan->opener = opener;
     gk_status status = read_file(out, err);
     if (status != GK_OK) {
         gk_plan_free(out->plan);

@@ -19,7 +19,7 @@ static void notices(void **state) {
     const damage *d = *state;
     gk_migration m;
     gk_error err;
-    assert_int_equal(gk_migration_prepare(d->file, &(gk_migrate_options){.widen = d->widen}, 0, &m, &err), GK_OK);
+    assert_int_equal(gk_migration_prepare(d->file, &(gk_migrate_options){.widen = d->widen}, 0, NULL, &m, &err), GK_OK);
     for (size_t i = 0; i < m.plan->tensor_count; i++) {
         const gk_tensor *tensor = &m.plan->tensors[i];
         if (tensor->rank < 2)
