@@ -35,6 +35,7 @@ static gk_status open_model(cli_quantize_job *j, bool **taken, gk_error *err) {
         gk_plan *donor;
         GK_TRY(gk_arena_check(&j->arena, err));
         GK_TRY(open_source(j, equals + 1, &donor, err));
+        cli_print_notes(donor);
         GK_TRY(gk_take_tensors(j->plan, pattern, donor, *taken, err));
     }
     return gk_arena_check(&j->arena, err);
