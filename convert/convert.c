@@ -5,6 +5,7 @@
 
 #include "convert/cache.h"
 #include "convert/config.h"
+#include "convert/sampling.h"
 #include "convert/tokenizer.h"
 #include "convert/weights.h"
 #include "format/sniff.h"
@@ -105,6 +106,7 @@ static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_erro
     gk_vocab vocab;
     GK_TRY(gk_tokenizer_files_read(plan, folder, &request, &vocab, err));
     gk_vocab_write(&plan->meta, &vocab);
+    GK_TRY(gk_convert_sampling(plan, folder, err));
     GK_TRY(gk_arena_check(&plan->arena, err));
     return gk_hparams_read(plan, &readable, err); /* What the runtime would refuse is refused now. */
 }

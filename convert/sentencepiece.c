@@ -82,9 +82,8 @@ static void read_normalizer(gk_draft *draft, gk_cursor *message) {
             draft->vocab.add_space_prefix = f.value;
         else if (f.number == NORMALIZER_SQUEEZE)
             draft->vocab.remove_extra_whitespaces = f.value;
-        else if (f.number == NORMALIZER_RULES && f.body.size)
-            gk_plan_note(draft->plan, "the tokenizer's normalization rules are left out: text that they would change "
-                                      "may be cut differently");
+        else if (f.number == NORMALIZER_RULES)
+            draft->vocab.charsmap = gk_arena_str(&draft->plan->arena, (gk_str){(const char *)f.body.data, f.body.size});
     }
 }
 

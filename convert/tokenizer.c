@@ -47,6 +47,10 @@ void gk_draft_merge(gk_draft *draft, gk_str left, gk_str right) {
     gk_buf_append(&draft->merges, &(gk_str){text, left.len + 1 + right.len}, sizeof(gk_str));
 }
 
+void gk_draft_key(gk_draft *draft, const char *key, gk_value value) {
+    gk_buf_append(&draft->other_keys, &(gk_entry){gk_cstr(key), value}, sizeof(gk_entry));
+}
+
 /* ---- Choosing the file */
 
 /* NULL if the folder has none of the names, which end with NULL. */
@@ -116,8 +120,13 @@ static gk_status read_folder(gk_draft *draft, json_object **tokenizer_json, gk_e
     GK_TRY(gk_json_load(draft->plan, &draft->scratch, json, tokenizer_json, err));
     if (!gk_pipeline_is_byte_level(*tokenizer_json) && (draft->path = find_model_file(draft))) {
         GK_TRY(read_model_file(draft, err));
-        if (restates_draft(draft, gk_json_get(*tokenizer_json, "model.vocab")))
-            return GK_OK;
+        if (restates_draft(draft, gk_json_get(*tokenizer_json, "model.vocab"))) {
+            if (!*tokenizer_json || draft->tiktoken)
+                return GK_OK;
+            draft->path = json;
+            draft->has_scores = true;
+            return gk_draft_pipeline(draft, *tokenizer_json, err);
+        }
         gk_buf_free(&draft->tokens);
         gk_buf_free(&draft->merges);
         gk_strmap_free(&draft->ids);
@@ -172,6 +181,9 @@ static gk_status choose_pre_tokenizer(gk_draft *draft, gk_error *err) {
     }
     if (name)
         draft->vocab.pre = gk_arena_str(&draft->plan->arena, gk_cstr(name));
+    const gk_pretokenizer *pre = draft->vocab.kind == GK_VOCAB_BPE ? gk_pretokenizer_by_name(draft->vocab.pre) : NULL;
+    if (draft->ignore_merges >= 0 && draft->ignore_merges != (pre && pre->whole_pieces))
+        draft->vocab.steps |= draft->ignore_merges ? GK_STEP_IGNORE_MERGES : GK_STEP_APPLY_MERGES;
     return GK_OK;
 }
 
@@ -182,11 +194,10 @@ static bool is_one_character(gk_str text) {
     return len == text.len;
 }
 
-/* GGUF's SentencePiece BPE keeps every space, and joins any pair that makes a token. OpenLLaMA's differs in both. */
-static void note_sentencepiece_differences(gk_draft *draft) {
-    if (draft->vocab.remove_extra_whitespaces)
-        gk_plan_note(draft->plan, "the tokenizer squeezes runs of spaces into one, which GGUF runtimes do not");
-    bool from_merges = gk_str_ends(gk_cstr(draft->path), ".json"); /* Llama's own file gives that score to spaces. */
+/* GGUF's SentencePiece BPE joins any pair that makes a token. OpenLLaMA's tokenizer.json lacks merges for some. */
+static void note_unmerged_tokens(gk_draft *draft) {
+    /* Llama's own file gives that score to spaces. */
+    bool from_merges = gk_str_ends(gk_cstr(draft->path), ".json") && !draft->has_scores;
     for (size_t id = 0; from_merges && id < gk_draft_count(draft); id++) {
         const gk_draft_token *token = gk_draft_token_at(draft, (int64_t)id);
         if (token && token->type == GK_TOKEN_NORMAL && token->score == GK_SCORE_UNMERGED &&
@@ -200,13 +211,29 @@ static void note_sentencepiece_differences(gk_draft *draft) {
     }
 }
 
+static bool is_in_set(const gk_draft *draft, size_t id, size_t set) {
+    const gk_draft_token *token = gk_draft_token_at(draft, (int64_t)id);
+    return token && (token->sets >> set & 1);
+}
+
+static gk_token_set collect_set(gk_draft *draft, size_t token_count, size_t set) {
+    size_t count = 0, filled = 0;
+    for (size_t id = 0; id < token_count; id++)
+        count += is_in_set(draft, id, set);
+    int32_t *ids = GK_NEW(&draft->plan->arena, int32_t, count);
+    for (size_t id = 0; ids && filled < count; id++)
+        if (is_in_set(draft, id, set))
+            ids[filled++] = (int32_t)id;
+    return (gk_token_set){ids, filled};
+}
+
 static gk_status finish(gk_draft *draft, gk_vocab *out, gk_error *err) {
     gk_arena *arena = &draft->plan->arena;
     size_t known = gk_draft_count(draft), count = draft->request->rows ? draft->request->rows : known;
     gk_str *texts = GK_NEW(arena, gk_str, count);
     float *scores = GK_NEW(arena, float, count);
     int32_t *types = GK_NEW(arena, int32_t, count);
-    if (!texts || !scores || !types || draft->merges.failed)
+    if (!texts || !scores || !types || draft->merges.failed || draft->other_keys.failed)
         return gk_fail_memory(err);
     for (size_t id = 0; id < count; id++) {
         const gk_draft_token *token = gk_draft_token_at(draft, (int64_t)id);
@@ -230,6 +257,10 @@ static gk_status finish(gk_draft *draft, gk_vocab *out, gk_error *err) {
     out->types = types;
     out->merge_count = draft->merges.len / sizeof(gk_str);
     out->merges = out->merge_count ? gk_arena_copy(arena, draft->merges.data, draft->merges.len) : NULL;
+    out->other_key_count = draft->other_keys.len / sizeof(gk_entry);
+    out->other_keys = out->other_key_count ? gk_arena_copy(arena, draft->other_keys.data, draft->other_keys.len) : NULL;
+    for (size_t set = 0; set < GK_SET_COUNT; set++)
+        out->sets[set] = collect_set(draft, count, set);
     int32_t *ids[] = {&out->bos, &out->eos, &out->eot, &out->unknown, &out->padding};
     for (size_t i = 0; i < GK_COUNT(ids); i++)
         if (*ids[i] < 0 || (size_t)*ids[i] >= count)
@@ -251,13 +282,13 @@ static gk_status read_all(gk_draft *draft, const char *path, gk_vocab *out, gk_e
     GK_TRY(check_complete(draft, base_count, err));
     GK_TRY(choose_pre_tokenizer(draft, err));
     if (draft->vocab.kind == GK_VOCAB_SPM)
-        note_sentencepiece_differences(draft);
+        note_unmerged_tokens(draft);
     return finish(draft, out, err);
 }
 
 gk_status gk_tokenizer_files_read(gk_plan *plan, const char *path, const gk_tokenizer_request *request, gk_vocab *out,
                                   gk_error *err) {
-    gk_draft draft = {.plan = plan, .request = request};
+    gk_draft draft = {.plan = plan, .request = request, .ignore_merges = -1};
     gk_status status = read_all(&draft, path, out, err);
     if (draft.scratch.failed || draft.joined.failed || plan->arena.failed) /* Whatever it seemed to cause. */
         status = gk_fail_memory(err);
@@ -265,6 +296,7 @@ gk_status gk_tokenizer_files_read(gk_plan *plan, const char *path, const gk_toke
     gk_buf_free(&draft.tokens);
     gk_buf_free(&draft.merges);
     gk_buf_free(&draft.joined);
+    gk_buf_free(&draft.other_keys);
     gk_arena_free(&draft.scratch);
     return status;
 }

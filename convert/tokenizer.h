@@ -24,6 +24,7 @@ typedef struct gk_draft_token {
     gk_str text;
     float score;
     int32_t type; /* 0 while the id has no token. */
+    uint8_t sets; /* Bit i says that it is in gk_vocab's set i. */
 } gk_draft_token;
 
 /* A vocabulary being put together. Text in it must last as long as the plan. */
@@ -36,8 +37,10 @@ typedef struct gk_draft {
     gk_buf tokens, merges;     /* Arrays of gk_draft_token and of gk_str. */
     gk_buf joined;             /* The token that a merge makes. */
     gk_strmap ids;
-    bool tiktoken; /* The vocabulary is from such a file. */
-    bool strips;   /* An added token has lstrip or rstrip, and the user has been told. */
+    bool tiktoken;     /* The vocabulary is from such a file. */
+    bool has_scores;   /* They are from a SentencePiece file, though `path` is the tokenizer.json beside it. */
+    gk_buf other_keys; /* Array of gk_entry. */
+    int ignore_merges; /* As tokenizer.json has it; -1 without that file. */
 } gk_draft;
 
 size_t gk_draft_count(const gk_draft *draft);
@@ -46,6 +49,9 @@ gk_draft_token *gk_draft_token_at(const gk_draft *draft, int64_t id); /* NULL if
 /* Gives `id` a copy of the token, in place of any that it had. */
 gk_status gk_draft_put(gk_draft *draft, int64_t id, gk_draft_token token, gk_error *err);
 void gk_draft_merge(gk_draft *draft, gk_str left, gk_str right);
+
+/* Adds a key that gk_vocab has no field for. Both arguments must last as long as the plan. */
+void gk_draft_key(gk_draft *draft, const char *key, gk_value value);
 
 /* Each reads draft->path. */
 gk_status gk_draft_sentencepiece(gk_draft *draft, const gk_source *source, gk_error *err);
@@ -60,7 +66,10 @@ gk_status gk_draft_llama3_controls(gk_draft *draft, gk_error *err);
 bool gk_pipeline_is_byte_level(json_object *root);
 gk_status gk_draft_pipeline(gk_draft *draft, json_object *root, gk_error *err);
 
-/* Added tokens, special ids, flags and the chat template. `tokenizer_json` may be NULL. */
+/* The chat templates, from the files that hold only them and from tokenizer_config.json, which may be NULL. */
+gk_status gk_draft_templates(gk_draft *draft, json_object *settings, gk_error *err);
+
+/* Added tokens, special ids, flags and the chat templates. `tokenizer_json` may be NULL. */
 gk_status gk_draft_settings(gk_draft *draft, json_object *tokenizer_json, gk_error *err);
 
 #endif

@@ -56,6 +56,32 @@ static gk_status check_merges(const gk_draft *draft, const char *path, size_t co
     return GK_OK;
 }
 
+/* Whether some byte that UTF-8 uses has no token. */
+static bool lacks_bytes(gk_draft *draft) {
+    for (int byte = 0; byte <= 0xf4; byte++) {
+        gk_str name = draft->vocab.kind == GK_VOCAB_BPE
+                          ? gk_spell_bytes(&draft->scratch, (gk_str){&(char){(char)byte}, 1})
+                          : gk_arena_printf(&draft->scratch, "<0x%02X>", byte);
+        if (byte != 0xc0 && byte != 0xc1 && gk_strmap_get(&draft->ids, name) < 0)
+            return true;
+    }
+    return false;
+}
+
+static gk_status read_unknown_rules(gk_draft *draft, json_object *model, gk_error *err) {
+    bool byte_level = draft->vocab.kind == GK_VOCAB_BPE;
+    if (!lacks_bytes(draft))
+        return GK_OK;
+    if (byte_level && gk_json_flag(model, "byte_fallback", false) && gk_strmap_get(&draft->ids, gk_cstr("<0xC4>")) >= 0)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: byte_fallback is not supported after a ByteLevel step; set it to false to do without",
+                       draft->path);
+    if (draft->vocab.unknown >= 0)
+        draft->vocab.steps |= (byte_level ? GK_STEP_EMIT_UNKNOWN : 0) |
+                              (gk_json_flag(model, "fuse_unk", false) ? GK_STEP_FUSE_UNKNOWN : 0);
+    return GK_OK;
+}
+
 static gk_status read_bpe(gk_draft *draft, json_object *model, gk_error *err) {
     if (gk_json_text(model, "continuing_subword_prefix").len || gk_json_text(model, "end_of_word_suffix").len)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
@@ -72,6 +98,7 @@ static gk_status read_bpe(gk_draft *draft, json_object *model, gk_error *err) {
     draft->vocab.unknown = gk_strmap_get(&draft->ids, gk_json_text(model, "unk_token"));
     if (draft->vocab.unknown < 0 && draft->vocab.kind == GK_VOCAB_SPM)
         draft->vocab.unknown = gk_strmap_get(&draft->ids, gk_cstr("<unk>"));
+    GK_TRY(read_unknown_rules(draft, model, err));
     return check_merges(draft, draft->path, gk_json_length(merges), err);
 }
 
@@ -83,6 +110,10 @@ static gk_status read_unigram(gk_draft *draft, json_object *model, gk_error *err
         GK_TRY(put(draft, (int64_t)id, gk_json_str(gk_json_at(piece, 0)), score, err));
     }
     draft->vocab.unknown = (int32_t)GK_MIN(gk_json_index(gk_json_get(model, "unk_id")), GK_MAX_TOKENS);
+    if (!gk_json_flag(model, "byte_fallback", false) && !lacks_bytes(draft))
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: it has byte tokens but no byte_fallback, and GGUF always uses them; set that to true",
+                       draft->path);
     return GK_OK;
 }
 

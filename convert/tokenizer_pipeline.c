@@ -1,5 +1,7 @@
 /* What a tokenizer.json does to text before its model sees it. GGUF can only name a pre-tokenizer, so the steps are
  * written out as the patterns that they cut by, and looked up among the definitions that have names. */
+#include <openssl/evp.h>
+
 #include "convert/tokenizer.h"
 #include "format/pretokenizer.h"
 
@@ -50,39 +52,118 @@ bool gk_pipeline_is_byte_level(json_object *root) {
     return found;
 }
 
+/* The order in which the runtime normalizes. */
+typedef enum stage { RULES, UNICODE_FORM, WHITE_SPACE, SPACE_MARKS } stage;
+
 typedef struct pipeline {
     gk_draft *draft;
-    gk_buf steps; /* Those that no flag of the vocabulary accounts for. */
+    gk_buf steps;   /* Those that no flag of the vocabulary accounts for. */
+    gk_str refused; /* The first normalizer that cannot be done, or not at its place. */
+    stage reached;
+    bool marks_spaces;
 } pipeline;
 
-static bool absorb_sentencepiece_step(gk_vocab *vocab, json_object *step, gk_str type) {
-    gk_str pattern = gk_json_text(step, "pattern.String|pattern.Regex");
-    if (gk_str_is(type, "Metaspace"))
-        vocab->add_space_prefix |=
-            gk_json_flag(step, "add_prefix_space", !gk_str_is(gk_json_text(step, "prepend_scheme"), "never"));
-    else if (gk_str_is(type, "Prepend") && gk_str_is(gk_json_text(step, "prepend"), "\u2581"))
-        vocab->add_space_prefix = true;
-    else if (gk_str_is(type, "Strip") || (gk_str_is(type, "Replace") && gk_str_is(pattern, " {2,}")))
-        vocab->remove_extra_whitespaces = true;
-    else
-        return gk_str_is(type, "Replace") && gk_str_is(pattern, " ") &&
-               gk_str_is(gk_json_text(step, "content"), "\u2581");
+static bool take_rules(gk_draft *draft, gk_str base64) {
+    uint8_t *bytes = GK_NEW(&draft->plan->arena, uint8_t, base64.len);
+    int len = bytes ? EVP_DecodeBlock(bytes, (const uint8_t *)base64.ptr, (int)base64.len) : -1;
+    if (len < 0 || draft->vocab.charsmap.len)
+        return false;
+    size_t padding = (size_t)gk_str_ends(base64, "=") + gk_str_ends(base64, "==");
+    draft->vocab.charsmap = (gk_str){(const char *)bytes, (size_t)len - GK_MIN(padding, (size_t)len)};
     return true;
+}
+
+/* Of several forms, the last says whether to compose, and any can ask for compatibility. */
+static void take_form(gk_vocab *vocab, gk_str name) {
+    bool compatible = gk_str_starts(name, "NFK") || (vocab->steps & (GK_STEP_NFKC | GK_STEP_NFKD));
+    vocab->steps &= ~(unsigned)GK_STEP_UNICODE_FORMS;
+    if (gk_str_ends(name, "C"))
+        vocab->steps |= compatible ? GK_STEP_NFKC : GK_STEP_NFC;
+    else
+        vocab->steps |= compatible ? GK_STEP_NFKD : GK_STEP_NFD;
+}
+
+static bool reach(pipeline *p, stage next) {
+    bool in_order = next >= p->reached;
+    p->reached = next;
+    return in_order;
+}
+
+static bool take_normalizer(pipeline *p, json_object *step, gk_str type) {
+    gk_vocab *vocab = &p->draft->vocab;
+    bool marks = vocab->kind != GK_VOCAB_BPE, replaces = gk_str_is(type, "Replace");
+    gk_str content = gk_json_text(step, "content|prepend");
+    bool gives_mark = marks && gk_str_is(content, "\u2581");
+    if (gk_str_is(type, "Precompiled"))
+        return take_rules(p->draft, gk_json_text(step, "precompiled_charsmap")) && reach(p, RULES);
+    if (gk_str_is(type, "NFC") || gk_str_is(type, "NFD") || gk_str_is(type, "NFKC") || gk_str_is(type, "NFKD")) {
+        take_form(vocab, type);
+        return reach(p, UNICODE_FORM);
+    }
+    if (gk_str_is(type, "Strip")) {
+        vocab->steps |= (gk_json_flag(step, "strip_left", true) ? GK_STEP_STRIP_LEFT : 0) |
+                        (gk_json_flag(step, "strip_right", true) ? GK_STEP_STRIP_RIGHT : 0);
+        return reach(p, WHITE_SPACE);
+    }
+    if (replaces && gk_str_is(gk_json_text(step, "pattern.Regex"), " {2,}")) {
+        vocab->steps |= GK_STEP_COLLAPSE_SPACES;
+        return (gives_mark || gk_str_is(content, " ")) && reach(p, gives_mark ? SPACE_MARKS : WHITE_SPACE) &&
+               !p->marks_spaces && !vocab->add_space_prefix;
+    }
+    if (gk_str_is(type, "Prepend") && !vocab->add_space_prefix)
+        vocab->add_space_prefix = true;
+    else if (replaces && gk_str_is(gk_json_text(step, "pattern.String|pattern.Regex"), " "))
+        p->marks_spaces = true;
+    else
+        return false;
+    return gives_mark && reach(p, SPACE_MARKS);
+}
+
+static void normalize(json_object *step, gk_str type, void *state) {
+    pipeline *p = state;
+    if (!take_normalizer(p, step, type) && !p->refused.len)
+        p->refused = type.len ? type : gk_cstr("without a type");
+}
+
+static bool take_metaspace(pipeline *p, json_object *step) {
+    gk_vocab *vocab = &p->draft->vocab;
+    gk_str name = gk_json_text(step, "prepend_scheme");
+    gk_prepend scheme = !gk_json_flag(step, "add_prefix_space", true) ? GK_PREPEND_NEVER
+                        : name.len                                    ? gk_prepend_named(name)
+                                                                      : GK_PREPEND_ALWAYS;
+    if (!scheme || vocab->prepend || !gk_str_is(gk_json_text(step, "replacement"), "\u2581"))
+        return false;
+    if (!vocab->add_space_prefix) { /* After Prepend, the text has its space already. */
+        vocab->prepend = scheme;
+        vocab->add_space_prefix = scheme != GK_PREPEND_NEVER;
+    }
+    vocab->steps |= gk_json_flag(step, "split", true) ? GK_STEP_SPLIT_SPACES : 0;
+    return p->marks_spaces = true;
+}
+
+static bool take_sentencepiece_step(pipeline *p, json_object *step, gk_str type) {
+    if (gk_str_is(type, "Split")) /* Gemma's cuts at spaces when none are left. */
+        return p->marks_spaces && gk_str_is(gk_json_text(step, "pattern.String"), " ") &&
+               !gk_json_flag(step, "invert", false);
+    return gk_str_is(type, "Metaspace") && take_metaspace(p, step);
+}
+
+static void describe_byte_level(pipeline *p, json_object *step) {
+    bool prefix = gk_json_flag(step, "add_prefix_space", false);
+    if (prefix && p->steps.len) /* Then each piece so far would get a space. */
+        gk_buf_printf(&p->steps, "add_prefix_space\n");
+    else if (prefix)
+        p->draft->vocab.steps |= GK_STEP_PREFIX_SPACE;
+    gk_buf_printf(&p->steps, "%s", gk_json_flag(step, "use_regex", true) ? GPT2 : "");
 }
 
 static void describe(json_object *step, gk_str type, void *state) {
     pipeline *p = state;
     gk_str behavior = gk_json_text(step, "behavior"), regex = gk_json_text(step, "pattern.Regex");
-    if (p->draft->vocab.kind != GK_VOCAB_BPE && absorb_sentencepiece_step(&p->draft->vocab, step, type))
+    if (p->draft->vocab.kind != GK_VOCAB_BPE && take_sentencepiece_step(p, step, type))
         return;
-    if (gk_str_is(type, "NFC") || gk_str_is(type, "NFKC") || gk_str_is(type, "Precompiled"))
-        gk_plan_note(p->draft->plan,
-                     "the tokenizer's %s normalization is left out: text that it would change may be "
-                     "cut differently",
-                     type.ptr);
-    else if (gk_str_is(type, "ByteLevel"))
-        gk_buf_printf(&p->steps, "%s%s", gk_json_flag(step, "add_prefix_space", false) ? "add_prefix_space\n" : "",
-                      gk_json_flag(step, "use_regex", true) ? GPT2 : "");
+    if (gk_str_is(type, "ByteLevel"))
+        describe_byte_level(p, step);
     else if (gk_str_is(type, "Digits"))
         gk_buf_printf(&p->steps, "\\p{N}%s\n", gk_json_flag(step, "individual_digits", false) ? "" : "+");
     else if (gk_str_is(type, "Split") && regex.len &&
@@ -111,8 +192,8 @@ static gk_status name_steps(gk_draft *draft, gk_str steps, bool whole_pieces, gk
     if (draft->vocab.kind != GK_VOCAB_BPE)
         return !steps.len ? GK_OK
                           : gk_fail(err, GK_ERR_UNSUPPORTED,
-                                    "%s: GGUF's SentencePiece cannot do the step \"%.*s\"; add the model's "
-                                    "tokenizer.model if it has one",
+                                    "%s: GGUF's SentencePiece cannot do the step \"%.*s\"; if the model has a "
+                                    "tokenizer.model that does without it, remove tokenizer.json",
                                     draft->path, GK_STR_ARG(gk_str_trim(steps)));
     const gk_pretokenizer *pre = recognise(steps, whole_pieces, draft->request->family_pre);
     if (pre)
@@ -125,13 +206,39 @@ static gk_status name_steps(gk_draft *draft, gk_str steps, bool whole_pieces, gk
     return GK_OK;
 }
 
+static gk_status check_steps(const pipeline *p, json_object *model, gk_error *err) {
+    const char *path = p->draft->path;
+    if (p->steps.failed)
+        return gk_fail_memory(err);
+    if (json_object_get_double(gk_json_get(model, "dropout")) > 0)
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: its dropout cuts text at random; set it to null", path);
+    if (p->refused.len)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: its normalizer %.*s is not supported, or not at that place; supported, in this order: "
+                       "Precompiled, Unicode's forms, Strip, and the replacing of spaces",
+                       path, GK_STR_ARG(p->refused));
+    if (p->draft->vocab.kind != GK_VOCAB_BPE && !p->marks_spaces && !p->steps.len)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: no Metaspace or Replace step writes spaces as U+2581, which GGUF's SentencePiece always "
+                       "does; add one if the vocabulary has that mark",
+                       path);
+    return GK_OK;
+}
+
 gk_status gk_draft_pipeline(gk_draft *draft, json_object *root, gk_error *err) {
     pipeline p = {.draft = draft};
-    walk(gk_json_get(root, "normalizer"), describe, &p);
+    json_object *model = gk_json_get(root, "model");
+    gk_vocab *vocab = &draft->vocab;
+    vocab->add_space_prefix = vocab->remove_extra_whitespaces = false; /* A SentencePiece file may have set them. */
+    vocab->charsmap.len = 0;
+    draft->ignore_merges = gk_json_flag(model, "ignore_merges", false);
+    walk(gk_json_get(root, "normalizer"), normalize, &p);
     walk(gk_json_get(root, "pre_tokenizer"), describe, &p);
-    gk_status status =
-        p.steps.failed ? gk_fail_memory(err)
-                       : name_steps(draft, gk_buf_str(&p.steps), gk_json_flag(root, "model.ignore_merges", false), err);
+    /* The nearest that other runtimes have. */
+    vocab->remove_extra_whitespaces = vocab->kind == GK_VOCAB_UNIGRAM && (vocab->steps & GK_STEP_COLLAPSE_SPACES);
+    gk_status status = check_steps(&p, model, err);
+    if (status == GK_OK)
+        status = name_steps(draft, gk_buf_str(&p.steps), draft->ignore_merges, err);
     gk_buf_free(&p.steps);
     return status;
 }

@@ -1,4 +1,4 @@
-/* What the files around a vocabulary say of it: added tokens, which ones start and end a text, and the chat template.
+/* What the files around a vocabulary say of it: added tokens, and which ones start and end a text.
  * Generations of transformers wrote these to different places, and the newer place wins. */
 #include <stdlib.h>
 
@@ -21,27 +21,32 @@ static gk_str content(json_object *token) {
 
 /* ---- Added tokens */
 
-static gk_status add_token(gk_draft *draft, int64_t id, gk_str text, bool special, gk_error *err) {
-    const gk_draft_token *old = gk_draft_token_at(draft, id);
-    if (old && gk_str_equal(old->text, text) && old->type != GK_TOKEN_NORMAL && old->type != GK_TOKEN_USER)
+static gk_status add_token(gk_draft *draft, int64_t id, gk_str text, bool special, unsigned sets, gk_error *err) {
+    gk_draft_token *old = gk_draft_token_at(draft, id);
+    if (old && gk_str_equal(old->text, text) && old->type != GK_TOKEN_NORMAL && old->type != GK_TOKEN_USER) {
+        old->sets = (uint8_t)sets;
         return GK_OK;
-    gk_draft_token token = {text, old ? old->score : 0, special ? GK_TOKEN_CONTROL : GK_TOKEN_USER};
+    }
+    gk_draft_token token = {text, old ? old->score : 0, special ? GK_TOKEN_CONTROL : GK_TOKEN_USER, (uint8_t)sets};
     return gk_draft_put(draft, id, token, err);
 }
 
+static unsigned sets_of(json_object *token, bool special) {
+    return (unsigned)gk_json_flag(token, "lstrip", false) << GK_SET_LSTRIP |
+           (unsigned)gk_json_flag(token, "rstrip", false) << GK_SET_RSTRIP |
+           (unsigned)gk_json_flag(token, "single_word", false) << GK_SET_SINGLE_WORD |
+           (unsigned)gk_json_flag(token, "normalized", !special) << GK_SET_NORMALIZED;
+}
+
 static gk_status add_described(gk_draft *draft, int64_t id, json_object *token, gk_error *err) {
-    if (!draft->strips && (gk_json_flag(token, "lstrip", false) || gk_json_flag(token, "rstrip", false))) {
-        draft->strips = true;
-        gk_plan_note(draft->plan, "added tokens such as %.*s no longer swallow the spaces beside them",
-                     GK_STR_ARG(content(token)));
-    }
-    return add_token(draft, id, content(token), gk_json_flag(token, "special", false), err);
+    bool special = gk_json_flag(token, "special", false);
+    return add_token(draft, id, content(token), special, sets_of(token, special), err);
 }
 
 static gk_status add_tokens(gk_draft *draft, const files *f, gk_error *err) {
     size_t base_count = gk_draft_count(draft);
     for (gk_json_member m = gk_json_members(f->added); gk_json_next(&m);)
-        GK_TRY(add_token(draft, gk_json_index(m.value), gk_cstr(m.key), false, err));
+        GK_TRY(add_token(draft, gk_json_index(m.value), gk_cstr(m.key), false, sets_of(NULL, false), err));
     json_object *listed = gk_json_get(f->tokenizer, "added_tokens");
     for (size_t i = 0; i < gk_json_length(listed); i++) {
         json_object *token = gk_json_at(listed, i);
@@ -90,15 +95,16 @@ static void find_special(gk_draft *draft, const files *f, const char *name_key, 
     make_control(draft, *id);
 }
 
-/* A chat model has further tokens that end a reply, and GGUF has room for one. Stale configs name BOS or a word. */
-static void find_second_end(gk_draft *draft, json_object *ends) {
-    for (size_t i = 0; i < GK_MAX(gk_json_length(ends), 1); i++) {
-        int32_t id = id_in_range(gk_json_length(ends) ? gk_json_at(ends, i) : ends);
-        const gk_draft_token *token = gk_draft_token_at(draft, id);
-        make_control(draft, id);
-        if (token && token->type == GK_TOKEN_CONTROL && id != draft->vocab.eos && id != draft->vocab.bos)
-            draft->vocab.eot = id;
-    }
+static bool has_row(const gk_draft *draft, int32_t id) {
+    return gk_draft_token_at(draft, id) && (!draft->request->rows || (size_t)id < draft->request->rows);
+}
+
+/* Templates may ask for these. */
+static void find_lesser_special(gk_draft *draft, const files *f, const char *name_key, const char *key) {
+    int32_t id = gk_strmap_get(&draft->ids, content(special_setting(f, name_key)));
+    make_control(draft, id);
+    if (has_row(draft, id))
+        gk_draft_key(draft, key, (gk_value){.type = GK_U32, .u = (uint64_t)id});
 }
 
 static void find_specials(gk_draft *draft, const files *f) {
@@ -112,78 +118,190 @@ static void find_specials(gk_draft *draft, const files *f) {
     if (vocab->bos < 0 && vocab->kind == GK_VOCAB_BPE)
         vocab->bos = vocab->eos; /* Without the key, llama.cpp would take token 11. */
 
-    find_second_end(draft, gk_json_get(f->model, "eos_token_id"));
-    find_second_end(draft, gk_json_get(f->generation, "eos_token_id"));
+    find_lesser_special(draft, f, "sep_token", "tokenizer.ggml.seperator_token_id");
+    find_lesser_special(draft, f, "cls_token", "tokenizer.ggml.cls_token_id");
+    find_lesser_special(draft, f, "mask_token", "tokenizer.ggml.mask_token_id");
 
-    json_object *others = special_setting(f, "additional_special_tokens");
-    for (size_t i = 0; i < gk_json_length(others); i++)
-        make_control(draft, gk_strmap_get(&draft->ids, content(gk_json_at(others, i))));
+    static const char *const lists[] = {"additional_special_tokens", "extra_special_tokens"};
+    for (size_t list = 0; list < GK_COUNT(lists); list++) {
+        json_object *others = special_setting(f, lists[list]);
+        for (size_t i = 0; i < gk_json_length(others); i++)
+            make_control(draft, gk_strmap_get(&draft->ids, content(gk_json_at(others, i))));
+        for (gk_json_member m = gk_json_members(others); gk_json_next(&m);)
+            make_control(draft, gk_strmap_get(&draft->ids, content(m.value)));
+    }
 }
 
 /* ---- What is put around a text */
 
-static bool take_wrapper(const gk_draft *draft, json_object *item, int32_t *id) {
-    int32_t found = gk_strmap_get(&draft->ids, gk_json_text(item, "SpecialToken.id"));
-    if (found >= 0)
-        *id = found;
-    return found >= 0;
+typedef struct wrapping {
+    size_t counts[2]; /* Of the tokens before the text, and after it. */
+    int32_t ids[2];
+    gk_str refused;
+} wrapping;
+
+static void wrap(wrapping *w, bool after, json_object *id) {
+    w->counts[after]++;
+    w->ids[after] = id_in_range(id);
 }
 
-static void read_post_processor(gk_draft *draft, json_object *step) {
-    json_object *steps = gk_json_get(step, "processors"), *items = gk_json_get(step, "single");
+static void read_template_step(wrapping *w, json_object *step) {
+    json_object *items = gk_json_get(step, "single"), *tokens = gk_json_get(step, "special_tokens");
+    size_t texts = 0;
+    for (size_t i = 0; i < gk_json_length(items); i++) {
+        gk_str name = gk_json_text(gk_json_at(items, i), "SpecialToken.id");
+        json_object *ids = gk_json_get(json_object_object_get(tokens, name.ptr), "ids");
+        texts += !name.len;
+        for (size_t at = 0; name.len && at < GK_MIN(gk_json_length(ids), 2); at++)
+            wrap(w, texts > 0, gk_json_at(ids, at));
+        if (name.len && !ids)
+            wrap(w, texts > 0, NULL);
+    }
+    if (texts != 1)
+        w->refused = gk_cstr("TemplateProcessing");
+}
+
+static void read_post_processor(wrapping *w, json_object *step) {
+    gk_str type = gk_json_text(step, "type");
+    json_object *steps = gk_json_get(step, "processors");
     for (size_t i = 0; i < gk_json_length(steps); i++)
-        read_post_processor(draft, gk_json_at(steps, i));
-    if (gk_json_length(items)) {
-        draft->vocab.add_bos = take_wrapper(draft, gk_json_at(items, 0), &draft->vocab.bos);
-        draft->vocab.add_eos = take_wrapper(draft, gk_json_at(items, gk_json_length(items) - 1), &draft->vocab.eos);
+        read_post_processor(w, gk_json_at(steps, i));
+    if (gk_json_get(step, "single")) {
+        read_template_step(w, step);
+    } else if (gk_json_get(step, "cls")) { /* BERT's and RoBERTa's. */
+        wrap(w, false, gk_json_at(gk_json_get(step, "cls"), 1));
+        wrap(w, true, gk_json_at(gk_json_get(step, "sep"), 1));
+    } else if (!steps && !gk_str_is(type, "ByteLevel")) {
+        w->refused = type;
     }
 }
 
-static void read_flags(gk_draft *draft, const files *f) {
+/* As in transformers, add_bos_token and add_eos_token count only where there is no tokenizer.json. */
+static gk_status read_wrapping(gk_draft *draft, const files *f, gk_error *err) {
     gk_vocab *vocab = &draft->vocab;
-    read_post_processor(draft, gk_json_get(f->tokenizer, "post_processor"));
-    vocab->add_bos = gk_json_flag(f->settings, "add_bos_token", vocab->add_bos);
-    vocab->add_eos = gk_json_flag(f->settings, "add_eos_token", vocab->add_eos);
-    if (vocab->kind != GK_VOCAB_BPE)
-        vocab->add_space_prefix &= gk_json_flag(f->settings, "add_prefix_space", true);
-    else if (!vocab->pre.len && gk_str_starts(gk_json_text(f->settings, "tokenizer_class"), "Qwen2"))
-        vocab->pre = gk_cstr("qwen2");
-    if (vocab->kind == GK_VOCAB_BPE && gk_json_flag(f->settings, "add_prefix_space", false))
-        gk_plan_note(draft->plan, "add_prefix_space is left out: start a prompt with a space to get the same tokens");
-}
-
-/* ---- The chat template */
-
-/* The setting is one template, or a list of named ones. */
-static gk_str default_template(json_object *setting) {
-    for (size_t i = 0; i < gk_json_length(setting); i++)
-        if (gk_str_is(gk_json_text(gk_json_at(setting, i), "name"), "default"))
-            return gk_json_text(gk_json_at(setting, i), "template");
-    return gk_json_str(setting);
-}
-
-/* Python reads a text file's CRLF as LF. */
-static gk_str with_unix_line_ends(gk_arena *arena, gk_str text) {
-    char *copy = GK_NEW(arena, char, text.len);
-    size_t len = 0;
-    for (size_t i = 0; copy && i < text.len; i++)
-        if (text.ptr[i] != '\r' || text.ptr[i + 1] != '\n')
-            copy[len++] = text.ptr[i];
-    return (gk_str){copy, len};
-}
-
-static gk_status read_template(gk_draft *draft, const files *f, gk_error *err) {
-    gk_arena *arena = &draft->plan->arena;
-    const char *path = gk_path_join(arena, draft->folder, "chat_template.jinja");
-    gk_str text = default_template(gk_json_get(f->settings, "chat_template"));
-    if (gk_path_exists(path)) {
-        GK_TRY(gk_input_text(draft->plan, &draft->scratch, path, GK_MAX_TEMPLATE_BYTES, &text, err));
-        text = with_unix_line_ends(&draft->scratch, text);
+    if (!f->tokenizer) {
+        vocab->add_bos = gk_json_flag(f->settings, "add_bos_token", vocab->add_bos);
+        vocab->add_eos = gk_json_flag(f->settings, "add_eos_token", vocab->add_eos);
+        return GK_OK;
     }
-    if (text.len > GK_MAX_TEMPLATE_BYTES)
-        return gk_fail(err, GK_ERR_LIMIT, "%s: the chat template in tokenizer_config.json is past the limit of %s",
-                       draft->folder, gk_format_bytes(GK_MAX_TEMPLATE_BYTES).text);
-    draft->vocab.chat_template = gk_arena_str(arena, text);
+    wrapping w = {0};
+    read_post_processor(&w, gk_json_get(f->tokenizer, "post_processor"));
+    if (w.refused.len || w.counts[0] > 1 || w.counts[1] > 1)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: its post_processor (%.*s) does more than GGUF can, which is one token before the text and "
+                       "one after; move the rest to the chat template",
+                       draft->path, GK_STR_ARG(w.refused.len ? w.refused : gk_cstr("several tokens")));
+    if ((w.counts[0] && !has_row(draft, w.ids[0])) || (w.counts[1] && !has_row(draft, w.ids[1])))
+        return gk_fail(err, GK_ERR_FORMAT,
+                       "%s: its post_processor adds a token that the model lacks; use the model's own tokenizer",
+                       draft->path);
+    if ((vocab->add_bos = w.counts[0]))
+        vocab->bos = w.ids[0];
+    if ((vocab->add_eos = w.counts[1]))
+        vocab->eos = w.ids[1];
+    return GK_OK;
+}
+
+/* ---- What ends a reply */
+
+/* Other runtimes know two keys beside eos_token_id. Those go to control tokens, and the rest to our set. */
+static void add_end(gk_draft *draft, int32_t id, int32_t *eom) {
+    gk_vocab *vocab = &draft->vocab;
+    if (!has_row(draft, id) || id == vocab->eos || id == vocab->eot || id == *eom)
+        return;
+    make_control(draft, id);
+    gk_draft_token *token = gk_draft_token_at(draft, id);
+    bool suits_key = token->type == GK_TOKEN_CONTROL && id != vocab->bos;
+    if (suits_key && vocab->eot < 0)
+        vocab->eot = id;
+    else if (suits_key && *eom < 0)
+        *eom = id;
+    else
+        token->sets |= 1 << GK_SET_END;
+}
+
+/* `ids` is one or a list. With `stale`, an ordinary word among them is passed over. */
+static void add_ends(gk_draft *draft, json_object *ids, bool stale, int32_t *eom) {
+    for (size_t i = 0; i < GK_MAX(gk_json_length(ids), 1); i++) {
+        int32_t id = id_in_range(gk_json_length(ids) ? gk_json_at(ids, i) : ids);
+        make_control(draft, id);
+        const gk_draft_token *token = gk_draft_token_at(draft, id);
+        if (token && !(stale && token->type != GK_TOKEN_CONTROL))
+            add_end(draft, id, eom);
+    }
+}
+
+/* `named_eos` is the tokenizer's own, whose key the post-processor may have taken. */
+static void find_ends(gk_draft *draft, const files *f, int32_t named_eos) {
+    int32_t eom = -1;
+    json_object *generation = gk_json_get(f->generation, "eos_token_id");
+    add_end(draft, gk_strmap_get(&draft->ids, content(special_setting(f, "eot_token"))), &eom);
+    add_end(draft, named_eos, &eom);
+    add_ends(draft, generation, false, &eom);
+    /* transformers takes config.json's only for want of the other, so it often holds a default that nobody meant. */
+    add_ends(draft, gk_json_get(f->model, "eos_token_id"), generation != NULL, &eom);
+    add_end(draft, gk_strmap_get(&draft->ids, content(special_setting(f, "eom_token"))), &eom);
+    add_ends(draft, gk_json_get(f->generation, "eom_token_id"), false, &eom);
+    add_ends(draft, gk_json_get(f->model, "eom_token_id"), false, &eom);
+    if (eom >= 0)
+        gk_draft_key(draft, "tokenizer.ggml.eom_token_id", (gk_value){.type = GK_U32, .u = (uint64_t)eom});
+}
+
+/* ---- What the tokenizer's class does */
+
+/* For two families, transformers follows tokenizer.json whatever class is named. */
+static bool is_class(const files *f, const char *name) {
+    gk_str family = gk_json_text(f->model, "model_type");
+    if (f->tokenizer && (gk_str_is(family, "mistral") || gk_str_is(family, "gpt_bigcode")))
+        return false;
+    return gk_str_starts(gk_json_text(f->settings, "tokenizer_class"), name);
+}
+
+/* transformers' LlamaTokenizer takes only the vocabulary from the files, and builds its steps from two settings. */
+static void use_llama_steps(gk_draft *draft, const files *f) {
+    gk_vocab *vocab = &draft->vocab;
+    vocab->add_space_prefix = gk_json_flag(f->settings, "add_prefix_space", true);
+    vocab->prepend = !vocab->add_space_prefix                     ? GK_PREPEND_NEVER
+                     : gk_json_flag(f->settings, "legacy", false) ? GK_PREPEND_ALWAYS
+                                                                  : GK_PREPEND_FIRST;
+    vocab->steps &= GK_STEP_FUSE_UNKNOWN;
+    vocab->remove_extra_whitespaces = false;
+    vocab->charsmap.len = 0;
+    draft->ignore_merges = -1;
+}
+
+static gk_status read_byte_level_class(gk_draft *draft, const files *f, gk_error *err) {
+    gk_vocab *vocab = &draft->vocab;
+    bool qwen = is_class(f, "Qwen2Tokenizer"), composes = qwen || is_class(f, "GPTNeoXTokenizer");
+    if (!f->tokenizer && qwen && !vocab->pre.len)
+        vocab->pre = gk_cstr("qwen2");
+    if (composes && !(vocab->steps & GK_STEP_UNICODE_FORMS))
+        vocab->steps |= GK_STEP_NFC;
+    bool reads_setting = !f->tokenizer || composes || is_class(f, "GPT2Tokenizer");
+    if (!reads_setting || !gk_json_flag(f->settings, "add_prefix_space", false))
+        return GK_OK;
+    vocab->steps |= GK_STEP_PREFIX_SPACE;
+    return !qwen ? GK_OK
+                 : gk_fail(err, GK_ERR_UNSUPPORTED,
+                           "%s: add_prefix_space in tokenizer_config.json would put a space before each of Qwen's "
+                           "pieces; set it to false",
+                           draft->folder);
+}
+
+static gk_status read_class(gk_draft *draft, const files *f, gk_error *err) {
+    if (gk_json_flag(f->settings, "split_special_tokens", false))
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: split_special_tokens in tokenizer_config.json is not supported; set it to false",
+                       draft->folder);
+    if (draft->vocab.kind == GK_VOCAB_BPE)
+        return read_byte_level_class(draft, f, err);
+    if (draft->vocab.kind == GK_VOCAB_SPM && is_class(f, "LlamaTokenizer")) {
+        use_llama_steps(draft, f);
+    } else if (!f->tokenizer) { /* SentencePiece alone: added tokens are cut out before it sees the text. */
+        draft->vocab.add_space_prefix &= gk_json_flag(f->settings, "add_prefix_space", true);
+        for (size_t id = 0; id < gk_draft_count(draft); id++)
+            ((gk_draft_token *)draft->tokens.data)[id].sets &= (uint8_t) ~(1u << GK_SET_NORMALIZED);
+    }
     return GK_OK;
 }
 
@@ -196,6 +314,9 @@ gk_status gk_draft_settings(gk_draft *draft, json_object *tokenizer_json, gk_err
     GK_TRY(load(draft, "generation_config.json", &f.generation, err));
     GK_TRY(add_tokens(draft, &f, err));
     find_specials(draft, &f);
-    read_flags(draft, &f);
-    return read_template(draft, &f, err);
+    int32_t named_eos = draft->vocab.eos;
+    GK_TRY(read_wrapping(draft, &f, err));
+    find_ends(draft, &f, named_eos);
+    GK_TRY(read_class(draft, &f, err));
+    return gk_draft_templates(draft, f.settings, err);
 }

@@ -23,10 +23,11 @@ static const struct {
              ".residual_scale .expert_weights_scale .attn_logit_softcapping .final_logit_softcapping "
              "tokenizer.ggml.scores"},
     {GK_BOOL, ".use_parallel_residual .attention.causal .rope.scaling.finetuned tokenizer.ggml.add_bos_token "
-              "tokenizer.ggml.add_eos_token tokenizer.ggml.add_space_prefix tokenizer.ggml.remove_extra_whitespaces"},
+              "tokenizer.ggml.add_eos_token tokenizer.ggml.add_space_prefix tokenizer.ggml.remove_extra_whitespaces "
+              "tokenizer.ggml.normalizer.nfc"},
     {GK_I32, "tokenizer.ggml.token_type"},
     {GK_STRING, "general.architecture general.name general.type adapter.type .rope.scaling.type tokenizer.ggml.model "
-                "tokenizer.ggml.pre tokenizer.chat_template"},
+                "tokenizer.ggml.pre tokenizer.ggml.metaspace.prepend_scheme tokenizer.chat_template"},
 };
 
 static const char special_tokens[] =

@@ -85,3 +85,15 @@ bool gk_meta_remove(gk_meta *meta, gk_str key) {
     memmove(entry, entry + 1, (size_t)(meta->entries + meta->count - entry) * sizeof *entry);
     return true;
 }
+
+void gk_meta_remove_all(gk_meta *meta, bool (*test)(gk_str key)) {
+    size_t count = meta->count;
+    meta->count = 0;
+    gk_strmap_free(&meta->index);
+    for (size_t i = 0; i < count; i++) {
+        if (test(meta->entries[i].key))
+            continue;
+        meta->arena->failed |= !gk_strmap_put(&meta->index, meta->entries[i].key, (int32_t)meta->count);
+        meta->entries[meta->count++] = meta->entries[i];
+    }
+}

@@ -94,6 +94,9 @@ void gk_meta_set_array(gk_meta *meta, const char *key, gk_value_type type, const
 /* False if it was absent. */
 bool gk_meta_remove(gk_meta *meta, gk_str key);
 
+/* Removes each key that `test` accepts, in one pass. */
+void gk_meta_remove_all(gk_meta *meta, bool (*test)(gk_str key));
+
 /* Applies "KEY=VALUE", which keeps an existing key's type, or "KEY=TYPE:VALUE". TYPE is a gk_value_type_name, or
  * one of int, float and str. */
 gk_status gk_meta_assign(gk_meta *meta, const char *assignment, gk_error *err);

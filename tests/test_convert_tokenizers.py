@@ -18,6 +18,8 @@ TEXTS = fixture("texts.json")
 BYTE_LEVEL = fixture("byte-level/tokenizer.json")
 PRE_TOKENIZERS = fixture("byte-level/expected.json")
 
+SETTINGS = fixture("settings.json")
+
 
 @pytest.fixture
 def model(tmp_path):
@@ -27,6 +29,10 @@ def model(tmp_path):
 def vocabulary(model, *flags):
     values = model.convert("--vocab-only", *flags).values
     return {key.rsplit(".", 1)[1]: value for key, value in values.items() if key.startswith("tokenizer.")}
+
+
+def encode(model, text, *flags):
+    return json.loads(ggkit("tokenize", model.out, "-p", text, "--ids", *flags).stdout)
 
 
 def ids(model):
@@ -119,20 +125,44 @@ def test_a_lost_merge_is_noted(model):
     assert "zq" in vocabulary(model)["tokens"] and "no merge" not in model.notes
 
 
-def test_squeezing_of_spaces_is_noted(model):
+def test_squeezing_of_spaces(model):
     vocabulary(model.use_tokenizer("sentencepiece", "tokenizer.model"))
-    assert "runs of spaces" not in model.notes
+    single = encode(model, "the cat")
+    assert encode(model, " the   cat ") != single
     with (model / "tokenizer.model").open("ab") as file:
         file.write(b"\x1a\x02\x20\x01")  # normalizer_spec { remove_extra_whitespaces: true }, as in OpenLLaMA.
-    assert vocabulary(model) and "runs of spaces" in model.notes
+    assert vocabulary(model) and encode(model, " the   cat ") == single
 
 
-@pytest.mark.parametrize(
-    "settings, note",
-    [(dict(add_prefix_space=True), "add_prefix_space"), (dict(eos_token="<|im_end|>"), "<|im_end|> is not in")],
-)
-def test_settings_that_cannot_be_kept_are_noted(model, settings, note):
-    assert vocabulary(model.edit("tokenizer_config.json", **settings)) and note in model.notes
+def test_a_special_token_that_the_vocabulary_lacks_is_noted(model):
+    assert vocabulary(model.edit("tokenizer_config.json", eos_token="<|im_end|>"))
+    assert "<|im_end|> is not in" in model.notes
+
+
+def with_settings(folder, case):
+    model = Checkpoint(folder, case["family"])
+    whole = fixture(f"{case['base']}/tokenizer.json") | case["top"]
+    whole["model"] |= case["model"]
+    for word in case["words"]:
+        whole["model"]["vocab"][word] = len(whole["model"]["vocab"])
+    (model / "tokenizer.json").write_text(json.dumps(whole))
+    (model / "tokenizer_config.json").write_text(json.dumps(case["settings"]))
+    return model
+
+
+@pytest.mark.parametrize("name", SETTINGS["cases"])
+def test_settings_give_the_ids_of_transformers(tmp_path, name):
+    model = with_settings(tmp_path / "model", SETTINGS["cases"][name])
+    vocabulary(model)
+    assert [encode(model, text, "--special") for text in SETTINGS["texts"]] == SETTINGS["cases"][name]["ids"]
+
+
+def test_tokenizer_json_sets_the_steps_of_a_sentencepiece_file_beside_it(tmp_path):
+    case = SETTINGS["cases"]["first"]
+    model = with_settings(tmp_path / "model", case)
+    (model / "tokenizer.model").write_bytes((FIXTURES / "tokenizers/sentencepiece/tokenizer.model").read_bytes())
+    assert vocabulary(model)["prepend_scheme"] == "first"
+    assert [encode(model, text, "--special") for text in SETTINGS["texts"]] == case["ids"]
 
 
 def test_special_tokens_map_wins_over_an_old_tokenizer_config(model):
@@ -172,7 +202,8 @@ def test_added_tokens_special_ids_and_padding(model):
 def test_post_processor_says_what_starts_a_text(model):
     assert not vocabulary(model)["add_bos_token"]
     single = [dict(SpecialToken=dict(id="<|endoftext|>")), dict(Sequence=dict(id="A"))]
-    steps = [dict(type="ByteLevel"), dict(type="TemplateProcessing", single=single)]
+    tokens = {"<|endoftext|>": dict(ids=[0])}
+    steps = [dict(type="ByteLevel"), dict(type="TemplateProcessing", single=single, special_tokens=tokens)]
     vocab = vocabulary(model.edit("tokenizer.json", post_processor=dict(type="Sequence", processors=steps)))
     assert vocab["add_bos_token"] and not vocab["add_eos_token"]
 

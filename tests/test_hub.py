@@ -187,8 +187,9 @@ def test_an_unsupported_model_is_refused_before_its_weights(hub):
 
 
 def test_an_unsupported_tokenizer_is_refused_before_the_weights(hub):
-    hub.publish(hub.model.edit("tokenizer.json", normalizer=dict(type="Lowercase")))
-    assert "Lowercase" in hub.refusal() and "Lowercase" in refusal("quantize", SOURCE, hub.out, "q8_0", env=hub.env)
+    steps = [dict(type="Whitespace"), dict(type="ByteLevel")]
+    hub.publish(hub.model.edit("tokenizer.json", pre_tokenizer=dict(type="Sequence", pretokenizers=steps)))
+    assert "Whitespace" in hub.refusal() and "Whitespace" in refusal("quantize", SOURCE, hub.out, "q8_0", env=hub.env)
     assert "model.safetensors" not in hub.downloads()
     hub.convert("--pre-tokenizer", "gpt-2")
 

@@ -148,13 +148,24 @@ void gk_merge_word(gk_encoder *encoder, gk_str word) {
         encoder->tokens.len = start;
 }
 
+static void emit_unknown(gk_encoder *encoder) {
+    const gk_vocab *vocab = &encoder->tokenizer->vocab;
+    const gk_buf *tokens = &encoder->tokens;
+    bool repeats = tokens->len > encoder->word_start &&
+                   ((const gk_token *)tokens->data)[tokens->len / sizeof(gk_token) - 1] == vocab->unknown;
+    if (vocab->unknown >= 0 && !(repeats && (vocab->steps & GK_STEP_FUSE_UNKNOWN)))
+        gk_encoder_emit(encoder, vocab->unknown);
+}
+
 void gk_encode_leftover(gk_encoder *encoder, gk_str text) {
     const gk_tokenizer *tokenizer = encoder->tokenizer;
-    if (tokenizer->vocab.kind == GK_VOCAB_BPE) { /* Its trainers drop a byte that they have no token for. */
+    if (tokenizer->vocab.kind == GK_VOCAB_BPE) { /* It drops a byte that it has no token for, unless told not to. */
         for (size_t at = 0; at < text.len; at += gk_char_bytes(text, at)) {
             gk_token token = gk_ordinary_token(tokenizer, (gk_str){text.ptr + at, gk_char_bytes(text, at)});
             if (token >= 0)
                 gk_encoder_emit(encoder, token);
+            else if (tokenizer->vocab.steps & GK_STEP_EMIT_UNKNOWN)
+                emit_unknown(encoder);
         }
         return;
     }
@@ -163,6 +174,6 @@ void gk_encode_leftover(gk_encoder *encoder, gk_str text) {
         has_bytes &= tokenizer->byte_tokens[(uint8_t)text.ptr[i]] >= 0;
     for (size_t i = 0; has_bytes && i < text.len; i++)
         gk_encoder_emit(encoder, tokenizer->byte_tokens[(uint8_t)text.ptr[i]]);
-    if (!has_bytes && tokenizer->vocab.unknown >= 0)
-        gk_encoder_emit(encoder, tokenizer->vocab.unknown);
+    if (!has_bytes)
+        emit_unknown(encoder);
 }

@@ -23,6 +23,7 @@ gk_status gk_split_prepare(gk_tokenizer *tokenizer, gk_error *err) {
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: the pre-tokenizer '%.*s' is not supported; ggkit has %s",
                        tokenizer->path, GK_STR_ARG(tokenizer->vocab.pre), known.ptr);
     }
+    tokenizer->whole_pieces |= tokenizer->pre->whole_pieces && !(tokenizer->vocab.steps & GK_STEP_APPLY_MERGES);
     for (size_t i = 0; tokenizer->pre->patterns[i]; i++) {
         int code;
         PCRE2_SIZE offset;
@@ -57,7 +58,8 @@ static void encode_new_word(gk_encoder *encoder, gk_str word) {
     gk_str spelled = spell(encoder, word);
     if (spelled.len == 0)
         return;
-    gk_token whole = tokenizer->pre && tokenizer->pre->whole_pieces ? gk_ordinary_token(tokenizer, spelled) : -1;
+    encoder->word_start = encoder->tokens.len;
+    gk_token whole = tokenizer->whole_pieces ? gk_ordinary_token(tokenizer, spelled) : -1;
     if (whole >= 0)
         gk_encoder_emit(encoder, whole);
     else if (tokenizer->vocab.kind == GK_VOCAB_UNIGRAM)
@@ -141,42 +143,25 @@ static void split_by_patterns(gk_encoder *encoder, gk_str text) {
 
 static size_t word_bytes(const gk_tokenizer *tokenizer, gk_str text) {
     size_t len = 0;
+    if (tokenizer->vocab.steps & GK_STEP_SPLIT_SPACES) { /* Then each space begins a word. */
+        do
+            len++;
+        while (len < text.len && text.ptr[len] != ' ' &&
+               !gk_str_starts((gk_str){text.ptr + len, text.len - len}, GK_SPACE_MARK));
+        return len;
+    }
+    if (tokenizer->spans_words || tokenizer->whole_pieces)
+        return text.len;
     while (len < text.len && text.ptr[len] == ' ')
         len++;
-    while (len < text.len &&
-           (text.ptr[len] != ' ' || tokenizer->spans_words || gk_str_ends((gk_str){text.ptr, len}, GK_SPACE_MARK)))
+    while (len < text.len && (text.ptr[len] != ' ' || gk_str_ends((gk_str){text.ptr, len}, GK_SPACE_MARK)))
         len++;
     return len;
 }
 
-static void squeeze_spaces(gk_buf *out, gk_str text) {
-    for (size_t i = 0, words = 0; i < text.len; i++) {
-        if (text.ptr[i] == ' ')
-            continue;
-        if ((i == 0 || text.ptr[i - 1] == ' ') && words++ > 0)
-            gk_buf_append(out, " ", 1);
-        gk_buf_append(out, text.ptr + i, 1);
-    }
-}
-
 static void split_at_spaces(gk_encoder *encoder, gk_str text) {
-    const gk_tokenizer *tokenizer = encoder->tokenizer;
-    bool squeeze = tokenizer->vocab.kind == GK_VOCAB_UNIGRAM && tokenizer->vocab.remove_extra_whitespaces;
-    size_t at = squeeze ? text.len : word_bytes(tokenizer, text);
-    size_t prefix = tokenizer->vocab.add_space_prefix && !encoder->continues;
-
-    /* What needs changing is copied, and so is not remembered. */
-    encoder->plain.len = 0;
-    gk_buf_append(&encoder->plain, " ", prefix);
-    if (squeeze)
-        squeeze_spaces(&encoder->plain, text);
-    else
-        gk_buf_append(&encoder->plain, text.ptr, at);
-    if (encoder->plain.len > prefix)
-        encode_new_word(encoder, gk_buf_str(&encoder->plain));
-
-    for (size_t len; at < text.len; at += len) {
-        len = word_bytes(tokenizer, (gk_str){text.ptr + at, text.len - at});
+    for (size_t at = 0, len; at < text.len; at += len) {
+        len = word_bytes(encoder->tokenizer, (gk_str){text.ptr + at, text.len - at});
         encode_word(encoder, (gk_str){text.ptr + at, len});
     }
 }
@@ -191,12 +176,14 @@ void gk_split(gk_encoder *encoder, gk_str text) {
 }
 
 void gk_split_finish(gk_encoder *encoder) {
-    gk_buf *scratch[] = {&encoder->spans, &encoder->unquoted, &encoder->plain, &encoder->spelled,
-                         &encoder->pair,  &encoder->nodes,    &encoder->heap};
+    gk_buf *scratch[] = {&encoder->spans, &encoder->plain, &encoder->spelled,
+                         &encoder->pair,  &encoder->nodes, &encoder->heap};
     for (size_t i = 0; i < GK_COUNT(scratch); i++) {
         encoder->failed |= scratch[i]->failed;
         gk_buf_free(scratch[i]);
     }
+    encoder->failed |= encoder->texts.failed;
+    gk_arena_free(&encoder->texts);
     gk_strmap_free(&encoder->seen);
     pcre2_match_data_free(encoder->match);
     pcre2_match_context_free(encoder->match_limits);

@@ -8,12 +8,6 @@
 
 #include <utf8proc.h>
 
-/* Files name one or two end tokens, but chat models stop on any of these, whatever type a converter gave them. */
-static const char *const end_names[] = {
-    "<|endoftext|>", "<|end_of_text|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>",
-    "<|end|>",       "<end_of_turn>",   "<EOT>",      "▁<EOT>",     "<｜end▁of▁sentence｜>",
-};
-
 static int type_of(const gk_tokenizer *tokenizer, size_t token) {
     return tokenizer->vocab.types ? tokenizer->vocab.types[token] : GK_TOKEN_NORMAL;
 }
@@ -43,19 +37,19 @@ static void assign_traits(gk_tokenizer *tokenizer) {
     const gk_vocab *vocab = &tokenizer->vocab;
     for (size_t i = 0; i < vocab->count; i++)
         tokenizer->traits[i] = traits_of_type(type_of(tokenizer, i), vocab->tokens[i]);
-    for (size_t i = 0; i < GK_COUNT(end_names); i++) {
-        gk_token token = gk_string_index_find(&tokenizer->ids, gk_cstr(end_names[i]));
-        if (token >= 0)
-            tokenizer->traits[token] = GK_TRAIT_CONTROL | GK_TRAIT_END;
-    }
     const gk_token named[] = {vocab->bos, vocab->eos, vocab->eot};
     for (size_t i = 0; i < GK_COUNT(named); i++) /* A file may give no types, or call </s> a word. */
         if (named[i] >= 0 && gk_str_starts(vocab->tokens[named[i]], "<") && gk_str_ends(vocab->tokens[named[i]], ">"))
-            tokenizer->traits[named[i]] = GK_TRAIT_CONTROL | (tokenizer->traits[named[i]] & GK_TRAIT_END);
-    if (vocab->eos >= 0)
-        tokenizer->traits[vocab->eos] |= GK_TRAIT_END;
-    if (vocab->eot >= 0)
-        tokenizer->traits[vocab->eot] |= GK_TRAIT_END;
+            tokenizer->traits[named[i]] = GK_TRAIT_CONTROL;
+    gk_mark_end_tokens(tokenizer);
+    static const uint8_t of_set[GK_SET_COUNT] = {[GK_SET_LSTRIP] = GK_TRAIT_LSTRIP,
+                                                 [GK_SET_RSTRIP] = GK_TRAIT_RSTRIP,
+                                                 [GK_SET_SINGLE_WORD] = GK_TRAIT_SINGLE_WORD,
+                                                 [GK_SET_NORMALIZED] = GK_TRAIT_NORMALIZED,
+                                                 [GK_SET_END] = GK_TRAIT_END};
+    for (size_t set = 0; set < GK_SET_COUNT; set++)
+        for (size_t i = 0; i < vocab->sets[set].count; i++)
+            tokenizer->traits[vocab->sets[set].ids[i]] |= of_set[set];
 }
 
 static void find_byte_tokens(gk_tokenizer *tokenizer) {
@@ -141,12 +135,33 @@ static gk_status collect_prefixes(gk_tokenizer *tokenizer, unsigned traits, gk_p
     return GK_OK;
 }
 
-static gk_status prepare_unigram(gk_tokenizer *tokenizer, const gk_file *file, gk_error *err) {
-    const gk_value *rules = gk_meta_get(&file->meta, "tokenizer.ggml.precompiled_charsmap");
-    if (rules && rules->type == GK_ARRAY && rules->array.count > 0)
-        return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: its tokenizer has its own normalization rules, which ggkit cannot apply; use llama.cpp",
-                       tokenizer->path);
+/* A name is normalized as text is. Where that turns spaces into marks, a name's marks match spaces. */
+static gk_str normalized_name(gk_tokenizer *tokenizer, gk_token token) {
+    const gk_vocab *vocab = &tokenizer->vocab;
+    gk_str name = gk_normalize(vocab, &tokenizer->arena, vocab->tokens[token], true);
+    char *plain = vocab->kind != GK_VOCAB_BPE && !vocab->prepend ? GK_NEW(&tokenizer->arena, char, name.len) : NULL;
+    return plain ? (gk_str){plain, (size_t)(write_unmarked(plain, name, &(bool){false}) - plain)} : name;
+}
+
+static gk_status collect_normalized_specials(gk_tokenizer *tokenizer, gk_error *err) {
+    gk_prefixes *set = &tokenizer->normalized_specials;
+    if (!(set->items = GK_NEW(&tokenizer->arena, gk_prefix, tokenizer->specials.count)))
+        return gk_fail_memory(err);
+    gk_strmap taken = {0};
+    for (size_t i = 0; i < tokenizer->specials.count; i++) {
+        gk_token token = tokenizer->specials.items[i].token;
+        gk_str name = tokenizer->traits[token] & GK_TRAIT_NORMALIZED ? normalized_name(tokenizer, token) : gk_cstr("");
+        if (name.len == 0 || name.len > GK_MAX_PREFIX_BYTES + 1 || gk_strmap_get(&taken, name) >= 0)
+            continue;
+        tokenizer->arena.failed |= !gk_strmap_put(&taken, name, token);
+        set->items[set->count++] = (gk_prefix){name, token};
+    }
+    gk_strmap_free(&taken);
+    gk_prefixes_sort(set);
+    return gk_arena_check(&tokenizer->arena, err);
+}
+
+static gk_status prepare_unigram(gk_tokenizer *tokenizer, gk_error *err) {
     float lowest = 0;
     for (size_t i = 0; tokenizer->vocab.scores && i < tokenizer->vocab.count; i++)
         if (type_of(tokenizer, i) == GK_TOKEN_NORMAL)
@@ -174,8 +189,11 @@ static gk_status prepare(gk_tokenizer *tokenizer, const gk_file *file, gk_error 
     find_byte_tokens(tokenizer);
     write_texts(tokenizer);
     GK_TRY(collect_prefixes(tokenizer, GK_TRAIT_CONTROL | GK_TRAIT_ADDED, &tokenizer->specials, err));
+    GK_TRY(gk_normalize_prepare(tokenizer, err));
+    GK_TRY(collect_normalized_specials(tokenizer, err));
+    tokenizer->whole_pieces = vocab->steps & GK_STEP_IGNORE_MERGES;
     if (vocab->kind == GK_VOCAB_UNIGRAM)
-        return prepare_unigram(tokenizer, file, err);
+        return prepare_unigram(tokenizer, err);
     return vocab->kind == GK_VOCAB_BPE ? gk_split_prepare(tokenizer, err) : GK_OK;
 }
 
@@ -228,13 +246,15 @@ gk_status gk_detokenize(const gk_tokenizer *tokenizer, const gk_token *tokens, s
             return gk_fail(err, GK_ERR_ARGUMENT, "%s: there is no token %d; ids run from 0 to %zu", tokenizer->path,
                            tokens[i], tokenizer->vocab.count - 1);
     gk_buf out = {0};
-    bool adds_space = tokenizer->vocab.add_space_prefix && tokenizer->vocab.kind != GK_VOCAB_BPE, at_start = true;
+    const gk_vocab *vocab = &tokenizer->vocab;
+    bool adds_space = vocab->add_space_prefix && vocab->kind != GK_VOCAB_BPE && vocab->prepend != GK_PREPEND_NEVER;
+    bool at_start = true;
     for (size_t i = 0; i < count; i++) {
         bool special = tokenizer->traits[tokens[i]] & (GK_TRAIT_CONTROL | GK_TRAIT_ADDED);
         gk_str piece = (flags & GK_TOKENIZE_SPECIAL ? gk_token_text_or_name : gk_token_text)(tokenizer, tokens[i]);
         size_t skip = adds_space && at_start && !special && gk_str_starts(piece, " ");
         gk_buf_append(&out, piece.ptr + skip, piece.len - skip);
-        at_start = special;
+        at_start = vocab->prepend == GK_PREPEND_FIRST ? i == 0 && tokens[i] == vocab->bos : special;
     }
     gk_buf_append(&out, "", 1);
     if (out.failed) {

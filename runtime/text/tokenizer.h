@@ -1,5 +1,5 @@
-/* Inside the tokenizer. Encoding cuts out special tokens (encode.c), cuts the rest into words (split.c), and turns
- * each word into tokens (merge.c or unigram.c). */
+/* Inside the tokenizer. Encoding cuts out special tokens (encode.c), normalizes the rest (normalize.c), cuts it into
+ * words (split.c), and turns each word into tokens (merge.c or unigram.c). */
 #ifndef GK_RUNTIME_TEXT_TOKENIZER_H
 #define GK_RUNTIME_TEXT_TOKENIZER_H
 
@@ -30,6 +30,10 @@ enum {
     GK_TRAIT_CONTROL = 2,  /* Prints as nothing, and its name is read only with GK_TOKENIZE_SPECIAL. */
     GK_TRAIT_ADDED = 4,    /* Its name is always cut out of the text. */
     GK_TRAIT_END = 8,
+    GK_TRAIT_LSTRIP = 16, /* Takes the white space before it. */
+    GK_TRAIT_RSTRIP = 32,
+    GK_TRAIT_SINGLE_WORD = 64, /* Counts only where no letter or digit touches it. */
+    GK_TRAIT_NORMALIZED = 128, /* Is looked for after normalization, in what the other special tokens leave. */
 };
 
 struct gk_tokenizer {
@@ -41,8 +45,10 @@ struct gk_tokenizer {
     uint8_t *traits;
     char *texts; /* What the tokens print as, end to end: token i is offsets[i] to offsets[i + 1]. */
     uint32_t *offsets;
-    gk_token byte_tokens[256]; /* -1 where there is none. */
-    gk_prefixes specials;      /* Control and added tokens. */
+    gk_token byte_tokens[256];       /* -1 where there is none. */
+    gk_prefixes specials;            /* Control and added tokens. */
+    gk_prefixes normalized_specials; /* Those with GK_TRAIT_NORMALIZED, by their normalized names. */
+    bool whole_pieces;               /* A word that is a token skips merging. */
 
     /* SentencePiece and unigram: */
     bool spans_words; /* Some token has a space after another character, so the text cannot be cut at spaces. */
@@ -62,10 +68,11 @@ typedef struct gk_encoder {
     gk_buf tokens;
     gk_strmap seen; /* For each word met so far, its index in `spans`: where in `tokens` its encoding is. */
     gk_buf spans;
-    gk_buf unquoted, plain, spelled, pair, nodes, heap; /* Scratch. */
+    gk_arena texts;                           /* Changed copies of the text, which `seen` points into. */
+    size_t word_start;                        /* Where in `tokens` the current word begins. */
+    gk_buf plain, spelled, pair, nodes, heap; /* Scratch. */
     struct pcre2_real_match_data_8 *match;
     struct pcre2_real_match_context_8 *match_limits;
-    bool continues; /* The next stretch of text gets no space put first. */
     bool failed;
 } gk_encoder;
 
@@ -94,6 +101,25 @@ gk_str gk_token_text_or_name(const gk_tokenizer *tokenizer, gk_token token);
 /* Appends text in a form that GK_TOKENIZE_QUOTED reads as ordinary characters, whatever is put around it or cut out of
  * it. With `keep_tags`, added tokens such as <think> still count, as they must in a model's own reply. */
 void gk_quote(const gk_tokenizer *tokenizer, gk_buf *out, gk_str text, bool keep_tags);
+
+/* normalize.c. The result is `text` itself or lies in `arena`, which is marked if memory runs out. Invalid bytes stay.
+ * `gk_normalize` does all steps; with `may_prefix` that includes the space that SentencePiece puts first. */
+gk_status gk_normalize_prepare(const gk_tokenizer *tokenizer, gk_error *err);
+gk_str gk_normalize(const gk_vocab *vocab, gk_arena *arena, gk_str text, bool may_prefix);
+gk_str gk_normalize_unicode(const gk_vocab *vocab, gk_arena *arena, gk_str text);
+gk_str gk_with_space_first(gk_arena *arena, gk_str text);
+
+/* The bytes of Unicode white space, and of GK_QUOTE after it, at either end of the text. With `marked`,
+ * U+0020 stands for GK_SPACE_MARK, which is none. */
+size_t gk_leading_space(gk_str text, bool marked);
+size_t gk_trailing_space(gk_str text, bool marked);
+
+/* The character at either end of the text, looking past GK_QUOTE; 0 if there is no valid one. */
+uint32_t gk_first_char(gk_str text);
+uint32_t gk_last_char(gk_str text);
+
+/* ends.c. Gives GK_TRAIT_END to each token that ends a reply. */
+void gk_mark_end_tokens(gk_tokenizer *tokenizer);
 
 /* split.c. `gk_split` encodes a stretch of text that holds no special token. */
 gk_status gk_split_prepare(gk_tokenizer *tokenizer, gk_error *err);

@@ -43,12 +43,12 @@ WORDS = rf"(?i:{QUOTED})|{OTHER}\p{{L}}+"
 # The names that share patterns, the patterns, and whether a piece that is a token skips merging.
 FAMILIES = [
     ("gpt-2 phi-2 mpt olmo", [GPT2], False),
-    ("llama-bpe llama3 llama-v3 falcon3 pixtral", modern(WORDS, 3), True),
-    ("dbrx smaug-bpe glm4", modern(WORDS, 3), False),
+    ("llama-bpe llama3 llama-v3 falcon3 glm4", modern(WORDS, 3), True),
+    ("dbrx smaug-bpe", modern(WORDS, 3), False),
     ("qwen2 deepseek-r1-qwen stablelm2", modern(WORDS, 1), False),
     ("starcoder smollm refact command-r", [r"\p{N}", GPT2], False),
     ("falcon", [r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"], False),
-    ("tekken", modern(cased(""), 1, "/"), True),
+    ("tekken pixtral", modern(cased(""), 1, "/"), True),
     ("gpt-4o llama4", modern(cased(f"(?i:{QUOTED})?"), 3, "/"), False),
     ("default", [r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}"], False),
 ]
