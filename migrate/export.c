@@ -136,8 +136,12 @@ gk_status gk_export_ggjt(gk_plan *plan, const char *path, const gk_write_options
     gk_str *texts = GK_NEW(&plan->arena, gk_str, vocab.count);
     const float *scores = vocab.scores ? vocab.scores : GK_NEW(&plan->arena, float, vocab.count);
     GK_TRY(gk_arena_check(&plan->arena, err));
-    for (size_t id = 0; id < vocab.count; id++)
-        texts[id] = printed_text(&plan->arena, vocab.tokens[id], vocab.types ? vocab.types[id] : GK_TOKEN_NORMAL);
+    for (size_t id = 0; id < vocab.count; id++) {
+        int32_t type = vocab.types ? vocab.types[id] : GK_TOKEN_NORMAL;
+        /* An added token keeps its text, even if it is a control token, as <|im_end|> is. */
+        bool added = type == GK_TOKEN_CONTROL && id >= GK_LLAMA_FIRST_PIECE && scores[id] == GK_ADDED_TOKEN_SCORE;
+        texts[id] = added ? vocab.tokens[id] : printed_text(&plan->arena, vocab.tokens[id], type);
+    }
     gk_ggjt_header header = {hp.vocab,  hp.width,     choose_n_mult(plan, &hp), hp.heads,
                              hp.layers, hp.head_size, old_file_type(plan)};
     GK_TRY(note_losses(plan, &hp, &vocab, err));

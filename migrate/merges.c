@@ -4,6 +4,8 @@
 
 #include <string.h>
 
+#include "format/vocab.h"
+
 /* Twice the longest in any published vocabulary. It bounds the quadratic search below. */
 enum { MAX_TOKEN_BYTES = 1024, NO_MERGE = INT32_MAX };
 
@@ -56,4 +58,10 @@ void gk_rebuild_merges(const gk_str *tokens, size_t count, const gk_strmap *ids,
             ;
         splits[id] = p.count == 2 ? p.start[1] : 0;
     }
+}
+
+gk_str gk_spell_merge(gk_arena *arena, gk_str token, size_t split) {
+    gk_str left = gk_spell_bytes(arena, (gk_str){token.ptr, split});
+    gk_str right = gk_spell_bytes(arena, (gk_str){token.ptr + split, token.len - split});
+    return gk_arena_printf(arena, "%.*s %.*s", (int)left.len, left.ptr, (int)right.len, right.ptr);
 }

@@ -141,7 +141,7 @@ static gk_status add_vocab(gk_migration *m, const gk_legacy *legacy, const gk_fa
     if (*rules->pre_tokenizer)
         vocab.pre = gk_cstr(rules->pre_tokenizer);
     gk_vocab_write(&m->plan->meta, &vocab);
-    return GK_OK;
+    return m->request.options.vocab_path ? GK_OK : gk_repair_vocab(m, false, err);
 }
 
 static gk_status add_weights(gk_migration *m, const gk_legacy *legacy, const gk_family_rules *rules, gk_error *err) {

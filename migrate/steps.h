@@ -24,6 +24,9 @@ gk_status gk_plan_stale(gk_migration *m, gk_error *err);
 gk_status gk_repair_keys(gk_migration *m, gk_error *err);
 gk_status gk_repair_tokenizer(gk_migration *m, gk_error *err);
 
+/* The part of that which mends the plan's own tokens. Looking for repeats is slow, so a caller may rule them out. */
+gk_status gk_repair_vocab(gk_migration *m, bool may_repeat, gk_error *err);
+
 /* Fails, naming the tensor, unless the GGUF adapter fits the model. */
 gk_status gk_check_adapter(gk_plan *adapter, const gk_plan *base, gk_error *err);
 
@@ -52,6 +55,9 @@ const char *gk_arch_key(gk_plan *plan, const char *suffix);
 
 /* What llama.cpp's converters gave a token that has no score of its own. */
 enum { GK_ADDED_TOKEN_SCORE = -1000 };
+
+/* In the vocabulary of LLaMA and Llama 2. */
+enum { GK_LLAMA_FIRST_PIECE = 259, GK_LLAMA_TOKENS = 32000 };
 
 gk_status gk_vocab_from_spm(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
 gk_status gk_vocab_from_unigram(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);

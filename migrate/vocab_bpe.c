@@ -143,12 +143,6 @@ static bool looks_special(gk_str text) {
            gk_str_starts(text, "### Response:");
 }
 
-static gk_str spell_merge(gk_arena *arena, gk_str token, size_t split) {
-    gk_str left = gk_spell_bytes(arena, (gk_str){token.ptr, split});
-    gk_str right = gk_spell_bytes(arena, (gk_str){token.ptr + split, token.len - split});
-    return gk_arena_printf(arena, "%.*s %.*s", (int)left.len, left.ptr, (int)right.len, right.ptr);
-}
-
 static void finish_token(bpe *v, size_t id, bool merged, gk_vocab *out) {
     gk_str *token = &v->tokens[id];
     if (v->types[id] == GK_TOKEN_NORMAL && !merged && looks_special(*token))
@@ -193,7 +187,7 @@ static gk_status rebuild(bpe *v, gk_vocab *out, gk_error *err) {
     out->bos = out->eos = out->eot = out->unknown = out->padding = -1;
     for (size_t id = 0; id < v->count; id++) {
         if (splits[id])
-            merges[out->merge_count++] = spell_merge(v->arena, v->tokens[id], splits[id]);
+            merges[out->merge_count++] = gk_spell_merge(v->arena, v->tokens[id], splits[id]);
         finish_token(v, id, splits[id] > 0, out);
     }
     gk_repaired(v->migration, "%zu merges rebuilt from the tokens", out->merge_count);

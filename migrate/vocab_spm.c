@@ -2,11 +2,11 @@
  * are classified by their position. Replit files store the pieces. */
 #include "migrate/steps.h"
 
-enum { BYTE_TOKENS = 256, LLAMA_FIRST_PIECE = 259, LLAMA_TOKENS = 32000 };
+enum { BYTE_TOKENS = 256 };
 
 bool gk_has_llama_vocab(const gk_legacy *legacy) {
-    return legacy->token_count >= LLAMA_TOKENS &&
-           gk_fingerprint(0, legacy->tokens + LLAMA_FIRST_PIECE, LLAMA_TOKENS - LLAMA_FIRST_PIECE) ==
+    return legacy->token_count >= GK_LLAMA_TOKENS &&
+           gk_fingerprint(0, legacy->tokens + GK_LLAMA_FIRST_PIECE, GK_LLAMA_TOKENS - GK_LLAMA_FIRST_PIECE) ==
                0xfaeababff225a630;
 }
 
@@ -33,7 +33,7 @@ static bool has_scores(const gk_legacy *legacy) {
 static size_t find_added_tokens(const gk_legacy *legacy, size_t first_piece) {
     size_t id = legacy->token_count;
     if (!has_scores(legacy) && gk_has_llama_vocab(legacy))
-        return LLAMA_TOKENS;
+        return GK_LLAMA_TOKENS;
     if (legacy->lacks_last_token || gk_str_is(legacy->tokens[id - 1], "<pad>"))
         id--;
     /* The thousandth piece has that score by right. */

@@ -1,9 +1,11 @@
 """ggkit migrate on GGUF files and adapters, and the way back with ggkit export."""
 
+import json
+
 import numpy as np
 import pytest
 import support
-from old_files import EXPECTED, LEGACY, OldFile, Record, Weights, migrate, small_llama, tensors_sha256
+from old_files import EXPECTED, LEGACY, OldFile, Record, Weights, migrate, public_vocabulary, small_llama, tensors_sha256
 from support import TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
 
 
@@ -208,6 +210,154 @@ def test_tokens(tmp_path):
     assert_restored(
         with_tokens([b"\xa1", " a", "<a b>"], [1, 1, 3]), with_tokens(["¡", "Ġa", "<a b>"], [1, 1, 3]), tmp_path
     )
+
+
+# ---- Vocabularies
+
+KEY = "tokenizer.ggml."
+SPM = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "bc", "ab", "▁", "a", "b", "c"]
+SPM_TYPES = [2, 3, 3] + [6] * 256 + [1] * 6
+BPE = ["<|endoftext|>", *map(chr, range(33, 127)), "Ġ", "Ċ", "ab", "Ġab", "<a", "<a>"]
+BPE_MERGES = ["a b", "Ġ ab", "< a", "<a >"]
+
+
+def vocabulary(kind, added=(), rows=None, template=None, **ids):
+    """A sound vocabulary, and then `added`, as pairs of text and type."""
+    tokens, types = (SPM, SPM_TYPES) if kind == "llama" else (BPE, [3] + [1] * (len(BPE) - 1))
+    model = Gguf().set("general.architecture", "other", "string").set(KEY + "model", kind, "string")
+    model.set(KEY + "tokens", tokens + [text for text, _ in added], "string[]")
+    model.set(KEY + "token_type", types + [type for _, type in added], "i32[]")
+    if kind == "llama":
+        model.set(KEY + "scores", [-max(0.0, id - 259) for id in range(len(SPM) + len(added))], "f32[]")
+    else:
+        model.set(KEY + "merges", BPE_MERGES, "string[]").set(KEY + "pre", "gpt-2", "string")
+        ids = {"bos": 0, "eos": 0} | ids
+    for name, id in ids.items():
+        model.set(f"{KEY}{name}_token_id", id, "u32")
+    if template:
+        model.set("tokenizer.chat_template", template, "string")
+    if rows:
+        model.tensors["token_embd.weight"] = Tensor("F32", (1, rows), np.ones(rows, "<f4").tobytes())
+    return model
+
+
+def complaints(source, folder):
+    path = source.write(folder / "checked.gguf") if isinstance(source, Gguf) else source
+    [report] = json.loads(ggkit("verify", "--json", path, status=None).stdout)
+    return str([finding for finding in report["findings"] if finding["verdict"] in ("warning", "failed")] or "")
+
+
+def assert_mended(stale, sound, complaint, folder):
+    assert complaint in complaints(stale, folder) and not complaints(sound, folder)
+    result = assert_restored(stale, sound, folder)
+    assert {key for key in result.values if not key.startswith("ggkit.")} == sound.values.keys()
+    assert not complaints(folder / "out.gguf", folder)
+
+
+@pytest.mark.parametrize("score", [0, -1000, None])
+def test_flat_scores(score, tmp_path):
+    stale = vocabulary("llama").set(KEY + "scores", [score] * len(SPM), "f32[]")
+    if score is None:
+        del stale.values[KEY + "scores"]
+    assert_mended(stale, vocabulary("llama"), "token scores", tmp_path)
+
+
+def test_flat_scores_of_the_real_llama_vocabulary(shared, tmp_path):
+    stale = public_vocabulary(shared, "llama-spm", tmp_path).set(KEY + "scores", [0] * 32000, "f32[]")
+    assert_mended(stale, public_vocabulary(shared, "llama-spm", tmp_path), "restored exactly", tmp_path)
+
+
+def mislabel(model, *missing):
+    model.set(KEY + "model", "llama", "string").set(KEY + "add_space_prefix", True, "bool")
+    model.set(KEY + "scores", [0] * len(model.values[KEY + "tokens"]), "f32[]")
+    for name in missing:
+        del model.values[KEY + name]
+    return model
+
+
+@pytest.mark.parametrize("missing", [(), ("merges", "bos_token_id", "eos_token_id")])
+def test_bpe_labelled_as_sentencepiece(missing, tmp_path):
+    assert_mended(mislabel(vocabulary("gpt2"), *missing), vocabulary("gpt2"), "labelled llama", tmp_path)
+
+
+def test_the_real_gpt2_vocabulary_labelled_as_sentencepiece(shared, tmp_path):
+    stale = mislabel(public_vocabulary(shared, "gpt-2", tmp_path), "merges").set(KEY + "pre", "default", "string")
+    assert_mended(stale, public_vocabulary(shared, "gpt-2", tmp_path), "labelled llama", tmp_path)
+
+
+def test_more_tokens_than_rows(tmp_path):
+    stale = vocabulary("llama", [("<pad>", 4)], len(SPM), padding=len(SPM)).set("other.vocab_size", len(SPM) + 1, "u32")
+    sound = vocabulary("llama", rows=len(SPM)).set("other.vocab_size", len(SPM), "u32")
+    assert_mended(stale, sound, "no embedding row", tmp_path)
+    stale = vocabulary("gpt2", [("abab", 1), ("<|end|>", 3)], len(BPE), eos=len(BPE) + 1)
+    stale.set(KEY + "merges", [*BPE_MERGES, "ab ab"], "string[]")
+    assert_mended(stale, vocabulary("gpt2", rows=len(BPE)), "no embedding row", tmp_path)
+    foreign = vocabulary("gpt2", rows=50)
+    assert "--vocab-dir" in complaints(foreign, tmp_path)
+    assert "only 50 embedding rows" in refusal("migrate", tmp_path / "checked.gguf")
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_special_tokens_stored_as_ordinary_ones(kind, tmp_path):
+    added = [("<|user|>", 3), ("<pad>", 3), ("<think>", 4), ("<unused7>", 1)]
+    stale = vocabulary(kind, added)
+    stale.set(KEY + "token_type", [1] * len(stale.values[KEY + "tokens"]), "i32[]")
+    assert_mended(stale, vocabulary(kind, added), "special tokens", tmp_path)
+
+
+def closing_with(end, last=""):
+    return "{% for m in messages %}<|turn|>{{ m.role }} {{ m.content }}" + end + "\n{% endfor %}" + last
+
+
+@pytest.mark.parametrize(
+    "added, template",
+    [
+        ([("<|end_of_turn|>", 3)], None),
+        ([("<|im_end|>", 4)], None),
+        ([("<|turn|>", 3), ("<|done|>", 4)], closing_with("<|done|>")),
+        ([("<|turn|>", 3), ("</answer>", 4), ("<|done|>", 3)], closing_with("</answer> <|done|>")),
+    ],
+)
+def test_a_fine_tunes_own_end_of_turn(added, template, tmp_path):
+    sound = vocabulary("llama", [*added[:-1], (added[-1][0], 3)], template=template, eot=len(SPM) + len(added) - 1)
+    assert_mended(vocabulary("llama", added, template=template), sound, "end-of-turn token", tmp_path)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        closing_with("<|im_end|>"),
+        closing_with("<|done|>{{ eos_token }}"),
+        closing_with("", last="<|done|>"),
+        closing_with(""),
+        "{{ raise_exception('no') }}",
+    ],
+)
+def test_templates_that_need_no_end_of_turn(template, tmp_path):
+    added = [("<|turn|>", 3), ("<|im_end|>", 3), ("<|done|>", 3)]
+    assert not complaints(vocabulary("llama", added, template=template), tmp_path)
+
+
+def test_a_wrong_end_of_turn_names_its_repair(tmp_path):
+    model = vocabulary("llama", [("<|turn|>", 3), ("<|done|>", 3)], template=closing_with("<|done|>"), eot=len(SPM))
+    repair = f"{KEY}eot_token_id={len(SPM) + 1}"
+    assert f"edit --set {repair}" in complaints(model, tmp_path)
+    ggkit("edit", tmp_path / "checked.gguf", "--set", repair)
+    assert not complaints(tmp_path / "checked.gguf", tmp_path)
+
+
+def test_end_of_turn_in_an_old_file(tmp_path):
+    old, _ = small_llama(pieces=(b" a", b"b", b"<|end_of_turn|>"))
+    old.scores[-1] = -1000
+    values = migrate(old, tmp_path)[0].values
+    assert values[KEY + "eot_token_id"] == 261 and values[KEY + "token_type"][-1] == 3
+    ggkit("export", "--format", "ggjt3", tmp_path / "out.gguf", tmp_path / "back.bin")
+    assert migrate(tmp_path / "back.bin", tmp_path)[0].values[KEY + "tokens"] == values[KEY + "tokens"]
+
+
+def test_sound_vocabularies_raise_no_alarm(shared, tmp_path):
+    paths = [*(shared / "zoo").glob("*.gguf"), *(shared / "vectors").glob("*.gguf")]
+    assert paths and not [path.name for path in paths if "migrate" in complaints(path, tmp_path)]
 
 
 # ---- Adapters

@@ -7,6 +7,9 @@
 typedef struct gk_staleness {
     const char *departure; /* Why it is not canonical GGUF, or NULL. */
     const char *refusal;   /* Why a migration would fail, or NULL. */
+    /* What is wrong with its vocabulary, each with its remedy. */
+    const char **vocab_faults;
+    size_t vocab_fault_count;
 } gk_staleness;
 
 /* `plan` is a local GGUF or older file as it is stored, and owns the texts. Fails only for lack of memory. */

@@ -17,6 +17,7 @@ typedef struct {
     gk_finding **end;
     gk_finding spare; /* Written to in place of one that there is no memory for. */
     bool out_of_memory;
+    gk_staleness staleness;
 } verifier;
 
 static gk_finding *add_finding(verifier *v, const char *check, gk_verdict verdict, gk_str text) {
@@ -44,6 +45,7 @@ static bool check_structure(verifier *v) {
     const gk_plan *plan = v->plan;
     gk_staleness stale;
     v->out_of_memory |= gk_find_staleness(v->plan, &stale, NULL) != GK_OK;
+    v->staleness = stale;
     if (stale.refusal)
         report(v, "structure", GK_VERDICT_WARNING, "`ggkit migrate` refuses it: %s", stale.refusal);
     else if (stale.departure)
@@ -94,6 +96,8 @@ static bool check_tokenizer(verifier *v) {
         report(v, "tokenizer", GK_VERDICT_SKIPPED, "it has none");
         return false;
     }
+    for (size_t i = 0; i < v->staleness.vocab_fault_count; i++)
+        report(v, "tokenizer", GK_VERDICT_WARNING, "%s", v->staleness.vocab_faults[i]);
     gk_vocab vocab;
     gk_tokenizer *tokenizer;
     gk_error err;
