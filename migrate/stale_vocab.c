@@ -171,8 +171,9 @@ static gk_status rank_flat_scores(gk_stale_vocab *v, gk_error *err) {
     float *scores = GK_NEW(&v->plan->arena, float, v->count);
     if (!scores)
         return gk_fail_memory(err);
-    bool llama = v->count >= GK_LLAMA_TOKENS && gk_fingerprint(0, v->tokens + GK_LLAMA_FIRST_PIECE,
-                                                            GK_LLAMA_TOKENS - GK_LLAMA_FIRST_PIECE) == 0x728036a8ae7a7188;
+    bool llama = v->count >= GK_LLAMA_TOKENS &&
+                 gk_fingerprint(0, v->tokens + GK_LLAMA_FIRST_PIECE, GK_LLAMA_TOKENS - GK_LLAMA_FIRST_PIECE) ==
+                     0x728036a8ae7a7188;
     bool exact = llama;
     size_t first = 0;
     while (!is_piece(v, first))

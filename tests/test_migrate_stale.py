@@ -5,7 +5,17 @@ import json
 import numpy as np
 import pytest
 import support
-from old_files import EXPECTED, LEGACY, OldFile, Record, Weights, migrate, public_vocabulary, small_llama, tensors_sha256
+from old_files import (
+    EXPECTED,
+    LEGACY,
+    OldFile,
+    Record,
+    Weights,
+    migrate,
+    public_vocabulary,
+    small_llama,
+    tensors_sha256,
+)
 from support import TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
 
 
