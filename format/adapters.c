@@ -84,10 +84,10 @@ gk_status gk_tensor_gather(gk_arena *arena, gk_tensor *tensor, const int64_t *or
 
 /* ---- Transpose */
 
-/* Columns [column, column + width) of `count` rows, packed. A stored tensor gives just those bytes, which keeps a
+/* Blocks [column, column + width) of `count` rows, packed. A stored tensor gives just those bytes, which keeps a
  * large transposition from reading everything once per chunk. */
-static gk_status read_columns(const gk_tensor *tensor, int64_t row, int64_t count, int64_t column, int64_t width,
-                              char *dst, gk_error *err) {
+static gk_status read_blocks(const gk_tensor *tensor, int64_t row, int64_t count, int64_t column, int64_t width,
+                             char *dst, gk_error *err) {
     size_t size = tensor->type->block_bytes, row_bytes = gk_tensor_row_bytes(tensor);
     size_t skip = (size_t)column * size, take = (size_t)width * size;
     if (tensor->source && !tensor->read && row_bytes - take > 4096) {
@@ -101,6 +101,27 @@ static gk_status read_columns(const gk_tensor *tensor, int64_t row, int64_t coun
     for (int64_t i = 0; status == GK_OK && i < count; i++)
         memcpy(dst + (size_t)i * take, rows + (size_t)i * row_bytes + skip, take);
     free(rows);
+    return status;
+}
+
+/* The same for weights. Of a quantized tensor, only the blocks that hold them are decoded. */
+static gk_status read_columns(const gk_tensor *tensor, int64_t row, int64_t count, int64_t column, int64_t width,
+                              char *dst, gk_error *err) {
+    const gk_type *type = tensor->type;
+    if (type->block_len == 1)
+        return read_blocks(tensor, row, count, column, width, dst, err);
+    int64_t len = type->block_len, first = column / len, blocks = (column + width + len - 1) / len - first;
+    size_t run_bytes = (size_t)blocks * type->block_bytes, take = (size_t)width * sizeof(float);
+    char *runs = malloc((size_t)count * run_bytes);
+    float *weights = malloc((size_t)(blocks * len) * sizeof *weights);
+    gk_status status =
+        runs && weights ? read_blocks(tensor, row, count, first, blocks, runs, err) : gk_fail_memory(err);
+    for (int64_t i = 0; status == GK_OK && i < count; i++) {
+        type->decode(runs + (size_t)i * run_bytes, weights, blocks * len);
+        memcpy(dst + (size_t)i * take, weights + column % len, take);
+    }
+    free(runs);
+    free(weights);
     return status;
 }
 
@@ -136,9 +157,11 @@ static gk_status read_transposed(const gk_tensor *tensor, int64_t row, int64_t c
 }
 
 gk_status gk_tensor_transpose(gk_arena *arena, gk_tensor *tensor, gk_error *err) {
-    if (tensor->rank != 2 || tensor->type->block_len != 1)
+    if (tensor->rank != 2 || (tensor->type->block_len > 1 && !tensor->type->decode))
         return fail_view(tensor, "transposed", err);
     GK_TRY(gk_tensor_wrap(arena, tensor, read_transposed, NULL, 0, err));
+    if (tensor->type->block_len > 1)
+        tensor->type = gk_type_by_id(GK_TYPE_F32);
     int64_t cols = tensor->dim[0];
     tensor->dim[0] = tensor->dim[1];
     tensor->dim[1] = cols;

@@ -75,7 +75,7 @@ gk_status gk_tensor_wrap(gk_arena *arena, gk_tensor *tensor, gk_read_rows *read,
  * matrix. `order` must last as long as the arena. Rank 1 or 2. */
 gk_status gk_tensor_gather(gk_arena *arena, gk_tensor *tensor, const int64_t *order, int64_t count, gk_error *err);
 
-/* Rank 2, and a type with one weight to a block. */
+/* Rank 2. Blocks run along rows, so a quantized tensor becomes F32. */
 gk_status gk_tensor_transpose(gk_arena *arena, gk_tensor *tensor, gk_error *err);
 
 /* To F32, F16 or BF16 from any type with a decoder. Reading fails if a finite value overflows. */

@@ -39,9 +39,8 @@ static gk_status undo_transposition(gk_migration *m, int64_t width, gk_error *er
         return GK_OK;
     for (gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++) {
         gk_slot slot;
-        if (gk_slot_parse(tensor->name, &slot) && slot.layer >= 0 && slot.role != GK_ROLE_FFN_DOWN &&
-            tensor->rank == 2 && tensor->type->block_len == 1)
-            GK_TRY(gk_tensor_transpose(&plan->arena, tensor, err));
+        if (gk_slot_parse(tensor->name, &slot) && slot.layer >= 0 && slot.role != GK_ROLE_FFN_DOWN && tensor->rank == 2)
+            GK_TRY(gk_transpose_old_matrix(plan, tensor, err));
     }
     gk_repaired(m, "attention and ffn_up matrices transposed");
     return GK_OK;

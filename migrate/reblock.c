@@ -14,24 +14,18 @@ static bool must_be_f32(const gk_plan *plan, const gk_tensor *tensor) {
     return tensor->rank == 1 || (slot.role == GK_ROLE_POSITION_EMBD && plan->origin.family);
 }
 
-/* Q8_0 takes the rows that a K-quant cannot. */
-static const gk_type *default_wide_type(const gk_tensor *tensor, const gk_retired_type *old) {
-    const gk_type *type = gk_type_by_id(old->successor);
-    return tensor->dim[0] % type->block_len ? gk_type_by_id(GK_TYPE_Q8_0) : type;
-}
-
 /* Converts the tensor; `witness` starts as a copy of it. */
 static gk_status modernize(gk_plan *plan, const gk_type *wide, gk_tensor *tensor, gk_tensor *witness,
                            gk_treatment *treatment, gk_error *err) {
     const gk_retired_type *old = gk_retired(tensor->type);
     *treatment = GK_REPACKED;
-    if (old && old->successor == old->type.id) {
+    if (old && gk_has_twin(old)) {
         *treatment = old->float_scales ? GK_ROUNDED : GK_REPACKED;
         return gk_repack(plan, tensor, err);
     }
     if (old) {
         *treatment = GK_WIDENED;
-        return gk_widen(plan, tensor, wide ? wide : default_wide_type(tensor, old), err);
+        return gk_widen(plan, tensor, wide, err);
     }
     if (gk_is_interleaved(tensor->type))
         return gk_deinterleave(plan, tensor, witness, err);
@@ -95,16 +89,20 @@ gk_status gk_reblock(gk_migration *m, gk_error *err) {
     GK_TRY(find_wide_type(m->request.options.widen, &wide, err));
     m->witnesses = GK_NEW(&plan->arena, gk_witness, plan->tensor_count);
     m->changes = GK_NEW(&plan->arena, gk_change, 2 * (size_t)GK_TYPE_ID_END);
-    if (!m->witnesses || !m->changes)
+    const gk_type **defaults = GK_NEW(&plan->arena, const gk_type *, plan->tensor_count);
+    if (!m->witnesses || !m->changes || !defaults)
         return gk_fail_memory(err);
+    for (size_t i = 0; plan->origin.big_endian && i < plan->tensor_count; i++)
+        if (!gk_is_interleaved(plan->tensors[i].type))
+            GK_TRY(gk_swap_bytes(plan, &plan->tensors[i], err));
+    if (!wide)
+        GK_TRY(gk_choose_wide_types(plan, defaults, err));
     for (size_t i = 0; i < plan->tensor_count; i++) {
         gk_tensor *tensor = &plan->tensors[i];
         const gk_type *from = tensor->type;
         gk_treatment treatment;
-        if (plan->origin.big_endian && !gk_is_interleaved(from))
-            GK_TRY(gk_swap_bytes(plan, tensor, err));
         m->witnesses[i].tensor = *tensor;
-        GK_TRY(modernize(plan, wide, tensor, &m->witnesses[i].tensor, &treatment, err));
+        GK_TRY(modernize(plan, wide ? wide : defaults[i], tensor, &m->witnesses[i].tensor, &treatment, err));
         m->witnesses[i].change = count_change(m, from, tensor->type, treatment);
     }
     label_file(m);

@@ -139,8 +139,6 @@ gk_status gk_widen(gk_plan *plan, gk_tensor *tensor, const gk_type *type, gk_err
         return gk_fail(err, GK_ERR_ARGUMENT,
                        "%s: the rows of %.*s are no multiple of %s's %u weights; try --widen Q8_0", plan->path,
                        GK_STR_ARG(tensor->name), type->name, type->block_len);
-    if (type->block_len == 1)
-        return gk_tensor_cast(&plan->arena, tensor, type->id, err);
     GK_TRY(gk_tensor_cast(&plan->arena, tensor, GK_TYPE_F32, err));
-    return convert_to(plan, tensor, type, encode, err);
+    return gk_type_is(type, GK_TYPE_F32) ? GK_OK : convert_to(plan, tensor, type, encode, err);
 }

@@ -93,6 +93,9 @@ uint64_t gk_fingerprint(uint64_t hash, const gk_str *strings, size_t count);
 /* Gives every tensor a current type, and a witness. No tensor may change after this. */
 gk_status gk_reblock(gk_migration *m, gk_error *err);
 
+/* Sets types[i] for each tensor i whose blocks have no twin (widen.c). */
+gk_status gk_choose_wide_types(gk_plan *plan, const gk_type **types, gk_error *err);
+
 /* Each makes a tensor of a retired type a view in a current one: its twin, or `type` (repack.c). */
 gk_status gk_repack(gk_plan *plan, gk_tensor *tensor, gk_error *err);
 gk_status gk_widen(gk_plan *plan, gk_tensor *tensor, const gk_type *type, gk_error *err);

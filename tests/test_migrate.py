@@ -93,11 +93,12 @@ def test_reused_type_ids(type, early_id, tmp_path):
     assert migrate(old, tmp_path)[0].tensors == usual.tensors
 
 
-@pytest.mark.parametrize("type", ["Q4_2", "Q4_3"])
-def test_widening(type, tmp_path):
+@pytest.mark.parametrize("type, successor", [("Q4_2", "Q6_K"), ("Q4_3", "Q8_0")])
+def test_widening(type, successor, tmp_path):
     old, weights = small_llama("ggjt1", type, 1, ffn=256)
     model, report = migrate(old, tmp_path)
-    assert [model.tensors[name].type for name in ("output.weight", "blk.0.ffn_down.weight")] == ["Q8_0", "Q6_K"]
+    kinds = ["output", "token_embd", "blk.0.attn_q", "blk.0.ffn_down"]
+    assert [model.tensors[f"{kind}.weight"].type for kind in kinds] == ["F16", "Q8_0", "Q8_0", successor]
     assert model.values["general.file_type"] == 7
     assert report["tensors"][0]["treatment"] == "widened" and 0 < report["tensors"][0]["largest_error"] < 0.002
     for wide in ("Q5_0", "Q5_1", "F16", "BF16"):
@@ -108,6 +109,23 @@ def test_widening(type, tmp_path):
         assert np.array_equal(np.frombuffer(model.tensors[name].data, "<f4"), tensor.values())
     assert "Q8_0" in refusal("migrate", tmp_path / "in.bin", "--widen", "Q2_K", status=2)
     assert "no multiple" in refusal("migrate", tmp_path / "in.bin", "--widen", "Q6_K", status=2)
+
+
+@pytest.mark.parametrize("large, wide", [("attn_q", "q"), ("attn_k", "k"), ("attn_norm", "qk"), ("attn_v", "")])
+def test_large_queries_and_keys_are_widened_to_f16(large, wide, tmp_path):
+    old, weights = small_llama("ggjt1", "Q4_2", 1)
+    weights["blk.0.attn_norm.weight"].scales[:] = 1 / 8  # Gains near 1, as codes are up to 15.
+    weights[f"blk.0.{large}.weight"].scales *= 16
+    old.records = {name: tensor.record(1) for name, tensor in zip(old.records, weights.values(), strict=True)}
+    tensors = migrate(old, tmp_path)[0].tensors
+    assert "".join(part for part in "qkv" if tensors[f"blk.0.attn_{part}.weight"].type == "F16") == wide
+
+
+@pytest.mark.parametrize("name", ["output.weight", "layers.0.attention.wq.weight"])
+def test_damage_is_not_widened(name, tmp_path):
+    old, _ = small_llama("ggjt1", "Q4_2", 1)
+    old.records[name].data = np.float16("nan").tobytes() + old.records[name].data[2:]
+    assert "no number" in refusal("migrate", old.write(tmp_path / "in.bin"))
 
 
 def write_parts(path, model, weights, parts, generation):

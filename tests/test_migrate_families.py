@@ -5,7 +5,7 @@ import struct
 
 import numpy as np
 import pytest
-from old_files import LEGACY, OldFile, Record, migrate, public_vocabulary, read_ggml, small_llama
+from old_files import FTYPES, LEGACY, OldFile, Record, Weights, migrate, public_vocabulary, read_ggml, small_llama
 from support import ggkit, refusal
 
 PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -48,6 +48,49 @@ def test_transposed_matrices(tmp_path):
     plain, _ = migrate(tiny_gpt2(SINGLE_BYTES), tmp_path)
     assert migrate(tiny_gpt2(SINGLE_BYTES, transposed=True), tmp_path)[0].tensors == plain.tensors
     assert {plain.tensors[name].type for name in ("position_embd.weight", "output_norm.bias")} == {"F32"}
+
+
+def quantized_gpt2(type, generation, transposed=False, width=64):
+    """The file, and the values of its matrices by name, as they are stored."""
+    rng, model, values = np.random.default_rng(3), tiny_gpt2(SINGLE_BYTES, transposed), {}
+    model.header[2], model.header[5] = width, FTYPES[type] + 1000 * max(generation - 1, 0)
+    for name, record in model.records.items():
+        shape = tuple(size * width // 8 if size in (8, 24, 32) else size for size in record.shape)
+        quantized = name.endswith(("/w", "wte"))
+        weights = Weights(rng, type if quantized else "F32", shape)
+        weights.scales = weights.scales.astype("<f2").astype("<f4")
+        model.records[name] = weights.record(generation)
+        values[name] = weights.values().reshape(shape[::-1])
+    return model, values
+
+
+# At a width of 352, ffn_up takes two chunks in F32, and the second starts inside a block.
+@pytest.mark.parametrize(
+    "type, generation, width", [("Q4_0", 0, 64), ("Q4_1", 1, 64), ("Q4_2", 1, 64), ("Q5_1", 2, 64), ("Q8_0", 3, 352)]
+)
+def test_transposed_blocks_are_widened(type, generation, width, tmp_path):
+    old, values = quantized_gpt2(type, generation, transposed=True, width=width)
+    exact, (default, report) = migrate(old, tmp_path, "--widen", "F32")[0], migrate(old, tmp_path)
+    for new, name in {"attn_qkv": "attn/c_attn", "attn_output": "attn/c_proj", "ffn_up": "mlp/c_fc"}.items():
+        expected, key = values[f"model/h0/{name}/w"].T, f"blk.0.{new}.weight"
+        assert exact.tensors[key].data == expected.tobytes()
+        assert default.tensors[key].shape == expected.shape[::-1]
+    assert default.tensors["blk.0.ffn_up.weight"].type == "Q8_0"
+    assert default.tensors["blk.0.ffn_down.weight"].type == {"Q4_2": "Q6_K"}.get(type, type)
+    assert sum(group["count"] for group in report["tensors"] if "transposed" in group["from"]) == 3
+
+
+def test_an_embedding_that_serves_as_the_output_is_widened_to_f16(tmp_path):
+    old, values = quantized_gpt2("Q4_2", 1)
+    embedding = migrate(old, tmp_path)[0].tensors["token_embd.weight"]
+    assert (embedding.type, embedding.data) == ("F16", values["model/wte"].astype("<f2").tobytes())
+
+
+def test_a_norm_s_large_bias_widens_fused_queries_and_keys_to_f16(tmp_path):
+    old, _ = quantized_gpt2("Q4_2", 1)
+    assert migrate(old, tmp_path)[0].tensors["blk.0.attn_qkv.weight"].type == "Q8_0"
+    old.records["model/h0/ln_1/b"].data = np.full(64, 20, "<f4").tobytes()
+    assert migrate(old, tmp_path)[0].tensors["blk.0.attn_qkv.weight"].type == "F16"
 
 
 PIECES = [b"  ", b" t", b"he", b" the", b"<>", b"\xc3\xa9", b"\xe2\x80", b"   ", b"  ", b"### End", b"<|endoftext|>"]

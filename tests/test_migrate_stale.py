@@ -152,7 +152,7 @@ def test_k_quants_of_64_weights(type, tmp_path):
         exact = migrate(source, tmp_path, "--widen", "F32")[0].tensors["k"]
         assert np.allclose(np.frombuffer(exact.data, "<f4"), values, rtol=1e-6, atol=1e-8)
         wide = migrate(source, tmp_path)[0].tensors["k"]
-        assert wide.type == ("Q6_K" if width == 256 and type < "Q5_K" else "Q8_0")
+        assert wide.type == ("Q6_K" if width == 256 and type not in ("Q2_K", "Q4_K") else "Q8_0")
 
 
 @pytest.mark.parametrize("width", [192, 256])
@@ -162,7 +162,7 @@ def test_k_quants_of_64_weights_in_a_file_of_the_wrong_size(width, tmp_path):
     source.write_bytes(stale.to_bytes()[:-100])
     assert "cut off" in refusal("migrate", source)
     source.write_bytes(stale.to_bytes() + bytes(100))
-    assert migrate(source, tmp_path)[0].tensors["k"].type == "Q8_0"
+    assert migrate(source, tmp_path)[0].tensors["k"].type == ("Q6_K" if width == 256 else "Q8_0")
 
 
 def test_experts_are_stacked_in_numeric_order(tmp_path):

@@ -88,21 +88,22 @@ LAYOUT(Q4_0_V2, GK_TYPE_Q4_0, 32, 20, f32_at(b), 0, 0, halves(b + 4, f->q),
 LAYOUT(Q4_1_V2, GK_TYPE_Q4_1, 32, 24, f32_at(b), f32_at(b + 4), 0, halves(b + 8, f->q),
        f->d * f->q[i] + f->m, GK_TYPE_Q4_1, .float_scales = true);
 
-/* No twins. With five bits perplexity can move by more than 0.4%; docs/migrate.md has the figures. */
+/* No twins. Q6_K has a scale for every 16 weights, so it holds such grids almost exactly, unless they have a minimum.
+ * docs/migrate.md has the figures. */
 LAYOUT(Q4_2, GK_TYPE_Q4_2, 16, 10, f16_at(b), 0, 0, pairs(b + 2, f->q, 16),
        f->d * (f->q[i] - 8), GK_TYPE_Q6_K);
 LAYOUT(Q4_3, GK_TYPE_Q4_3, 16, 12, f16_at(b), f16_at(b + 2), 0, pairs(b + 4, f->q, 16),
-       f->d * f->q[i] + f->m, GK_TYPE_Q6_K);
+       f->d * f->q[i] + f->m, GK_TYPE_Q8_0);
 LAYOUT(Q2_K_64, GK_TYPE_Q2_K, 64, 24, f16_at(b + 20), f16_at(b + 22), 0, 0,
-       f->d * bits(b[i / 16], 0, 4) * two(b + 4, i) - f->m * bits(b[i / 16], 4, 4), GK_TYPE_Q6_K);
+       f->d * bits(b[i / 16], 0, 4) * two(b + 4, i) - f->m * bits(b[i / 16], 4, 4), GK_TYPE_Q8_0);
 LAYOUT(Q3_K_64, GK_TYPE_Q3_K, 64, 28, f16_at(b + 26), 0, 0, pairs(b + 24, f->q, 4),
        f->d * (f->q[i >> 4] - 8) * (two(b + 8, i) + 4 * one(b, i) - 4), GK_TYPE_Q6_K);
 LAYOUT(Q4_K_64, GK_TYPE_Q4_K, 64, 38, f16_at(b), f16_at(b + 2), 0, 0,
-       f->d * bits(b[4 + i / 32], 0, 4) * four(b + 6, i) - f->m * bits(b[4 + i / 32], 4, 4), GK_TYPE_Q6_K);
+       f->d * bits(b[4 + i / 32], 0, 4) * four(b + 6, i) - f->m * bits(b[4 + i / 32], 4, 4), GK_TYPE_Q8_0);
 LAYOUT(Q5_K_64, GK_TYPE_Q5_K, 64, 46, f16_at(b), 0, 0, 0,
-       f->d * (int8_t)b[2 + i / 16] * (four(b + 14, i) + 16 * one(b + 6, i) - 16), GK_TYPE_Q8_0);
+       f->d * (int8_t)b[2 + i / 16] * (four(b + 14, i) + 16 * one(b + 6, i) - 16), GK_TYPE_Q6_K);
 LAYOUT(Q6_K_64, GK_TYPE_Q6_K, 64, 54, f16_at(b + 52), 0, 0, 0,
-       f->d * (int8_t)b[48 + i / 16] * (four(b, i) + 16 * two(b + 32, i) - 32), GK_TYPE_Q8_0);
+       f->d * (int8_t)b[48 + i / 16] * (four(b, i) + 16 * two(b + 32, i) - 32), GK_TYPE_Q6_K);
 // clang-format on
 
 /* Each list ends with NULL. An id that a list lacks had today's layout. */
@@ -131,4 +132,20 @@ const gk_type *gk_type_of_small_k(uint32_t id) {
 
 const gk_retired_type *gk_retired(const gk_type *type) {
     return type->retired && type->decode ? (const gk_retired_type *)type : NULL;
+}
+
+static void copy_floats(const void *src, float *dst, int64_t count) {
+    memcpy(dst, src, (size_t)count * sizeof *dst);
+}
+
+/* Each new block takes its weights from as many old grids, so none of the old codes helps it. */
+static const gk_retired_type transposed_blocks = {
+    .type = {GK_TYPE_F32, "transposed blocks", 1, sizeof(float), true, copy_floats}, .successor = GK_TYPE_Q8_0};
+
+gk_status gk_transpose_old_matrix(gk_plan *plan, gk_tensor *matrix, gk_error *err) {
+    bool quantized = matrix->type->block_len > 1;
+    GK_TRY(gk_tensor_transpose(&plan->arena, matrix, err));
+    if (quantized)
+        matrix->type = &transposed_blocks.type;
+    return GK_OK;
 }
