@@ -291,6 +291,7 @@ def test_a_spoiled_model_is_still_called_so(name, tmp_path):
     cut = [whole[:size] for size in (5, 30, 53, 90, 700, 9000, len(whole) // 2)]
     overwritten = [whole[:at] + b"\x7f" * 24 + whole[at + 24 :] for at in (4, 40, 60, 700) if "ggla" not in name]
     unfinished = whole[:1000].ljust(len(whole), b"\0")
-    for number, content in enumerate([*cut, *overwritten, unfinished]):
+    wiped = whole[:8] + bytes(504) + whole[512:]
+    for number, content in enumerate([*cut, *overwritten, unfinished, wiped]):
         (tmp_path / "in.bin").write_bytes(content)
         assert "fetch it again" in refusal("migrate", tmp_path / "in.bin"), number

@@ -327,6 +327,12 @@ static bool has_likely_tensor(const trial *t) {
     return false;
 }
 
+/* A lost sector takes the header and the first tokens at once, but leaves zeros. */
+static bool is_wiped_after(const gk_source *source, uint64_t offset) {
+    static const uint8_t zeros[256];
+    return source->size >= offset + sizeof zeros && memcmp(source->data + offset, zeros, sizeof zeros) == 0;
+}
+
 /* If some reading reached the tensors, their names must agree too. */
 static bool resembles(const trial *t, bool reached_tensors) {
     enum { LONGEST_HEADER = 52 };
@@ -337,7 +343,7 @@ static bool resembles(const trial *t, bool reached_tensors) {
     bool header = has_likely_header(*t), vocabulary = has_likely_vocabulary(t);
     if (header && vocabulary && !reached_tensors)
         return true;
-    return (header || vocabulary) && has_likely_tensor(t);
+    return (header || vocabulary || is_wiped_after(t->source, LONGEST_HEADER)) && has_likely_tensor(t);
 }
 
 static bool occurs_in(const gk_dialect *dialect, const gk_container *container) {
