@@ -112,5 +112,7 @@ gk_status gk_draft_sentencepiece(gk_draft *draft, const gk_source *source, gk_er
         return gk_fail(err, GK_ERR_FORMAT, "%s: this SentencePiece model is damaged or cut off; download it again",
                        draft->path);
     draft->vocab.add_bos = draft->vocab.kind == GK_VOCAB_SPM;
+    if (draft->vocab.kind == GK_VOCAB_SPM && gk_strmap_get(&draft->ids, gk_cstr("<0x80>")) < 0)
+        draft->vocab.steps |= GK_STEP_FUSE_UNKNOWN;
     return GK_OK;
 }

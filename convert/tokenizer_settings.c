@@ -249,12 +249,22 @@ static void find_ends(gk_draft *draft, const files *f, int32_t named_eos) {
 
 /* ---- What the tokenizer's class does */
 
-/* For two families, transformers follows tokenizer.json whatever class is named. */
-static bool is_class(const files *f, const char *name) {
-    gk_str family = gk_json_text(f->model, "model_type");
+/* The class that transformers would load. For two families it follows tokenizer.json, whatever class is named. */
+static gk_str tokenizer_class(const files *f) {
+    gk_str family = gk_json_text(f->model, "model_type"), named = gk_json_text(f->settings, "tokenizer_class");
     if (f->tokenizer && (gk_str_is(family, "mistral") || gk_str_is(family, "gpt_bigcode")))
-        return false;
-    return gk_str_starts(gk_json_text(f->settings, "tokenizer_class"), name);
+        return gk_cstr("");
+    if (named.len || (named = gk_json_text(f->model, "tokenizer_class")).len)
+        return named;
+    if (gk_str_is(family, "qwen2") || gk_str_is(family, "qwen3"))
+        return gk_cstr("Qwen2Tokenizer");
+    if (gk_str_is(family, "gpt2") || gk_str_is(family, "gptj") || gk_str_is(family, "phi"))
+        return gk_cstr("GPT2Tokenizer");
+    return gk_cstr(gk_str_is(family, "gpt_neox") || gk_str_is(family, "mpt") ? "GPTNeoXTokenizer" : "");
+}
+
+static bool is_class(const files *f, const char *name) {
+    return gk_str_starts(tokenizer_class(f), name);
 }
 
 /* transformers' LlamaTokenizer takes only the vocabulary from the files, and builds its steps from two settings. */

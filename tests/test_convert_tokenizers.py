@@ -5,7 +5,7 @@ import struct
 
 import pytest
 from checkpoints import FIXTURES, Checkpoint
-from support import ggkit
+from support import ggkit, read_gguf
 
 NORMAL, UNKNOWN, CONTROL, USER, UNUSED, BYTE = range(1, 7)
 
@@ -134,6 +134,12 @@ def test_squeezing_of_spaces(model):
     assert vocabulary(model) and encode(model, " the   cat ") == single
 
 
+def test_sentencepiece_without_bytes_gives_one_token_for_unknown_characters(model):
+    file = model.use_tokenizer("sentencepiece", "tokenizer.model") / "tokenizer.model"
+    file.write_bytes(file.read_bytes().replace(b"<0x", b"<1x"))
+    assert vocabulary(model) and encode(model, "\u03b6\u03b6\u03b6 \u03b6").count(0) == 2
+
+
 def test_a_special_token_that_the_vocabulary_lacks_is_noted(model):
     assert vocabulary(model.edit("tokenizer_config.json", eos_token="<|im_end|>"))
     assert "<|im_end|> is not in" in model.notes
@@ -157,6 +163,17 @@ def test_settings_give_the_ids_of_transformers(tmp_path, name):
     assert [encode(model, text, "--special") for text in SETTINGS["texts"]] == SETTINGS["cases"][name]["ids"]
 
 
+def test_normalizing_a_message_makes_no_markup(tmp_path):
+    model = with_settings(tmp_path / "model", SETTINGS["cases"]["normalized tokens"])
+    model.edit("tokenizer_config.json", chat_template="{{ messages[0].content }}<x>").convert()
+
+    def prompt(message):
+        return ggkit("chat", model.out, "--verbose-prompt", "-n", 1, input=message + "\n").stderr
+
+    assert prompt("a<x>b\uff1cx>c").count("'<x>'") == 1
+    assert "'<'" not in prompt("a<\u0338b")  # Composed into U+226E, as in plain text.
+
+
 def test_tokenizer_json_sets_the_steps_of_a_sentencepiece_file_beside_it(tmp_path):
     case = SETTINGS["cases"]["first"]
     model = with_settings(tmp_path / "model", case)
@@ -178,6 +195,63 @@ def test_a_second_end_token_is_neither_bos_nor_a_word(model, file, ends, eot):
     model.use_tokenizer("sentencepiece", "tokenizer.model").edit("added_tokens.json", **{"<|done|>": 340})
     model.edit("generation_config.json", do_sample=True)
     assert vocabulary(model.edit(file, eos_token_id=ends)).get("eot_token_id") == eot
+
+
+def stops_at(model, token):
+    flags = ["-n", 2, "--temp", 0, "--logit-bias", f"{token}+1000", "--no-display-prompt", "--special"]
+    name = read_gguf(model.out).values["tokenizer.ggml.tokens"][token].replace("▁", " ")
+    return ggkit("run", model.out, "the", *flags).stdout.count(name) < 2
+
+
+def test_every_end_token_stops_a_reply(model):
+    model.use_tokenizer("sentencepiece", "tokenizer.model")
+    model.edit("added_tokens.json", **{f"<|t{i}|>": i for i in range(340, 347)})
+    model.edit("generation_config.json", eos_token_id=[340, 341, 342, 300], eom_token_id=343)
+    values = model.edit(eos_token_id=[344, 299]).edit("tokenizer_config.json", eom_token="<|t345|>").convert().values
+    assert [values[f"tokenizer.ggml.{role}_token_id"] for role in ("eos", "eot", "eom")] == [2, 340, 341]
+    assert [i for i in [2, 299, 300, *range(340, 347)] if not stops_at(model, i)] == [299, 346]
+
+
+@pytest.mark.parametrize(
+    "ends, others",
+    [
+        (["<|end|>", "<|eot|>", "[EOS]", "<end_of_utterance>", "<|file_sep|>"], ["<|start|>"]),
+        (["<|return|>", "<|call|>"], ["<|end|>"]),
+    ],
+)
+def test_end_tokens_are_known_by_name(model, ends, others):
+    added = {name: 340 + i for i, name in enumerate(ends + others)}
+    model.use_tokenizer("sentencepiece", "tokenizer.model").edit("added_tokens.json", **added).convert()
+    assert [name for name in added if stops_at(model, added[name])] == ends
+
+
+def test_the_named_end_token_still_ends_when_the_post_processor_adds_another(tmp_path):
+    model = with_settings(tmp_path / "model", SETTINGS["cases"]["start only"]).edit(eos_token_id=0)
+    single = [dict(Sequence=dict(id="A")), dict(SpecialToken=dict(id="<unk>"))]
+    step = dict(type="TemplateProcessing", single=single, special_tokens={"<unk>": dict(ids=[0])})
+    vocab = vocabulary(model.edit("tokenizer.json", post_processor=step))
+    assert (vocab["eos_token_id"], vocab["eot_token_id"]) == (0, 2)
+
+
+def test_tokens_that_templates_name(model):
+    roles = ["pad", "unk", "sep", "cls", "mask"]
+    model.edit("added_tokens.json", **{f"<{role}>": 330 + i for i, role in enumerate(roles)})
+    vocab = vocabulary(model.edit("tokenizer_config.json", **{f"{role}_token": f"<{role}>" for role in roles}))
+    keys = ["padding", "unknown", "seperator", "cls", "mask"]
+    assert [vocab[f"{key}_token_id"] for key in keys] == [*range(330, 335)]
+
+
+def test_sampling_is_kept(model):
+    given = dict(temperature=0.5, top_k=20, top_p=1, min_p=None, repetition_penalty=1.25, do_sample=True)
+    file = model.edit("generation_config.json", **given).convert()
+    assert {key[17:]: (file.values[key], file.types[key]) for key in file.values if "general.sampling." in key} == dict(
+        temp=(0.5, "f32"), top_k=(20, "i32"), top_p=(1, "f32"), penalty_repeat=(1.25, "f32")
+    )
+
+
+@pytest.mark.parametrize("field, value", [("top_k", 1.5), ("top_p", 2), ("temperature", "hot")])
+def test_sampling_that_no_runtime_takes_is_refused(model, field, value):
+    assert f"generation_config.json: its {field}" in model.edit("generation_config.json", **{field: value}).refusal()
 
 
 def test_tiktoken_gets_llama_3s_control_tokens(model):
@@ -216,6 +290,34 @@ def test_chat_template_sources(model):
     assert vocabulary(model)["chat_template"] == "four\n"
 
 
+def test_named_templates_are_kept(model):
+    def templates():
+        return {key[23:]: value for key, value in model.convert().values.items() if "chat_template" in key}
+
+    model.edit("chat_template.json", chat_template="old")
+    assert templates() == {"": "old"}
+    named = [dict(name="tool-use", template="a"), dict(name="rag", template="b"), dict(name="default", template="c")]
+    model.edit("tokenizer_config.json", chat_template=named)
+    assert templates() == {"": "c", ".tool_use": "a", ".rag": "b", "s": ["tool_use", "rag"]}
+    (model / "additional_chat_templates").mkdir()
+    for name, text in {"rag.jinja": "d\r\n", "brief.jinja": "e", "notes.txt": "f"}.items():
+        (model / "additional_chat_templates" / name).write_bytes(text.encode())
+    assert templates() == {"": "c", ".tool_use": "a", ".rag": "d\n", ".brief": "e", "s": ["tool_use", "rag", "brief"]}
+
+
+@pytest.mark.parametrize(
+    "settings, cause",
+    [
+        (dict(chat_template={"a-b": "x", "a b": "y"}), "would share a key"),
+        (dict(chat_template=[dict(name="a")]), "chat_template is neither"),
+        (dict(split_special_tokens=True), "split_special_tokens"),
+        (dict(tokenizer_class="Qwen2Tokenizer", add_prefix_space=True), "add_prefix_space"),
+    ],
+)
+def test_refused_settings(model, settings, cause):
+    assert cause in model.edit("tokenizer_config.json", **settings).refusal()
+
+
 @pytest.mark.parametrize(
     "tokenizer",
     [("byte-level", "tokenizer.json"), ("byte-level", "vocab.json", "merges.txt"), ("tiktoken", "tokenizer.model")],
@@ -239,6 +341,10 @@ def with_vocab(**changes):
     [
         (dict(model=dict(type="WordPiece", vocab={"a": 0})), '"WordPiece" tokenizer is not supported'),
         (dict(normalizer=dict(type="Lowercase")), "Lowercase"),
+        (dict(normalizer=dict(type="Sequence", normalizers=[dict(type="Strip"), dict(type="NFKC")])), "NFKC"),
+        (dict(model=dict(BYTE_LEVEL["model"], dropout=0.1)), "dropout"),
+        (dict(post_processor=dict(type="Other")), "post_processor (Other)"),
+        (dict(post_processor=dict(type="Sequence", processors=[dict(cls=["a", 0], sep=["a", 0])] * 2)), "several"),
         (dict(model=dict(BYTE_LEVEL["model"], merges=["a zebra"])), '"a zebra" does not join'),
         (with_vocab(**{"a\0": 321}), "no token has id"),
         (with_vocab(**{"\0": 321}), "NUL"),
@@ -250,6 +356,12 @@ def with_vocab(**changes):
 )
 def test_refused_tokenizer(model, change, cause):
     assert cause in model.edit("tokenizer.json", **change).refusal()
+
+
+def test_choosing_a_pre_tokenizer_does_not_drop_a_normalizer(model):
+    assert "Lowercase" in model.edit("tokenizer.json", normalizer=dict(type="Lowercase")).refusal(
+        "--pre-tokenizer", "qwen2"
+    )
 
 
 def test_missing_or_cut_off_tokenizer(model):

@@ -270,6 +270,46 @@ def test_tokenizer_from(model, tmp_path):
     assert "has 1 tokens" in refusal("edit", model, "--tokenizer-from", short.write(tmp_path / "short"))
 
 
+def tokenizer_keys(path):
+    return {key: value for key, value in read_gguf(path).values.items() if "tokenizer." in key}
+
+
+def test_tokenizer_from_carries_every_key_and_drops_the_stale(model, tmp_path):
+    stale = read_gguf(TINY_MODEL).set("ggkit.tokenizer.nfkc", True, "bool")
+    stale.set("tokenizer.huggingface.json", "{}", "string").set("tokenizer.chat_template.rag", "old", "string")
+    stale.write(model)
+    donor = read_gguf(TINY_MODEL).set("ggkit.tokenizer.rstrip_ids", [1], "i32[]")
+    donor.set("tokenizer.ggml.fim_pre_token_id", 5, "u32").set("tokenizer.chat_template.tool_use", "new", "string")
+    ggkit("edit", model, "--tokenizer-from", donor.write(tmp_path / "donor"))
+    assert tokenizer_keys(model) == tokenizer_keys(tmp_path / "donor")
+
+    ggkit("edit", model, "--tokenizer-from", DATA / "convert" / "tokenizers" / "byte-level")  # It has no template.
+    keys = tokenizer_keys(model)
+    assert "ggkit.tokenizer.rstrip_ids" not in keys and keys["tokenizer.chat_template.tool_use"] == "new"
+
+
+@pytest.mark.parametrize("hashed", [True, False])
+def test_a_damaged_tokenizer_gets_no_fresh_hash(model, tmp_path, hashed):
+    donor, out = tmp_path / "donor", tmp_path / "out"
+    donor.write_bytes(model.read_bytes().replace(b"<unk>", b"<unK>", 1))
+    result = ggkit("edit", model if hashed else TINY_MODEL, "--tokenizer-from", donor, "-o", out)
+    assert "donor: its metadata has changed" in result.stderr
+    assert "its metadata has changed" in ggkit("edit", out, "-o", tmp_path / "copy").stderr
+
+
+def test_replacing_many_tokenizer_keys_takes_linear_time(tmp_path):
+    def seconds(count):
+        file = read_gguf(TINY_MODEL)
+        for key in [f"{group}.k{i}" for group in ("tokenizer.ggml", "other") for i in range(count)]:
+            file.set(key, 1, "u8")
+        file.write(tmp_path / "many")
+        before = os.times().children_user
+        ggkit("edit", tmp_path / "many", "--tokenizer-from", TINY_MODEL, "--dry-run")
+        return os.times().children_user - before
+
+    assert seconds(30_000) < 30 * max(seconds(3_000), 0.02)
+
+
 def test_outputs_never_replace_inputs_or_unasked(model, tmp_path):
     os.link(model, tmp_path / "hard")
     (tmp_path / "soft").symlink_to(model)

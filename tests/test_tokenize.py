@@ -5,7 +5,7 @@ import random
 from itertools import pairwise
 
 import pytest
-from support import DATA, TINY_MODEL, Gguf, ggkit, refusal
+from support import DATA, TINY_MODEL, Gguf, ggkit, read_gguf, refusal
 
 FIXTURE = json.loads((DATA / "text" / "tokenizers.json").read_text())
 TEXTS, BPE = FIXTURE["texts"], FIXTURE["bpe"]
@@ -120,6 +120,37 @@ def test_special_tokens(tmp_path):
     assert encode(model, "<a><a>bx<|im_end|>", "--special") == [control, tag, *x, end]
     assert max(encode(model, "<a><|im_end|><s>")) < control
     assert decode(model, [control, tag, three, end]) == b"<a>b   "
+
+
+def with_keys(path, **keys):
+    """Adds keys of ours to a file."""
+    file = read_gguf(path)
+    for key, value in keys.items():
+        file.set(f"ggkit.tokenizer.{key}", value, "bool" if isinstance(value, bool) else "i32[]")
+    return file.write(path)
+
+
+def test_normalizing_keeps_invalid_bytes(tmp_path):
+    model = bpe(tmp_path, **{"normalizer.nfc": (True, "bool")})
+    text = b"e\xcc\x81\xff\xcc\x81\0\xcce\xcc\x81\xe1"
+    assert decode(model, encode(model, text)) == text.replace(b"e\xcc\x81", "\u00e9".encode())
+
+
+def test_normalizing_and_stripping_take_linear_time(tmp_path):
+    line = len(BPE["tokens"])
+    model = with_keys(bpe(tmp_path, extra={"\n": ADDED}), nfkc=True, lstrip_ids=[line], rstrip_ids=[line])
+    text = "a" + "\u0301\u0323" * 200_000 + "\u0f73" * 200_000 + " \n" * 200_000
+    assert int(ggkit("tokenize", model, "--stdin", "--count", input=text, timeout=60).stdout) > 200_000
+
+
+def test_faulty_tokenizer_keys(tmp_path):
+    def cause(key, value, type):
+        return refusal("tokenize", bpe(tmp_path, **{key: (value, type)}), "a")
+
+    assert "none of never, first and always" in cause("metaspace.prepend_scheme", "last", "string")
+    assert "cannot apply tokenizer.ggml.normalizer.lowercase" in cause("normalizer.lowercase", True, "bool")
+    assert "cut off" in cause("precompiled_charsmap", [0, 1, 0, 0, 7], "u8[]")
+    assert "rstrip_ids has an id" in refusal("tokenize", with_keys(bpe(tmp_path), rstrip_ids=[-1]), "a")
 
 
 def test_start_and_end_tokens(tmp_path):

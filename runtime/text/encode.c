@@ -45,6 +45,11 @@ void gk_quote(const gk_tokenizer *tokenizer, gk_buf *out, gk_str text, bool keep
         const gk_prefix *special = &tokenizer->specials.items[i];
         begins_special[(uint8_t)special->text.ptr[0]] |= !(tokenizer->traits[special->token] & GK_TRAIT_ORDINARY);
     }
+    for (size_t i = 0; i < tokenizer->normalized_specials.count; i++) {
+        const gk_prefix *special = &tokenizer->normalized_specials.items[i];
+        size_t first = special->text.len > 1 && special->text.ptr[0] == ' '; /* Quoting spaces would hinder `trim`. */
+        begins_special[(uint8_t)special->text.ptr[first]] |= !(tokenizer->traits[special->token] & GK_TRAIT_ORDINARY);
+    }
     for (size_t at = 0, len; at < text.len; at += len) {
         gk_str rest = {text.ptr + at, text.len - at};
         const gk_prefix *tag = keep_tags ? special_at(tokenizer, rest, GK_TOKENIZE_SPECIAL) : NULL;

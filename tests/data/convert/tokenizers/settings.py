@@ -1,6 +1,6 @@
 """Writes settings.json: changes to the tokenizers beside it, and the ids that transformers 5 then gives.
 
-Needs transformers and sentencepiece. A case that names no class is also checked against the tokenizers library alone.
+Needs transformers and sentencepiece. A case with the generic class is also checked against the tokenizers library alone.
 """
 
 import base64
@@ -96,6 +96,8 @@ STRIPPING = [added("<x>", "special", "lstrip", "rstrip"), added("<y>", "lstrip")
 LLAMA = dict(tokenizer_class="LlamaTokenizer")
 WRAPPED = dict(bos_token="<s>", eos_token="</s>", add_bos_token=True, add_eos_token=True)
 SPACED = BASES[BYTES]["pre_tokenizer"] | dict(add_prefix_space=True)
+# Without the two bytes of a zeta.
+LACKING = {token + "?" * (token in "Î¶"): id for token, id in BASES[BYTES]["model"]["vocab"].items()}
 ENDS = ["<|endoftext|>", 0]
 
 CASES = {
@@ -112,6 +114,8 @@ CASES = {
     "spaces as a token after rstrip": case(BYTES, [added("dog", "rstrip"), added("  ")]),
     "single_word": case(BYTES, [added("dog", "single_word"), added("<x>", "single_word", "special")]),
     "ignore_merges": case(BYTES, model=dict(ignore_merges=True, words=["Ġggkit"])),
+    "unk_token": case(BYTES, model=dict(unk_token="<|endoftext|>", vocab=LACKING)),
+    "fuse_unk": case(BYTES, model=dict(unk_token="<|endoftext|>", fuse_unk=True, vocab=LACKING)),
     "ignore_merges off": case(
         BYTES,
         model=dict(words=["Ġggkit"]),
@@ -121,6 +125,7 @@ CASES = {
     "byte-level prefix by class": case(BYTES, settings=dict(tokenizer_class="GPT2Tokenizer", add_prefix_space=True)),
     "prefix that no class reads": case(BYTES, settings=dict(add_prefix_space=True)),
     "NFC by class": case(BYTES, settings=dict(tokenizer_class="GPTNeoXTokenizer")),
+    "NFC by family": case(BYTES, settings=dict(tokenizer_class=None), family="neox"),
     "Strip": case(BYTES, normalizer=normalizers(STRIP, COLLAPSE)),
     "Prepend": case(PIECES, **LEGACY),
     **{s: case(PIECES, normalizer=None, pre_tokenizer=metaspace(s)) for s in ("first", "always", "never")},
