@@ -102,7 +102,10 @@ static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_erro
     if (!options->vocab_only)
         GK_TRY(read_weights(plan, folder, file, &config, err));
 
-    gk_tokenizer_request request = {config.hparams.vocab, options->pre_tokenizer, config.family->pre_tokenizer};
+    gk_tokenizer_request request = {.rows = config.hparams.vocab,
+                                    .pre = options->pre_tokenizer,
+                                    .family_pre = config.family->pre_tokenizer,
+                                    .model_type = config.family->model_type};
     gk_vocab vocab;
     GK_TRY(gk_tokenizer_files_read(plan, folder, &request, &vocab, err));
     gk_vocab_write(&plan->meta, &vocab);

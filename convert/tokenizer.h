@@ -9,6 +9,7 @@ typedef struct gk_tokenizer_request {
     size_t rows;            /* Of the embedding; 0 if unknown. */
     const char *pre;        /* The user's choice of pre-tokenizer. May be NULL, as may the next. */
     const char *family_pre; /* The one that is usual for the model's family. */
+    const char *model_type; /* NULL for that of the config.json beside the tokenizer. */
 } gk_tokenizer_request;
 
 /* `path` is a folder, or the file in it that holds the vocabulary. The plan owns the result. */

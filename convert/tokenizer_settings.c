@@ -8,6 +8,7 @@
 /* Any may be NULL. */
 typedef struct files {
     json_object *tokenizer, *settings, *special, *added, *model, *generation;
+    gk_str model_type;
 } files;
 
 static gk_status load(gk_draft *draft, const char *name, json_object **out, gk_error *err) {
@@ -251,7 +252,7 @@ static void find_ends(gk_draft *draft, const files *f, int32_t named_eos) {
 
 /* The class that transformers would load. For two families it follows tokenizer.json, whatever class is named. */
 static gk_str tokenizer_class(const files *f) {
-    gk_str family = gk_json_text(f->model, "model_type"), named = gk_json_text(f->settings, "tokenizer_class");
+    gk_str family = f->model_type, named = gk_json_text(f->settings, "tokenizer_class");
     if (f->tokenizer && (gk_str_is(family, "mistral") || gk_str_is(family, "gpt_bigcode")))
         return gk_cstr("");
     if (named.len || (named = gk_json_text(f->model, "tokenizer_class")).len)
@@ -322,6 +323,8 @@ gk_status gk_draft_settings(gk_draft *draft, json_object *tokenizer_json, gk_err
     GK_TRY(load(draft, "added_tokens.json", &f.added, err));
     GK_TRY(load(draft, "config.json", &f.model, err));
     GK_TRY(load(draft, "generation_config.json", &f.generation, err));
+    f.model_type =
+        draft->request->model_type ? gk_cstr(draft->request->model_type) : gk_json_text(f.model, "model_type");
     GK_TRY(add_tokens(draft, &f, err));
     find_specials(draft, &f);
     int32_t named_eos = draft->vocab.eos;

@@ -116,9 +116,12 @@ static void encode_round(gk_encoder *encoder, gk_str text, unsigned flags) {
     const gk_tokenizer *tokenizer = encoder->tokenizer;
     size_t start = 0, space_end = 0; /* A run of white space is measured once, however many tokens are in it. */
     bool marked = (flags & SECOND_ROUND) && tokenizer->vocab.kind != GK_VOCAB_BPE && !tokenizer->vocab.prepend;
-    bool searches = (flags & FIRST_ROUND) || tokenizer->normalized_specials.count > 0;
-    for (size_t at = 0, end; searches && at < text.len; at = end) {
-        const gk_prefix *special = special_at(tokenizer, (gk_str){text.ptr + at, text.len - at}, flags);
+    const gk_prefixes *set = flags & SECOND_ROUND ? &tokenizer->normalized_specials : &tokenizer->specials;
+    for (size_t at = 0, end; set->count > 0 && at < text.len; at = end) {
+        uint8_t byte = (uint8_t)text.ptr[at];
+        bool possible = set->starts[byte] < set->starts[byte + 1];
+        const gk_prefix *special =
+            possible ? special_at(tokenizer, (gk_str){text.ptr + at, text.len - at}, flags) : NULL;
         end = at + (special ? special->text.len : 1);
         if (!special)
             continue;

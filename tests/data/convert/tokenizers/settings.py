@@ -1,6 +1,6 @@
 """Writes settings.json: changes to the tokenizers beside it, and the ids that transformers 5 then gives.
 
-Needs transformers and sentencepiece. A case with the generic class is also checked against the tokenizers library alone.
+Needs transformers and sentencepiece. Cases with the generic class are also checked against the tokenizers library.
 """
 
 import base64
