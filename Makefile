@@ -116,11 +116,11 @@ $(ISA)_avx2.o $(ISA)_avxvnni.o $(ISA)_avx512.o: FILE_CFLAGS += -mavx2 -mfma -mf1
 $(ISA)_avxvnni.o: FILE_CFLAGS += -mavxvnni
 $(ISA)_avx512.o: FILE_CFLAGS += -mavx512f -mavx512bw -mavx512vl -mavx512vnni
 
-# The same source once more over tests/cpu/immintrin.h, so that any x86 processor can test it.
+# The same source once more over tests/mocks/cpu/immintrin.h, so that any x86 processor can test it.
 ifneq ($(wildcard /usr/include/simde /usr/local/include/simde),)
-$(BUILD)/tests/test_cpu: $(BUILD)/obj/tests/cpu/emulated_avx512.o $(BUILD)/obj/tests/cpu/emulated_avxvnni.o
+$(BUILD)/tests/test_cpu: $(BUILD)/obj/tests/mocks/cpu/emulated_avx512.o $(BUILD)/obj/tests/mocks/cpu/emulated_avxvnni.o
 endif
-$(BUILD)/obj/tests/cpu/emulated_%.o: runtime/cpu/isa_%.c
+$(BUILD)/obj/tests/mocks/cpu/emulated_%.o: runtime/cpu/isa_%.c
 	@mkdir -p $(@D)
 	$(COMPILE) -Itests/cpu -O1 -g1 -Wno-psabi -DSMALL_CODE= -Dgk_cpu_$*=emulated_$* -MMD -MP -c $< -o $@
 else ifneq ($(filter aarch64% arm64%,$(MACHINE)),)
@@ -151,7 +151,7 @@ $(BUILD)/ggkit-vulkan.so: $(VULKAN_OBJECTS) $(FORMAT_LIB)
 	$(LINK) -shared $^ $(VULKAN_LIBS) $(FORMAT_LIBS) -o $@ \
 	    $(if $(MACOS),-Xlinker -exported_symbol -Xlinker _gk_plugin_backend,-Xlinker --exclude-libs=ALL)
 
-$(BUILD)/tests/vulkan-spy.so: tests/vulkan_spy.c
+$(BUILD)/tests/vulkan-spy.so: tests/mocks/vulkan_spy.c
 	@mkdir -p $(@D)
 	$(CC) $(GK_CPPFLAGS) $(call packages,cflags,vulkan) -std=c11 -O1 -fPIC $(WARNINGS) -shared $< -ldl -o $@
 
@@ -214,7 +214,7 @@ ifeq ($(origin CXX),default)
 CXX := $(patsubst cc,c++,$(subst clang,clang++,$(subst gcc,g++,$(CC))))
 endif
 CUDA_HOST := $(BUILD)/cuda-host
-CUDA_HOST_OBJECTS := $(patsubst %,$(CUDA_HOST)/obj/%.o,$(wildcard tests/cuda_host/*.cpp))
+CUDA_HOST_OBJECTS := $(patsubst %,$(CUDA_HOST)/obj/%.o,$(wildcard tests/mocks/cuda_host/*.cpp))
 # Two of clang's checks need a C++ run-time library that the program, being C, does not carry.
 CUDA_HOST_CXX = $(CXX) -std=c++17 -pthread $(SANITIZE_FLAGS) $(if $(findstring clang,$(CXX)),-fno-sanitize=function -fno-sanitize=vptr)
 
@@ -249,7 +249,7 @@ gpu-check: all $(BUILD)/gpu-threads $(if $(CUBLAS),$(BUILD)/cuda-ceilings)
 # ---- The examples, and the programs through which tests reach the sampler and the template engine
 
 EXAMPLES    := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
-TEXT_PROBES := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/text/*.c))
+TEXT_PROBES := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/support/*.c))
 
 # Each links only the libraries that it needs, which shows that generating takes none of the tools' code.
 $(BUILD)/examples/metadata: $(FORMAT_LIB)
@@ -311,7 +311,7 @@ $(BUILD)/tests/fuzz-replay: $(addprefix $(BUILD)/obj/tests/fuzz/,replay.o target
 	@mkdir -p $(@D)
 	$(LINK) $^ $(TOOLS_LIBS) -o $@
 
-$(BUILD)/tests/faults.so: tests/faults.c
+$(BUILD)/tests/faults.so: tests/mocks/faults.c
 	@mkdir -p $(@D)
 	$(CC) $(GK_CPPFLAGS) -std=c11 -O1 -fPIC $(WARNINGS) -Wno-missing-prototypes -shared $< -ldl -o $@
 

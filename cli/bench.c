@@ -2,11 +2,11 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/random.h"
 #include "base/system.h"
+#include "calibrate/corpus.h"
 #include "cli/json.h"
 #include "cli/model.h"
-#include "measure/corpus.h"
-#include "measure/random.h"
 
 static const cli_option options[] = {
     {"-m --model", CLI_PATH, "FILE", "a model; may be repeated"},

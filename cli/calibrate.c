@@ -3,9 +3,9 @@
 
 #include <limits.h>
 
+#include "calibrate/collect.h"
+#include "calibrate/sensitivity.h"
 #include "cli/model.h"
-#include "measure/collect.h"
-#include "measure/sensitivity.h"
 
 enum { DEFAULT_GRADIENT_TOKENS = 4096 };
 

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 
 #include "cli/generate.h"
-#include "runtime/text/jinja.h"
-#include "runtime/text/template.h"
+#include "text/jinja.h"
+#include "text/template.h"
 
 typedef struct {
     cli_generator *g;

@@ -60,10 +60,10 @@ const char *cli_next(const cli_args *args, const char *name, int *at);
 
 /* -t, --force and --split-max-size, for every command that writes a model; and what they ask for, with progress. */
 extern const cli_option cli_write_table[];
-gk_write_options cli_write_options(const cli_args *args);
+gk_writing cli_write_options(const cli_args *args);
 
 /* Refuses, before long work, what the writer would refuse after it. */
-gk_status cli_check_output(const gk_write_options *options, const char *path, gk_file_kind kind, const gk_plan *plan,
+gk_status cli_check_output(const gk_writing *options, const char *path, gk_file_kind kind, const gk_plan *plan,
                            gk_error *err);
 
 /* Messages, on stderr and escaped. Each of the first three returns the exit status. */

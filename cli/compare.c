@@ -1,9 +1,9 @@
 /* ggkit compare: what each of several versions of a model loses against the first. */
 #include "cli/compare.h"
 
+#include "calibrate/divergence.h"
 #include "cli/json.h"
 #include "cli/model.h"
-#include "measure/divergence.h"
 
 static const cli_option options[] = {
     {"--plot", CLI_OUTPUT, "FILE", "draw divergence against size as an SVG chart"},
@@ -87,7 +87,7 @@ static gk_status measure(job *j, gk_error *err) {
     j->results = GK_NEW(&j->arena, gk_divergence, (size_t)j->count);
     GK_TRY(gk_arena_check(&j->arena, err));
     for (int i = 0; plot && i < j->count; i++) {
-        gk_write_options write = cli_write_options(j->args);
+        gk_writing write = cli_write_options(j->args);
         GK_TRY(cli_check_output(&write, plot, GK_KIND_OTHER, j->plans[i], err));
     }
     for (int i = 0; i < j->count; i++) {

@@ -1,10 +1,10 @@
 /* ggkit compare without a text: the keys and tensors that differ. */
 #include <math.h>
 
+#include "calibrate/difference.h"
 #include "cli/compare.h"
 #include "cli/json.h"
 #include "format/gguf.h"
-#include "measure/difference.h"
 
 enum { VALUE_WIDTH = 60, NAME_WIDTH = 32 };
 

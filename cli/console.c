@@ -12,7 +12,7 @@
 #include <utf8proc.h>
 
 #include "base/escape.h"
-#include "runtime/text/tokenizer.h"
+#include "text/tokenizer.h"
 
 enum { HISTORY_LINES = 1000, TAB_COLUMNS = 8, IMPATIENT = 3 };
 

@@ -55,7 +55,7 @@ static gk_status open_source(const cli_args *args, gk_plan **plan, gk_error *err
 static gk_status convert(const cli_args *args, const char *out, gk_plan **plan, gk_error *err) {
     const char *type = cli_text(args, "--outtype", "auto");
     bool dry_run = !out, keep_types = strcasecmp(type, "auto") == 0;
-    gk_write_options write = cli_write_options(args);
+    gk_writing write = cli_write_options(args);
     const gk_recipe *recipe;
     /* These two come first, so that a typing mistake does not cost a download. */
     if (!keep_types)

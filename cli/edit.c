@@ -4,17 +4,17 @@
 #include "base/checksum.h"
 #include "base/escape.h"
 #include "cli/cli.h"
-#include "format/arch.h"
-#include "format/chat_templates.h"
+#include "format/edit.h"
 #include "format/gguf.h"
 #include "format/hashes.h"
 #include "format/journal.h"
-#include "format/pretokenizer.h"
-#include "format/vocab.h"
 #include "ggkit_text.h"
 #include "migrate/migrate.h"
-#include "runtime/text/template.h"
-#include "tools/edit.h"
+#include "model/arch.h"
+#include "model/chat_templates.h"
+#include "model/pretokenizer.h"
+#include "model/vocab.h"
+#include "text/template.h"
 
 static gk_status refuse_writer_key(gk_str key, gk_error *err) {
     if (gk_gguf_is_writer_key(gk_str_trim(key)))
@@ -178,7 +178,7 @@ static gk_status edit(const cli_args *args, const gk_plan *before, gk_plan *plan
         return GK_OK;
 
     const char *output = cli_text(args, "--output", NULL);
-    gk_write_options writing = cli_write_options(args);
+    gk_writing writing = cli_write_options(args);
     writing.keep_non_finite = true;
     if (output) {
         GK_TRY(gk_gguf_require_little_endian(plan, err));

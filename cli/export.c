@@ -1,9 +1,9 @@
 /* ggkit export: a model in a format that old applications read. */
 #include <strings.h>
 
+#include "api/open.h"
 #include "cli/cli.h"
 #include "migrate/export.h"
-#include "tools/open.h"
 
 static const cli_option export_table[] = {
     {"--format", CLI_TEXT, "NAME", "the format to write: ggjt3"},
@@ -18,7 +18,7 @@ static int run_export(const cli_args *args) {
     const char *output = cli_operand(args, 1);
     gk_plan *plan;
     gk_error err;
-    gk_write_options options = cli_write_options(args);
+    gk_writing options = cli_write_options(args);
     if (gk_open_model(cli_operand(args, 0), &options.progress, &plan, &err) != GK_OK)
         return cli_fail(&err);
     gk_status status = gk_export_ggjt(plan, output, &options, &err);

@@ -10,7 +10,7 @@
 
 #include "base/source.h"
 #include "base/system.h"
-#include "format/chat_templates.h"
+#include "model/chat_templates.h"
 #include "runtime/context.h"
 
 enum { UNTIL_FULL = -2, ROOM_TO_SHIFT = 4, TOKENS_BETWEEN_CHECKS = 512, PATIENCE_MS = 2000, EXIT_INTERRUPTED = 130 };

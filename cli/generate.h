@@ -5,7 +5,7 @@
 #include "cli/console.h"
 #include "cli/model.h"
 #include "cli/sampling.h"
-#include "runtime/text/tokenizer.h"
+#include "text/tokenizer.h"
 
 extern const cli_option cli_generate_table[];
 

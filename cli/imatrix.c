@@ -18,7 +18,7 @@ static const cli_option options[] = {
 
 static gk_status collect(const cli_args *args, gk_plan **plan, gk_imatrix **imatrix, gk_error *err) {
     const char *text = cli_text(args, "-f", NULL), *output = cli_text(args, "-o", "imatrix.gguf");
-    gk_write_options write = cli_write_options(args);
+    gk_writing write = cli_write_options(args);
     GK_TRY(cli_open_plan(cli_model_path(args), plan, err));
     GK_TRY(cli_check_output(&write, output, GK_KIND_GGUF, *plan, err));
     GK_TRY(cli_calibrate(args, *plan, text, true, imatrix, err));

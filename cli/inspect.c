@@ -8,13 +8,13 @@
 #include "cli/json.h"
 #include "cli/options.h"
 #include "cli/remote.h"
-#include "format/arch.h"
 #include "format/gguf.h"
-#include "format/pretokenizer.h"
 #include "format/sniff.h"
-#include "format/vocab.h"
 #include "migrate/migrate.h"
-#include "tools/staleness.h"
+#include "migrate/staleness.h"
+#include "model/arch.h"
+#include "model/pretokenizer.h"
+#include "model/vocab.h"
 
 static gk_status open_as_stored(const char *source, gk_plan **plan, gk_error *err) {
     if (cli_is_remote(source))

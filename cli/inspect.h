@@ -3,7 +3,7 @@
 #define GK_CLI_INSPECT_H
 
 #include "cli/cli.h"
-#include "tools/stats.h"
+#include "format/stats.h"
 
 typedef struct cli_inspection {
     const gk_plan *plan;

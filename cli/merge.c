@@ -1,5 +1,5 @@
 /* ggkit merge */
-#include "tools/merge.h"
+#include "api/merge.h"
 #include "cli/cli.h"
 #include "format/parts.h"
 
@@ -10,7 +10,7 @@ static int run(const cli_args *args) {
     if (!output && !shard && !gk_byte_part_name_parse(first, &name))
         return cli_usage(args, "the name of %s suggests none for the output; give OUT", first);
 
-    gk_write_options writing = cli_write_options(args);
+    gk_writing writing = cli_write_options(args);
     /* Joined byte parts bear no mark of ours, but a name that comes from theirs can only be the same model's. */
     if (!output && !shard && writing.overwrite)
         writing.overwrite = GK_OVERWRITE_NAMED;

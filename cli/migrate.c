@@ -5,11 +5,11 @@
 #include <strings.h>
 #include <sys/stat.h>
 
-#include "format/chat_templates.h"
 #include "format/sniff.h"
 #include "migrate/gunzip.h"
 #include "migrate/migrate.h"
-#include "tools/staleness.h"
+#include "migrate/staleness.h"
+#include "model/chat_templates.h"
 
 static const cli_option migrate_table[] = {
     {"--eps", CLI_REAL, "X", "the norms' epsilon", 1e-30, 1},

@@ -2,14 +2,14 @@
 #ifndef GK_CLI_MIGRATE_H
 #define GK_CLI_MIGRATE_H
 
+#include "api/migrate.h"
 #include "cli/cli.h"
 #include "cli/json.h"
-#include "tools/migrate.h"
 
 typedef struct cli_migrate_settings {
     gk_migrate_options options;
     int gqa;
-    gk_write_options write;
+    gk_writing write;
     bool dry_run, json;
 } cli_migrate_settings;
 

@@ -7,12 +7,12 @@
 #include <sys/stat.h>
 
 #include "cli/migrate.h"
+#include "format/edit.h"
 #include "format/gguf.h"
 #include "format/parts.h"
 #include "format/sniff.h"
 #include "migrate/gunzip.h"
 #include "migrate/migrate.h"
-#include "tools/edit.h"
 
 #define NO_MODELS "%s: there is no old model or GGUF file in it; for a checkpoint, use ggkit convert"
 

@@ -4,9 +4,9 @@
 #include <limits.h>
 #include <strings.h>
 
+#include "api/open.h"
 #include "base/system.h"
 #include "runtime/context.h"
-#include "tools/open.h"
 
 const cli_option cli_model_table[] = {
     {"-m --model", CLI_PATH, "FILE", "the model: a GGUF file, or the first part of a split one"},

@@ -2,8 +2,8 @@
 #ifndef GK_CLI_MODEL_H
 #define GK_CLI_MODEL_H
 
+#include "calibrate/corpus.h"
 #include "cli/cli.h"
-#include "measure/corpus.h"
 
 /* -m, -c, -t, -b and -ngl. */
 extern const cli_option cli_model_table[];

@@ -298,17 +298,17 @@ const cli_option cli_write_table[] = {
     {0},
 };
 
-gk_status cli_check_output(const gk_write_options *options, const char *path, gk_file_kind kind, const gk_plan *plan,
+gk_status cli_check_output(const gk_writing *options, const char *path, gk_file_kind kind, const gk_plan *plan,
                            gk_error *err) {
     gk_output output = gk_output_for(path, kind, plan, options);
     return gk_output_check(&output, err);
 }
 
-gk_write_options cli_write_options(const cli_args *args) {
+gk_writing cli_write_options(const cli_args *args) {
     gk_overwrite forced = cli_has(args, "-o") ? GK_OVERWRITE_NAMED : GK_OVERWRITE_OURS;
-    return (gk_write_options){.threads = (int)cli_int(args, "--threads", 0),
-                              .overwrite = cli_has(args, "--force") ? forced : GK_OVERWRITE_NEVER,
-                              .inputs = args->inputs,
-                              .split_max_bytes = (uint64_t)cli_int(args, "--split-max-size", 0),
-                              .progress = cli_progress()};
+    return (gk_writing){.threads = (int)cli_int(args, "--threads", 0),
+                        .overwrite = cli_has(args, "--force") ? forced : GK_OVERWRITE_NEVER,
+                        .inputs = args->inputs,
+                        .split_max_bytes = (uint64_t)cli_int(args, "--split-max-size", 0),
+                        .progress = cli_progress()};
 }

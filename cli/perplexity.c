@@ -2,9 +2,9 @@
 #include <math.h>
 
 #include "base/system.h"
+#include "calibrate/corpus.h"
 #include "cli/json.h"
 #include "cli/model.h"
-#include "measure/corpus.h"
 
 static const cli_option options[] = {
     {"--json", CLI_FLAG, NULL, "print the result as JSON"},

@@ -3,7 +3,7 @@
 #define GK_CLI_QUANTIZE_H
 
 #include "cli/cli.h"
-#include "tools/quantize.h"
+#include "quantize/apply.h"
 
 typedef struct cli_quantize_job {
     const cli_args *args;
@@ -12,7 +12,7 @@ typedef struct cli_quantize_job {
     const gk_recipe *recipe;
     bool mix; /* Types are to be chosen for a size. */
     gk_rules rules;
-    gk_write_options write;
+    gk_writing write;
     /* What cli_quantize_plan adds: */
     gk_plan *plan;
     gk_imatrix *imatrix;

@@ -4,16 +4,16 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "api/open.h"
+#include "calibrate/mix.h"
 #include "cli/calibrate.h"
 #include "cli/model.h"
 #include "cli/quantize.h"
 #include "format/gguf.h"
-#include "measure/mix.h"
 #include "migrate/migrate.h"
 #include "quantize/coverage.h"
 #include "quantize/lora.h"
 #include "quantize/surgery.h"
-#include "tools/open.h"
 
 static gk_status open_source(cli_quantize_job *j, const char *source, gk_plan **out, gk_error *err) {
     const char *path;
@@ -105,7 +105,7 @@ static gk_status override_keys(cli_quantize_job *j, gk_error *err) {
 /* The bytes that the file will hold besides tensor data: exactly, or with room for what calibration will record. */
 static uint64_t header_bytes(cli_quantize_job *j) {
     const char *text = cli_text(j->args, "--calibrate", NULL);
-    gk_quantize_describe(j->plan, j->choices, &(gk_quantize_options){.imatrix = j->imatrix});
+    gk_quantize_describe(j->plan, j->choices, &(gk_encoding){.imatrix = j->imatrix});
     uint64_t bytes = gk_gguf_size(j->plan) + (text ? 256 + 2 * strlen(text) : 0);
     for (size_t i = 0; i < j->plan->tensor_count; i++)
         bytes -= gk_align_up(gk_tensor_bytes(&j->plan->tensors[i]), GK_GGUF_ALIGNMENT);
@@ -171,7 +171,7 @@ gk_status cli_quantize_plan(cli_quantize_job *j, gk_error *err) {
     GK_TRY(check_outputs(j, err));
     GK_TRY(override_keys(j, err));
     GK_TRY(calibrate_and_mix(j, err));
-    gk_quantize_options options = {j->recipe, j->imatrix, cli_has(j->args, "--allow-requantize")};
+    gk_encoding options = {j->recipe, j->imatrix, cli_has(j->args, "--allow-requantize")};
     GK_TRY(gk_quantize_apply(j->plan, j->choices, &options, err));
     if (pruned)
         GK_TRY(gk_prune_layers(j->plan, pruned, j->choices, err));

@@ -6,7 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "runtime/text/sampling_keys.h"
+#include "text/sampling_keys.h"
 
 const cli_option cli_sampling_table[] = {
     {"-s --seed", CLI_INT, "N", "seed; -1 (default) takes a new one", -1, UINT32_MAX},

@@ -1,5 +1,5 @@
 /* ggkit selftest: a device against the scalar back end. */
-#include "measure/selftest.h"
+#include "runtime/selftest/selftest.h"
 #include "base/system.h"
 #include "cli/model.h"
 

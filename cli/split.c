@@ -7,7 +7,7 @@
 enum { DEFAULT_TENSORS = 128 };
 
 static gk_status split(const cli_args *args, gk_plan *plan, gk_error *err) {
-    gk_write_options writing = cli_write_options(args);
+    gk_writing writing = cli_write_options(args);
     writing.keep_non_finite = true;
     writing.split_max_tensors =
         (size_t)cli_int(args, "--split-max-tensors", writing.split_max_bytes ? 0 : DEFAULT_TENSORS);

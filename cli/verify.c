@@ -1,5 +1,5 @@
 /* ggkit verify */
-#include "tools/verify.h"
+#include "api/verify.h"
 #include "cli/cli.h"
 #include "cli/json.h"
 #include "migrate/migrate.h"

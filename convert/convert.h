@@ -2,7 +2,7 @@
 #ifndef GK_CONVERT_CONVERT_H
 #define GK_CONVERT_CONVERT_H
 
-#include "format/vocab.h"
+#include "model/vocab.h"
 
 typedef struct gk_convert_options {
     const char *name;

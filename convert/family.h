@@ -2,7 +2,7 @@
 #ifndef GK_CONVERT_FAMILY_H
 #define GK_CONVERT_FAMILY_H
 
-#include "format/naming.h"
+#include "model/naming.h"
 
 /* The keys, as for gk_json_find, of settings that no tensor's shape confirms. */
 typedef struct gk_config_keys {

@@ -4,8 +4,8 @@
 #include <inttypes.h>
 
 #include "format/limits.h"
-#include "format/pretokenizer.h"
 #include "format/sniff.h"
+#include "model/pretokenizer.h"
 
 size_t gk_draft_count(const gk_draft *draft) {
     return draft->tokens.len / sizeof(gk_draft_token);

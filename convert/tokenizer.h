@@ -3,7 +3,7 @@
 #define GK_CONVERT_TOKENIZER_H
 
 #include "convert/json.h"
-#include "format/vocab.h"
+#include "model/vocab.h"
 
 typedef struct gk_tokenizer_request {
     size_t rows;            /* Of the embedding; 0 if unknown. */

@@ -3,7 +3,7 @@
 #include <openssl/evp.h>
 
 #include "convert/tokenizer.h"
-#include "format/pretokenizer.h"
+#include "model/pretokenizer.h"
 
 #define SPACES "|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+\n"
 #define CLITICS "(?i:'s|'t|'re|'ve|'m|'ll|'d)"

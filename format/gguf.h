@@ -31,7 +31,7 @@ uint64_t gk_gguf_data_end(const gk_plan *part);
 
 /* Writes a canonical file atomically. general.alignment, split.* and our hash and padding keys are the writer's
  * own: any in the plan are left out. `options` may be NULL. */
-gk_status gk_gguf_write(const gk_plan *plan, const char *path, const gk_write_options *options, gk_error *err);
+gk_status gk_gguf_write(const gk_plan *plan, const char *path, const gk_writing *options, gk_error *err);
 
 /* The exact size that gk_gguf_write would give as one file. */
 uint64_t gk_gguf_size(const gk_plan *plan);

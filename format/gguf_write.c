@@ -67,7 +67,7 @@ static gk_status build_header(writer *w, size_t index, gk_error *err) {
 }
 
 /* Fills parts greedily. One tensor that is larger than the limit gets a part to itself. */
-static gk_status cut_parts(writer *w, const gk_write_options *options, gk_error *err) {
+static gk_status cut_parts(writer *w, const gk_writing *options, gk_error *err) {
     enum { TABLE_ENTRY_BYTES = 56, SMALL_HEADER_BYTES = 192 }; /* Upper bounds, besides the tensor's name. */
     w->part_count = 1;
     GK_TRY(build_header(w, 0, err));
@@ -91,7 +91,7 @@ static gk_status cut_parts(writer *w, const gk_write_options *options, gk_error 
     return GK_OK;
 }
 
-static gk_status lay_out(writer *w, const gk_write_options *options, gk_error *err) {
+static gk_status lay_out(writer *w, const gk_writing *options, gk_error *err) {
     const gk_plan *plan = w->plan;
     w->split = options->split_max_bytes || options->split_max_tensors || options->split_parts;
     w->parts = GK_NEW(&w->arena, part, w->split ? plan->tensor_count + 1 : 1);
@@ -133,7 +133,7 @@ static gk_status check_plan(const gk_plan *plan, gk_error *err) {
     return status;
 }
 
-static gk_status create_files(writer *w, const char *path, const gk_write_options *options, gk_error *err) {
+static gk_status create_files(writer *w, const char *path, const gk_writing *options, gk_error *err) {
     gk_part_name name = {gk_cstr(path), 0, (int)w->part_count};
     if (gk_str_ends(name.prefix, ".gguf"))
         name.prefix.len -= strlen(".gguf");
@@ -160,7 +160,7 @@ static uint64_t hash_set(const writer *w) {
     return hash;
 }
 
-static gk_status write_model(writer *w, const char *path, const gk_write_options *options, gk_error *err) {
+static gk_status write_model(writer *w, const char *path, const gk_writing *options, gk_error *err) {
     GK_TRY(check_plan(w->plan, err));
     GK_TRY(gk_metadata_hash(w->plan, &w->metadata_hash, err));
     GK_TRY(lay_out(w, options, err));
@@ -192,16 +192,16 @@ static void free_writer(writer *w) {
     gk_arena_free(&w->arena);
 }
 
-gk_status gk_gguf_write(const gk_plan *plan, const char *path, const gk_write_options *options, gk_error *err) {
+gk_status gk_gguf_write(const gk_plan *plan, const char *path, const gk_writing *options, gk_error *err) {
     writer w = {.plan = plan};
-    gk_status status = write_model(&w, path, options ? options : &(gk_write_options){0}, err);
+    gk_status status = write_model(&w, path, options ? options : &(gk_writing){0}, err);
     free_writer(&w);
     return status;
 }
 
 uint64_t gk_gguf_size(const gk_plan *plan) {
     writer w = {.plan = plan};
-    uint64_t size = lay_out(&w, &(gk_write_options){0}, NULL) == GK_OK ? w.parts[0].size : gk_plan_tensor_bytes(plan);
+    uint64_t size = lay_out(&w, &(gk_writing){0}, NULL) == GK_OK ? w.parts[0].size : gk_plan_tensor_bytes(plan);
     free_writer(&w);
     return size;
 }

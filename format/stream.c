@@ -139,7 +139,7 @@ typedef struct {
     const char *source;
     size_t first;
     const uint64_t *offsets;
-    const gk_write_options *options;
+    const gk_writing *options;
     uint64_t *hashes;
 } sink;
 
@@ -180,7 +180,7 @@ static gk_status hash_chunk(void *state, const gk_chunk *chunk, gk_error *err) {
 }
 
 gk_status gk_tensors_write(gk_outfile *file, const gk_plan *plan, size_t first, size_t count, const uint64_t *offsets,
-                           const gk_write_options *options, uint64_t *hashes, gk_error *err) {
+                           const gk_writing *options, uint64_t *hashes, gk_error *err) {
     if (count == 0)
         return GK_OK;
     for (size_t i = 0; hashes && i < count; i++)

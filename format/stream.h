@@ -27,7 +27,7 @@ typedef struct gk_walk {
 /* Reads every row once. The failure reported is that of the earliest chunk. An empty tensor has no chunks. */
 gk_status gk_tensors_walk(const gk_tensor *tensors, size_t count, const gk_walk *walk, gk_error *err);
 
-typedef struct gk_write_options {
+typedef struct gk_writing {
     int threads;
     gk_overwrite overwrite;
     const char *const *inputs; /* Files besides the plan's that the output must not replace. Ends with NULL. */
@@ -39,10 +39,10 @@ typedef struct gk_write_options {
      * its name. chunk->index counts in the plan. */
     gk_chunk_fn *check;
     void *check_state;
-} gk_write_options;
+} gk_writing;
 
 static inline gk_output gk_output_for(const char *path, gk_file_kind kind, const gk_plan *plan,
-                                      const gk_write_options *options) {
+                                      const gk_writing *options) {
     return (gk_output){
         .path = path, .kind = kind, .overwrite = options->overwrite, .plan = plan, .inputs = options->inputs};
 }
@@ -50,6 +50,6 @@ static inline gk_output gk_output_for(const char *path, gk_file_kind kind, const
 /* Writes `count` of the plan's tensors, from `first`; the i-th of them goes to offsets[i]. Unless `hashes` is NULL,
  * hashes[i] gets the XXH3 of its bytes. */
 gk_status gk_tensors_write(gk_outfile *file, const gk_plan *plan, size_t first, size_t count, const uint64_t *offsets,
-                           const gk_write_options *options, uint64_t *hashes, gk_error *err);
+                           const gk_writing *options, uint64_t *hashes, gk_error *err);
 
 #endif

@@ -128,7 +128,7 @@ static uint32_t old_file_type(const gk_plan *plan) {
     return gk_file_type_of(gk_plan_find(plan, gk_cstr("layers.0.attention.wq.weight"))->type);
 }
 
-gk_status gk_export_ggjt(gk_plan *plan, const char *path, const gk_write_options *options, gk_error *err) {
+gk_status gk_export_ggjt(gk_plan *plan, const char *path, const gk_writing *options, gk_error *err) {
     gk_hparams hp;
     gk_vocab vocab;
     GK_TRY(check_expressible(plan, &hp, &vocab, err));

@@ -2,8 +2,8 @@
 #ifndef GK_MIGRATE_FAMILY_H
 #define GK_MIGRATE_FAMILY_H
 
-#include "format/naming.h"
 #include "migrate/steps.h"
+#include "model/naming.h"
 
 typedef struct gk_family_rules {
     const char *arch;

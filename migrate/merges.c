@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "format/vocab.h"
+#include "model/vocab.h"
 
 /* Twice the longest in any published vocabulary. It bounds the quadratic search below. */
 enum { MAX_TOKEN_BYTES = 1024, NO_MERGE = INT32_MAX };

@@ -3,9 +3,9 @@
 #define GK_MIGRATE_MIGRATION_H
 
 #include "format/stream.h"
-#include "format/vocab.h"
 #include "ggkit_tools.h"
 #include "migrate/doubts.h"
+#include "model/vocab.h"
 
 #define GK_KEY_MEASUREMENTS "ggkit.migrate.measurements"
 #define GK_KEY_ASSUMPTIONS "ggkit.migrate.assumptions"
@@ -83,7 +83,7 @@ gk_status gk_migration_note_settings(gk_migration *migration, gk_error *err);
 gk_chunk_fn gk_migration_check;
 
 /* Writes the plan, with that check on every chunk before the file gets its name. */
-gk_status gk_migration_write(gk_migration *migration, const char *path, gk_write_options options, gk_error *err);
+gk_status gk_migration_write(gk_migration *migration, const char *path, gk_writing options, gk_error *err);
 
 typedef enum gk_descent {
     GK_FROM_ANOTHER_SOURCE,

@@ -1,9 +1,9 @@
 /* Values that old files do not store. Each comes from the first of these that has it: the user, a trial of the model,
  * the file's content, its name, and what most models used. */
-#include "format/chat_templates.h"
-#include "format/rows.h"
 #include "migrate/names.h"
 #include "migrate/steps.h"
+#include "model/chat_templates.h"
+#include "model/rows.h"
 
 typedef struct known_model {
     const char *reason;

@@ -1,6 +1,6 @@
 /* Special tokens in GGUF files: their types, and which of them end a text or a turn. */
 #include "migrate/stale_vocab.h"
-#include "runtime/text/template.h"
+#include "text/template.h"
 
 #define BOS GK_VOCAB_KEY("bos_token_id")
 #define EOS GK_VOCAB_KEY("eos_token_id")

@@ -2,9 +2,9 @@
 #ifndef GK_MIGRATE_STEPS_H
 #define GK_MIGRATE_STEPS_H
 
-#include "format/arch.h"
 #include "format/legacy/legacy.h"
 #include "migrate/migration.h"
+#include "model/arch.h"
 
 /* ---- The account (account.c) */
 

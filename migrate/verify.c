@@ -146,7 +146,7 @@ gk_status gk_migration_check(void *migration, const gk_chunk *chunk, gk_error *e
     return GK_OK;
 }
 
-gk_status gk_migration_write(gk_migration *m, const char *path, gk_write_options options, gk_error *err) {
+gk_status gk_migration_write(gk_migration *m, const char *path, gk_writing options, gk_error *err) {
     options.check = gk_migration_check;
     options.check_state = m;
     GK_TRY(gk_gguf_write(m->plan, path, &options, err));

@@ -122,7 +122,7 @@ static gk_status add_entries(gk_imatrix *imatrix, gk_strmap *owners, gk_error *e
     return gk_arena_check(&imatrix->file->arena, err);
 }
 
-gk_status gk_imatrix_write(gk_imatrix *imatrix, const char *path, const gk_write_options *options, gk_error *err) {
+gk_status gk_imatrix_write(gk_imatrix *imatrix, const char *path, const gk_writing *options, gk_error *err) {
     size_t other_tensors = imatrix->file->tensor_count;
     gk_strmap owners = {0};
     gk_status status = add_entries(imatrix, &owners, err);

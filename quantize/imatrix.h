@@ -62,6 +62,6 @@ gk_status gk_imatrix_select(gk_imatrix *imatrix, const char *const *parts, size_
 gk_status gk_imatrix_open(const char *path, gk_imatrix **out, gk_error *err);
 
 /* Writes the GGUF form. It will not replace an input of imatrix->file. */
-gk_status gk_imatrix_write(gk_imatrix *imatrix, const char *path, const gk_write_options *options, gk_error *err);
+gk_status gk_imatrix_write(gk_imatrix *imatrix, const char *path, const gk_writing *options, gk_error *err);
 
 #endif

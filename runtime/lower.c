@@ -1,4 +1,4 @@
-/* Lowering. The architecture's row in format/arch.c and the set of tensors present decide the steps; no model is
+/* Lowering. The architecture's row in model/arch.c and the set of tensors present decide the steps; no model is
  * known by name here. */
 #include "runtime/lower.h"
 

@@ -2,7 +2,7 @@
 #ifndef GK_RUNTIME_LOWER_H
 #define GK_RUNTIME_LOWER_H
 
-#include "format/arch.h"
+#include "model/arch.h"
 #include "runtime/backend.h"
 
 /* The tensors have passed gk_arch_check_tensors. The program points into the plan, whose arena holds the steps. */

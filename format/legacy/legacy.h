@@ -47,6 +47,6 @@ typedef struct gk_ggjt_header {
 
 /* Writes the plan's tensors, of rank 1 or 2 and under the names they have, as GGJT version 3, atomically. */
 gk_status gk_ggjt_write(const gk_plan *plan, const gk_ggjt_header *header, const gk_str *tokens, const float *scores,
-                        const char *path, const gk_write_options *options, gk_error *err);
+                        const char *path, const gk_writing *options, gk_error *err);
 
 #endif

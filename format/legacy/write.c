@@ -25,7 +25,7 @@ static gk_status write_record(gk_outfile *file, uint64_t at, const gk_tensor *te
     return gk_outfile_write(file, at + size, tensor->name.ptr, tensor->name.len, err);
 }
 
-static gk_status write_file(ggjt *out, const char *path, const gk_write_options *options, gk_error *err) {
+static gk_status write_file(ggjt *out, const char *path, const gk_writing *options, gk_error *err) {
     const gk_plan *plan = out->plan;
     uint64_t end = out->head.len;
     for (size_t i = 0; i < plan->tensor_count; i++) {
@@ -46,7 +46,7 @@ static gk_status write_file(ggjt *out, const char *path, const gk_write_options 
 }
 
 gk_status gk_ggjt_write(const gk_plan *plan, const gk_ggjt_header *header, const gk_str *tokens, const float *scores,
-                        const char *path, const gk_write_options *options, gk_error *err) {
+                        const char *path, const gk_writing *options, gk_error *err) {
     ggjt out = {plan, .offsets = calloc(plan->tensor_count + 1, sizeof(uint64_t))};
     put_u32(&out.head, GK_MAGIC_GGJT);
     put_u32(&out.head, 3);

@@ -1,4 +1,4 @@
-/* All the inline assembly. Without nvcc, the stand-in of tests/cuda_host declares the same names. */
+/* All the inline assembly. Without nvcc, the stand-in of tests/mocks/cuda_host declares the same names. */
 #ifndef GK_CUDA_PTX_CUH
 #define GK_CUDA_PTX_CUH
 

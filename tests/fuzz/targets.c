@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "api/verify.h"
 #include "convert/config.h"
 #include "convert/convert.h"
 #include "convert/weights.h"
@@ -13,8 +14,7 @@
 #include "migrate/migrate.h"
 #include "quantize/imatrix.h"
 #include "quantize/rules.h"
-#include "runtime/text/template.h"
-#include "tools/verify.h"
+#include "text/template.h"
 
 #define TINY_MODEL "tests/data/models/gqa-q4_0.gguf"
 
@@ -40,7 +40,7 @@ static void fuzz_gguf(const char *path, const char *scratch) {
     const gk_finding *findings;
     gk_verify(plan, 1, (gk_progress){0}, &findings, &err);
     gk_plan *copy = NULL;
-    if (gk_gguf_write(plan, scratch, &(gk_write_options){.threads = 1, .overwrite = true}, &err) == GK_OK &&
+    if (gk_gguf_write(plan, scratch, &(gk_writing){.threads = 1, .overwrite = true}, &err) == GK_OK &&
         gk_gguf_open(scratch, NULL, &copy, &err) != GK_OK)
         abort(); /* What we write, we must read. */
     gk_plan_free(copy);

@@ -1,8 +1,8 @@
 /* The backward pass against finite differences of the scalar back end, and the multiplication under it. */
-#include "measure/backward.h"
-#include "measure/random.h"
-#include "measure/synthetic.h"
+#include "base/random.h"
+#include "calibrate/backward.h"
 #include "runtime/lower.h"
+#include "runtime/selftest/synthetic.h"
 
 #include <setjmp.h>
 #include <stdarg.h>

@@ -35,7 +35,7 @@ static void succeeds(gk_status status) {
 static void convert(const char *folder, const char *path) {
     gk_plan *plan;
     succeeds(gk_convert_open(folder, NULL, &plan, &err));
-    succeeds(gk_gguf_write(plan, path, &(gk_write_options){.threads = 1, .overwrite = true}, &err));
+    succeeds(gk_gguf_write(plan, path, &(gk_writing){.threads = 1, .overwrite = true}, &err));
     gk_plan_free(plan);
 }
 

@@ -1,6 +1,6 @@
 /* Every table of CPU kernels against the scalar back end, a step at a time. Tables that this processor lacks run on
- * emulated instructions (tests/cpu/). Activations are chosen to round to 8 bits without loss, so that the tolerance
- * is that of floats and a single wrong bit of a weight shows. */
+ * emulated instructions (tests/mocks/cpu/). Activations are chosen to round to 8 bits without loss, so that the
+ * tolerance is that of floats and a single wrong bit of a weight shows. */
 #include "base/half.h"
 #include "format/blocks.h"
 #include "runtime/cpu/session.h"

@@ -9,8 +9,8 @@
 
 #include "base/escape.h"
 #include "base/half.h"
-#include "format/arch.h"
-#include "format/vocab.h"
+#include "model/arch.h"
+#include "model/vocab.h"
 
 static gk_error err;
 

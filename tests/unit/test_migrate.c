@@ -7,7 +7,7 @@
 #include <cmocka.h>
 #include <stdlib.h>
 
-#include "tools/migrate.h"
+#include "api/migrate.h"
 
 typedef struct damage {
     const char *file, *widen;

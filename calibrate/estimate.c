@@ -1,0 +1,125 @@
+/* Pricing an encoding from stored sensitivities. A sample of rows, drawn in proportion to their gradients, goes
+ * through the real encoder, and their errors are measured along the sketched directions. */
+#include <math.h>
+
+#include "calibrate/gemm.h"
+#include "calibrate/sensitivity.h"
+#include "quantize/stage.h"
+
+enum { LEAST_DRAWS = 48, MOST_DRAWS = 512, ROWS_PER_DRAW = 64 };
+
+typedef struct estimate {
+    gk_arena arena;
+    const gk_imatrix *imatrix;
+    const gk_strmap *index;
+    int64_t cols, draws, count; /* Rows drawn, over all uses. */
+    int64_t rows[GK_USE_COUNT * MOST_DRAWS];
+    const float *sketches[GK_USE_COUNT]; /* Of the uses that the tensor has, each with `draws` of the rows. */
+} estimate;
+
+/* Leaves *out NULL if there is no such tensor. */
+static gk_status read_stored(estimate *e, gk_str weight, const char *suffix, int64_t cols, int64_t rows, float **out,
+                             gk_error *err) {
+    const gk_plan *file = e->imatrix->file;
+    gk_str name = gk_arena_printf(&e->arena, "%.*s%s", GK_STR_ARG(weight), suffix);
+    GK_TRY(gk_arena_check(&e->arena, err));
+    int32_t at = gk_strmap_get(e->index, name);
+    *out = NULL;
+    if (at < 0)
+        return GK_OK;
+    const gk_tensor *stored = &file->tensors[at];
+    bool valid = stored->dim[0] == cols && gk_tensor_rows(stored) == rows;
+    if (valid && !(*out = GK_NEW(&e->arena, float, (size_t)(cols * rows))))
+        return gk_fail_memory(err);
+    if (valid)
+        GK_TRY(gk_tensor_read_f32(stored, 0, rows, *out, err));
+    for (int64_t i = 0; valid && i < cols * rows; i++)
+        valid = isfinite((*out)[i]);
+    if (!valid)
+        return gk_fail(err, GK_ERR_FORMAT, "%s: %s is damaged or is for another model; collect it again", file->path,
+                       name.ptr);
+    return GK_OK;
+}
+
+/* At even steps along the running total, which has less variance than independent draws. */
+static void draw_rows(estimate *e, const float *weights, int64_t rows) {
+    double total = 0;
+    for (int64_t row = 0; row < rows; row++)
+        total += weights[row];
+    double passed = weights[0];
+    for (int64_t i = 0, row = 0; i < e->draws; i++) {
+        while (row + 1 < rows && passed < total * ((double)i + 0.5) / (double)e->draws)
+            passed += weights[++row];
+        e->rows[e->count++] = row;
+    }
+}
+
+static gk_status add_use(estimate *e, gk_str name, gk_use use, int64_t rows, gk_error *err) {
+    float *weights, *sketch;
+    GK_TRY(read_stored(e, name, GK_ROWS_SUFFIX(use), rows, 1, &weights, err));
+    GK_TRY(read_stored(e, name, GK_SKETCH_SUFFIX(use), e->cols, GK_SKETCH_ROWS, &sketch, err));
+    if (weights && sketch) {
+        e->sketches[e->count / e->draws] = sketch;
+        draw_rows(e, weights, rows);
+    }
+    return GK_OK;
+}
+
+static double divergence_of(const estimate *e, const float *errors) {
+    double sum = 0;
+    for (int64_t first = 0; first < e->count; first += e->draws) {
+        float along[MOST_DRAWS * GK_SKETCH_ROWS] = {0};
+        gk_gemm(e->draws, GK_SKETCH_ROWS, e->cols, (gk_view){errors + first * e->cols, e->cols, 1},
+                (gk_view){e->sketches[first / e->draws], 1, e->cols}, along, GK_SKETCH_ROWS);
+        for (int64_t i = 0; i < e->draws * GK_SKETCH_ROWS; i++)
+            sum += (double)along[i] * along[i];
+    }
+    return sum / (double)e->draws;
+}
+
+/* Each view has an arena of its own, since an encoder's state is large. */
+static gk_status read_encoded(const estimate *e, gk_tensor sample, const gk_type *type, const char *path, float *dst,
+                              gk_error *err) {
+    gk_arena arena = {0};
+    gk_status status = gk_tensor_encode(&arena, &sample, type, e->imatrix, path, NULL, err);
+    if (status == GK_OK)
+        status = gk_tensor_read_f32(&sample, 0, e->count, dst, err);
+    gk_arena_free(&arena);
+    return status;
+}
+
+static gk_status run(estimate *e, gk_tensor sample, const char *path, const gk_type *const *types, int count,
+                     double *divergence, gk_error *err) {
+    for (gk_use use = 0; use < GK_USE_COUNT; use++)
+        GK_TRY(add_use(e, sample.name, use, gk_tensor_rows(&sample), err));
+    if (e->count == 0)
+        return gk_fail(err, GK_ERR_FORMAT,
+                       "%s: it has no sensitivities for %.*s; make it with `ggkit imatrix`, or use --calibrate TEXT",
+                       e->imatrix->file->path, GK_STR_ARG(sample.name));
+    float *rounding;
+    GK_TRY(read_stored(e, sample.name, GK_ROUNDING_SUFFIX, 2, 1, &rounding, err));
+    size_t size = (size_t)(e->count * e->cols);
+    float *exact = GK_NEW(&e->arena, float, size), *errors = GK_NEW(&e->arena, float, size);
+    GK_TRY(gk_arena_check(&e->arena, err));
+    GK_TRY(gk_tensor_gather(&e->arena, &sample, e->rows, e->count, err));
+    GK_TRY(gk_tensor_read_f32(&sample, 0, e->count, exact, err));
+    for (int i = 0; i < count; i++) {
+        GK_TRY(read_encoded(e, sample, types[i], path, errors, err));
+        for (size_t k = 0; k < size; k++)
+            errors[k] -= exact[k];
+        divergence[i] = divergence_of(e, errors);
+        if (rounding && types[i]->block_len > 1)
+            divergence[i] += rounding[types[i]->block_len == GK_LONG_BLOCK];
+    }
+    return GK_OK;
+}
+
+gk_status gk_estimate_divergence(const gk_tensor *tensor, const char *path, const gk_imatrix *imatrix,
+                                 const gk_strmap *index, const gk_type *const *types, int count, double *divergence,
+                                 gk_error *err) {
+    estimate e = {.imatrix = imatrix, .index = index, .cols = tensor->dim[0]};
+    e.draws = GK_MIN(GK_MAX(gk_tensor_rows(tensor) / ROWS_PER_DRAW, LEAST_DRAWS), MOST_DRAWS);
+    gk_status status = run(&e, *tensor, path, types, count, divergence, err);
+    gk_arena_free(&e.arena);
+    return status;
+}

@@ -1,0 +1,51 @@
+#include "format/scan.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include "format/values.h"
+
+typedef struct {
+    XXH3_state_t hash;
+    gk_scanned *results;
+    bool check_values;
+} scanner;
+
+/* Passes from the parallel stage to the ordered one. */
+static _Thread_local gk_scanned found;
+
+static gk_status check_chunk(void *state, const gk_chunk *chunk, gk_error *err) {
+    (void)err;
+    const gk_tensor *tensor = chunk->tensor;
+    found = (gk_scanned){.bad_row = -1};
+    for (int64_t row = 0; ((const scanner *)state)->check_values && row < chunk->count; row++) {
+        gk_row_state row_state = gk_row_inspect(
+            tensor->type, (const char *)chunk->data + (uint64_t)row * gk_tensor_row_bytes(tensor), tensor->dim[0]);
+        found.zero_rows += row_state == GK_ROW_ZERO;
+        if (row_state == GK_ROW_NOT_FINITE && found.bad_row < 0)
+            found.bad_row = chunk->row + row;
+    }
+    return GK_OK;
+}
+
+static gk_status hash_chunk(void *state, const gk_chunk *chunk, gk_error *err) {
+    (void)err;
+    scanner *s = state;
+    gk_scanned *result = &s->results[chunk->index];
+    if (chunk->row == 0)
+        XXH3_64bits_reset(&s->hash);
+    XXH3_64bits_update(&s->hash, chunk->data, chunk->size);
+    result->hash = XXH3_64bits_digest(&s->hash);
+    if (result->bad_row < 0)
+        result->bad_row = found.bad_row;
+    result->zero_rows += found.zero_rows;
+    return GK_OK;
+}
+
+gk_status gk_scan(const gk_plan *plan, int threads, gk_progress progress, gk_scanned *results, gk_error *err) {
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        results[i] = (gk_scanned){XXH3_64bits("", 0), -1};
+    scanner s = {.results = results, .check_values = !plan->origin.big_endian};
+    gk_walk walk = {check_chunk, hash_chunk, &s, threads, "reading", progress};
+    return gk_tensors_walk(plan->tensors, plan->tensor_count, &walk, err);
+}

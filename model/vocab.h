@@ -1,0 +1,91 @@
+/* A tokenizer as GGUF stores it, under tokenizer.*. */
+#ifndef GK_MODEL_VOCAB_H
+#define GK_MODEL_VOCAB_H
+
+#include "format/plan.h"
+
+typedef enum gk_vocab_kind {
+    GK_VOCAB_SPM,     /* "llama" */
+    GK_VOCAB_BPE,     /* "gpt2" */
+    GK_VOCAB_UNIGRAM, /* "t5" */
+} gk_vocab_kind;
+
+enum { GK_TOKEN_NORMAL = 1, GK_TOKEN_UNKNOWN, GK_TOKEN_CONTROL, GK_TOKEN_USER, GK_TOKEN_UNUSED, GK_TOKEN_BYTE };
+
+/* What is done to text beyond what every GGUF tokenizer does. spec/tokenizer.md defines the key of each. */
+enum {
+    GK_STEP_NFC = 1 << 0,
+    GK_STEP_NFD = 1 << 1,
+    GK_STEP_NFKC = 1 << 2,
+    GK_STEP_NFKD = 1 << 3,
+    GK_STEP_STRIP_LEFT = 1 << 4,
+    GK_STEP_STRIP_RIGHT = 1 << 5,
+    GK_STEP_COLLAPSE_SPACES = 1 << 6,
+    GK_STEP_SPLIT_SPACES = 1 << 7,
+    GK_STEP_PREFIX_SPACE = 1 << 8,
+    GK_STEP_IGNORE_MERGES = 1 << 9, /* This and the next overrule the pre-tokenizer's name. */
+    GK_STEP_APPLY_MERGES = 1 << 10,
+    GK_STEP_EMIT_UNKNOWN = 1 << 11,
+    GK_STEP_FUSE_UNKNOWN = 1 << 12,
+    GK_STEP_UNICODE_FORMS = GK_STEP_NFC | GK_STEP_NFD | GK_STEP_NFKC | GK_STEP_NFKD,
+};
+
+/* Metaspace's prepend_scheme. Without one, add_space_prefix puts a space before each stretch of text. */
+typedef enum gk_prepend { GK_PREPEND_UNSTATED, GK_PREPEND_NEVER, GK_PREPEND_FIRST, GK_PREPEND_ALWAYS } gk_prepend;
+
+/* GK_PREPEND_UNSTATED if no scheme has the name. */
+gk_prepend gk_prepend_named(gk_str name);
+
+/* Sets of tokens: added tokens with each of four properties, and further tokens that end a reply. */
+enum { GK_SET_LSTRIP, GK_SET_RSTRIP, GK_SET_SINGLE_WORD, GK_SET_NORMALIZED, GK_SET_END, GK_SET_COUNT };
+
+typedef struct gk_token_set {
+    const int32_t *ids;
+    size_t count;
+} gk_token_set;
+
+typedef struct gk_vocab {
+    gk_vocab_kind kind;
+    gk_str pre; /* Empty if the key is absent. */
+    size_t count;
+    const gk_str *tokens;
+    const float *scores;  /* May be NULL. */
+    const int32_t *types; /* May be NULL: all normal. */
+    size_t merge_count;
+    const gk_str *merges;                    /* "left right", best first. */
+    int32_t bos, eos, eot, unknown, padding; /* -1 for none. */
+    bool add_bos, add_eos, add_space_prefix, remove_extra_whitespaces;
+    unsigned steps;
+    gk_prepend prepend;
+    gk_str charsmap; /* SentencePiece's compiled normalization rules. */
+    gk_token_set sets[GK_SET_COUNT];
+    gk_str chat_template;
+    const gk_entry *other_keys; /* Written as they are, and not filled by gk_vocab_read. */
+    size_t other_key_count;
+} gk_vocab;
+
+/* No tokens, and the ids and flags that a reader assumes where keys are absent. */
+gk_vocab gk_vocab_defaults(gk_vocab_kind kind);
+
+/* Checks types, lengths and ids, but not for duplicates. The result points into the plan. */
+gk_status gk_vocab_read(const gk_plan *plan, gk_vocab *out, gk_error *err);
+
+/* Fails, naming it, on a token that occurs twice. */
+gk_status gk_vocab_check_unique(const gk_vocab *vocab, const char *path, gk_error *err);
+
+/* Whether the key belongs to the tokenizer; and whether it is one of those that hold chat templates. */
+bool gk_is_tokenizer_key(gk_str key);
+bool gk_is_template_key(gk_str key);
+
+/* Makes way for another tokenizer. The chat templates stay unless that one brings its own. */
+void gk_vocab_remove(gk_meta *meta, bool with_templates);
+
+/* Replaces any tokenizer that is there. The arrays must last as long as the metadata. */
+void gk_vocab_write(gk_meta *meta, const gk_vocab *vocab);
+
+/* Byte-level BPE spells each byte as a printable character. The second gives -1 for one that spells no byte. */
+uint32_t gk_byte_to_char(uint8_t byte);
+int gk_char_to_byte(uint32_t code_point);
+gk_str gk_spell_bytes(gk_arena *arena, gk_str bytes);
+
+#endif

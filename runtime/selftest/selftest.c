@@ -1,0 +1,259 @@
+/* The cases of the self-test. Sizes are small, and chosen to be awkward: they leave a remainder in any tile, and
+ * cross the batch sizes at which back ends change kernels. */
+#include "runtime/selftest/selftest.h"
+
+#include <math.h>
+#include <stdio.h>
+
+#include "runtime/selftest/agreement.h"
+#include "runtime/selftest/synthetic.h"
+
+static const gk_case_batch all_sizes[] = {{1}, {2}, {3}, {8}, {13}, {33}, {70}, {0}};
+static const gk_case_batch three_sizes[] = {{1, 0}, {5, 1}, {41, 6}, {0}};
+static const gk_case_batch two_sizes[] = {{1}, {18}, {0}};
+static const gk_case_batch large_batch[] = {{139}, {0}};
+static const gk_case_batch some_outputs[] = {{1, 0, 0, 1}, {9, 0, 8, 1}, {9, 0, 0, 0}, {60, 0, 7, 45}, {0}};
+static const gk_case_batch rewound_cache[] = {{1, 0},   {36, 1}, {1, 37}, {5, 38}, {1, 20},
+                                              {50, 21}, {1, 71}, {2, 0},  {0}};
+static const gk_case_batch long_cache[] = {{256, 0},  {256, 256}, {1, 512}, {256, 513}, {256, 769}, {1, 1025},
+                                           {3, 1026}, {1, 1029},  {1, 511}, {1, 255},   {0}};
+/* A prompt in two batches, generation, a rewind, and then scoring. */
+static const gk_case_batch conversation[] = {{6, 0, 0, 0},  {34, 6, 33, 1}, {1, 40, 0, 1},
+                                             {1, 41, 0, 1}, {1, 42, 0, 0},  {1, 43, 0, 1},
+                                             {1, 17, 0, 1}, {20, 0, 9, 10}, {0}};
+
+typedef struct suite {
+    const gk_selftest *test;
+    const gk_target *target;
+    bool stopped;
+    char name[96]; /* This and the rest belong to the current case. */
+    gk_synth synth;
+} suite;
+
+static void report(suite *s, gk_status status, float worst, const gk_error *err) {
+    s->stopped = !s->test->report(s->test->user, s->name, worst, status == GK_OK ? NULL : err);
+}
+
+/* True if the case is to run, and must then be ended. Its weights do not depend on which others have run. */
+static bool begin(suite *s, const char *subject, const char *detail) {
+    snprintf(s->name, sizeof s->name, "%s: %s", subject, detail);
+    if (s->stopped || (s->test->only && !strcasestr(s->name, s->test->only)))
+        return false;
+    s->synth = (gk_synth){0};
+    for (const char *c = s->name; *c; c++)
+        s->synth.random = s->synth.random * 31 + (uint8_t)*c;
+    gk_error err;
+    gk_status status = gk_plan_create(s->name, &s->synth.plan, &err);
+    if (status != GK_OK)
+        report(s, status, 0, &err);
+    return status == GK_OK;
+}
+
+static gk_status load_and_try(const suite *s, gk_case test_case, float *worst, gk_error *err) {
+    const gk_backend *backend = s->target->backend;
+    void *weights;
+    GK_TRY(gk_arena_check(&s->synth.plan->arena, err));
+    GK_TRY(backend->load(s->target->index, test_case.program, &weights, err));
+    test_case.threads = s->test->threads;
+    gk_status status = gk_case_run(&test_case, backend, weights, worst, err);
+    backend->unload(weights);
+    return status;
+}
+
+static void end_with_step(suite *s, gk_step step, const gk_case_batch *batches, gk_case_input input) {
+    gk_program program = gk_program_of(&step, 1);
+    gk_error err;
+    float worst = 0;
+    gk_status status = load_and_try(s, (gk_case){&program, batches, input, .slice = 19}, &worst, &err);
+    report(s, status, worst, &err);
+    gk_plan_free(s->synth.plan);
+}
+
+static void end_with_linear(suite *s, gk_linear_step linear, const gk_case_batch *batches, gk_case_input input) {
+    end_with_step(s, (gk_step){GK_STEP_LINEAR, .linear = linear}, batches, input);
+}
+
+/* The first row length from `least` that is an odd number of blocks. */
+static int64_t odd_length(const gk_type *type, int64_t least) {
+    return ((least + type->block_len - 1) / type->block_len | 1) * type->block_len;
+}
+
+static gk_matrix biased_matrix(suite *s, const gk_type *type, int64_t rows, int64_t cols) {
+    gk_matrix matrix = gk_synth_matrix(&s->synth, type, rows, cols);
+    matrix.bias = gk_synth_vector(&s->synth, rows, -1, 1);
+    return matrix;
+}
+
+/* The epsilon is large enough to be missed if it is left out. */
+static gk_norm random_norm(suite *s, gk_norm_kind kind, bool bias, int64_t count) {
+    const float *gain = gk_synth_vector(&s->synth, count, 0.5f, 1.5f);
+    return (gk_norm){kind, 0.2f, gain, bias ? gk_synth_vector(&s->synth, count, -0.5f, 0.5f) : NULL};
+}
+
+static void end_with_product(suite *s, gk_matrix matrix, const gk_case_batch *batches, gk_case_input input) {
+    end_with_linear(s, (gk_linear_step){GK_BUF_RESIDUAL, GK_BUF_QKV, .matrix_count = 1, {matrix}}, batches, input);
+}
+
+static void test_products(suite *s, const gk_type *type) {
+    gk_synth *synth = &s->synth;
+    if (begin(s, type->name, "batch sizes"))
+        end_with_product(s, gk_synth_matrix(synth, type, 37, odd_length(type, 530)), all_sizes, GK_INPUT_BYTES);
+    if (begin(s, type->name, "many rows"))
+        end_with_product(s, gk_synth_matrix(synth, type, 131, GK_MAX(type->block_len, 64)), large_batch,
+                         GK_INPUT_BYTES);
+    if (begin(s, type->name, "long rows"))
+        end_with_product(s, gk_synth_matrix(synth, type, 3, 11008), two_sizes, GK_INPUT_BYTES);
+    if (type->block_len > 1 && begin(s, type->name, "extreme codes"))
+        end_with_product(s, gk_synth_extreme_matrix(synth, type, 512), three_sizes, GK_INPUT_EXTREME);
+}
+
+static void test_finishes(suite *s, const gk_type *type, const gk_type *other) {
+    int64_t cols = odd_length(type, 70);
+    if (begin(s, type->name, "add, with a bias")) {
+        gk_linear_step step = {GK_BUF_HIDDEN, GK_BUF_RESIDUAL, .matrix_count = 1, .finish = GK_FINISH_ADD};
+        step.matrix[0] = biased_matrix(s, type, 19, cols);
+        end_with_linear(s, step, three_sizes, GK_INPUT_BYTES);
+    }
+    if (begin(s, type->name, "LayerNorm and GELU")) {
+        gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_HIDDEN, random_norm(s, GK_NORM_LAYER, true, cols), 1};
+        step.matrix[0] = biased_matrix(s, type, 21, cols);
+        step.finish = GK_FINISH_GELU;
+        end_with_linear(s, step, three_sizes, GK_INPUT_RANDOM);
+    }
+    if (begin(s, type->name, "RMS norm and gate")) {
+        gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_HIDDEN, random_norm(s, GK_NORM_RMS, false, cols), 2};
+        for (int i = 0; i < 2; i++)
+            step.matrix[i] = gk_synth_matrix(&s->synth, type, 35, cols);
+        step.finish = GK_FINISH_GATE;
+        end_with_linear(s, step, three_sizes, GK_INPUT_RANDOM);
+    }
+    if (begin(s, type->name, "gate of mixed types, with biases")) {
+        gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_HIDDEN, .matrix_count = 2, .finish = GK_FINISH_GATE};
+        for (int i = 0; i < 2; i++)
+            step.matrix[i] = biased_matrix(s, i ? other : type, 9, 256);
+        end_with_linear(s, step, three_sizes, GK_INPUT_BYTES);
+    }
+    if (begin(s, type->name, "three matrices of mixed types, clamped")) {
+        gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_QKV, random_norm(s, GK_NORM_LAYER, false, 256), 3,
+                               .clamp = 1.5f};
+        step.matrix[0] = biased_matrix(s, type, 18, 256);
+        step.matrix[1] = gk_synth_matrix(&s->synth, type, 1, 256);
+        step.matrix[2] = biased_matrix(s, other, 7, 256);
+        end_with_linear(s, step, three_sizes, GK_INPUT_RANDOM);
+    }
+}
+
+static void test_ends(suite *s, const gk_type *type, const gk_type *other) {
+    int64_t cols = odd_length(type, 70);
+    if (begin(s, type->name, "embedding")) {
+        gk_step step = {GK_STEP_EMBED, -1, .embed = {gk_synth_matrix(&s->synth, type, 11, odd_length(type, 300))}};
+        end_with_step(s, step, three_sizes, GK_INPUT_RANDOM);
+    }
+    if (begin(s, type->name, "embedding with positions")) {
+        gk_step step = {GK_STEP_EMBED, -1, .embed = {gk_synth_matrix(&s->synth, other, 11, 256)}};
+        step.embed.positions = gk_synth_matrix(&s->synth, type, 47, 256);
+        end_with_step(s, step, three_sizes, GK_INPUT_RANDOM);
+    }
+    if (begin(s, type->name, "logits in slices")) {
+        gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_LOGITS, random_norm(s, GK_NORM_RMS, false, cols), 1};
+        step.matrix[0] = biased_matrix(s, type, 45, cols);
+        step.outputs_only = true;
+        end_with_linear(s, step, some_outputs, GK_INPUT_RANDOM);
+    }
+}
+
+static void test_scoring(suite *s) {
+    if (!begin(s, "scoring", "many logits, too large to exponentiate"))
+        return;
+    gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_LOGITS, .matrix_count = 1, .outputs_only = true};
+    step.matrix[0] = gk_synth_matrix(&s->synth, gk_type_by_id(GK_TYPE_F32), 2503, 8);
+    step.matrix[0].bias = gk_synth_vector(&s->synth, 2503, 100, 110);
+    end_with_linear(s, step, some_outputs, GK_INPUT_BYTES);
+}
+
+typedef struct attention_case {
+    const char *name;
+    gk_attend_step shape;
+    bool alibi, norms, long_cache;
+} attention_case;
+
+static const attention_case attention_cases[] = {
+    {"heads of 64, no positions", {2, 2, 64}},
+    {"heads of 64 in groups of 8", {8, 1, 64, .rope = GK_ROPE_ADJACENT, 32}},
+    {"heads of 80, RoPE on 32", {3, 3, 80, .rope = GK_ROPE_HALVES, 16}},
+    {"heads of 128 in groups of 2, normed", {4, 2, 128, .rope = GK_ROPE_HALVES, 64}, .norms = true},
+    {"heads of 256", {1, 1, 256, .rope = GK_ROPE_ADJACENT, 32}},
+    {"heads of 100, ALiBi", {3, 3, 100}, .alibi = true},
+    {"heads of 6 in groups of 3", {9, 3, 6, .rope = GK_ROPE_ADJACENT, 3}},
+    {"heads of 18 in a group of 19, ALiBi", {19, 1, 18, .rope = GK_ROPE_HALVES, 5}, .alibi = true},
+    {"long cache", {2, 1, 16, .rope = GK_ROPE_ADJACENT, 8}, .long_cache = true},
+};
+
+static void test_attention(suite *s, const attention_case *c) {
+    if (!begin(s, "attention", c->name))
+        return;
+    gk_attend_step step = c->shape;
+    step.scale = 1 / sqrtf((float)step.head_size);
+    if (step.rope != GK_ROPE_NONE)
+        step.rope_freq = gk_synth_vector(&s->synth, step.rope_pairs, 0, 1);
+    if (c->alibi)
+        step.alibi = gk_synth_vector(&s->synth, step.heads, 0, 0.3f);
+    if (c->norms) {
+        step.q_norm = random_norm(s, GK_NORM_RMS, false, step.head_size);
+        step.k_norm = random_norm(s, GK_NORM_RMS, false, step.head_size);
+    }
+    end_with_step(s, (gk_step){GK_STEP_ATTEND, .attend = step}, c->long_cache ? long_cache : rewound_cache,
+                  GK_INPUT_RANDOM);
+}
+
+static void test_model(suite *s, const char *arch, gk_hparams hparams) {
+    if (!begin(s, "whole models", arch))
+        return;
+    hparams.arch = gk_arch_by_name(gk_cstr(arch));
+    hparams.vocab = 101, hparams.context = 44, hparams.layers = 2, hparams.width = 64, hparams.ffn = 96;
+    hparams.eps = 1e-5f, hparams.rope_base = 10000;
+    gk_program program;
+    gk_error err;
+    float worst = 0;
+    gk_status status = gk_synth_model(&s->synth, &hparams, &program, &err);
+    if (status == GK_OK)
+        status = load_and_try(s, (gk_case){&program, conversation, .slice = 4}, &worst, &err);
+    report(s, status, worst, &err);
+    gk_plan_free(s->synth.plan);
+}
+
+void gk_selftest_kernels(const gk_selftest *test, const gk_target *target) {
+    suite s = {test, target};
+    size_t types = 0;
+    while (gk_synth_type(types))
+        types++;
+    for (size_t i = 0; i < types; i++) {
+        const gk_type *type = gk_synth_type(i), *other = gk_synth_type((i + 4) % types);
+        test_products(&s, type);
+        test_finishes(&s, type, other);
+        test_ends(&s, type, other);
+    }
+    test_scoring(&s);
+    for (size_t i = 0; i < GK_COUNT(attention_cases); i++)
+        test_attention(&s, &attention_cases[i]);
+    test_model(&s, "llama", (gk_hparams){.heads = 4, .kv_heads = 2, .head_size = 16, .rope_dims = 16});
+    test_model(&s, "qwen3", (gk_hparams){.heads = 3, .kv_heads = 1, .head_size = 32, .rope_dims = 32});
+    test_model(&s, "phi2", (gk_hparams){.heads = 2, .kv_heads = 2, .head_size = 32, .rope_dims = 8});
+    test_model(&s, "gpt2", (gk_hparams){.heads = 2, .kv_heads = 2, .head_size = 32});
+    test_model(&s, "mpt", (gk_hparams){.heads = 4, .kv_heads = 4, .head_size = 16, .alibi_max = 8, .clamp = 2});
+}
+
+void gk_selftest_model(const gk_selftest *test, const gk_model *model) {
+    /* Enough for the kernels of both prompts and generation; the scalar back end is slow on a large model. */
+    int prompt = (int)GK_MIN(model->hparams.context - 1, 33);
+    const gk_case_batch batches[] = {{prompt, 0, prompt / 2, GK_MIN(prompt, 2)}, {1, prompt, 0, 1}, {0}};
+    suite s = {test};
+    for (const gk_piece *piece = model->pieces; !s.stopped && piece < model->pieces + model->piece_count; piece++) {
+        gk_case test_case = {&piece->program, batches, .slice = 2, .threads = test->threads};
+        gk_error err;
+        float worst;
+        gk_status status = gk_case_run(&test_case, piece->target.backend, piece->weights, &worst, &err);
+        snprintf(s.name, sizeof s.name, "model: %d steps on %s", piece->program.step_count, piece->target.device.name);
+        report(&s, status, worst, &err);
+    }
+}

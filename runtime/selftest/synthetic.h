@@ -1,0 +1,28 @@
+/* Made-up weights, for testing back ends without a file. All of it lives in a plan's arena. */
+#ifndef GK_RUNTIME_SELFTEST_SYNTHETIC_H
+#define GK_RUNTIME_SELFTEST_SYNTHETIC_H
+
+#include "model/arch.h"
+#include "runtime/backend.h"
+
+typedef struct gk_synth {
+    gk_plan *plan;
+    uint64_t random;
+} gk_synth;
+
+/* Every type that the runtime runs; NULL past the last. */
+const gk_type *gk_synth_type(size_t index);
+
+/* These three mark the arena if memory runs out. */
+float *gk_synth_vector(gk_synth *synth, int64_t count, float low, float high);
+
+/* Random codes and scales, sized so that products are about as large as inputs. */
+gk_matrix gk_synth_matrix(gk_synth *synth, const gk_type *type, int64_t rows, int64_t cols);
+
+/* Each row repeats one byte, chosen to give the largest and smallest codes and sub-scales. */
+gk_matrix gk_synth_extreme_matrix(gk_synth *synth, const gk_type *type, int64_t cols);
+
+/* Adds a whole model's tensors to the plan, in a mix of types, and lowers it. */
+gk_status gk_synth_model(gk_synth *synth, const gk_hparams *hparams, gk_program *out, gk_error *err);
+
+#endif

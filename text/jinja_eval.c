@@ -1,0 +1,279 @@
+/* Walking a template's tree. Each turn of a loop and each call of a macro has a scope of its own, as in Jinja. */
+#include "format/limits.h"
+#include "text/jinja.h"
+#include "text/template.h"
+
+typedef enum { FLOW_ON, FLOW_BREAK, FLOW_CONTINUE } flow;
+
+static jinja_value evaluate(jinja *j, const jinja_node *node);
+static flow execute(jinja *j, const jinja_node *node);
+
+static const jinja_value none = {JINJA_NONE};
+
+static void define(jinja *j, jinja_dict *dict, const char *name, jinja_value value) {
+    gk_jinja_append(j, dict, gk_cstr(name), value);
+}
+
+/* ---- Expressions */
+
+static jinja_value look_up(jinja *j, gk_str name) {
+    if (gk_str_is(name, "true") || gk_str_is(name, "True") || gk_str_is(name, "false") || gk_str_is(name, "False"))
+        return jinja_bool(name.len == strlen("true"));
+    if (gk_str_is(name, "none") || gk_str_is(name, "None"))
+        return none;
+    for (const jinja_dict *scope = j->scope; scope; scope = scope->outer) {
+        const jinja_value *found = gk_jinja_find(j, scope, name);
+        if (found)
+            return *found;
+    }
+    return (jinja_value){gk_jinja_has_builtin(name, JINJA_AS_FUNCTION) ? JINJA_FUNCTION : JINJA_UNDEFINED,
+                         .text = name};
+}
+
+static jinja_value evaluate_or_none(jinja *j, const jinja_node *node) {
+    return node ? evaluate(j, node) : none;
+}
+
+static jinja_value make_list(jinja *j, const jinja_node *first) {
+    size_t count = 0;
+    for (const jinja_node *item = first; item; item = item->next)
+        count++;
+    jinja_value list = gk_jinja_list(j, count);
+    for (const jinja_node *item = first; item; item = item->next)
+        list.items[list.count++] = evaluate(j, item);
+    return list;
+}
+
+static jinja_value make_dict(jinja *j, const jinja_node *first) {
+    jinja_value pairs = make_list(j, first), dict = gk_jinja_dict(j);
+    for (size_t i = 0; i < pairs.count; i += 2) {
+        if (pairs.items[i].kind != JINJA_STRING)
+            gk_jinja_lacks(j, "construct", gk_cstr("dict key that is not a string"));
+        gk_jinja_set(j, dict.dict, pairs.items[i].text, pairs.items[i + 1]);
+    }
+    return dict;
+}
+
+static jinja_dict *make_arguments(jinja *j, const jinja_node *first) {
+    jinja_dict *args = gk_jinja_dict(j).dict;
+    for (const jinja_node *arg = first; arg; arg = arg->next)
+        gk_jinja_append(j, args, arg->keyword, evaluate(j, arg));
+    return args;
+}
+
+/* A parameter is parsed as an argument is: a name, or keyword=default. */
+static jinja_value call_macro(jinja *j, const jinja_node *macro, const jinja_dict *args) {
+    jinja_dict *caller = j->scope, scope = {.outer = &j->globals};
+    j->scope = &scope;
+    size_t position = 0;
+    for (const jinja_node *parameter = macro->a; parameter; parameter = parameter->next) {
+        bool has_default = parameter->keyword.len > 0;
+        gk_str name = has_default ? parameter->keyword : parameter->text;
+        jinja_value value = gk_jinja_argument(j, args, position++, name);
+        gk_jinja_set(j, &scope, name, value.kind == JINJA_UNDEFINED && has_default ? evaluate(j, parameter) : value);
+    }
+    jinja_value result = evaluate(j, macro->b);
+    j->scope = caller;
+    return result;
+}
+
+static jinja_value call(jinja *j, const jinja_node *node) {
+    const jinja_node *callee = node->a;
+    bool method = callee->kind == NODE_MEMBER && callee->text.len > 0;
+    jinja_value subject = evaluate(j, method ? callee->a : callee);
+    const jinja_dict *args = make_arguments(j, node->b);
+    if (method)
+        return gk_jinja_builtin(j, callee->text, JINJA_AS_METHOD, subject, args);
+    if (subject.kind == JINJA_MACRO)
+        return call_macro(j, subject.macro, args);
+    if (subject.kind != JINJA_FUNCTION && subject.kind != JINJA_UNDEFINED)
+        gk_jinja_misuse(j, gk_cstr("()"), subject);
+    return gk_jinja_builtin(j, subject.text, JINJA_AS_FUNCTION, none, args);
+}
+
+/* The kinds of node that start by evaluating their first part. */
+static jinja_value apply(jinja *j, const jinja_node *node, jinja_value a) {
+    switch (node->kind) {
+    case NODE_MEMBER: return gk_jinja_member(j, a, evaluate(j, node->b));
+    case NODE_SLICE:
+        return gk_jinja_slice(j, a, evaluate_or_none(j, node->b), evaluate_or_none(j, node->c),
+                              evaluate_or_none(j, node->d));
+    case NODE_FILTER: return gk_jinja_builtin(j, node->text, JINJA_AS_FILTER, a, make_arguments(j, node->b));
+    case NODE_TEST: return jinja_bool(gk_jinja_test(j, node->text, a, evaluate_or_none(j, node->b)));
+    case NODE_NOT: return jinja_bool(!gk_jinja_truth(a));
+    case NODE_CHOICE:
+        if (gk_jinja_truth(a))
+            return evaluate(j, node->b);
+        return node->c ? evaluate(j, node->c) : jinja_undefined(gk_cstr("an if with no else"));
+    default:
+        if (gk_str_is(node->text, "and") || gk_str_is(node->text, "or"))
+            return gk_jinja_truth(a) == gk_str_is(node->text, "or") ? a : evaluate(j, node->b);
+        return gk_jinja_binary(j, node->text, a, evaluate(j, node->b));
+    }
+}
+
+static jinja_value capture(jinja *j, const jinja_node *body) {
+    size_t start = j->out->len;
+    jinja_dict scope = {.outer = j->scope};
+    j->scope = &scope;
+    if (execute(j, body) != FLOW_ON)
+        gk_jinja_lacks(j, "construct", gk_cstr("break or continue out of a block"));
+    j->scope = scope.outer;
+    return gk_jinja_capture(j, start);
+}
+
+static jinja_value evaluate(jinja *j, const jinja_node *node) {
+    j->line = node->line;
+    gk_jinja_enter(j);
+    jinja_value value;
+    switch (node->kind) {
+    case NODE_TEXT: value = jinja_string(node->text); break;
+    case NODE_NUMBER: value = jinja_int(node->number); break;
+    case NODE_NAME: value = look_up(j, node->text); break;
+    case NODE_LIST: value = make_list(j, node->a); break;
+    case NODE_DICT: value = make_dict(j, node->a); break;
+    case NODE_CALL: value = call(j, node); break;
+    case NODE_CAPTURE: value = capture(j, node->a); break;
+    case NODE_UNSUPPORTED: gk_jinja_lacks(j, "construct", node->text);
+    default: value = apply(j, node, evaluate(j, node->a));
+    }
+    j->depth--;
+    return value;
+}
+
+/* ---- Statements */
+
+static void assign(jinja *j, const jinja_node *target, jinja_value value) {
+    if (target->kind == NODE_NAME) {
+        gk_jinja_set(j, j->scope, target->text, value);
+    } else if (target->kind == NODE_MEMBER && target->text.len > 0) {
+        jinja_value owner = evaluate(j, target->a);
+        if (owner.kind != JINJA_NAMESPACE)
+            gk_jinja_misuse(j, gk_cstr("set"), owner);
+        gk_jinja_set(j, owner.dict, target->text, value);
+    } else if (target->kind == NODE_LIST) {
+        jinja_value list = gk_jinja_items(j, value);
+        const jinja_node *part = target->a;
+        size_t count = 0;
+        for (; part && count < list.count; part = part->next)
+            assign(j, part, list.items[count++]);
+        if (part || count < list.count)
+            gk_jinja_fail(j, GK_ERR_FORMAT, "unpacks %zu values into another number of names", list.count);
+    } else {
+        gk_jinja_fail(j, GK_ERR_FORMAT, "assigns to something that is not a name");
+    }
+}
+
+static jinja_value loop_items(jinja *j, const jinja_node *loop) {
+    jinja_value all = gk_jinja_items(j, evaluate(j, loop->b));
+    if (!loop->c)
+        return all;
+    jinja_value kept = gk_jinja_list(j, all.count);
+    jinja_dict scope = {.outer = j->scope};
+    j->scope = &scope;
+    for (size_t i = 0; i < all.count; i++) {
+        assign(j, loop->a, all.items[i]);
+        if (gk_jinja_truth(evaluate(j, loop->c)))
+            kept.items[kept.count++] = all.items[i];
+    }
+    j->scope = scope.outer;
+    return kept;
+}
+
+static void describe_turn(jinja *j, jinja_dict *loop, jinja_value list, size_t turn) {
+    int64_t index = (int64_t)turn, count = (int64_t)list.count;
+    loop->count = 0;
+    define(j, loop, "index0", jinja_int(index));
+    define(j, loop, "index", jinja_int(index + 1));
+    define(j, loop, "first", jinja_bool(index == 0));
+    define(j, loop, "last", jinja_bool(index == count - 1));
+    define(j, loop, "length", jinja_int(count));
+    define(j, loop, "revindex", jinja_int(count - index));
+    define(j, loop, "revindex0", jinja_int(count - index - 1));
+    if (index > 0)
+        define(j, loop, "previtem", list.items[index - 1]);
+    if (index < count - 1)
+        define(j, loop, "nextitem", list.items[index + 1]);
+}
+
+static flow run_loop(jinja *j, const jinja_node *node) {
+    jinja_value list = loop_items(j, node), loop = gk_jinja_dict(j);
+    jinja_dict scope = {.outer = j->scope};
+    j->scope = &scope;
+    for (size_t turn = 0; turn < list.count; turn++) {
+        scope.count = 0;
+        describe_turn(j, loop.dict, list, turn);
+        define(j, &scope, "loop", loop);
+        assign(j, node->a, list.items[turn]);
+        if (execute(j, node->d) == FLOW_BREAK)
+            break;
+    }
+    flow result = list.count == 0 ? execute(j, node->e) : FLOW_ON;
+    j->scope = scope.outer;
+    return result;
+}
+
+static flow execute(jinja *j, const jinja_node *node) {
+    gk_jinja_enter(j);
+    flow result = FLOW_ON;
+    for (; node && result == FLOW_ON; node = node->next) {
+        switch (node->kind) {
+        case NODE_PRINT: gk_jinja_print(j, evaluate(j, node->a)); break;
+        case NODE_IF: result = execute(j, gk_jinja_truth(evaluate(j, node->a)) ? node->b : node->c); break;
+        case NODE_FOR: result = run_loop(j, node); break;
+        case NODE_SET: assign(j, node->a, evaluate(j, node->b)); break;
+        case NODE_MACRO: gk_jinja_set(j, j->scope, node->text, (jinja_value){JINJA_MACRO, .macro = node}); break;
+        default: result = node->kind == NODE_BREAK ? FLOW_BREAK : FLOW_CONTINUE;
+        }
+    }
+    j->depth--;
+    return result;
+}
+
+/* ---- Rendering */
+
+static void define_token(jinja *j, const char *variable, gk_str name) {
+    if (name.ptr)
+        define(j, &j->globals, variable, jinja_string(name));
+}
+
+static void define_globals(jinja *j, const gk_template_input *input) {
+    jinja_value messages = gk_jinja_list(j, input->count);
+    for (size_t i = 0; i < input->count; i++) {
+        jinja_value message = messages.items[messages.count++] = gk_jinja_dict(j);
+        define(j, message.dict, "role", jinja_string(gk_cstr(input->messages[i].role)));
+        define(j, message.dict, "content", jinja_string(input->messages[i].content));
+    }
+    define(j, &j->globals, "messages", messages);
+    define(j, &j->globals, "add_generation_prompt", jinja_bool(input->add_generation_prompt));
+    define_token(j, "bos_token", input->bos_token);
+    define_token(j, "eos_token", input->eos_token);
+    define_token(j, "unk_token", input->unk_token);
+    define_token(j, "pad_token", input->pad_token);
+    define_token(j, "sep_token", input->sep_token);
+    define_token(j, "cls_token", input->cls_token);
+    define_token(j, "mask_token", input->mask_token);
+    define(j, &j->globals, "tools", none);
+    define(j, &j->globals, "documents", none);
+}
+
+/* A function of its own, because the locals of one that calls setjmp do not survive the jump. */
+static void render(jinja *j, gk_str source, const gk_template_input *input) {
+    if (setjmp(j->escape))
+        return;
+    const jinja_node *tree = gk_jinja_parse(j, source);
+    j->scope = &j->globals;
+    define_globals(j, input);
+    if (execute(j, tree) != FLOW_ON)
+        gk_jinja_fail(j, GK_ERR_FORMAT, "has a break or continue outside a loop");
+}
+
+gk_status gk_template_render(gk_str source, const gk_template_input *input, gk_buf *out, gk_error *err) {
+    if (source.len > GK_MAX_TEMPLATE_BYTES)
+        return gk_fail(err, GK_ERR_LIMIT, "the chat template has %s and the limit is %s",
+                       gk_format_bytes(source.len).text, gk_format_bytes(GK_MAX_TEMPLATE_BYTES).text);
+    jinja j = {.out = out, .err = err, .line = 1};
+    render(&j, source, input);
+    gk_arena_free(&j.arena);
+    return j.status;
+}

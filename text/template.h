@@ -1,0 +1,33 @@
+/* Chat templates: the part of Jinja that docs/run.md lists, set up as transformers sets it up. */
+#ifndef GK_TEXT_TEMPLATE_H
+#define GK_TEXT_TEMPLATE_H
+
+#include "base/arena.h"
+#include "base/buf.h"
+#include "ggkit_text.h"
+
+typedef struct gk_template_input {
+    const gk_message *messages;
+    size_t count;
+    gk_str bos_token, eos_token;
+    bool add_generation_prompt;
+    gk_str unk_token, pad_token, sep_token, cls_token, mask_token; /* Undefined where the pointer is NULL. */
+} gk_template_input;
+
+/* The input for a conversation that awaits a reply, with this tokenizer's special tokens. */
+gk_template_input gk_template_input_for(const gk_tokenizer *tokenizer, const gk_message *messages, size_t count);
+
+/* Writes to `out`, which starts empty. The error names the template's line, but no file. */
+gk_status gk_template_render(gk_str source, const gk_template_input *input, gk_buf *out, gk_error *err);
+
+/* The template in a file, with LF line ends and a NUL after it. */
+gk_status gk_template_read(gk_arena *arena, const char *path, gk_str *source, gk_error *err);
+
+/* The template that `chosen` stands for in gk_chat_tokenize. */
+gk_status gk_template_choose(const gk_tokenizer *tokenizer, const char *chosen, gk_str *source, gk_error *err);
+
+/* As gk_chat_tokenize, for contents that come from gk_quote. Control tokens may be named between quoted parts. */
+gk_status gk_chat_tokenize_quoted(const gk_tokenizer *tokenizer, const char *chat_template, const gk_message *messages,
+                                  size_t message_count, gk_token **tokens, size_t *count, gk_error *err);
+
+#endif
