@@ -17,7 +17,7 @@ endif
 
 help:
 	@echo "make deps        install missing system packages"
-	@echo "make             build $(BUILD)/ggkit, the examples and any GPU plug-ins"
+	@echo "make             build $(BUILD)/ggkit, the libraries, the examples and any GPU plug-ins"
 	@echo "make demo        upgrade an old file, inspect it and generate from it"
 	@echo "make test        run the tests (TESTS=... passes arguments to pytest)"
 	@echo "make lint        check formatting and run the linters"
@@ -59,21 +59,21 @@ CLI_LIBS   := $(call packages,libs,$(filter-out libcurl,$(CLI_PACKAGES))) $(TOOL
 # Plain loops over weights, which -O2 leaves scalar.
 $(BUILD)/obj/format/decode.o $(BUILD)/obj/format/adapters.o $(BUILD)/obj/format/values.o: FILE_CFLAGS := -O3
 # Calibration statistics need speed more than the same last bit on every machine.
-$(BUILD)/obj/measure/gemm.o: FILE_CFLAGS = -ffp-contract=fast
+$(BUILD)/obj/calibrate/gemm.o: FILE_CFLAGS = -ffp-contract=fast
 
 # ---- Libraries and the program
 
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard $(addsuffix /*.c,$1)))
-FORMAT_OBJECTS := $(call objects,base format)
-RUN_OBJECTS    := $(call objects,runtime runtime/text runtime/cpu)
-TOOLS_OBJECTS  := $(call objects,format/legacy migrate convert quantize measure tools)
+FORMAT_OBJECTS := $(call objects,base format format/legacy model) $(filter $(BUILD)/obj/api/file_%,$(call objects,api))
+RUN_OBJECTS    := $(call objects,text runtime runtime/cpu)
+TOOLS_OBJECTS  := $(filter-out $(FORMAT_OBJECTS),$(call objects,quantize convert migrate runtime/selftest calibrate api))
 CLI_OBJECTS    := $(call objects,cli)
 FORMAT_LIB := $(BUILD)/libggkit-format.a
 RUN_LIB    := $(BUILD)/libggkit-run.a
 TOOLS_LIB  := $(BUILD)/libggkit-tools.a
 LIBRARIES  := $(TOOLS_LIB) $(RUN_LIB) $(FORMAT_LIB)
 
-all: program vulkan cuda
+all: program $(BUILD)/libggkit.a $(BUILD)/libggkit.so vulkan cuda
 program: $(BUILD)/ggkit
 
 $(BUILD)/obj/%.o: %.c
@@ -122,7 +122,7 @@ $(BUILD)/tests/test_cpu: $(BUILD)/obj/tests/mocks/cpu/emulated_avx512.o $(BUILD)
 endif
 $(BUILD)/obj/tests/mocks/cpu/emulated_%.o: runtime/cpu/isa_%.c
 	@mkdir -p $(@D)
-	$(COMPILE) -Itests/cpu -O1 -g1 -Wno-psabi -DSMALL_CODE= -Dgk_cpu_$*=emulated_$* -MMD -MP -c $< -o $@
+	$(COMPILE) -Itests/mocks/cpu -O1 -g1 -Wno-psabi -DSMALL_CODE= -Dgk_cpu_$*=emulated_$* -MMD -MP -c $< -o $@
 else ifneq ($(filter aarch64% arm64%,$(MACHINE)),)
 $(ISA)_neon.o: FILE_CFLAGS += -march=armv8.2-a+dotprod
 endif
@@ -220,7 +220,7 @@ CUDA_HOST_CXX = $(CXX) -std=c++17 -pthread $(SANITIZE_FLAGS) $(if $(findstring c
 
 $(CUDA_HOST)/obj/%.o: %
 	@mkdir -p $(@D)
-	$(CUDA_HOST_CXX) -O2 -g1 -I. -Iinclude -Itests/cuda_host $(CUDA_CXXFLAGS) -Wshadow -Wno-pass-failed \
+	$(CUDA_HOST_CXX) -O2 -g1 -I. -Iinclude -Itests/mocks/cuda_host $(CUDA_CXXFLAGS) -Wshadow -Wno-pass-failed \
 	    -fno-strict-aliasing $(if $(SANITIZE),,-fsanitize=alignment -fsanitize-undefined-trap-on-error) \
 	    -MMD -MP -x c++ -c $< -o $@
 
@@ -234,7 +234,7 @@ $(CUDA_HOST)/ggkit: $(BUILD)/ggkit
 	@mkdir -p $(@D)
 	cp $< $@
 
-$(BUILD)/gpu-threads $(CUDA_HOST)/gpu-threads: $(BUILD)/obj/tests/gpu_threads.o $(RUN_LIB) $(FORMAT_LIB)
+$(BUILD)/gpu-threads $(CUDA_HOST)/gpu-threads: $(BUILD)/obj/tests/support/gpu_threads.o $(RUN_LIB) $(FORMAT_LIB)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(RUN_LIBS) -o $@
 
@@ -249,15 +249,15 @@ gpu-check: all $(BUILD)/gpu-threads $(if $(CUBLAS),$(BUILD)/cuda-ceilings)
 # ---- The examples, and the programs through which tests reach the sampler and the template engine
 
 EXAMPLES    := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
-TEXT_PROBES := $(patsubst %.c,$(BUILD)/%,$(wildcard tests/support/*.c))
+TEXT_PROBES := $(addprefix $(BUILD)/tests/support/,render sample)
 
-# Each links only the libraries that it needs, which shows that generating takes none of the tools' code.
-$(BUILD)/examples/metadata: $(FORMAT_LIB)
+# Each links only the libraries that it needs, which shows that files need no runtime, and generating no tools.
+$(addprefix $(BUILD)/examples/,metadata tensor write): $(FORMAT_LIB)
 $(BUILD)/examples/simple $(TEXT_PROBES): $(RUN_LIB) $(FORMAT_LIB)
-$(BUILD)/examples/upgrade: $(LIBRARIES)
+$(addprefix $(BUILD)/examples/,upgrade shrink): $(LIBRARIES)
 $(EXAMPLES) $(TEXT_PROBES): $(BUILD)/%: $(BUILD)/obj/%.o
 	@mkdir -p $(@D)
-	$(LINK) $^ $(if $(filter $(TOOLS_LIB),$^),$(TOOLS_LIBS),$(RUN_LIBS)) -o $@
+	$(LINK) $^ $(if $(filter $(TOOLS_LIB),$^),$(TOOLS_LIBS),$(if $(filter $(RUN_LIB),$^),$(RUN_LIBS),$(FORMAT_LIBS))) -o $@
 
 program: $(EXAMPLES)
 test-programs: $(TEXT_PROBES)
@@ -268,7 +268,7 @@ ROOT := $(DESTDIR)$(PREFIX)
 MANUALS := man:man/man1/ggkit.1 bash:bash-completion/completions/ggkit zsh:zsh/site-functions/_ggkit \
            fish:fish/vendor_completions.d/ggkit.fish
 
-install: all $(BUILD)/libggkit.a $(BUILD)/libggkit.so
+install: all
 	install -d $(foreach d,bin include lib/ggkit lib/pkgconfig $(addprefix share/doc/ggkit/,docs spec examples),"$(ROOT)/$d")
 	install $(BUILD)/ggkit "$(ROOT)/bin"
 	install -m 644 include/*.h "$(ROOT)/include"
@@ -316,7 +316,7 @@ $(BUILD)/tests/faults.so: tests/mocks/faults.c
 	$(CC) $(GK_CPPFLAGS) -std=c11 -O1 -fPIC $(WARNINGS) -Wno-missing-prototypes -shared $< -ldl -o $@
 
 # A stand-in for a GPU; and proof that a program which only runs models needs none of the tools.
-$(BUILD)/tests/mock_gpu.so: $(BUILD)/obj/tests/mock_gpu.o $(RUN_LIB) $(FORMAT_LIB)
+$(BUILD)/tests/mock_gpu.so: $(BUILD)/obj/tests/mocks/mock_gpu.o $(RUN_LIB) $(FORMAT_LIB)
 	@mkdir -p $(@D)
 	$(LINK) -shared $^ $(RUN_LIBS) -o $@
 
@@ -353,7 +353,7 @@ $(BUILD)/fuzzer: $(addprefix $(BUILD)/obj/tests/fuzz/,fuzzer.o targets.o) $(LIBR
 
 fuzz:
 	$(MAKE) $(FUZZ_BUILD) build-fuzz/fuzzer
-	PYTHONPATH=tests $(PYTHON) -m fuzz.run build-fuzz $(FUZZ)
+	PYTHONPATH=tests:tests/support $(PYTHON) -m fuzz.run build-fuzz $(FUZZ)
 
 # ---- Checks
 

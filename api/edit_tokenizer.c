@@ -1,10 +1,10 @@
 /* Giving a model the tokenizer of another file. */
-#include "format/edit.h"
+#include "api/edit.h"
 
-#include "api/open.h"
 #include "convert/convert.h"
 #include "format/hashes.h"
 #include "format/sniff.h"
+#include "ggkit_tools.h"
 
 /* The rows of the model's embedding; 0 if it has none. */
 static size_t rows_of(const gk_plan *plan) {
@@ -14,8 +14,7 @@ static size_t rows_of(const gk_plan *plan) {
 
 /* Doubt about the donor's metadata goes with its keys. */
 static void pass_on_doubts(gk_plan *plan, const gk_plan *donor) {
-    for (size_t i = 0; i < donor->note_count; i++)
-        gk_plan_note(plan, "%s", donor->notes[i]);
+    gk_plan_take_notes(plan, donor);
     if (!donor->origin.metadata_drift || plan->origin.metadata_drift)
         return;
     plan->origin.metadata_drift = donor->origin.metadata_drift;
@@ -26,7 +25,7 @@ static void pass_on_doubts(gk_plan *plan, const gk_plan *donor) {
 static gk_status take_from_model(gk_plan *plan, const char *source, gk_error *err) {
     gk_plan *donor;
     gk_vocab vocab;
-    GK_TRY(gk_open_model(source, NULL, &donor, err));
+    GK_TRY(gk_file_open_with(source, &(gk_open_options){.no_trial = true}, &donor, err));
     GK_TRY(gk_plan_adopt(plan, donor, err));
     GK_TRY(gk_vocab_read(donor, &vocab, err));
     if (rows_of(plan) && vocab.count != rows_of(plan))

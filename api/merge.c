@@ -8,6 +8,7 @@
 #include "format/scan.h"
 #include "format/sniff.h"
 #include "format/split.h"
+#include "ggkit_tools.h"
 #include "migrate/migrate.h"
 
 /* ---- Byte parts */
@@ -181,7 +182,7 @@ static gk_status open_shards(const char *first, gk_plan **plan, gk_error *err) {
         return add_embedded_shards(*plan, err);
     gk_plan_free(*plan);
     *plan = NULL;
-    return gk_open_stale(first, plan, err);
+    return gk_file_open_with(first, &(gk_open_options){GK_FORM_GGUF}, plan, err);
 }
 
 gk_status gk_merge(const char *first, const char *output, const gk_writing *options, gk_plan **plan, gk_error *err) {

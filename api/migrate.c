@@ -1,5 +1,7 @@
-/* Where migrate/ meets convert/, and the public gk_migrate. */
+/* Upgrading one file. */
 #include "api/migrate.h"
+
+#include <strings.h>
 
 #include "calibrate/trial.h"
 #include "convert/convert.h"
@@ -9,31 +11,58 @@ gk_status gk_migration_prepare(const char *path, const gk_migrate_options *optio
     return gk_migration_open(path, &(gk_migration_request){*options, gqa, gk_convert_vocab, scratch_folder}, out, err);
 }
 
-gk_status gk_migration_complete(gk_migration *m, const char *output, const gk_writing *options, gk_error *err) {
-    gk_output target = gk_output_for(output, GK_KIND_GGUF, m->plan, options);
-    if (!options->split_max_bytes)
-        GK_TRY(gk_output_check(&target, err)); /* A trial can take minutes. */
-    GK_TRY(gk_migration_try(m, 0, err));
-    return gk_migration_write(m, output, *options, err);
+const char *gk_migrate_output(gk_arena *arena, const char *input, const char *folder) {
+    gk_str stem = gk_model_stem(folder ? gk_path_name(input) : input);
+    bool gguf = strcasecmp(stem.ptr + stem.len, ".gguf") == 0;
+    const char *slash = folder && !gk_str_ends(gk_cstr(folder), "/") ? "/" : "";
+    return gk_arena_printf(arena, "%s%s%.*s%s.gguf", folder ? folder : "", slash, (int)stem.len, stem.ptr,
+                           gguf ? ".migrated" : "")
+        .ptr;
 }
 
-static gk_status migrate(const char *input, const char *output, const char *folder, const gk_migrate_options *given,
-                         gk_error *err) {
-    gk_migration migration;
-    GK_TRY(gk_migration_prepare(input, given, 0, folder, &migration, err));
-    gk_writing write = {.threads = given->threads,
-                        .overwrite = given->overwrite ? GK_OVERWRITE_NAMED : GK_OVERWRITE_NEVER,
-                        .progress = given->progress};
-    gk_status status = gk_migration_complete(&migration, output, &write, err);
-    gk_plan_free(migration.plan);
+static const char *shard_pattern(gk_arena *arena, const char *output) {
+    size_t len = strlen(output) - (gk_str_ends(gk_cstr(output), ".gguf") ? strlen(".gguf") : 0);
+    const char *pattern = gk_arena_printf(arena, "%.*s-*-of-*.gguf", (int)len, output).ptr;
+    return arena->failed ? output : pattern;
+}
+
+static gk_status complete(const gk_migrate_job *job, gk_migration *m, const char *output, gk_error *err) {
+    if (output && job->dry_run && !job->write.overwrite && gk_path_exists(output))
+        gk_plan_note(m->plan, "%s already exists, so writing it will take --force", output);
+    if (!output || job->dry_run)
+        return gk_arena_check(&m->plan->arena, err);
+    GK_TRY(gk_check_output(output, GK_KIND_GGUF, m->plan, &job->write, err)); /* A trial can take minutes. */
+    GK_TRY(gk_migration_try(m, 0, err));
+    return gk_migration_write(m, output, job->write, err);
+}
+
+static gk_status migrate(const gk_migrate_job *job, gk_migrate_row *row, const char *scratch_folder,
+                         bool copy_canonical, gk_error *err) {
+    gk_migration m;
+    GK_TRY(gk_migration_prepare(row->input, &job->options, job->gqa, scratch_folder, &m, err));
+    const char *output = m.canonical && !copy_canonical ? NULL : row->output;
+    gk_status status = complete(job, &m, output, err);
+    row->outcome = m.canonical ? GK_CANONICAL : job->dry_run ? GK_PLANNED : GK_UPGRADED;
+    row->warning = m.request.tried && !m.request.trial.predicts_text ? GK_PREDICTS_NO_TEXT : NULL;
+    if ((row->reported = status == GK_OK && job->on_result))
+        job->on_result(job->user, &m,
+                       output && job->write.split_max_bytes ? shard_pattern(&m.plan->arena, output) : output);
+    gk_plan_free(m.plan);
+    return status;
+}
+
+gk_status gk_migrate_file(const gk_migrate_job *job, gk_migrate_row *row, bool copy_canonical, gk_error *err) {
+    gk_arena arena = {0};
+    const char *folder = job->dry_run ? NULL : gk_path_folder(&arena, row->output);
+    gk_status status = arena.failed ? gk_fail_memory(err) : migrate(job, row, folder, copy_canonical, err);
+    gk_arena_free(&arena);
     return status;
 }
 
 gk_status gk_migrate(const char *input, const char *output, const gk_migrate_options *options, gk_error *err) {
-    gk_arena arena = {0};
-    const char *folder = gk_path_folder(&arena, output);
-    gk_status status = arena.failed ? gk_fail_memory(err)
-                                    : migrate(input, output, folder, options ? options : &(gk_migrate_options){0}, err);
-    gk_arena_free(&arena);
-    return status;
+    gk_migrate_job job = {.options = options ? *options : (gk_migrate_options){0}};
+    job.write = (gk_writing){.threads = job.options.threads,
+                             .overwrite = job.options.overwrite ? GK_OVERWRITE_NAMED : GK_OVERWRITE_NEVER,
+                             .progress = job.options.progress};
+    return gk_migrate_file(&job, &(gk_migrate_row){.input = input, .output = output}, true, err);
 }

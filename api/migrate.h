@@ -1,15 +1,66 @@
-/* Migration with everything that it may need from other tools. */
+/* The whole job of upgrading a file, or many. gk_migrate is the public part of it. */
 #ifndef GK_API_MIGRATE_H
 #define GK_API_MIGRATE_H
 
 #include "migrate/migration.h"
 
+typedef enum gk_outcome {
+    GK_UPGRADED,
+    GK_EDITED,
+    GK_PLANNED,
+    GK_DONE,
+    GK_CANONICAL,
+    GK_SKIPPED,
+    GK_FAILED,
+    GK_OUTCOME_COUNT
+} gk_outcome;
+
+/* What became of one file among many. */
+typedef struct gk_migrate_row {
+    const char *input, *output;
+    gk_outcome outcome;
+    const char *detail;  /* Why it was skipped or failed. */
+    const char *warning; /* Or NULL. */
+    bool reported;       /* Through on_result. */
+    struct gk_migrate_row *next;
+} gk_migrate_row;
+
+typedef struct gk_migrate_job {
+    gk_migrate_options options; /* Its threads and progress serve the trial. */
+    int gqa;
+    gk_writing write;
+    bool dry_run;
+    /* Each may be NULL. The first is called for a file that was upgraded, planned or canonical, where `output` is NULL
+     * if there is none; the second after that for each file among many; the third for notes on an edit. */
+    void (*on_result)(void *user, const gk_migration *migration, const char *output);
+    void (*on_row)(void *user, const gk_migrate_row *row);
+    void (*on_note)(const char *note);
+    void *user;
+} gk_migrate_job;
+
+/* Upgrades row->input to row->output. A canonical file is left alone unless `copy_canonical`. */
+gk_status gk_migrate_file(const gk_migrate_job *job, gk_migrate_row *row, bool copy_canonical, gk_error *err);
+
+typedef struct gk_migrate_table {
+    gk_arena arena; /* For the caller to free, also after a failure. */
+    gk_migrate_row *rows;
+    size_t models;                                    /* Among the rows. */
+    size_t later_parts, earlier_outputs, other_files; /* These have no row. */
+} gk_migrate_table;
+
+/* Upgrades files and the models below folders; one that fails gets a row like any other. `folder` may be NULL. */
+gk_status gk_migrate_many(const gk_migrate_job *job, gk_texts inputs, const char *folder, gk_migrate_table *out,
+                          gk_error *err);
+
+/* Where `input` goes unless the user says: in `folder`, or beside it if that is NULL. */
+const char *gk_migrate_output(gk_arena *arena, const char *input, const char *folder);
+
+/* Whether the file is something to upgrade, and so can be no output. */
+bool gk_awaits_migration(const char *path);
+
 /* Like gk_migration_open, with checkpoints' tokenizers at hand. */
 gk_status gk_migration_prepare(const char *path, const gk_migrate_options *options, int gqa, const char *scratch_folder,
                                gk_migration *out, gk_error *err);
-
-/* Tries the model if that is called for, and writes it. */
-gk_status gk_migration_complete(gk_migration *migration, const char *output, const gk_writing *options, gk_error *err);
 
 typedef enum gk_revision { GK_REVISION_NONE, GK_REVISION_EDIT, GK_REVISION_REMAKE } gk_revision;
 

@@ -69,6 +69,7 @@ static void take_settings(revision *r, const gk_migrate_options *given) {
         {"name ", "general.name", given->name != NULL},
         {"chat template ", "tokenizer.chat_template", given->chat_template != NULL},
         {"token scores ", "tokenizer.ggml.", given->vocab_path != NULL},
+        {"pre-tokenizer ", "ggkit.tokenizer.", given->vocab_path != NULL},
     };
     for (size_t i = 0; i < GK_COUNT(settings); i++) {
         bool is_assumed = pick_lines(output, GK_KEY_ASSUMPTIONS, settings[i].what, true, NULL) > 0;

@@ -1,16 +1,16 @@
-#include "api/verify.h"
-
+/* Everything about a GGUF file that can be checked without running it. */
 #include <inttypes.h>
 
+#include "format/edit.h"
 #include "format/gguf.h"
 #include "format/hashes.h"
 #include "format/limits.h"
 #include "format/scan.h"
 #include "format/values.h"
-#include "ggkit_text.h"
+#include "ggkit_tools.h"
 #include "migrate/staleness.h"
-#include "model/arch.h"
 #include "model/vocab.h"
+#include "runtime/model.h"
 
 typedef struct {
     gk_plan *plan;
@@ -68,8 +68,7 @@ static bool check_model(verifier *v) {
     gk_error err;
     if (v->plan->tensor_count == 0)
         report(v, "model", GK_VERDICT_SKIPPED, "it has no tensors");
-    else if (gk_hparams_read(v->plan, &hparams, &err) != GK_OK ||
-             gk_arch_check_tensors(v->plan, &hparams, &err) != GK_OK)
+    else if (gk_check_weights_run(v->plan, &hparams, &err) != GK_OK)
         return report_error(v, "model", &err);
     else
         report(v, "model", GK_VERDICT_OK, "the keys and shapes are those of a %s", hparams.arch->name);
@@ -99,12 +98,10 @@ static bool check_tokenizer(verifier *v) {
     for (size_t i = 0; i < v->staleness.vocab_fault_count; i++)
         report(v, "tokenizer", GK_VERDICT_WARNING, "%s", v->staleness.vocab_faults[i]);
     gk_vocab vocab;
-    gk_tokenizer *tokenizer;
     gk_error err;
     if (gk_vocab_read(v->plan, &vocab, &err) != GK_OK || gk_vocab_check_unique(&vocab, v->plan->path, &err) != GK_OK ||
-        gk_tokenizer_create(v->plan, &tokenizer, &err) != GK_OK)
+        gk_check_tokenizer_runs(v->plan, &err) != GK_OK)
         return report_error(v, "tokenizer", &err);
-    gk_tokenizer_free(tokenizer);
     report(v, "tokenizer", GK_VERDICT_OK, "%zu distinct tokens", vocab.count);
     warn_of_tokenizer_keys(v, &vocab);
     return false;
@@ -219,11 +216,13 @@ static void check_llama_cpp(verifier *v, bool model_is_faulty, bool stale) {
         report(v, "llama.cpp", GK_VERDICT_OK, "its reader accepts this file");
 }
 
-gk_status gk_verify(gk_plan *plan, int threads, gk_progress progress, const gk_finding **findings, gk_error *err) {
+gk_status gk_file_verify(gk_file *plan, int threads, const gk_progress *progress, const gk_finding **findings,
+                         gk_error *err) {
+    GK_TRY(gk_require_own_tensors(plan, err));
     gk_scanned *scanned = GK_NEW(&plan->arena, gk_scanned, plan->tensor_count);
     if (!scanned)
         return gk_fail_memory(err);
-    GK_TRY(gk_scan(plan, threads, progress, scanned, err));
+    GK_TRY(gk_scan(plan, threads, progress ? *progress : (gk_progress){0}, scanned, err));
 
     gk_finding *first = NULL;
     verifier v = {plan, &first};

@@ -9,6 +9,11 @@
 /* For "%.*s" in a message; cuts what would crowd out the rest. */
 #define GK_STR_ARG(s) (int)((s).len < 200 ? (s).len : 200), ((s).ptr ? (s).ptr : "")
 
+typedef struct gk_texts {
+    const char *const *items;
+    size_t count;
+} gk_texts;
+
 static inline gk_str gk_cstr(const char *text) {
     return (gk_str){text, strlen(text)};
 }

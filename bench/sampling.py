@@ -16,7 +16,7 @@ SETTINGS = {
 
 
 def microseconds(logits: bytes, options: list[str]) -> float:
-    command = [str(GGKIT.parent / "tests" / "text" / "sample"), "200", *options]
+    command = [str(GGKIT.parent / "tests" / "support" / "sample"), "200", *options]
     return float(subprocess.run(command, input=logits, capture_output=True, check=True).stderr)
 
 

@@ -2,9 +2,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "base/random.h"
-#include "base/system.h"
-#include "calibrate/corpus.h"
+#include "calibrate/speed.h"
 #include "cli/json.h"
 #include "cli/model.h"
 
@@ -34,10 +32,6 @@ typedef struct bench {
     json_object *json; /* NULL for a table. */
     bool described;    /* Whether the current model's summary has been printed. */
 } bench;
-
-typedef struct test {
-    int prompt, generation, depth; /* One of the first two is 0. */
-} test;
 
 /* Reads "8", "1-4", "16-64+16" or "1-512*2" up to a comma or the end. */
 static bool parse_range(const char **text, long most, list *out) {
@@ -78,49 +72,12 @@ static bool parse_list(const cli_args *args, const char *name, int fallback, lon
     return true;
 }
 
-/* Appends tokens: all at once, or one at a time with the logits of each. */
-static gk_status feed(gk_context *context, const gk_token *tokens, int count, bool singly, gk_error *err) {
-    const float *logits;
-    for (int done = 0, size = singly ? 1 : count; done < count; done += size)
-        GK_TRY(gk_context_eval(context, tokens + done, (size_t)size, &logits, err));
-    return GK_OK;
-}
-
-static gk_status time_test(const bench *b, gk_context *context, test t, gk_token *tokens, gk_mean *speed,
-                           gk_error *err) {
-    int count = t.prompt + t.generation;
-    uint64_t random = 0;
-    for (int i = 0; i < t.depth + count; i++)
-        tokens[i] = (gk_token)(gk_random(&random) % gk_context_model(context)->hparams.vocab);
-    GK_TRY(feed(context, tokens, t.depth, false, err));
-    if (!cli_has(b->args, "--no-warmup"))
-        GK_TRY(feed(context, tokens + t.depth, t.prompt ? t.prompt : 1, false, err));
-    for (int64_t i = cli_int(b->args, "-r", 5); i > 0; i--) {
-        gk_context_truncate(context, (size_t)t.depth);
-        double start = gk_seconds();
-        GK_TRY(feed(context, tokens + t.depth, count, t.generation > 0, err));
-        gk_mean_add(speed, count / (gk_seconds() - start));
-    }
-    return GK_OK;
-}
-
-/* Of an embedding, a token reads just one row. */
-static double weight_bytes_per_token(const gk_program *program) {
-    double bytes = 0;
-    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++)
-        for (int i = 0; step->kind == GK_STEP_LINEAR && i < step->linear.matrix_count; i++) {
-            const gk_matrix *matrix = &step->linear.matrix[i];
-            bytes += (double)gk_row_bytes(matrix->type, matrix->cols) * (double)matrix->rows;
-        }
-    return bytes;
-}
-
-static void print_result(const bench *b, const gk_context *context, test t, const gk_mean *speed) {
+static void print_result(const bench *b, const gk_context *context, gk_speed_test t, const gk_mean *speed) {
     const gk_model *model = gk_context_model(context);
     const gk_capacity *capacity = gk_context_capacity(context);
     const gk_device *device = &gk_last_piece(model)->target.device;
     double deviation = gk_mean_error(speed) * sqrt(speed->count);
-    double bandwidth = t.generation ? speed->value * weight_bytes_per_token(&model->program) / 1e9 : NAN;
+    double bandwidth = t.generation ? speed->value * gk_weight_bytes_per_token(&model->program) / 1e9 : NAN;
     if (!b->json) {
         printf("%-8s %7d %6d %7d %6d %11.2f +/- %-8.2f", t.prompt ? "prompt" : "generate", t.prompt + t.generation,
                t.depth, capacity->threads, t.prompt ? GK_MIN(capacity->batch, t.prompt) : 1, speed->value, deviation);
@@ -154,7 +111,7 @@ static void describe(bench *b, const gk_context *context) {
         printf("%-8s %7s %6s %7s %6s %11s %20s\n", "test", "tokens", "depth", "threads", "batch", "tokens/s", "GB/s");
 }
 
-static gk_status run_test(bench *b, const gk_model *model, gk_context_options wanted, test t, gk_error *err) {
+static gk_status run_test(bench *b, const gk_model *model, gk_context_options wanted, gk_speed_test t, gk_error *err) {
     wanted.length = t.depth + t.prompt + t.generation;
     if (wanted.length == t.depth)
         return GK_OK;
@@ -164,12 +121,12 @@ static gk_status run_test(bench *b, const gk_model *model, gk_context_options wa
     gk_context *context;
     GK_TRY(gk_context_create(model, &wanted, &context, err));
     describe(b, context);
-    gk_token *tokens = malloc((size_t)wanted.length * sizeof *tokens);
+    t.repetitions = (int)cli_int(b->args, "-r", 5);
+    t.no_warmup = cli_has(b->args, "--no-warmup");
     gk_mean speed = {0};
-    gk_status status = tokens ? time_test(b, context, t, tokens, &speed, err) : gk_fail_memory(err);
+    gk_status status = gk_measure_speed(context, &t, &speed, err);
     if (status == GK_OK)
         print_result(b, context, t, &speed);
-    free(tokens);
     gk_context_free(context);
     return status;
 }
@@ -177,9 +134,10 @@ static gk_status run_test(bench *b, const gk_model *model, gk_context_options wa
 static gk_status run_tests(bench *b, const gk_model *model, gk_context_options wanted, gk_error *err) {
     for (const int *depth = b->depths.values; depth < b->depths.values + b->depths.count; depth++) {
         for (int i = 0; i < b->prompts.count; i++)
-            GK_TRY(run_test(b, model, wanted, (test){b->prompts.values[i], 0, *depth}, err));
+            GK_TRY(run_test(b, model, wanted, (gk_speed_test){.prompt = b->prompts.values[i], .depth = *depth}, err));
         for (int i = 0; i < b->generations.count; i++)
-            GK_TRY(run_test(b, model, wanted, (test){0, b->generations.values[i], *depth}, err));
+            GK_TRY(run_test(b, model, wanted, (gk_speed_test){.generation = b->generations.values[i], .depth = *depth},
+                            err));
     }
     return GK_OK;
 }

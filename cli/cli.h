@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "format/stream.h"
+#include "ggkit_tools.h"
 
 enum { CLI_OK, CLI_FAILED, CLI_USAGE };
 
@@ -51,8 +52,8 @@ const char *cli_nth(const cli_args *args, const char *name, int index);
 const char *cli_operand(const cli_args *args, int index);
 int cli_operand_count(const cli_args *args);
 
-/* The uses of an option in turn, where there may be thousands. *at starts as 0. */
-const char *cli_next(const cli_args *args, const char *name, int *at);
+/* All uses of an option, or with a NULL name the operands. They last as long as `args`. */
+gk_texts cli_all(const cli_args *args, const char *name);
 
 /* As in llama.cpp, 0 and -1 ask for the default. */
 #define CLI_THREADS_OPTION                                                                                             \
@@ -62,19 +63,23 @@ const char *cli_next(const cli_args *args, const char *name, int *at);
 extern const cli_option cli_write_table[];
 gk_writing cli_write_options(const cli_args *args);
 
-/* Refuses, before long work, what the writer would refuse after it. */
-gk_status cli_check_output(const gk_writing *options, const char *path, gk_file_kind kind, const gk_plan *plan,
-                           gk_error *err);
-
 /* Messages, on stderr and escaped. Each of the first three returns the exit status. */
 int cli_fail(const gk_error *err); /* CLI_USAGE for GK_ERR_ARGUMENT, otherwise CLI_FAILED. */
 int cli_failf(const char *format, ...) GK_PRINTF(1, 2);
 int cli_usage(const cli_args *args, const char *format, ...) GK_PRINTF(2, 3);
 void cli_note(const char *format, ...) GK_PRINTF(1, 2);
-void cli_print_notes(const gk_plan *plan);
+void cli_print_note(const char *note);
+void cli_print_notes(gk_plan *plan); /* Those that it has, and from now on each as it comes. */
 
 /* Prints text from a file, escaped, and pads it with spaces to `width` characters. */
 void cli_print_text(FILE *stream, gk_str text, int width);
+
+/* Safe to paste into a shell, whatever the file is called. */
+enum { CLI_QUOTED_PATH = 5 * 4096 };
+typedef struct {
+    char text[CLI_QUOTED_PATH];
+} cli_quoted;
+cli_quoted cli_quote_path(gk_str path);
 
 /* Whether `stream` is a terminal and NO_COLOR is not set. */
 bool cli_use_color(FILE *stream);
@@ -84,6 +89,9 @@ bool cli_use_color(FILE *stream);
 gk_progress cli_progress(void);
 void cli_progress_clear(void); /* Before printing anything else; the message functions do it themselves. */
 bool cli_interrupted(void);
+
+/* Opens a path or a name such as hf:ORG/REPO, and prints its notes. */
+gk_status cli_open(const cli_args *args, const char *name, gk_form form, gk_plan **out, gk_error *err);
 
 /* In a dry run, downloads leave the revision that serves without a network as it is. */
 void cli_hub_set_dry_run(bool dry_run);

@@ -1,7 +1,8 @@
 /* ggkit compare: what each of several versions of a model loses against the first. */
-#include "cli/compare.h"
+#include "cli/report.h"
 
 #include "calibrate/divergence.h"
+#include "calibrate/plot.h"
 #include "cli/json.h"
 #include "cli/model.h"
 
@@ -22,10 +23,6 @@ typedef struct job {
     gk_divergence *results;
 } job;
 
-static double bits_per_weight(const gk_plan *plan) {
-    return 8.0 * (double)gk_plan_tensor_bytes(plan) / (double)gk_plan_parameters(plan);
-}
-
 static void print_table(const job *j) {
     int width = (int)strlen("model");
     for (int i = 0; i < j->count; i++)
@@ -35,8 +32,8 @@ static void print_table(const job *j) {
     for (int i = 0; i < j->count; i++) {
         const gk_divergence *r = &j->results[i];
         cli_print_text(stdout, gk_cstr(j->plans[i]->path), width);
-        printf(" %11s %6.2f %11.4f", gk_format_bytes(j->plans[i]->origin.bytes).text, bits_per_weight(j->plans[i]),
-               r->perplexity);
+        printf(" %11s %6.2f %11.4f", gk_format_bytes(j->plans[i]->origin.bytes).text,
+               gk_plan_bits_per_weight(j->plans[i]), r->perplexity);
         if (i > 0)
             printf(" %+11.4f +/- %6.4f %9.6f +/- %8.6f %9.5f %8.2f%%", r->change, r->change_error, r->kl, r->kl_error,
                    r->kl_p99, 100 * r->same_top);
@@ -55,7 +52,7 @@ static int print_json(const job *j) {
         json_object *model = cli_json_object(models, NULL);
         cli_json_text(model, "path", j->plans[i]->path);
         cli_json_int(model, "bytes", (int64_t)j->plans[i]->origin.bytes);
-        cli_json_real(model, "bits_per_weight", bits_per_weight(j->plans[i]));
+        cli_json_real(model, "bits_per_weight", gk_plan_bits_per_weight(j->plans[i]));
         cli_json_real(model, "perplexity", r->perplexity);
         cli_json_real(model, "perplexity_error", r->perplexity_error);
         cli_json_real(model, "perplexity_change", r->change);
@@ -69,12 +66,12 @@ static int print_json(const job *j) {
 }
 
 static gk_status save_plot(job *j, const char *path, gk_error *err) {
-    cli_point *points = GK_NEW(&j->arena, cli_point, (size_t)j->count);
+    gk_point *points = GK_NEW(&j->arena, gk_point, (size_t)j->count);
     GK_TRY(gk_arena_check(&j->arena, err));
     for (int i = 1; i < j->count; i++)
-        points[i - 1] = (cli_point){j->plans[i]->path, (double)j->plans[i]->origin.bytes, j->results[i].kl};
+        points[i - 1] = (gk_point){j->plans[i]->path, (double)j->plans[i]->origin.bytes, j->results[i].kl};
     gk_buf svg = {0};
-    cli_compare_plot(&svg, j->plans[0]->path, j->corpus.path, points, j->count - 1);
+    gk_plot_divergence(&svg, j->plans[0]->path, j->corpus.path, points, j->count - 1);
     gk_status status = svg.failed ? gk_fail_memory(err)
                                   : gk_outfile_save(path, NULL, cli_has(j->args, "--force"), gk_buf_str(&svg), err);
     gk_buf_free(&svg);
@@ -88,7 +85,7 @@ static gk_status measure(job *j, gk_error *err) {
     GK_TRY(gk_arena_check(&j->arena, err));
     for (int i = 0; plot && i < j->count; i++) {
         gk_writing write = cli_write_options(j->args);
-        GK_TRY(cli_check_output(&write, plot, GK_KIND_OTHER, j->plans[i], err));
+        GK_TRY(gk_check_output(plot, GK_KIND_OTHER, j->plans[i], &write, err));
     }
     for (int i = 0; i < j->count; i++) {
         GK_TRY(cli_model_load(j->args, NULL, j->plans[i], &j->models[i], err));
@@ -108,7 +105,7 @@ static gk_status open_all(job *j, gk_error *err) {
     j->models = GK_NEW(&j->arena, cli_model, (size_t)count);
     GK_TRY(gk_arena_check(&j->arena, err));
     for (; j->count < count; j->count++)
-        GK_TRY(cli_open_plan(cli_operand(j->args, j->count), &j->plans[j->count], err));
+        GK_TRY(cli_open(j->args, cli_operand(j->args, j->count), GK_FORM_CANONICAL, &j->plans[j->count], err));
     return GK_OK;
 }
 

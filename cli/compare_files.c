@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "calibrate/difference.h"
-#include "cli/compare.h"
 #include "cli/json.h"
+#include "cli/report.h"
 #include "format/gguf.h"
 
 enum { VALUE_WIDTH = 60, NAME_WIDTH = 32 };

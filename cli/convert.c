@@ -2,7 +2,7 @@
 #include <inttypes.h>
 #include <strings.h>
 
-#include "cli/quantize.h"
+#include "api/quantize.h"
 #include "cli/remote.h"
 #include "format/gguf.h"
 
@@ -55,28 +55,17 @@ static gk_status open_source(const cli_args *args, gk_plan **plan, gk_error *err
 static gk_status convert(const cli_args *args, const char *out, gk_plan **plan, gk_error *err) {
     const char *type = cli_text(args, "--outtype", "auto");
     bool dry_run = !out, keep_types = strcasecmp(type, "auto") == 0;
-    gk_writing write = cli_write_options(args);
-    const gk_recipe *recipe;
+    gk_quantize_job job = {.output = out, .write = cli_write_options(args)};
     /* These two come first, so that a typing mistake does not cost a download. */
-    if (!keep_types)
-        GK_TRY(gk_recipe_find(type, &recipe, err));
-    if (!dry_run && !write.split_max_bytes)
-        GK_TRY(cli_check_output(&write, out, GK_KIND_GGUF, NULL, err));
-
+    GK_TRY(keep_types ? GK_OK : gk_recipe_find(type, &job.recipe, err));
+    GK_TRY(dry_run ? GK_OK : gk_check_output(out, GK_KIND_GGUF, NULL, &job.write, err));
     GK_TRY(open_source(args, plan, err));
-    gk_choice *choices = NULL;
-    if (!keep_types && (*plan)->tensor_count)
-        GK_TRY(gk_quantize_as(*plan, type, &choices, err));
     cli_print_notes(*plan);
-    gk_status status = dry_run ? GK_OK : gk_gguf_write(*plan, out, &write, err);
-    if (choices && (dry_run || gk_stopped_at_range(status, *plan, choices))) {
-        GK_TRY(gk_keep_out_of_range(*plan, choices, &write, err));
-        status = dry_run ? GK_OK : gk_gguf_write(*plan, out, &write, err);
-    }
-    GK_TRY(status);
+    if (job.recipe && (*plan)->tensor_count)
+        GK_TRY(gk_quantize(*plan, &job, &(gk_quantized){0}, err));
+    else if (!dry_run)
+        GK_TRY(gk_gguf_write(*plan, out, &job.write, err));
     cli_progress_clear();
-    if (choices)
-        cli_note_kept_types(*plan, choices);
     if (dry_run)
         print_tensors(*plan);
     print_summary(*plan, dry_run ? "would write" : out);

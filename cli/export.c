@@ -1,9 +1,8 @@
 /* ggkit export: a model in a format that old applications read. */
 #include <strings.h>
 
-#include "api/open.h"
 #include "cli/cli.h"
-#include "migrate/export.h"
+#include "model/export.h"
 
 static const cli_option export_table[] = {
     {"--format", CLI_TEXT, "NAME", "the format to write: ggjt3"},
@@ -19,15 +18,14 @@ static int run_export(const cli_args *args) {
     gk_plan *plan;
     gk_error err;
     gk_writing options = cli_write_options(args);
-    if (gk_open_model(cli_operand(args, 0), &options.progress, &plan, &err) != GK_OK)
+    if (cli_open(args, cli_operand(args, 0), GK_FORM_CANONICAL, &plan, &err) != GK_OK)
         return cli_fail(&err);
     gk_status status = gk_export_ggjt(plan, output, &options, &err);
     if (status == GK_OK) {
         cli_progress_clear();
-        cli_print_notes(plan);
         printf("wrote ");
         cli_print_text(stdout, gk_cstr(output), 0);
-        printf(": ggjt v3, %zu tensors\n", plan->tensor_count);
+        printf(": ggjt v3, %zu tensors\n", plan->tensor_count + !gk_plan_find(plan, gk_cstr("output.weight")));
     }
     gk_plan_free(plan);
     return status == GK_OK ? CLI_OK : cli_fail(&err);

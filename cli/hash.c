@@ -1,28 +1,9 @@
 /* ggkit hash */
 #include <inttypes.h>
 
-#define XXH_INLINE_ALL
-#include <xxhash.h>
-
 #include "cli/cli.h"
 #include "format/gguf.h"
-#include "migrate/migrate.h"
-
-typedef struct {
-    XXH64_state_t tensor, whole;
-    uint64_t *hashes;
-} hasher;
-
-static gk_status hash_chunk(void *state, const gk_chunk *chunk, gk_error *err) {
-    (void)err;
-    hasher *h = state;
-    if (chunk->row == 0)
-        XXH64_reset(&h->tensor, 0);
-    XXH64_update(&h->tensor, chunk->data, chunk->size);
-    XXH64_update(&h->whole, chunk->data, chunk->size);
-    h->hashes[chunk->index] = XXH64_digest(&h->tensor);
-    return GK_OK;
-}
+#include "format/scan.h"
 
 static void print_line(uint64_t hash, const char *path, const gk_tensor *tensor) {
     printf("xxh64     %016" PRIx64 "  ", hash);
@@ -35,17 +16,11 @@ static void print_line(uint64_t hash, const char *path, const gk_tensor *tensor)
 }
 
 static gk_status print_hashes(gk_plan *plan, gk_error *err) {
-    hasher h = {.hashes = GK_NEW(&plan->arena, uint64_t, plan->tensor_count)};
-    if (!h.hashes)
-        return gk_fail_memory(err);
-    XXH64_reset(&h.whole, 0);
+    uint64_t *hashes = GK_NEW(&plan->arena, uint64_t, plan->tensor_count + 1);
+    GK_TRY(hashes ? gk_scan_xxh64(plan, cli_progress(), hashes, err) : gk_fail_memory(err));
     for (size_t i = 0; i < plan->tensor_count; i++)
-        h.hashes[i] = XXH64("", 0, 0);
-    gk_walk walk = {NULL, hash_chunk, &h, .stage = "reading", .progress = cli_progress()};
-    GK_TRY(gk_tensors_walk(plan->tensors, plan->tensor_count, &walk, err));
-    for (size_t i = 0; i < plan->tensor_count; i++)
-        print_line(h.hashes[i], plan->path, &plan->tensors[i]);
-    print_line(XXH64_digest(&h.whole), plan->path, NULL);
+        print_line(hashes[i], plan->path, &plan->tensors[i]);
+    print_line(hashes[plan->tensor_count], plan->path, NULL);
     return GK_OK;
 }
 
@@ -57,7 +32,7 @@ static int run(const cli_args *args) {
         gk_error err;
         gk_status opened = cli_has(args, "--one-part")
                                ? gk_gguf_open(path, &(gk_gguf_options){.one_part = true}, &plan, &err)
-                               : gk_open_stale(path, &plan, &err);
+                               : cli_open(args, path, GK_FORM_GGUF, &plan, &err);
         if (opened != GK_OK || print_hashes(plan, &err) != GK_OK)
             status = cli_fail(&err);
         gk_plan_free(plan);

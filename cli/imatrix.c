@@ -1,6 +1,41 @@
 /* ggkit imatrix: what a text shows of each matrix's inputs and of how much the matrix matters. */
-#include "cli/calibrate.h"
+#include <limits.h>
+
 #include "cli/model.h"
+
+enum { DEFAULT_GRADIENT_TOKENS = 4096 };
+
+const cli_option cli_calibrate_table[] = {
+    {"-c --ctx-size", CLI_INT, "N", "tokens in each chunk of the text (default 512)", 4, INT_MAX},
+    {"--chunks", CLI_INT, "N", "use at most N chunks of the text (default: all)", -1, INT_MAX},
+    {"--band", CLI_INT, "N", "keep correlations within N columns, a multiple of 256 (default 1024; 0 for none)", 0,
+     GK_BAND_MAX},
+    {"--gradient-tokens", CLI_INT, "N", "tokens to measure sensitivities on (default 4096; 0 for none)", 0, INT_MAX},
+    {"-ngl --gpu-layers --n-gpu-layers", CLI_INT, "N", "layers to run on the GPU; -1 for all", -1, INT_MAX},
+    {"-dev --device", CLI_TEXT, "NAME", "run on this device: cpu, cuda0, vulkan0, ..."},
+    {0},
+};
+
+static void announce(const void *args, const gk_context *context, const gk_corpus *corpus) {
+    cli_note_corpus(corpus);
+    cli_print_model(args, context);
+    fprintf(stderr, "text:    %d chunks of %d tokens\n", corpus->chunk_count, corpus->chunk_size);
+}
+
+gk_status cli_read_calibration(const cli_args *args, const char *text, gk_calibration *out, gk_error *err) {
+    *out = (gk_calibration){.text = text,
+                            .chunks = (int)cli_int(args, "--chunks", 0),
+                            .band = (int)cli_int(args, "--band", GK_BAND_DEFAULT),
+                            .gradient_tokens = (int)cli_int(args, "--gradient-tokens", DEFAULT_GRADIENT_TOKENS),
+                            .loading = cli_model_options(args, (int)cli_int(args, "-ngl", 0)),
+                            .context = cli_context_options(args, CLI_DEFAULT_CHUNK),
+                            .progress = cli_progress(),
+                            .on_start = announce,
+                            .user = args};
+    return out->band % GK_BAND_STEP == 0
+               ? GK_OK
+               : gk_fail(err, GK_ERR_ARGUMENT, "--band must be a multiple of %d", GK_BAND_STEP);
+}
 
 static const cli_option options[] = {
     {"-m --model", CLI_PATH, "FILE", "the model: a GGUF, an old .bin file, a checkpoint folder or hf:ORG/REPO"},
@@ -19,9 +54,11 @@ static const cli_option options[] = {
 static gk_status collect(const cli_args *args, gk_plan **plan, gk_imatrix **imatrix, gk_error *err) {
     const char *text = cli_text(args, "-f", NULL), *output = cli_text(args, "-o", "imatrix.gguf");
     gk_writing write = cli_write_options(args);
-    GK_TRY(cli_open_plan(cli_model_path(args), plan, err));
-    GK_TRY(cli_check_output(&write, output, GK_KIND_GGUF, *plan, err));
-    GK_TRY(cli_calibrate(args, *plan, text, true, imatrix, err));
+    gk_calibration calibration;
+    GK_TRY(cli_read_calibration(args, text, &calibration, err));
+    GK_TRY(cli_open(args, cli_model_path(args), GK_FORM_CANONICAL, plan, err));
+    GK_TRY(gk_check_output(output, GK_KIND_GGUF, *plan, &write, err));
+    GK_TRY(gk_calibrate(*plan, &calibration, imatrix, err));
     GK_TRY(gk_imatrix_write(*imatrix, output, &write, err));
     cli_progress_clear();
     fputs("wrote ", stdout);

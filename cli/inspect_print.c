@@ -3,15 +3,23 @@
 #include <math.h>
 
 #include "base/escape.h"
-#include "cli/inspect.h"
-#include "cli/json.h"
+#include "cli/report.h"
 #include "format/gguf.h"
 #include "format/hashes.h"
 
 enum { WIDEST_NAME = 56 };
 
-static double bits_per_weight(const cli_inspection *found) {
-    return found->parameters ? 8.0 * (double)found->weight_bytes / (double)found->parameters : NAN;
+typedef struct {
+    char text[CLI_QUOTED_PATH + 32];
+} command_text;
+
+static command_text upgrade_command(const gk_inspection *found) {
+    command_text command = {""};
+    if (found->can_upgrade)
+        snprintf(command.text, sizeof command.text, "ggkit migrate %s%s",
+                 cli_quote_path(gk_cstr(found->plan->path)).text,
+                 strcmp(found->plan->origin.container, "ggla") == 0 ? " --base MODEL" : "");
+    return command;
 }
 
 /* "u32", or "string[32000]". */
@@ -53,7 +61,7 @@ static void print_types(const gk_plan *plan) {
     putchar('\n');
 }
 
-static void print_summary(const cli_inspection *found) {
+static void print_summary(const gk_inspection *found) {
     const gk_plan *plan = found->plan;
     const gk_origin *origin = &plan->origin;
     print_field("file", gk_cstr(plan->path));
@@ -70,7 +78,7 @@ static void print_summary(const cli_inspection *found) {
         printf("%-14s%.3g %s (%" PRIu64 ")\n", "parameters", count / (count < 999.5e6 ? 1e6 : 1e9),
                count < 999.5e6 ? "M" : "B", found->parameters);
         printf("%-14s%s%s%.2f bits per weight\n", "weights", found->file_type ? found->file_type : "",
-               found->file_type ? ", " : "", bits_per_weight(found));
+               found->file_type ? ", " : "", gk_plan_bits_per_weight(found->plan));
     }
     print_types(plan);
     if (found->context) {
@@ -80,11 +88,11 @@ static void print_summary(const cli_inspection *found) {
                gk_format_bytes(found->cache_bytes).text, gk_format_bytes(found->work_bytes).text);
     }
     print_field("not canonical", gk_cstr(found->departure ? found->departure : ""));
-    print_field("upgrade with", gk_cstr(found->upgrade ? found->upgrade : ""));
+    print_field("upgrade with", gk_cstr(upgrade_command(found).text));
     print_field("does not run", gk_cstr(found->obstacle ? found->obstacle : ""));
 }
 
-static void print_keys(const cli_inspection *found, size_t width, gk_buf *text) {
+static void print_keys(const gk_inspection *found, size_t width, gk_buf *text) {
     const gk_meta *meta = &found->plan->meta;
     size_t widest = 0;
     for (size_t i = 0; i < meta->count; i++)
@@ -115,7 +123,7 @@ static void print_stats(const gk_tensor_stats *stats) {
         printf(" %6" PRIu64 " %6" PRIu64, stats->nans, stats->infinities);
 }
 
-static void print_tensors(const cli_inspection *found) {
+static void print_tensors(const gk_inspection *found) {
     const gk_plan *plan = found->plan;
     int name_width = 0, type_width = (int)strlen("type");
     for (size_t i = 0; i < plan->tensor_count; i++)
@@ -143,7 +151,7 @@ static void print_tensors(const cli_inspection *found) {
     }
 }
 
-int cli_inspect_print_text(const cli_inspection *found, size_t width) {
+int cli_inspect_print_text(const gk_inspection *found, size_t width) {
     gk_buf text = {0};
     cli_progress_clear();
     print_summary(found);
@@ -155,7 +163,7 @@ int cli_inspect_print_text(const cli_inspection *found, size_t width) {
 }
 
 /* An object's keys cannot hold every byte, so odd ones appear as they do on a terminal. */
-static bool add_metadata(json_object *root, const cli_inspection *found) {
+static bool add_metadata(json_object *root, const gk_inspection *found) {
     const gk_meta *meta = &found->plan->meta;
     json_object *values = cli_json_object(root, "metadata"), *types = cli_json_object(root, "metadata_types");
     gk_buf key = {0};
@@ -191,7 +199,7 @@ static void add_tensor(json_object *list, const gk_tensor *tensor, const gk_tens
     cli_json_int(entry, "infinities", (int64_t)stats->infinities);
 }
 
-int cli_inspect_print_json(const cli_inspection *found) {
+int cli_inspect_print_json(const gk_inspection *found) {
     const gk_plan *plan = found->plan;
     json_object *root = cli_json_object(NULL, NULL);
     cli_json_text(root, "file", plan->path);
@@ -202,10 +210,10 @@ int cli_inspect_print_json(const cli_inspection *found) {
     cli_json_str(root, "architecture", found->architecture);
     cli_json_text(root, "file_type", found->file_type);
     cli_json_int(root, "parameters", (int64_t)found->parameters);
-    cli_json_real(root, "bits_per_weight", bits_per_weight(found));
+    cli_json_real(root, "bits_per_weight", gk_plan_bits_per_weight(found->plan));
     bool is_gguf = strcmp(plan->origin.container, "gguf") == 0;
     cli_json_bool(root, "canonical", is_gguf && !found->departure);
-    cli_json_text(root, "upgrade", found->upgrade);
+    cli_json_text(root, "upgrade", found->can_upgrade ? upgrade_command(found).text : NULL);
     cli_json_text(root, "obstacle",
                   found->obstacle ? found->obstacle
                   : is_gguf       ? gk_gguf_departure(plan)

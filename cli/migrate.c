@@ -1,14 +1,5 @@
-/* ggkit migrate: options, and the upgrade of one file. */
-#include "cli/migrate.h"
-
-#include <stdlib.h>
-#include <strings.h>
-#include <sys/stat.h>
-
-#include "format/sniff.h"
-#include "migrate/gunzip.h"
-#include "migrate/migrate.h"
-#include "migrate/staleness.h"
+/* ggkit migrate */
+#include "cli/report.h"
 #include "model/chat_templates.h"
 
 static const cli_option migrate_table[] = {
@@ -30,106 +21,127 @@ static const cli_option migrate_table[] = {
     {0},
 };
 
-const char *cli_migrate_output(gk_arena *arena, const char *input, const char *folder) {
-    gk_str stem = gk_model_stem(folder ? gk_path_name(input) : input);
-    bool gguf = strcasecmp(stem.ptr + stem.len, ".gguf") == 0;
-    const char *slash = folder && !gk_str_ends(gk_cstr(folder), "/") ? "/" : "";
-    return gk_arena_printf(arena, "%s%s%.*s%s.gguf", folder ? folder : "", slash, (int)stem.len, stem.ptr,
-                           gguf ? ".migrated" : "")
-        .ptr;
-}
+static const char *const outcome_names[] = {"upgraded", "edited", "planned", "done", "canonical", "skipped", "failed"};
 
-static const char *shard_pattern(gk_arena *arena, const char *output) {
-    size_t len = strlen(output) - (gk_str_ends(gk_cstr(output), ".gguf") ? strlen(".gguf") : 0);
-    const char *pattern = gk_arena_printf(arena, "%.*s-*-of-*.gguf", (int)len, output).ptr;
-    return arena->failed ? output : pattern;
-}
+typedef struct {
+    bool dry_run, as_json, many;
+    json_object *json; /* One object, or for many files a list. */
+} reporter;
 
-static gk_status migrate_file(const cli_migrate_settings *settings, const char *input, const char *output,
-                              const char *folder, bool copy_canonical, json_object *json, cli_migrated *result,
-                              gk_error *err) {
-    gk_migration migration;
-    GK_TRY(gk_migration_prepare(input, &settings->options, settings->gqa, folder, &migration, err));
-    if (migration.canonical && !copy_canonical)
-        output = NULL;
-    if (output && settings->dry_run && !settings->write.overwrite && gk_path_exists(output))
-        gk_plan_note(migration.plan, "%s already exists, so writing it will take --force", output);
-    gk_status status = output && !settings->dry_run ? gk_migration_complete(&migration, output, &settings->write, err)
-                                                    : gk_arena_check(&migration.plan->arena, err);
+static void report_result(void *user, const gk_migration *migration, const char *output) {
+    const reporter *r = user;
     cli_progress_clear();
-    *result = (cli_migrated){migration.canonical, migration.request.tried && !migration.request.trial.predicts_text};
-    if (status == GK_OK && output && settings->write.split_max_bytes)
-        output = shard_pattern(&migration.plan->arena, output);
-    if (status == GK_OK && json)
-        cli_migrate_json(json, &migration, output, settings->dry_run);
-    else if (status == GK_OK && !settings->json)
-        cli_migrate_print(&migration, output, settings->dry_run);
-    gk_plan_free(migration.plan);
-    return status;
+    if (r->as_json)
+        cli_migrate_json(r->many ? cli_json_object(r->json, NULL) : r->json, migration, output, r->dry_run);
+    else
+        cli_migrate_print(migration, output, r->dry_run);
+    fflush(stdout);
 }
 
-gk_status cli_migrate_file(const cli_migrate_settings *settings, const char *input, const char *output,
-                           bool copy_canonical, json_object *json, cli_migrated *result, gk_error *err) {
-    gk_arena arena = {0};
-    const char *folder = settings->dry_run ? NULL : gk_path_folder(&arena, output);
-    gk_status status = arena.failed ? gk_fail_memory(err)
-                                    : migrate_file(settings, input, output, folder, copy_canonical, json, result, err);
-    gk_arena_free(&arena);
-    return status;
+static void report_row(void *user, const gk_migrate_row *row) {
+    const reporter *r = user;
+    if (!r->as_json || row->reported)
+        return;
+    json_object *json = cli_json_object(r->json, NULL);
+    cli_json_text(json, "input", row->input);
+    cli_json_text(json, "status", outcome_names[row->outcome]);
+    cli_json_text(json, row->detail ? "error" : "output", row->detail ? row->detail : row->output);
 }
 
-static int migrate_one(const cli_migrate_settings *settings, const char *input, const char *output) {
-    gk_arena arena = {0};
+static void print_table(const gk_migrate_table *table, const size_t *totals) {
+    int width = 0;
+    for (const gk_migrate_row *row = table->rows; row; row = row->next)
+        width = GK_MAX(width, (int)strlen(row->input));
+    putchar('\n');
+    for (const gk_migrate_row *row = table->rows; row; row = row->next) {
+        bool more = row->outcome != GK_CANONICAL;
+        printf("%-10s ", outcome_names[row->outcome]);
+        cli_print_text(stdout, gk_cstr(row->input), more ? width + 2 : 0);
+        cli_print_text(stdout, gk_cstr(!more ? "" : row->detail ? row->detail : row->output), 0);
+        printf("%s%s\n", row->warning ? "; warning: " : "", row->warning ? row->warning : "");
+    }
+    const char *separator = "";
+    for (int i = 0; i < GK_OUTCOME_COUNT; i++)
+        if (totals[i]) {
+            printf("%s%zu %s%s", separator, totals[i], i == GK_DONE ? "already " : "", outcome_names[i]);
+            separator = ", ";
+        }
+    fputs(*separator ? "\n" : "", stdout);
+}
+
+static void print_unlisted(const gk_migrate_table *table, FILE *stream) {
+    const struct {
+        size_t count;
+        const char *one, *many;
+    } kinds[] = {{table->later_parts, "later part of a model", "later parts of models"},
+                 {table->earlier_outputs, "earlier output", "earlier outputs"},
+                 {table->other_files, "file that is no model", "files that are no models"}};
+    bool any = false;
+    for (size_t i = 0; i < GK_COUNT(kinds); i++)
+        if (kinds[i].count) {
+            fprintf(stream, "%s%zu %s", any ? ", " : "not listed: ", kinds[i].count,
+                    kinds[i].count == 1 ? kinds[i].one : kinds[i].many);
+            any = true;
+        }
+    fputs(any ? "\n" : "", stream);
+}
+
+static int report_table(const gk_migrate_table *table, const reporter *r, gk_texts inputs) {
+    size_t totals[GK_OUTCOME_COUNT] = {0};
+    for (const gk_migrate_row *row = table->rows; row; row = row->next)
+        totals[row->outcome]++;
+    if (table->rows && r->as_json && cli_json_print(json_object_get(r->json)) != CLI_OK)
+        return CLI_FAILED;
+    if (table->rows && !r->as_json)
+        print_table(table, totals);
+    print_unlisted(table, r->as_json || !table->rows ? stderr : stdout);
+    if (table->models == 0)
+        return cli_failf("%s: there is no old model or GGUF file in it; for a checkpoint, use ggkit convert",
+                         inputs.items[0]);
+    if (totals[GK_FAILED] && inputs.count > 1)
+        return cli_failf("%zu of the files could not be upgraded", totals[GK_FAILED]);
+    return totals[GK_FAILED]
+               ? cli_failf("%s: %zu of its files could not be upgraded", inputs.items[0], totals[GK_FAILED])
+               : CLI_OK;
+}
+
+static int migrate(const gk_migrate_job *job, reporter *r, gk_texts inputs, const char *output) {
+    gk_migrate_table table = {0};
+    gk_migrate_row row = {.input = inputs.items[0], .output = output};
     gk_error err;
-    bool named = output != NULL;
-    cli_migrated result;
-    if (!output || gk_path_is_folder(output))
-        output = cli_migrate_output(&arena, input, output);
-    json_object *json = settings->json ? cli_json_object(NULL, NULL) : NULL;
-    gk_status status = gk_arena_check(&arena, &err);
+    r->json = !r->as_json ? NULL : r->many ? cli_json_array(NULL, NULL) : cli_json_object(NULL, NULL);
+    if (!r->many && (!output || gk_path_is_folder(output)))
+        row.output = gk_migrate_output(&table.arena, row.input, output);
+    gk_status status = gk_arena_check(&table.arena, &err);
     if (status == GK_OK)
-        status = cli_migrate_file(settings, input, output, named, json, &result, &err);
-    gk_arena_free(&arena);
-    if (status == GK_OK)
-        return settings->json ? cli_json_print(json) : CLI_OK;
-    json_object_put(json);
-    return cli_fail(&err);
+        status =
+            r->many ? gk_migrate_many(job, inputs, output, &table, &err) : gk_migrate_file(job, &row, output, &err);
+    int result = status != GK_OK ? cli_fail(&err)
+                 : r->many       ? report_table(&table, r, inputs)
+                 : r->as_json    ? cli_json_print(json_object_get(r->json))
+                                 : CLI_OK;
+    json_object_put(r->json);
+    gk_arena_free(&table.arena);
+    return result;
 }
 
-/* Whether a second operand is something to upgrade, as it is when a wildcard matched two files, and not the output. */
-static bool is_an_input(const char *path) {
-    gk_file_kind kind;
-    struct stat info;
-    if (gk_sniff_gzip(path, &kind, NULL))
-        return true;
-    if (gk_sniff_path(path, &kind, NULL) != GK_OK || kind == GK_KIND_FOLDER)
-        return false;
-    if (kind == GK_KIND_LEGACY || cli_is_later_part(path))
-        return true;
-    if (kind != GK_KIND_GGUF) /* A failed download, say, or a checkpoint. */
-        return strcasecmp(path + gk_model_stem(path).len, ".bin") == 0 && stat(path, &info) == 0 && info.st_size > 0;
-    gk_plan *plan = NULL;
-    gk_staleness stale;
-    bool needs_upgrade = gk_open_stale(path, &plan, NULL) == GK_OK && gk_find_staleness(plan, &stale, NULL) == GK_OK &&
-                         (stale.departure || stale.refusal);
-    gk_plan_free(plan);
-    return needs_upgrade;
-}
-
-static int migrate(const cli_args *args, const char **inputs) {
-    int count = 0;
-    for (const char *input; (input = cli_nth(args, "-i", count));)
-        inputs[count++] = input;
-    int named = count;
-    for (const char *operand; (operand = cli_operand(args, count - named));)
-        inputs[count++] = operand;
+/* `names` has room for those of -i and the operands. */
+static int read_request(const cli_args *args, const char **names) {
+    gk_texts named = cli_all(args, "-i"), operands = cli_all(args, NULL),
+             inputs = {names, named.count + operands.count};
+    for (size_t i = 0; i < inputs.count; i++)
+        names[i] = i < named.count ? named.items[i] : operands.items[i - named.count];
     const char *output = cli_text(args, "-o", NULL);
-    if (count == 0)
+    if (inputs.count == 0)
         return cli_usage(args, "name the files or folders to upgrade");
-    if (!output && count == 2 && named < 2 && !is_an_input(inputs[1]))
-        output = inputs[--count];
+    /* A wildcard may have matched just two files. */
+    if (!output && inputs.count == 2 && named.count < 2 && !gk_awaits_migration(names[1]))
+        output = names[--inputs.count];
+    reporter r = {.dry_run = cli_has(args, "--dry-run"),
+                  .as_json = cli_has(args, "--json"),
+                  .many = inputs.count > 1 || gk_path_is_folder(names[0])};
     const char *template_name = cli_text(args, "--chat-template", NULL);
-    cli_migrate_settings settings = {
+    gk_migrate_job job = {
         .options = {.name = cli_text(args, "--name", NULL),
                     .chat_template = template_name ? gk_chat_template_named(template_name) : NULL,
                     .vocab_path = cli_text(args, "--vocab-dir", NULL),
@@ -142,29 +154,29 @@ static int migrate(const cli_args *args, const char **inputs) {
                     .no_trial = cli_has(args, "--no-trial")},
         .gqa = (int)cli_int(args, "--gqa", 0),
         .write = cli_write_options(args),
-        .dry_run = cli_has(args, "--dry-run"),
-        .json = cli_has(args, "--json"),
+        .dry_run = r.dry_run,
+        .on_result = report_result,
+        .on_row = report_row,
+        .on_note = cli_print_note,
+        .user = &r,
     };
-    settings.options.threads = settings.write.threads;
-    settings.options.progress = settings.write.progress;
-    if (template_name && !settings.options.chat_template)
+    job.options.threads = job.write.threads;
+    job.options.progress = job.write.progress;
+    if (template_name && !job.options.chat_template)
         return cli_usage(args, "there is no chat template %s; choose from " GK_CHAT_TEMPLATE_NAMES, template_name);
-    if (count == 1 && !gk_path_is_folder(inputs[0]))
-        return migrate_one(&settings, inputs[0], output);
-    if (cli_has(args, "--split-max-size"))
+    if (r.many && cli_has(args, "--split-max-size"))
         return cli_usage(args, "--split-max-size takes one model, not a folder or several");
-    if (output && !gk_path_is_folder(output) && (gk_path_exists(output) || gk_model_stem(output).len < strlen(output)))
+    if (r.many && output && !gk_path_is_folder(output) &&
+        (gk_path_exists(output) || gk_model_stem(output).len < strlen(output)))
         return cli_usage(args, "with a folder or several inputs, the output is a folder, and %s names a file", output);
-    return cli_migrate_many(&settings, inputs, count, output);
+    return migrate(&job, &r, inputs, output);
 }
 
 static int run_migrate(const cli_args *args) {
-    size_t count = (size_t)cli_operand_count(args) + 1;
-    for (int i = 0; cli_nth(args, "-i", i); i++)
-        count++;
-    const char **inputs = (const char **)calloc(count, sizeof *inputs);
-    int status = inputs ? migrate(args, inputs) : cli_failf("out of memory");
-    free((void *)inputs);
+    gk_arena arena = {0};
+    const char **names = GK_NEW(&arena, const char *, cli_all(args, "-i").count + cli_all(args, NULL).count);
+    int status = names ? read_request(args, names) : cli_failf("out of memory");
+    gk_arena_free(&arena);
     return status;
 }
 

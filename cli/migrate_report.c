@@ -1,7 +1,7 @@
 /* What `ggkit migrate` says about one file, for people and as JSON. */
 #include <math.h>
 
-#include "cli/migrate.h"
+#include "cli/report.h"
 #include "format/gguf.h"
 
 static const char *const treatments[] = {

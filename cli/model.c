@@ -4,7 +4,6 @@
 #include <limits.h>
 #include <strings.h>
 
-#include "api/open.h"
 #include "base/system.h"
 #include "runtime/context.h"
 
@@ -34,8 +33,6 @@ const cli_option cli_text_table[] = {
     {0},
 };
 
-enum { DEFAULT_CHUNK = 512 };
-
 const char *cli_model_path(const cli_args *args) {
     return cli_text(args, "-m", cli_operand(args, 0));
 }
@@ -51,6 +48,12 @@ gk_model_options cli_model_options(const cli_args *args, int gpu_layers) {
     if (gpu_layers == 0 && cli_has(args, "-ngl") && options.device && strcasecmp(options.device, "scalar") != 0)
         options.device = NULL;
     return options;
+}
+
+gk_context_options cli_context_options(const cli_args *args, int length) {
+    return (gk_context_options){.length = (int)cli_int(args, "-c", length),
+                                .batch = (int)cli_int(args, "-b", 0),
+                                .threads = (int)cli_int(args, "-t", 0)};
 }
 
 static void print_metadata(const gk_plan *plan) {
@@ -80,7 +83,7 @@ static void print_types(const gk_plan *plan) {
 
 void cli_print_model(const cli_args *args, const gk_context *context) {
     const gk_model *model = gk_context_model(context);
-    const gk_plan *plan = model->plan;
+    gk_plan *plan = model->plan;
     const gk_capacity *capacity = gk_context_capacity(context);
     if (cli_has(args, "--verbose"))
         print_metadata(plan);
@@ -120,9 +123,7 @@ static gk_status load(const cli_args *args, const char *path, const gk_plan *pla
                       gk_error *err) {
     *out = (cli_model){0};
     double start = gk_seconds();
-    gk_context_options context = {.length = (int)cli_int(args, "-c", length),
-                                  .batch = (int)cli_int(args, "-b", 0),
-                                  .threads = (int)cli_int(args, "-t", 0)};
+    gk_context_options context = cli_context_options(args, length);
     gk_model_options options = cli_model_options(args, (int)cli_int(args, "-ngl", 0));
     options.context = &context;
     GK_TRY(plan ? gk_model_load_plan(plan, &options, &out->model, err)
@@ -147,30 +148,21 @@ int cli_model_open(const cli_args *args, const char *path, int length, cli_model
 }
 
 gk_status cli_model_load(const cli_args *args, const char *path, const gk_plan *plan, cli_model *out, gk_error *err) {
-    return load(args, path, plan, DEFAULT_CHUNK, out, err);
+    return load(args, path, plan, CLI_DEFAULT_CHUNK, out, err);
 }
 
 gk_status cli_read_corpus(const cli_args *args, const cli_model *model, const char *text, int least, gk_corpus *out,
                           gk_error *err) {
     GK_TRY(gk_corpus_read(text, model->model->tokenizer, gk_context_length(model->context), least,
                           (int)cli_int(args, "--chunks", 0), out, err));
-    if (out->stray_bytes)
-        cli_note("note: %s is not all UTF-8: %zu stray bytes, the first in line %zu, are tokenized as they are", text,
-                 out->stray_bytes, out->first_stray_line);
+    cli_note_corpus(out);
     return GK_OK;
 }
 
-gk_status cli_open_plan(const char *source, gk_plan **out, gk_error *err) {
-    gk_arena arena = {0};
-    const char *path;
-    gk_progress progress = cli_progress();
-    gk_status status = cli_resolve_source(&arena, source, false, &path, err);
-    if (status == GK_OK)
-        status = gk_open_model(path, &progress, out, err);
-    if (status == GK_OK)
-        cli_print_notes(*out);
-    gk_arena_free(&arena);
-    return status;
+void cli_note_corpus(const gk_corpus *corpus) {
+    if (corpus->stray_bytes)
+        cli_note("note: %s is not all UTF-8: %zu stray bytes, the first in line %zu, are tokenized as they are",
+                 corpus->path, corpus->stray_bytes, corpus->first_stray_line);
 }
 
 void cli_model_close(cli_model *model) {

@@ -2,7 +2,7 @@
 #ifndef GK_CLI_MODEL_H
 #define GK_CLI_MODEL_H
 
-#include "calibrate/corpus.h"
+#include "calibrate/calibrate.h"
 #include "cli/cli.h"
 
 /* -m, -c, -t, -b and -ngl. */
@@ -13,6 +13,12 @@ extern const cli_option cli_load_table[];
 
 /* -f and --chunks. */
 extern const cli_option cli_text_table[];
+
+/* imatrix.c: -c, --chunks, --band, --gradient-tokens, -ngl and --device. The command's other tables must have -t. */
+extern const cli_option cli_calibrate_table[];
+gk_status cli_read_calibration(const cli_args *args, const char *text, gk_calibration *out, gk_error *err);
+
+enum { CLI_DEFAULT_CHUNK = 512 };
 
 typedef struct cli_model {
     gk_model *model;
@@ -34,14 +40,14 @@ gk_status cli_model_load(const cli_args *args, const char *path, const gk_plan *
 gk_status cli_read_corpus(const cli_args *args, const cli_model *model, const char *text, int least, gk_corpus *out,
                           gk_error *err);
 
-/* A model in any container, or hf:ORG/REPO. It prints the plan's notes. */
-gk_status cli_open_plan(const char *source, gk_plan **out, gk_error *err);
+void cli_note_corpus(const gk_corpus *corpus);
 
 /* -m, or else the first operand, or NULL. */
 const char *cli_model_path(const cli_args *args);
 
-/* Two parts of cli_model_open, for a command that reads -ngl and the rest in its own way. */
+/* Parts of cli_model_open, for a command that reads -ngl and the rest in its own way. */
 gk_model_options cli_model_options(const cli_args *args, int gpu_layers);
+gk_context_options cli_context_options(const cli_args *args, int length);
 void cli_print_model(const cli_args *args, const gk_context *context);
 
 /* What a command returns at once if it was given --list-devices. */

@@ -19,6 +19,7 @@ struct cli_args {
     const cli_command *command;
     use *uses;
     const char **inputs; /* The values of CLI_PATH options, and then NULL. */
+    const char **lists;  /* For cli_all: a place for each use, with those of one option together. */
     int count, input_count;
 };
 
@@ -229,11 +230,13 @@ static int parse_and_run(cli_args *args, char **word, char **end) {
 }
 
 int cli_run_command(const cli_command *command, int count, char **words) {
-    cli_args args = {command, calloc((size_t)count + 1, sizeof *args.uses),
-                     calloc((size_t)count + 1, sizeof *args.inputs)};
-    int status = args.uses && args.inputs ? parse_and_run(&args, words, words + count) : cli_failf("out of memory");
-    free(args.uses);
-    free((void *)args.inputs);
+    gk_arena arena = {0};
+    cli_args args = {.command = command,
+                     .uses = GK_NEW(&arena, use, (size_t)count + 1),
+                     .inputs = GK_NEW(&arena, const char *, (size_t)count + 1),
+                     .lists = GK_NEW(&arena, const char *, (size_t)count + 1)};
+    int status = arena.failed ? cli_failf("out of memory") : parse_and_run(&args, words, words + count);
+    gk_arena_free(&arena);
     return status;
 }
 
@@ -273,11 +276,15 @@ const char *cli_nth(const cli_args *args, const char *name, int index) {
     return u ? u->text : NULL;
 }
 
-const char *cli_next(const cli_args *args, const char *name, int *at) {
-    const use *u =
-        find_use(&(cli_args){.command = args->command, .uses = args->uses + *at, .count = args->count - *at}, name, 0);
-    *at = u ? (int)(u - args->uses) + 1 : args->count;
-    return u ? u->text : NULL;
+gk_texts cli_all(const cli_args *args, const char *name) {
+    const use *last = find_use(args, name, -1);
+    size_t before = 0, count = 0;
+    for (const use *u = args->uses; last && u < args->uses + args->count; u++)
+        before += (uintptr_t)u->option < (uintptr_t)last->option;
+    for (const use *u = args->uses; last && u < args->uses + args->count; u++)
+        if (u->option == last->option)
+            args->lists[before + count++] = u->text;
+    return (gk_texts){args->lists + before, count};
 }
 
 const char *cli_operand(const cli_args *args, int index) {
@@ -285,10 +292,7 @@ const char *cli_operand(const cli_args *args, int index) {
 }
 
 int cli_operand_count(const cli_args *args) {
-    int count = 0;
-    for (int i = 0; i < args->count; i++)
-        count += !args->uses[i].option;
-    return count;
+    return (int)cli_all(args, NULL).count;
 }
 
 const cli_option cli_write_table[] = {
@@ -297,12 +301,6 @@ const cli_option cli_write_table[] = {
     {"--split-max-size", CLI_SIZE, "SIZE", "write shards of at most this size, such as 500M or 4G"},
     {0},
 };
-
-gk_status cli_check_output(const gk_writing *options, const char *path, gk_file_kind kind, const gk_plan *plan,
-                           gk_error *err) {
-    gk_output output = gk_output_for(path, kind, plan, options);
-    return gk_output_check(&output, err);
-}
 
 gk_writing cli_write_options(const cli_args *args) {
     gk_overwrite forced = cli_has(args, "-o") ? GK_OVERWRITE_NAMED : GK_OVERWRITE_OURS;

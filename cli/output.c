@@ -27,6 +27,16 @@ void cli_print_text(FILE *stream, gk_str text, int width) {
     fprintf(stream, "%*s", width, "");
 }
 
+cli_quoted cli_quote_path(gk_str path) {
+    cli_quoted out;
+    bool plain = strspn(path.ptr, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./+-") >= path.len;
+    char *at = out.text + sprintf(out.text, "%s%s", plain ? "" : "'", gk_str_starts(path, "-") ? "./" : "");
+    for (size_t i = 0; i < path.len && at < out.text + sizeof out.text - 8; i++)
+        at += sprintf(at, path.ptr[i] == '\'' ? "'\"%c\"'" : "%c", path.ptr[i]);
+    sprintf(at, "%s", plain ? "" : "'");
+    return out;
+}
+
 GK_PRINTF(2, 0) static void print_message(const char *prefix, const char *format, va_list args) {
     char raw[2048], line[2 * sizeof raw];
     vsnprintf(raw, sizeof raw, format, args);
@@ -56,7 +66,12 @@ void cli_note(const char *format, ...) {
     va_end(args);
 }
 
-void cli_print_notes(const gk_plan *plan) {
-    for (size_t i = 0; i < plan->note_count; i++)
-        cli_note("note: %s", plan->notes[i]);
+void cli_print_note(const char *note) {
+    cli_note("note: %s", note);
+}
+
+void cli_print_notes(gk_plan *plan) {
+    for (size_t i = 0; !plan->on_note && i < plan->note_count; i++)
+        cli_print_note(plan->notes[i]);
+    plan->on_note = cli_print_note;
 }

@@ -1,11 +1,19 @@
 /* ggkit quantize: its options, operands and rules. */
-#include "cli/quantize.h"
-
+#include <math.h>
 #include <stdlib.h>
 #include <strings.h>
 
-#include "cli/calibrate.h"
-#include "format/gguf.h"
+#include "api/quantize.h"
+#include "cli/model.h"
+#include "cli/report.h"
+
+typedef struct {
+    const cli_args *args;
+    gk_arena arena;
+    gk_quantize_job job;
+    gk_rules rules;
+    gk_calibration calibration;
+} request;
 
 static const cli_option type_options[] = {
     {"--output-tensor-type", CLI_TEXT, "TYPE", "type of the output tensor, or of an embedding that serves as one"},
@@ -66,42 +74,42 @@ static bool has_any(const cli_args *args, const char *const *names) {
 }
 
 /* IN [OUT] TYPE [THREADS], where other options may say enough to do without TYPE. */
-static gk_status read_operands(cli_quantize_job *j, gk_error *err) {
+static gk_status read_operands(request *r, gk_error *err) {
     static const char *const changes[] = {"--recipe", "--tensor-type-file", "--take", "--lora", NULL};
-    const char *first = cli_operand(j->args, 1);
-    bool first_is_type = first && gk_recipe_find(first, &j->recipe, err) == GK_OK;
+    const char *first = cli_operand(r->args, 1);
+    bool first_is_type = first && gk_recipe_find(first, &r->job.recipe, err) == GK_OK;
     int next = first_is_type ? 2 : 3;
-    if (first && !first_is_type && !cli_operand(j->args, 2) && !strpbrk(first, "./"))
+    if (first && !first_is_type && !cli_operand(r->args, 2) && !strpbrk(first, "./"))
         return GK_ERR_ARGUMENT; /* A mistyped type, not a file. */
     if (!first_is_type) {
-        j->output = first;
-        if (cli_operand(j->args, 2))
-            GK_TRY(gk_recipe_find(cli_operand(j->args, 2), &j->recipe, err));
-        else if (!j->mix && !has_any(j->args, changes))
+        r->job.output = first;
+        if (cli_operand(r->args, 2))
+            GK_TRY(gk_recipe_find(cli_operand(r->args, 2), &r->job.recipe, err));
+        else if (!r->job.mix && !has_any(r->args, changes))
             return gk_fail(err, GK_ERR_ARGUMENT, "no TYPE given; add one such as Q4_K_M, or COPY to keep the types");
     }
-    const char *threads = cli_operand(j->args, next);
+    const char *threads = cli_operand(r->args, next);
     if (threads) {
         char *end;
         long count = strtol(threads, &end, 10);
-        if (end == threads || *end || count < 0 || count > 4096 || cli_operand(j->args, next + 1))
+        if (end == threads || *end || count < 0 || count > 4096 || cli_operand(r->args, next + 1))
             return gk_fail(err, GK_ERR_ARGUMENT, "'%s' is out of place; only a number of threads may follow TYPE",
-                           cli_operand(j->args, cli_operand_count(j->args) - 1));
-        if (cli_has(j->args, "--threads") && count != j->write.threads)
+                           cli_operand(r->args, cli_operand_count(r->args) - 1));
+        if (cli_has(r->args, "--threads") && count != r->job.write.threads)
             return gk_fail(err, GK_ERR_ARGUMENT, "THREADS and --threads conflict; give one of them");
-        j->write.threads = (int)count;
+        r->job.write.threads = (int)count;
     }
-    if (cli_has(j->args, "--dry-run"))
-        j->output = NULL;
-    else if (!j->output)
-        j->output = default_output(&j->arena, cli_operand(j->args, 0),
-                                   j->recipe ? j->recipe->name
-                                   : j->mix  ? "MIX"
-                                             : "COPY");
-    return gk_arena_check(&j->arena, err);
+    if (cli_has(r->args, "--dry-run"))
+        r->job.output = NULL;
+    else if (!r->job.output)
+        r->job.output = default_output(&r->arena, cli_operand(r->args, 0),
+                                       r->job.recipe ? r->job.recipe->name
+                                       : r->job.mix  ? "MIX"
+                                                     : "COPY");
+    return gk_arena_check(&r->arena, err);
 }
 
-static gk_status check_options(const cli_quantize_job *j, gk_error *err) {
+static gk_status check_options(const request *r, gk_error *err) {
     static const char *const conflicts[][2] = {
         {"--include-weights", "--exclude-weights"},
         {"--imatrix", "--calibrate"},
@@ -117,115 +125,134 @@ static gk_status check_options(const cli_quantize_job *j, gk_error *err) {
     static const char *const need_text[] = {"--chunks", "--band", "--gradient-tokens"};
     static const char *const single[] = {"--imatrix", "--calibrate", "--prune-layers", "--save-recipe"};
     for (size_t i = 0; i < GK_COUNT(need_text); i++)
-        if (cli_has(j->args, need_text[i]) && !cli_has(j->args, "--calibrate"))
+        if (cli_has(r->args, need_text[i]) && !cli_has(r->args, "--calibrate"))
             return gk_fail(err, GK_ERR_ARGUMENT, "%s applies to --calibrate TEXT; add that, or leave it out",
                            need_text[i]);
     for (size_t i = 0; i < GK_COUNT(single); i++)
-        if (cli_nth(j->args, single[i], 1))
+        if (cli_nth(r->args, single[i], 1))
             return gk_fail(err, GK_ERR_ARGUMENT, "%s is given twice; give it once", single[i]);
     for (size_t i = 0; i < GK_COUNT(conflicts); i++)
-        if (cli_has(j->args, conflicts[i][0]) && cli_has(j->args, conflicts[i][1]))
+        if (cli_has(r->args, conflicts[i][0]) && cli_has(r->args, conflicts[i][1]))
             return gk_fail(err, GK_ERR_ARGUMENT, "%s and %s conflict; give one of them", conflicts[i][0],
                            conflicts[i][1]);
     for (size_t i = 0; i < GK_COUNT(need_imatrix); i++)
-        if (cli_has(j->args, need_imatrix[i]) && !cli_has(j->args, "--imatrix") && !cli_has(j->args, "--calibrate"))
+        if (cli_has(r->args, need_imatrix[i]) && !cli_has(r->args, "--imatrix") && !cli_has(r->args, "--calibrate"))
             return gk_fail(err, GK_ERR_ARGUMENT, "%s needs calibration; add --calibrate TEXT or --imatrix FILE",
                            need_imatrix[i]);
-    if (j->mix && j->recipe)
-        return gk_fail(err, GK_ERR_ARGUMENT, "a target size chooses the types itself; leave out %s", j->recipe->name);
+    if (r->job.mix && r->job.recipe)
+        return gk_fail(err, GK_ERR_ARGUMENT, "a target size chooses the types itself; leave out %s",
+                       r->job.recipe->name);
     return GK_OK;
 }
 
 /* Scripts pass these to every command or for every type, and the result is what they mean. */
-static void note_idle_options(const cli_quantize_job *j) {
+static void note_idle_options(const request *r) {
     static const char *const for_running[] = {"--ctx-size", "--gpu-layers", "--device"};
     for (size_t i = 0; i < GK_COUNT(for_running); i++)
-        if (cli_has(j->args, for_running[i]) && !cli_has(j->args, "--calibrate"))
+        if (cli_has(r->args, for_running[i]) && !cli_has(r->args, "--calibrate"))
             cli_note("note: %s has no effect without --calibrate", for_running[i]);
-    if (cli_has(j->args, "--gradient-tokens") && !j->mix)
+    if (cli_has(r->args, "--gradient-tokens") && !r->job.mix)
         cli_note("note: --gradient-tokens has no effect without a target size");
-    if (cli_has(j->args, "--pure") && !j->recipe)
+    if (cli_has(r->args, "--pure") && !r->job.recipe)
         cli_note("note: --pure has no effect without a recipe");
 }
 
-static gk_status add_flag_rule(cli_quantize_job *j, const char *flag, const char *pattern, gk_error *err) {
-    if (!cli_has(j->args, flag))
+static gk_status add_flag_rule(request *r, const char *flag, const char *pattern, gk_error *err) {
+    if (!cli_has(r->args, flag))
         return GK_OK;
-    const char *type = strcmp(flag, "--leave-output-tensor") == 0 ? "COPY" : cli_text(j->args, flag, "");
-    return gk_rules_add(&j->rules, gk_cstr(pattern), gk_cstr(type), flag, err);
+    const char *type = strcmp(flag, "--leave-output-tensor") == 0 ? "COPY" : cli_text(r->args, flag, "");
+    return gk_rules_add(&r->rules, gk_cstr(pattern), gk_cstr(type), flag, err);
 }
 
 /* From the most particular option to the least. */
-static gk_status read_rules(cli_quantize_job *j, gk_error *err) {
+static gk_status read_rules(request *r, gk_error *err) {
     const char *text;
-    j->rules.arena = &j->arena;
-    GK_TRY(add_flag_rule(j, "--output-tensor-type", "^output\\.weight$", err));
-    GK_TRY(add_flag_rule(j, "--leave-output-tensor", "^output\\.weight$", err));
-    GK_TRY(add_flag_rule(j, "--token-embedding-type", "^(per_layer_)?token_embd\\.weight$", err));
-    for (int at = 0; (text = cli_next(j->args, "--tensor-type", &at));)
-        GK_TRY(gk_rules_parse(&j->rules, gk_cstr(text), gk_arena_printf(&j->arena, "--tensor-type %s", text).ptr, err));
-    for (int i = 0; (text = cli_nth(j->args, "--recipe", i)); i++)
-        GK_TRY(gk_rules_read(&j->rules, text, false, err));
-    for (int i = 0; (text = cli_nth(j->args, "--tensor-type-file", i)); i++)
-        GK_TRY(gk_rules_read(&j->rules, text, true, err));
+    r->rules.arena = &r->arena;
+    GK_TRY(add_flag_rule(r, "--output-tensor-type", "^output\\.weight$", err));
+    GK_TRY(add_flag_rule(r, "--leave-output-tensor", "^output\\.weight$", err));
+    GK_TRY(add_flag_rule(r, "--token-embedding-type", "^(per_layer_)?token_embd\\.weight$", err));
+    gk_texts given = cli_all(r->args, "--tensor-type");
+    for (size_t i = 0; i < given.count; i++)
+        GK_TRY(gk_rules_parse(&r->rules, gk_cstr(given.items[i]),
+                              gk_arena_printf(&r->arena, "--tensor-type %s", given.items[i]).ptr, err));
+    for (int i = 0; (text = cli_nth(r->args, "--recipe", i)); i++)
+        GK_TRY(gk_rules_read(&r->rules, text, false, err));
+    for (int i = 0; (text = cli_nth(r->args, "--tensor-type-file", i)); i++)
+        GK_TRY(gk_rules_read(&r->rules, text, true, err));
     return GK_OK;
 }
 
-static gk_status write_recipe(const cli_quantize_job *j, const char *path, gk_outfile **file, gk_error *err) {
-    gk_buf text = {0};
-    gk_buf_printf(&text, "# Tensor types for `ggkit quantize IN OUT --recipe FILE`.\n");
-    for (size_t i = 0; i < j->plan->tensor_count; i++)
-        if (gk_is_quantized_by_recipes(j->plan, &j->plan->tensors[i]) || j->choices[i].type != j->choices[i].from)
-            gk_rule_format(&text, j->plan->tensors[i].name, j->choices[i].type);
-    gk_output output = gk_output_for(path, GK_KIND_OTHER, j->plan, &j->write);
-    gk_status status = text.failed ? gk_fail_memory(err) : gk_outfile_create(&output, text.len, file, err);
-    if (status == GK_OK)
-        status = gk_outfile_write(*file, 0, text.data, text.len, err);
-    gk_buf_free(&text);
-    return status;
-}
-
-/* The recipe gets its name only if the model does. */
-static gk_status write_outputs(cli_quantize_job *j, gk_error *err) {
-    GK_TRY(cli_quantize_prepare_report(j, err));
-    const char *recipe_path = cli_text(j->args, "--save-recipe", NULL);
-    size_t parts = (size_t)j->plan->origin.parts;
-    if (cli_has(j->args, "--keep-split") && parts > 1)
-        j->write.split_parts = parts;
-    gk_outfile *recipe = NULL;
-    gk_status status = recipe_path ? write_recipe(j, recipe_path, &recipe, err) : GK_OK;
-    if (status == GK_OK && j->output)
-        status = gk_gguf_write(j->plan, j->output, &j->write, err);
-    if (status == GK_OK && recipe)
-        status = gk_outfile_commit(recipe, err);
-    gk_outfile_close(recipe);
-    return status;
-}
-
-static gk_status quantize(cli_quantize_job *j, gk_error *err) {
-    GK_TRY(read_operands(j, err));
-    GK_TRY(check_options(j, err));
-    note_idle_options(j);
-    GK_TRY(read_rules(j, err));
-    GK_TRY(cli_quantize_plan(j, err));
-    cli_print_notes(j->plan);
-    if (j->output || j->mix) { /* A mix has seen the ranges already. */
-        gk_status status = write_outputs(j, err);
-        if (!gk_stopped_at_range(status, j->plan, j->choices))
-            return status;
+static gk_status read_adapters(request *r, gk_error *err) {
+    gk_texts given = cli_all(r->args, "--lora");
+    gk_scaled_adapter *adapters = GK_NEW(&r->arena, gk_scaled_adapter, given.count);
+    for (size_t i = 0; adapters && i < given.count; i++) {
+        const char *text = given.items[i], *colon = gk_path_exists(text) ? NULL : strrchr(text, ':');
+        char *end = NULL;
+        adapters[i].scale = colon ? strtof(colon + 1, &end) : 1;
+        if (colon && (end == colon + 1 || *end || !isfinite(adapters[i].scale)))
+            return gk_fail(err, GK_ERR_ARGUMENT, "--lora: '%s' is no file, and '%s' no scale; write ADAPTER:0.5", text,
+                           colon + 1);
+        adapters[i].path = colon ? gk_arena_str(&r->arena, (gk_str){text, (size_t)(colon - text)}).ptr : text;
     }
-    GK_TRY(gk_keep_out_of_range(j->plan, j->choices, &j->write, err));
-    return write_outputs(j, err);
+    r->job.adapters = adapters;
+    r->job.adapter_count = given.count;
+    return gk_arena_check(&r->arena, err);
+}
+
+static gk_status read_donors(request *r, gk_error *err) {
+    gk_texts given = cli_all(r->args, "--take");
+    gk_donor *donors = GK_NEW(&r->arena, gk_donor, given.count);
+    for (size_t i = 0; donors && i < given.count; i++) {
+        const char *text = given.items[i], *equals = strchr(text, '=');
+        if (!equals || equals == text || !equals[1])
+            return gk_fail(err, GK_ERR_ARGUMENT, "--take: '%s' lacks a pattern or a file; write REGEX=FILE", text);
+        donors[i].pattern = gk_arena_str(&r->arena, (gk_str){text, (size_t)(equals - text)}).ptr;
+        GK_TRY(cli_resolve_source(&r->arena, equals + 1, false, &donors[i].path, err));
+    }
+    r->job.donors = donors;
+    r->job.donor_count = given.count;
+    return gk_arena_check(&r->arena, err);
+}
+
+static gk_status read_request(request *r, gk_error *err) {
+    GK_TRY(read_operands(r, err));
+    GK_TRY(check_options(r, err));
+    note_idle_options(r);
+    GK_TRY(read_rules(r, err));
+    GK_TRY(cli_read_calibration(r->args, cli_text(r->args, "--calibrate", NULL), &r->calibration, err));
+    r->calibration.gradient_tokens *= r->job.mix;
+    r->job.calibration = r->calibration.text ? &r->calibration : NULL;
+    GK_TRY(read_adapters(r, err));
+    return read_donors(r, err);
 }
 
 static int run(const cli_args *args) {
-    cli_quantize_job j = {.args = args, .write = cli_write_options(args)};
-    j.mix = cli_has(args, "--target-size") || cli_has(args, "--target-bpw");
+    bool include = cli_has(args, "--include-weights");
+    request r = {.args = args,
+                 .job = {.rules = &r.rules,
+                         .pure = cli_has(args, "--pure"),
+                         .allow_requantize = cli_has(args, "--allow-requantize"),
+                         .mix = cli_has(args, "--target-size") || cli_has(args, "--target-bpw"),
+                         .target_bytes = (uint64_t)cli_int(args, "--target-size", 0),
+                         .target_bits = cli_real(args, "--target-bpw", 0),
+                         .imatrix = cli_text(args, "--imatrix", NULL),
+                         .weights = cli_all(args, include ? "--include-weights" : "--exclude-weights"),
+                         .include_weights = include,
+                         .untie = cli_has(args, "--untie"),
+                         .pruned_layers = cli_text(args, "--prune-layers", NULL),
+                         .assignments = cli_all(args, "--override-kv"),
+                         .recipe_output = cli_text(args, "--save-recipe", NULL),
+                         .keep_split = cli_has(args, "--keep-split"),
+                         .write = cli_write_options(args)}};
     gk_error err;
-    int status = quantize(&j, &err) == GK_OK ? cli_quantize_report(&j) : cli_fail(&err);
-    gk_plan_free(j.plan);
-    gk_imatrix_free(j.imatrix);
-    gk_arena_free(&j.arena);
+    gk_plan *plan = NULL;
+    gk_quantized result;
+    bool done = read_request(&r, &err) == GK_OK &&
+                cli_open(args, cli_operand(args, 0), GK_FORM_CANONICAL, &plan, &err) == GK_OK &&
+                gk_quantize(plan, &r.job, &result, &err) == GK_OK;
+    int status = done ? cli_report_quantized(plan, &r.job, &result, cli_has(args, "--json")) : cli_fail(&err);
+    gk_plan_free(plan);
+    gk_arena_free(&r.arena);
     return status;
 }
 

@@ -2,7 +2,6 @@
 #include "cli/cli.h"
 #include "format/gguf.h"
 #include "format/parts.h"
-#include "migrate/migrate.h"
 
 enum { DEFAULT_TENSORS = 128 };
 
@@ -16,7 +15,6 @@ static gk_status split(const cli_args *args, gk_plan *plan, gk_error *err) {
     if (!prefix)
         prefix = gk_shard_name_parse(plan->path, &name) ? gk_arena_str(&plan->arena, name.prefix).ptr : plan->path;
     GK_TRY(gk_gguf_require_little_endian(plan, err));
-    cli_print_notes(plan);
     GK_TRY(gk_gguf_write(plan, prefix, &writing, err));
     cli_note("wrote shards of %s; name the one numbered 00001 to use them", prefix);
     return GK_OK;
@@ -25,7 +23,8 @@ static gk_status split(const cli_args *args, gk_plan *plan, gk_error *err) {
 static int run(const cli_args *args) {
     gk_plan *plan = NULL;
     gk_error err;
-    bool done = gk_open_stale(cli_operand(args, 0), &plan, &err) == GK_OK && split(args, plan, &err) == GK_OK;
+    bool done =
+        cli_open(args, cli_operand(args, 0), GK_FORM_GGUF, &plan, &err) == GK_OK && split(args, plan, &err) == GK_OK;
     gk_plan_free(plan);
     return done ? CLI_OK : cli_fail(&err);
 }

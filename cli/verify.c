@@ -1,8 +1,6 @@
 /* ggkit verify */
-#include "api/verify.h"
 #include "cli/cli.h"
 #include "cli/json.h"
-#include "migrate/migrate.h"
 
 static const char *const verdict_names[] = {"ok", "skipped", "warning", "failed"};
 
@@ -43,13 +41,12 @@ static bool verify_file(const cli_args *args, const char *path, json_object *fil
     const gk_finding *findings = NULL;
     gk_finding unreadable = {.check = "structure", .verdict = GK_VERDICT_FAILED};
     gk_error err;
-    if (gk_open_stale(path, &plan, &err) != GK_OK ||
-        gk_verify(plan, (int)cli_int(args, "--threads", 0), cli_progress(), &findings, &err) != GK_OK) {
+    if (cli_open(args, path, GK_FORM_GGUF, &plan, &err) != GK_OK ||
+        gk_file_verify(plan, (int)cli_int(args, "--threads", 0), (gk_progress[]){cli_progress()}, &findings, &err) !=
+            GK_OK) {
         cli_fail(&err);
         unreadable.text = gk_cstr(err.message);
         findings = &unreadable;
-    } else {
-        cli_print_notes(plan);
     }
     if (cli_has(args, "--json"))
         add_findings(files, path, findings);

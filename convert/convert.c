@@ -94,6 +94,10 @@ static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_erro
     if (configured)
         file = gk_path_join(&plan->arena, folder, configured);
 
+    gk_weight_shards shards;
+    if (options->as_stored)
+        return gk_weights_read(plan, folder, file, gk_weights_are_metas(&plan->arena, folder, file), &shards, err);
+
     gk_config config;
     gk_hparams readable;
     GK_TRY(read_config(plan, folder, file, &config, err));

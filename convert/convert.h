@@ -8,6 +8,7 @@ typedef struct gk_convert_options {
     const char *name;
     const char *pre_tokenizer;
     bool vocab_only;
+    bool as_stored; /* Only the tensors, under their own names. It needs no config. */
 } gk_convert_options;
 
 /* A checkpoint folder, or a weights file in one, as a canonical model: matrices keep their precision and vectors

@@ -56,15 +56,27 @@ static bool parse_value(const char *text, gk_value *value) {
     }
 }
 
+gk_status gk_refuse_writer_key(gk_str key, gk_error *err) {
+    if (gk_gguf_is_writer_key(key))
+        return gk_fail(err, GK_ERR_ARGUMENT,
+                       "%.*s describes the file's own layout, and is set as the file is written; leave it out",
+                       GK_STR_ARG(key));
+    return GK_OK;
+}
+
+gk_status gk_meta_set_checked(gk_meta *meta, gk_str key, gk_value value, gk_error *err) {
+    GK_TRY(gk_refuse_writer_key(key, err));
+    GK_TRY(gk_key_check(meta, key, &value, err));
+    gk_meta_set(meta, key, value);
+    return gk_arena_check(meta->arena, err);
+}
+
 gk_status gk_meta_assign(gk_meta *meta, const char *assignment, gk_error *err) {
     const char *equals = strchr(assignment, '=');
     gk_str key = gk_str_trim((gk_str){assignment, equals ? (size_t)(equals - assignment) : 0});
     if (!equals || key.len == 0)
         return gk_fail(err, GK_ERR_ARGUMENT, "'%s' sets no key; write KEY=VALUE or KEY=TYPE:VALUE", assignment);
-    if (gk_gguf_is_writer_key(key))
-        return gk_fail(err, GK_ERR_ARGUMENT,
-                       "%.*s describes the file's own layout, and is set as the file is written; leave it out",
-                       GK_STR_ARG(key));
+    GK_TRY(gk_refuse_writer_key(key, err));
 
     const char *text = equals + 1;
     const gk_value *old = gk_meta_find(meta, key);
@@ -82,7 +94,5 @@ gk_status gk_meta_assign(gk_meta *meta, const char *assignment, gk_error *err) {
     if (!parse_value(text, &value))
         return gk_fail(err, GK_ERR_ARGUMENT, "%.*s: '%s' is not a value of type %s; correct it, or write TYPE:VALUE",
                        GK_STR_ARG(key), text, gk_value_type_name(value.type));
-    gk_meta_set(meta, key, value);
-    GK_TRY(gk_arena_check(meta->arena, err));
-    return gk_key_check(meta, key, err);
+    return gk_meta_set_checked(meta, key, value, err);
 }

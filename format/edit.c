@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/checksum.h"
 #include "format/gguf_header.h"
 #include "format/hashes.h"
 #include "format/journal.h"
@@ -96,7 +97,7 @@ static gk_status rewrite(editor *e, gk_progress progress, gk_error *err) {
     return status;
 }
 
-static gk_status save(editor *e, gk_progress progress, void (*will_rewrite)(const gk_plan *), gk_error *err) {
+static gk_status save(editor *e, gk_progress progress, gk_error *err) {
     gk_plan *plan = e->plan;
     GK_TRY(gk_gguf_require_little_endian(plan, err));
     while (plan->tensor_count > 0 && plan->tensors[plan->tensor_count - 1].source != e->source)
@@ -110,13 +111,32 @@ static gk_status save(editor *e, gk_progress progress, void (*will_rewrite)(cons
     GK_TRY(try_in_place(e, &done, err));
     if (done)
         return GK_OK;
-    will_rewrite(plan);
+    gk_plan_note(plan, "%s: the new header does not fit in place, so the file is being rewritten", plan->path);
     return rewrite(e, progress, err);
 }
 
-gk_status gk_edit_save(gk_plan *plan, gk_progress progress, void (*will_rewrite)(const gk_plan *), gk_error *err) {
+gk_status gk_require_own_tensors(const gk_plan *plan, gk_error *err) {
+    if (plan->tensors_changed || strcmp(plan->origin.container, "gguf") != 0)
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: its tensors are not yet those of a GGUF file; write it first",
+                       plan->path);
+    return GK_OK;
+}
+
+gk_status gk_edit_remove(gk_plan *plan, gk_str key, gk_error *err) {
+    if (!gk_str_starts(key, "ggkit.hash.") || gk_str_is(key, GK_KEY_SET_HASH))
+        GK_TRY(gk_refuse_writer_key(key, err));
+    if (!gk_meta_remove(&plan->meta, key))
+        return gk_fail(err, GK_ERR_FORMAT, "%s: it has no key %.*s; `ggkit inspect` lists them", plan->path,
+                       GK_STR_ARG(key));
+    for (int i = 0; gk_str_is(key, GK_KEY_TENSOR_HASHES) && i < plan->origin.parts && (size_t)i < plan->input_count;
+         i++)
+        gk_checksums_forget(plan->inputs[i]);
+    return GK_OK;
+}
+
+gk_status gk_edit_save(gk_plan *plan, gk_progress progress, gk_error *err) {
     editor e = {plan, plan->inputs[0]};
-    gk_status status = save(&e, progress, will_rewrite, err);
+    gk_status status = save(&e, progress, err);
     gk_buf_free(&e.header);
     return status;
 }

@@ -4,13 +4,15 @@
 
 #include "format/plan.h"
 
-/* Replaces the plan's tokenizer with that of a GGUF, an old file, a checkpoint or a tokenizer file. The chat template
- * stays unless the source has one. */
-gk_status gk_edit_take_tokenizer(gk_plan *plan, const char *source, gk_error *err);
+/* Fails unless the plan is a GGUF file with the tensors that it has on disk. */
+gk_status gk_require_own_tensors(const gk_plan *plan, gk_error *err);
+
+/* Removes a key for a user. Of the writer's own, only the hashes may go, which accepts what they would report. */
+gk_status gk_edit_remove(gk_plan *plan, gk_str key, gk_error *err);
 
 /* Puts the plan's metadata into the file that it was read from (the first part of a split model): in place if the
- * header still fits, otherwise by an atomic rewrite, which is announced first by calling `will_rewrite`. Afterwards
+ * header still fits, otherwise by an atomic rewrite, which a note announces. Afterwards
  * the plan may only be freed. */
-gk_status gk_edit_save(gk_plan *plan, gk_progress progress, void (*will_rewrite)(const gk_plan *), gk_error *err);
+gk_status gk_edit_save(gk_plan *plan, gk_progress progress, gk_error *err);
 
 #endif

@@ -20,6 +20,9 @@ typedef struct gk_gguf_options {
  * checked, so later code may trust them. For another kind of file the error says what it is. `options` may be NULL. */
 gk_status gk_gguf_open(const char *path, const gk_gguf_options *options, gk_plan **out, gk_error *err);
 
+/* The same with an audit, and it tells K-quants of 64 weights from today's. `opener` may be NULL. */
+gk_status gk_gguf_open_stored(const char *path, const gk_opener *opener, gk_plan **out, gk_error *err);
+
 /* NULL if the file's container and tensor types are canonical; otherwise why not, such as "it is GGUF version 2". */
 const char *gk_gguf_departure(const gk_plan *plan);
 
@@ -38,5 +41,6 @@ uint64_t gk_gguf_size(const gk_plan *plan);
 
 /* Whether the key is one of the writer's own. */
 bool gk_gguf_is_writer_key(gk_str key);
+gk_status gk_refuse_writer_key(gk_str key, gk_error *err);
 
 #endif

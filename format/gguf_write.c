@@ -21,7 +21,7 @@ typedef struct {
     part *parts;
     gk_outfile **files; /* One for each part, once they are created. */
     size_t part_count;
-    bool split;
+    bool split, plain;
     gk_entry *entries; /* Scratch for one header. */
     gk_buf header;
     uint64_t *hashes, *offsets;
@@ -38,15 +38,17 @@ static gk_status build_header(writer *w, size_t index, gk_error *err) {
     const gk_plan *plan = w->plan;
     gk_entry *entry = w->entries;
     for (size_t i = 0; index == 0 && i < plan->meta.count; i++)
-        if (!gk_gguf_is_writer_key(plan->meta.entries[i].key))
+        if (!gk_gguf_is_writer_key(plan->meta.entries[i].key) &&
+            !(w->plain && gk_str_starts(plan->meta.entries[i].key, "ggkit.")))
             *entry++ = plan->meta.entries[i];
     if (w->split) {
         *entry++ = (gk_entry){gk_cstr("split.no"), {GK_U16, .u = index}};
         *entry++ = (gk_entry){gk_cstr("split.count"), {GK_U16, .u = w->part_count}};
         *entry++ = (gk_entry){gk_cstr("split.tensors.count"), {GK_I32, .u = plan->tensor_count}};
-        *entry++ = (gk_entry){gk_cstr(GK_KEY_SET_HASH), {GK_U64, .u = w->set_hash}};
     }
-    if (index == 0) {
+    if (w->split && !w->plain)
+        *entry++ = (gk_entry){gk_cstr(GK_KEY_SET_HASH), {GK_U64, .u = w->set_hash}};
+    if (index == 0 && !w->plain) {
         *entry++ =
             (gk_entry){gk_cstr(GK_KEY_TENSOR_HASHES), {GK_ARRAY, .array = {GK_U64, plan->tensor_count, w->hashes}}};
         *entry++ = (gk_entry){gk_cstr(GK_KEY_TABLE_HASH), {GK_U64, .u = gk_table_hash(plan)}};
@@ -94,6 +96,7 @@ static gk_status cut_parts(writer *w, const gk_writing *options, gk_error *err) 
 static gk_status lay_out(writer *w, const gk_writing *options, gk_error *err) {
     const gk_plan *plan = w->plan;
     w->split = options->split_max_bytes || options->split_max_tensors || options->split_parts;
+    w->plain = options->plain;
     w->parts = GK_NEW(&w->arena, part, w->split ? plan->tensor_count + 1 : 1);
     w->entries = GK_NEW(&w->arena, gk_entry, plan->meta.count + OWN_KEYS);
     w->hashes = GK_NEW(&w->arena, uint64_t, plan->tensor_count);
@@ -123,7 +126,7 @@ static gk_status check_plan(const gk_plan *plan, gk_error *err) {
         if (tensor->name.len > GK_MAX_TENSOR_NAME)
             return gk_fail(err, GK_ERR_LIMIT, "%s: the name of tensor %.*s is over %d bytes, which llama.cpp refuses",
                            plan->path, GK_STR_ARG(tensor->name), GK_MAX_TENSOR_NAME);
-        if (tensor->type->retired || !gk_tensor_shape_is_valid(tensor))
+        if (tensor->type->retired || tensor->type->id >= GK_TYPE_ID_END || !gk_tensor_shape_is_valid(tensor))
             return gk_fail(err, GK_ERR_FORMAT, "%s: tensor %.*s cannot be written as %s %s; run `ggkit migrate` first",
                            plan->path, GK_STR_ARG(tensor->name), tensor->type->name, gk_tensor_shape(tensor).text);
     }

@@ -90,13 +90,13 @@ static bool is_plain_key(gk_str key) {
     for (size_t i = 0; i < key.len; i++)
         if ((uint8_t)key.ptr[i] <= ' ' || (uint8_t)key.ptr[i] > '~')
             return false;
-    return true;
+    return key.len > 0;
 }
 
 #define refuse(format, ...) gk_fail(err, GK_ERR_ARGUMENT, "%.*s: " format, GK_STR_ARG(key), __VA_ARGS__)
 
-gk_status gk_key_check(const gk_meta *meta, gk_str key, gk_error *err) {
-    const gk_value *value = gk_meta_find(meta, key), *tokens = gk_meta_get(meta, "tokenizer.ggml.tokens");
+gk_status gk_key_check(const gk_meta *meta, gk_str key, const gk_value *value, gk_error *err) {
+    const gk_value *tokens = gk_meta_get(meta, "tokenizer.ggml.tokens");
     gk_value_type type = gk_standard_type(meta, key);
     gk_str form = listed_form(meta, key);
     double number = 1;
@@ -108,7 +108,7 @@ gk_status gk_key_check(const gk_meta *meta, gk_str key, gk_error *err) {
     if (is_listed(lists, form) && value->type != GK_ARRAY)
         return refuse("it is %s; replace it with --tokenizer-from", "a list");
     if (type != GK_VALUE_TYPE_END && !gk_value_has_type(value, type))
-        return refuse("readers take it only as %s; write %s:VALUE", gk_value_type_name(type), gk_value_type_name(type));
+        return refuse("readers take it only as %s; give it that type", gk_value_type_name(type));
     if ((is_listed(positive, form) && number <= 0) || (is_listed(not_negative, form) && number < 0))
         return refuse("%g is out of its range; give a positive number", number);
     if (is_token_id(key) && tokens && tokens->type == GK_ARRAY && number >= (double)tokens->array.count)

@@ -7,39 +7,6 @@
 #include "base/str.h"
 #include "base/strmap.h"
 
-/* Numbered as in the file. */
-typedef enum gk_value_type {
-    GK_U8,
-    GK_I8,
-    GK_U16,
-    GK_I16,
-    GK_U32,
-    GK_I32,
-    GK_F32,
-    GK_BOOL,
-    GK_STRING,
-    GK_ARRAY,
-    GK_U64,
-    GK_I64,
-    GK_F64,
-    GK_VALUE_TYPE_END,
-} gk_value_type;
-
-typedef struct gk_value {
-    gk_value_type type;
-    union {
-        uint64_t u; /* Unsigned types and GK_BOOL. */
-        int64_t i;
-        double f;
-        gk_str s;
-        struct {
-            gk_value_type type;
-            size_t count;
-            const void *items; /* A plain C array: of the number type, of gk_str, or of gk_value for nested arrays. */
-        } array;
-    };
-} gk_value;
-
 typedef struct gk_entry {
     gk_str key;
     gk_value value;
@@ -97,7 +64,10 @@ bool gk_meta_remove(gk_meta *meta, gk_str key);
 /* Removes each key that `test` accepts, in one pass. */
 void gk_meta_remove_all(gk_meta *meta, bool (*test)(gk_str key));
 
-/* Applies "KEY=VALUE", which keeps an existing key's type, or "KEY=TYPE:VALUE". TYPE is a gk_value_type_name, or
+/* Sets a key for a user. It refuses the writer's own keys, and a value that readers would refuse. */
+gk_status gk_meta_set_checked(gk_meta *meta, gk_str key, gk_value value, gk_error *err);
+
+/* The same for "KEY=VALUE", which keeps an existing key's type, or "KEY=TYPE:VALUE". TYPE is a gk_value_type_name, or
  * one of int, float and str. */
 gk_status gk_meta_assign(gk_meta *meta, const char *assignment, gk_error *err);
 

@@ -1,5 +1,6 @@
 #include "format/plan.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -76,11 +77,16 @@ static void free_plan(void *plan) {
     gk_plan_free(plan);
 }
 
+gk_status gk_plan_add_inputs(gk_plan *plan, const gk_plan *other, gk_error *err) {
+    for (size_t i = 0; i < other->input_count; i++)
+        GK_TRY(add_input(plan, other->inputs[i], err));
+    return GK_OK;
+}
+
 gk_status gk_plan_adopt(gk_plan *plan, gk_plan *other, gk_error *err) {
     if (!gk_arena_defer(&plan->arena, free_plan, other))
         return gk_fail_memory(err);
-    for (size_t i = 0; i < other->input_count; i++)
-        GK_TRY(add_input(plan, other->inputs[i], err));
+    GK_TRY(gk_plan_add_inputs(plan, other, err));
     return gk_arena_check(&other->arena, err);
 }
 
@@ -128,6 +134,8 @@ void gk_plan_note(gk_plan *plan, const char *format, ...) {
     vsnprintf(raw, sizeof raw, format, args);
     va_end(args);
     gk_escape_terminal_into(note, sizeof note, gk_cstr(raw));
+    if (plan->on_note)
+        plan->on_note(note);
     const char **notes = with_room(&plan->arena, plan->notes, plan->note_count);
     if (notes) {
         plan->notes = notes;
@@ -160,4 +168,14 @@ uint64_t gk_plan_tensor_bytes(const gk_plan *plan) {
     for (size_t i = 0; i < plan->tensor_count; i++)
         total += gk_tensor_bytes(&plan->tensors[i]);
     return total;
+}
+
+double gk_plan_bits_per_weight(const gk_plan *plan) {
+    uint64_t weights = gk_plan_parameters(plan);
+    return weights ? 8.0 * (double)gk_plan_tensor_bytes(plan) / (double)weights : NAN;
+}
+
+void gk_plan_take_notes(gk_plan *plan, const gk_plan *other) {
+    for (size_t i = 0; i < other->note_count; i++)
+        gk_plan_note(plan, "%s", other->notes[i]);
 }

@@ -30,10 +30,13 @@ typedef struct gk_file {
     gk_meta meta;
     gk_tensor *tensors;
     size_t tensor_count, tensor_capacity;
-    const gk_source **inputs; /* The writer refuses to replace any of these. */
+    bool tensors_changed;         /* Through the public API, so that they are no longer those of the file at `path`. */
+    struct gk_row_lock *row_lock; /* Held while a gk_row_source is called. */
+    const gk_source **inputs;     /* The writer refuses to replace any of these. */
     size_t input_count;
     const char **notes; /* What the user should be told: assumptions and warnings, a line each, safe to print. */
     size_t note_count;
+    void (*on_note)(const char *note); /* If set, it gets each new note at once. */
 } gk_plan;
 
 gk_status gk_plan_create(const char *path, gk_plan **out, gk_error *err);
@@ -44,6 +47,9 @@ gk_status gk_plan_view(const gk_plan *source, gk_plan **out, gk_error *err);
 
 /* Opens a file for as long as the plan lasts, and counts it among the inputs. */
 gk_status gk_plan_open_source(gk_plan *plan, const char *path, const gk_source **out, gk_error *err);
+
+/* Counts the inputs of `other`, which must last as long, among those of `plan`. */
+gk_status gk_plan_add_inputs(gk_plan *plan, const gk_plan *other, gk_error *err);
 
 /* Makes `plan` the owner of `other`, even on failure, so that it may use its tensors and values. */
 gk_status gk_plan_adopt(gk_plan *plan, gk_plan *other, gk_error *err);
@@ -59,6 +65,9 @@ gk_status gk_plan_index(const gk_plan *plan, gk_strmap *index, gk_error *err);
 
 void gk_plan_note(gk_plan *plan, const char *format, ...) GK_PRINTF(2, 3);
 
+/* Repeats the notes of a plan that `plan` takes something from. */
+void gk_plan_take_notes(gk_plan *plan, const gk_plan *other);
+
 /* Whoever makes a file from the plan calls the first before reading weights, and the second before the file gets its
  * name. It fails if something that was read is damaged by its source's own checksums, or has changed meanwhile. */
 void gk_plan_enforce_checksums(const gk_plan *plan);
@@ -66,5 +75,6 @@ gk_status gk_plan_check_inputs(const gk_plan *plan, const gk_progress *progress,
 
 uint64_t gk_plan_parameters(const gk_plan *plan);
 uint64_t gk_plan_tensor_bytes(const gk_plan *plan);
+double gk_plan_bits_per_weight(const gk_plan *plan); /* NaN if it has none. */
 
 #endif

@@ -49,3 +49,30 @@ gk_status gk_scan(const gk_plan *plan, int threads, gk_progress progress, gk_sca
     gk_walk walk = {check_chunk, hash_chunk, &s, threads, "reading", progress};
     return gk_tensors_walk(plan->tensors, plan->tensor_count, &walk, err);
 }
+
+typedef struct {
+    XXH64_state_t tensor, whole;
+    uint64_t *hashes;
+} hasher;
+
+static gk_status add_to_xxh64(void *state, const gk_chunk *chunk, gk_error *err) {
+    (void)err;
+    hasher *h = state;
+    if (chunk->row == 0)
+        XXH64_reset(&h->tensor, 0);
+    XXH64_update(&h->tensor, chunk->data, chunk->size);
+    XXH64_update(&h->whole, chunk->data, chunk->size);
+    h->hashes[chunk->index] = XXH64_digest(&h->tensor);
+    return GK_OK;
+}
+
+gk_status gk_scan_xxh64(const gk_plan *plan, gk_progress progress, uint64_t *hashes, gk_error *err) {
+    hasher h = {.hashes = hashes};
+    XXH64_reset(&h.whole, 0);
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        hashes[i] = XXH64("", 0, 0);
+    gk_walk walk = {.ordered = add_to_xxh64, .state = &h, .stage = "reading", .progress = progress};
+    GK_TRY(gk_tensors_walk(plan->tensors, plan->tensor_count, &walk, err));
+    hashes[plan->tensor_count] = XXH64_digest(&h.whole);
+    return GK_OK;
+}

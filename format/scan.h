@@ -13,4 +13,7 @@ typedef struct gk_scanned {
 /* Fills one entry of `results` for each tensor. */
 gk_status gk_scan(const gk_plan *plan, int threads, gk_progress progress, gk_scanned *results, gk_error *err);
 
+/* The hashes of llama-gguf-hash: one for each tensor, and then one of them all. */
+gk_status gk_scan_xxh64(const gk_plan *plan, gk_progress progress, uint64_t *hashes, gk_error *err);
+
 #endif

@@ -32,6 +32,7 @@ typedef struct gk_writing {
     gk_overwrite overwrite;
     const char *const *inputs; /* Files besides the plan's that the output must not replace. Ends with NULL. */
     bool keep_non_finite;      /* A NaN or an infinity is an error unless this is set, as it is for plain copies. */
+    bool plain;                /* No ggkit.* key is written. */
     uint64_t split_max_bytes;  /* Unless all three are 0, the path is a prefix for PREFIX-00001-of-0000N.gguf. */
     size_t split_max_tensors, split_parts;
     gk_progress progress;
@@ -45,6 +46,15 @@ static inline gk_output gk_output_for(const char *path, gk_file_kind kind, const
                                       const gk_writing *options) {
     return (gk_output){
         .path = path, .kind = kind, .overwrite = options->overwrite, .plan = plan, .inputs = options->inputs};
+}
+
+/* Refuses, before long work, what the writer would refuse after it. The names of shards are not known yet. */
+static inline gk_status gk_check_output(const char *path, gk_file_kind kind, const gk_plan *plan,
+                                        const gk_writing *options, gk_error *err) {
+    gk_output output = gk_output_for(path, kind, plan, options);
+    return options->split_max_bytes || options->split_max_tensors || options->split_parts
+               ? GK_OK
+               : gk_output_check(&output, err);
 }
 
 /* Writes `count` of the plan's tensors, from `first`; the i-th of them goes to offsets[i]. Unless `hashes` is NULL,

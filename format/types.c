@@ -1,5 +1,6 @@
 #include "format/types.h"
 
+#include <stdio.h>
 #include <strings.h>
 
 #include "base/error.h"
@@ -83,4 +84,11 @@ int gk_file_type_by_name(const char *name) {
         if (file_types[i] && strcasecmp(file_types[i], name) == 0)
             return (int)i;
     return -1;
+}
+
+int gk_file_type_of(const gk_type *type) {
+    char plainest_recipe[32];
+    snprintf(plainest_recipe, sizeof plainest_recipe, "%s_S", type->name);
+    int label = gk_file_type_by_name(type->name);
+    return label >= 0 ? label : gk_file_type_by_name(plainest_recipe);
 }

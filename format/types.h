@@ -52,5 +52,6 @@ static inline uint64_t gk_row_bytes(const gk_type *type, int64_t len) {
 /* The labels of general.file_type: NULL and -1 if unknown. Names in any letter case. */
 const char *gk_file_type_name(uint32_t file_type);
 int gk_file_type_by_name(const char *name);
+int gk_file_type_of(const gk_type *type); /* The label of the plainest recipe for it. */
 
 #endif

@@ -36,6 +36,17 @@ typedef struct gk_model_options {
     uint64_t reserved[8];
 } gk_model_options;
 
+typedef struct gk_device {
+    char name[32]; /* For gk_model_options.device. */
+    char description[256];
+    uint64_t memory, free_memory; /* 0 if it is the host's. */
+    bool is_gpu;
+    bool is_software; /* Used only when named. */
+} gk_device;
+
+/* Returns how many devices there are, and describes up to `capacity` of them. */
+GK_API size_t gk_devices(gk_device *devices, size_t capacity);
+
 GK_API gk_status gk_model_load(const char *path, const gk_model_options *options, gk_model **out, gk_error *err);
 GK_API void gk_model_free(gk_model *model);
 GK_API const gk_file *gk_model_file(const gk_model *model);
@@ -52,6 +63,10 @@ GK_API int gk_context_length(const gk_context *context);
  * for the token that comes next, and lasts until the next call on this context. */
 GK_API gk_status gk_context_eval(gk_context *context, const gk_token *tokens, size_t count, const float **logits,
                                  gk_error *err);
+
+/* The same, but fills `logits` with a row of scores for every one of the tokens. */
+GK_API gk_status gk_context_eval_all(gk_context *context, const gk_token *tokens, size_t count, float *logits,
+                                     gk_error *err);
 
 /* The tokens now in the cache. */
 GK_API const gk_token *gk_context_tokens(const gk_context *context, size_t *count);

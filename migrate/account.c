@@ -203,8 +203,7 @@ static bool has_later_parts(gk_plan *model, const gk_source *first) {
     if (gk_sniff(first) == GK_KIND_OTHER)
         return has_packed_parts(model, first->path, samples, count);
     gk_plan *source = NULL;
-    gk_status status = gk_sniff(first) == GK_KIND_LEGACY ? gk_legacy_list(first->path, &source, NULL)
-                                                         : gk_open_stale(first->path, &source, NULL);
+    gk_status status = gk_file_open_stored(first->path, &source, NULL);
     bool same = status == GK_OK && (size_t)source->origin.parts == count + 1;
     for (size_t i = 0; same && i < count; i++) {
         gk_value sample = gk_value_item(samples, i);

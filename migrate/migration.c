@@ -33,7 +33,8 @@ static gk_status open_old(gk_migration *m, const char *path, const gk_plan *base
 }
 
 static gk_status open_gguf(gk_migration *m, const char *path, gk_error *err) {
-    GK_TRY(gk_open_stale_with(path, m->request.opener, &m->plan, err));
+    GK_TRY(gk_gguf_open_stored(path, m->request.opener, &m->plan, err));
+    GK_TRY(gk_cache_declare(m->plan, err));
     gk_str arch = gk_arena_str(&m->plan->arena, gk_meta_string(&m->plan->meta, "general.architecture"));
     m->source = gk_describe_source(m->plan, arch.len ? arch.ptr : "no architecture", false);
     return gk_plan_stale(m, err);
@@ -94,7 +95,7 @@ gk_status gk_migration_open(const char *path, const gk_migration_request *reques
     if (!request->options.base)
         return open_with_base(path, request, NULL, out, err);
     gk_plan *base;
-    GK_TRY(gk_migrate_open(request->options.base, &base, err));
+    GK_TRY(gk_migrate_open(request->options.base, NULL, &base, err));
     gk_status status = open_with_base(path, request, base, out, err);
     if (status != GK_OK) {
         gk_plan_free(base);
@@ -122,22 +123,7 @@ bool gk_is_adapter(const char *path) {
 
 /* ---- Plans for other tools */
 
-gk_status gk_legacy_list(const char *path, gk_plan **out, gk_error *err) {
-    gk_legacy legacy;
-    GK_TRY(gk_legacy_read(path, NULL, false, &legacy, err));
-    if (legacy.token_count)
-        gk_meta_set_array(&legacy.plan->meta, "tokens", GK_STRING, legacy.tokens, legacy.token_count);
-    if (legacy.scores)
-        gk_meta_set_array(&legacy.plan->meta, "scores", GK_F32, legacy.scores, legacy.token_count);
-    gk_status status = gk_arena_check(&legacy.plan->arena, err);
-    if (status == GK_OK)
-        *out = legacy.plan;
-    else
-        gk_plan_free(legacy.plan);
-    return status;
-}
-
-gk_status gk_migrate_open_adapter(const char *path, const gk_plan *base, gk_plan **out, gk_error *err) {
+gk_status gk_migrate_open(const char *path, const gk_plan *base, gk_plan **out, gk_error *err) {
     gk_migration m;
     GK_TRY(open_with_base(path, &(gk_migration_request){.options.widen = "F32"}, base, &m, err));
     gk_status status = gk_migration_note_settings(&m, err);
@@ -146,8 +132,4 @@ gk_status gk_migrate_open_adapter(const char *path, const gk_plan *base, gk_plan
     else
         gk_plan_free(m.plan);
     return status;
-}
-
-gk_status gk_migrate_open(const char *path, gk_plan **out, gk_error *err) {
-    return gk_migrate_open_adapter(path, NULL, out, err);
 }

@@ -50,13 +50,6 @@ static gk_change *count_change(gk_migration *m, const gk_type *from, const gk_ty
     return change;
 }
 
-int gk_file_type_of(const gk_type *type) {
-    char plainest_recipe[32];
-    snprintf(plainest_recipe, sizeof plainest_recipe, "%s_S", type->name);
-    int label = gk_file_type_by_name(type->name);
-    return label >= 0 ? label : gk_file_type_by_name(plainest_recipe);
-}
-
 /* Sets general.file_type from the commonest kind of matrix, where the old label is missing or names what is gone. */
 static void label_file(gk_migration *m) {
     gk_plan *plan = m->plan;

@@ -1,65 +1,10 @@
 /* Stale GGUF files, of any architecture: the container and the tensor table. No weight changes here. */
 #include <stdlib.h>
 
-#include "convert/cache.h"
 #include "format/gguf.h"
 #include "format/legacy/retired.h"
 #include "migrate/migrate.h"
 #include "migrate/steps.h"
-
-/* ---- Opening */
-
-static bool fills(const gk_plan *plan, const gk_tensor *tensor, const gk_type *type, uint64_t room) {
-    uint64_t bytes = gk_row_bytes(type, tensor->dim[0]) * gk_tensor_rows(tensor);
-    return room >= bytes && room - bytes < plan->origin.alignment;
-}
-
-/* K-quant blocks of 64 weights have the ids of today's, so only the room that they take shows them. Each tensor has a
- * vote, since one gap or a cut-off end must not decide. */
-static bool has_room_for_small_k(const gk_plan *plan) {
-    int64_t lead = 0;
-    for (size_t i = 0; i < plan->tensor_count; i++) {
-        const gk_tensor *tensor = &plan->tensors[i], *next = tensor + 1;
-        bool last = i + 1 == plan->tensor_count || next->source != tensor->source;
-        uint64_t room = (last ? tensor->source->size : next->offset) - tensor->offset;
-        lead += fills(plan, tensor, gk_type_of_small_k(tensor->type->id), room);
-        lead -= fills(plan, tensor, tensor->type, room);
-    }
-    return lead > 0;
-}
-
-static gk_status open_in_either_layout(const char *path, const gk_opener *opener, gk_plan **out, gk_error *err) {
-    gk_plan *plan = NULL;
-    gk_error usual;
-    bool small_k = false;
-    gk_status status = gk_gguf_open(
-        path, &(gk_gguf_options){.opener = opener, .audit = true, .found_small_k = &small_k}, &plan, &usual);
-    if (status == GK_OK ? has_room_for_small_k(plan) : small_k) {
-        gk_plan_free(plan);
-        return gk_gguf_open(
-            path, &(gk_gguf_options){.resolve_type = gk_type_of_small_k, .opener = opener, .audit = true}, out, err);
-    }
-    if (status == GK_OK)
-        *out = plan;
-    else if (err)
-        *err = usual;
-    return status;
-}
-
-gk_status gk_open_stale(const char *path, gk_plan **out, gk_error *err) {
-    return gk_open_stale_with(path, NULL, out, err);
-}
-
-gk_status gk_open_stale_with(const char *path, const gk_opener *opener, gk_plan **out, gk_error *err) {
-    gk_plan *plan;
-    GK_TRY(open_in_either_layout(path, opener, &plan, err));
-    gk_status status = gk_cache_declare(plan, err);
-    if (status == GK_OK)
-        *out = plan;
-    else
-        gk_plan_free(plan);
-    return status;
-}
 
 /* ---- One tensor per expert */
 

@@ -248,9 +248,6 @@ static gk_status replace_tokenizer(gk_migration *m, const gk_value *stored, gk_e
     gk_meta *meta = &m->plan->meta;
     gk_vocab vocab;
     GK_TRY(gk_read_given_vocab(m, stored ? stored->array.items : NULL, stored ? stored->array.count : 0, &vocab, err));
-    for (size_t i = meta->count; i-- > 0;)
-        if (gk_str_starts(meta->entries[i].key, "tokenizer.ggml."))
-            gk_meta_remove(meta, meta->entries[i].key);
     gk_vocab_write(meta, &vocab);
     return GK_OK;
 }

@@ -49,16 +49,6 @@ const char *gk_arch_key(gk_plan *plan, const char *suffix);
 
 /* ---- Vocabularies */
 
-/* What SentencePiece prints for the unknown token, and how its pieces spell a space. */
-#define GK_UNKNOWN_TEXT " \xe2\x81\x87 "
-#define GK_SPACE_MARK "\xe2\x96\x81"
-
-/* What llama.cpp's converters gave a token that has no score of its own. */
-enum { GK_ADDED_TOKEN_SCORE = -1000 };
-
-/* In the vocabulary of LLaMA and Llama 2. */
-enum { GK_LLAMA_FIRST_PIECE = 259, GK_LLAMA_TOKENS = 32000 };
-
 gk_status gk_vocab_from_spm(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
 gk_status gk_vocab_from_unigram(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
 gk_status gk_vocab_from_bpe(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
@@ -99,9 +89,6 @@ gk_status gk_choose_wide_types(gk_plan *plan, const gk_type **types, gk_error *e
 /* Each makes a tensor of a retired type a view in a current one: its twin, or `type` (repack.c). */
 gk_status gk_repack(gk_plan *plan, gk_tensor *tensor, gk_error *err);
 gk_status gk_widen(gk_plan *plan, gk_tensor *tensor, const gk_type *type, gk_error *err);
-
-/* The general.file_type of a model whose matrices are all of one current type; -1 if there is none. */
-int gk_file_type_of(const gk_type *type);
 
 /* Makes a big-endian tensor a little-endian view. */
 gk_status gk_swap_bytes(gk_plan *plan, gk_tensor *tensor, gk_error *err);

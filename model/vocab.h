@@ -4,6 +4,16 @@
 
 #include "format/plan.h"
 
+/* What SentencePiece prints for the unknown token, and how its pieces spell a space. */
+#define GK_UNKNOWN_TEXT " \xe2\x81\x87 "
+#define GK_SPACE_MARK "\xe2\x96\x81"
+
+/* What llama.cpp's converters gave a token that has no score of its own. */
+enum { GK_ADDED_TOKEN_SCORE = -1000 };
+
+/* In the vocabulary of LLaMA and Llama 2. */
+enum { GK_LLAMA_FIRST_PIECE = 259, GK_LLAMA_TOKENS = 32000 };
+
 typedef enum gk_vocab_kind {
     GK_VOCAB_SPM,     /* "llama" */
     GK_VOCAB_BPE,     /* "gpt2" */

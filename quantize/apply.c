@@ -125,16 +125,18 @@ gk_status gk_keep_out_of_range(gk_plan *plan, gk_choice *choices, const gk_writi
     return status;
 }
 
+void gk_note_kept_types(gk_plan *plan, const gk_choice *choices) {
+    float widest = gk_type_range(gk_type_by_id(GK_TYPE_BF16));
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        if (choices[i].peak > 0)
+            gk_plan_note(plan, "%.*s stays %s: it has a weight of size %g, beyond the range of %s",
+                         GK_STR_ARG(plan->tensors[i].name), choices[i].type->name, choices[i].peak,
+                         choices[i].peak > widest ? "every smaller type" : "F16 and the block types");
+}
+
 bool gk_stopped_at_range(gk_status status, const gk_plan *plan, const gk_choice *choices) {
     for (size_t i = 0; status == GK_ERR_LIMIT && i < plan->tensor_count; i++)
         if (choices[i].error && choices[i].error->peak > 0)
             return true;
     return false;
-}
-
-gk_status gk_quantize_as(gk_plan *plan, const char *recipe, gk_choice **choices, gk_error *err) {
-    gk_encoding options = {0};
-    GK_TRY(gk_recipe_find(recipe, &options.recipe, err));
-    GK_TRY(gk_choose_types(plan, &(gk_choose_options){.recipe = options.recipe}, choices, err));
-    return gk_quantize_apply(plan, *choices, &options, err);
 }

@@ -24,12 +24,11 @@ gk_status gk_quantize_apply(gk_plan *plan, gk_choice *choices, const gk_encoding
  * have. It may precede or follow gk_quantize_apply, and starts the choices' errors afresh. */
 gk_status gk_keep_out_of_range(gk_plan *plan, gk_choice *choices, const gk_writing *options, gk_error *err);
 
+/* Names the tensors that kept their types for their weights' range. */
+void gk_note_kept_types(gk_plan *plan, const gk_choice *choices);
+
 /* Such weights are rare, so it is cheaper to write first. This says whether writing failed at one, and will succeed
  * after the call above. */
 bool gk_stopped_at_range(gk_status status, const gk_plan *plan, const gk_choice *choices);
-
-/* Applies the named recipe ("q4_k_m", "F16", ...) with the defaults of `ggkit quantize`. An unknown name fails with
- * GK_ERR_ARGUMENT and lists the known ones. */
-gk_status gk_quantize_as(gk_plan *plan, const char *recipe, gk_choice **choices, gk_error *err);
 
 #endif

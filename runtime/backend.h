@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "format/types.h"
+#include "ggkit_run.h"
 
 #define GK_BACKEND_ABI 1
 #define GK_MAX_HEAD_SIZE 256
@@ -111,14 +112,6 @@ typedef struct gk_batch {
     int first_output, output_count;
     int first_step, end_step;
 } gk_batch;
-
-typedef struct gk_device {
-    char name[32]; /* What --device takes: "cuda0". */
-    char description[256];
-    uint64_t memory, free_memory; /* 0 if it is the host's. */
-    bool is_gpu;
-    bool is_software; /* Used only when named. */
-} gk_device;
 
 typedef struct gk_backend {
     uint32_t abi;

@@ -212,6 +212,16 @@ gk_status gk_context_logits(gk_context *context, int first, int count, float *ds
     return check_finite(context, dst, count * vocab, err);
 }
 
+gk_status gk_context_eval_all(gk_context *context, const gk_token *tokens, size_t count, float *logits, gk_error *err) {
+    GK_TRY(check_tokens(context, tokens, count, err));
+    for (size_t done = 0; done < count; done += (size_t)context->capacity.batch) {
+        int size = (int)GK_MIN(count - done, (size_t)context->capacity.batch);
+        GK_TRY(gk_context_advance(context, tokens + done, size, 0, NULL, err));
+        GK_TRY(gk_context_logits(context, 0, size, logits + done * context->model->hparams.vocab, err));
+    }
+    return GK_OK;
+}
+
 static gk_status score_slice(gk_context *context, int count, const gk_token *targets, float *losses, gk_error *err) {
     int last = context->model->piece_count - 1;
     const gk_backend *backend = backend_of(context, last);

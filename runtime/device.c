@@ -130,3 +130,15 @@ gk_status gk_find_gpu(gk_target *out, gk_error *err) {
     }
     return gk_fail(err, GK_ERR_DEVICE, "no usable GPU (%s)", reasons.message);
 }
+
+size_t gk_devices(gk_device *devices, size_t capacity) {
+    size_t count = 0;
+    for (gk_backend_id id = 0; id < GK_BACKEND_COUNT; id++) {
+        gk_target targets[GK_MAX_DEVICES];
+        gk_error why;
+        for (int i = 0, found = gk_list_devices(id, targets, &why); i < found; i++, count++)
+            if (count < capacity)
+                devices[count] = targets[i].device;
+    }
+    return count;
+}

@@ -155,20 +155,14 @@ static void add_steps(lowering *l) {
         l->steps[i].linear.outputs_only = true;
 }
 
-static gk_status sort_tensors(lowering *l, const gk_plan *plan, gk_error *err) {
+static void sort_tensors(lowering *l, const gk_plan *plan) {
     for (const gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++) {
-        if (!tensor->type->decode)
-            return gk_fail(err, GK_ERR_UNSUPPORTED,
-                           "%s: tensor %.*s has type %s, which ggkit can list and copy but not run; use a model in "
-                           "F16, BF16, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL or IQ4_XS",
-                           plan->path, GK_STR_ARG(tensor->name), tensor->type->name);
         gk_slot slot;
         if (gk_slot_parse(tensor->name, &slot)) {
             role_tensors *entry = &l->tensors[slot.layer + 1][slot.role];
             *(slot.bias ? &entry->bias : &entry->weight) = tensor;
         }
     }
-    return GK_OK;
 }
 
 gk_status gk_lower(gk_plan *plan, const gk_hparams *hparams, gk_program *out, gk_error *err) {
@@ -176,7 +170,7 @@ gk_status gk_lower(gk_plan *plan, const gk_hparams *hparams, gk_program *out, gk
     l.tensors = gk_arena_alloc(l.arena, hparams->layers + 1, sizeof *l.tensors);
     l.steps = GK_NEW(l.arena, gk_step, STEPS_PER_LAYER * hparams->layers + 2);
     GK_TRY(gk_arena_check(l.arena, err));
-    GK_TRY(sort_tensors(&l, plan, err));
+    sort_tensors(&l, plan);
     l.attention = shared_attention(&l);
     add_steps(&l);
     *out = gk_program_of(l.steps, l.step_count);

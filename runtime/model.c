@@ -163,9 +163,29 @@ static gk_status place_weights(gk_model *model, const gk_model_options *options,
     return GK_OK;
 }
 
+gk_status gk_check_weights_run(const gk_plan *plan, gk_hparams *hparams, gk_error *err) {
+    gk_hparams read;
+    GK_TRY(gk_hparams_read(plan, &read, err));
+    GK_TRY(gk_arch_check_tensors(plan, &read, err));
+    *hparams = read;
+    for (const gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++)
+        if (!tensor->type->decode && !tensor->type->retired)
+            return gk_fail(err, GK_ERR_UNSUPPORTED,
+                           "%s: tensor %.*s has type %s, which ggkit can list and copy but not run; use a model in "
+                           "F16, BF16, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL or IQ4_XS",
+                           plan->path, GK_STR_ARG(tensor->name), tensor->type->name);
+    return GK_OK;
+}
+
+gk_status gk_check_tokenizer_runs(const gk_plan *plan, gk_error *err) {
+    gk_tokenizer *tokenizer;
+    GK_TRY(gk_tokenizer_create(plan, &tokenizer, err));
+    gk_tokenizer_free(tokenizer);
+    return GK_OK;
+}
+
 static gk_status load(gk_model *model, const gk_model_options *options, gk_error *err) {
-    GK_TRY(gk_hparams_read(model->plan, &model->hparams, err));
-    GK_TRY(gk_arch_check_tensors(model->plan, &model->hparams, err));
+    GK_TRY(gk_check_weights_run(model->plan, &model->hparams, err));
     GK_TRY(override_rope(&model->hparams, options, err));
     GK_TRY(gk_tokenizer_create(model->plan, &model->tokenizer, err));
     GK_TRY(pin(model, bytes_of(model, needs_reading), "write the model as a GGUF file first", err));

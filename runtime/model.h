@@ -26,6 +26,11 @@ struct gk_model {
     uint64_t pinned_bytes; /* Weights that the system cannot page out. */
 };
 
+/* The one answer to whether a model will run, in two parts. The first checks its keys, shapes and types without reading
+ * a weight, and fills *hparams as soon as the shapes are known to be sound. Both fail as loading would. */
+gk_status gk_check_weights_run(const gk_plan *plan, gk_hparams *hparams, gk_error *err);
+gk_status gk_check_tokenizer_runs(const gk_plan *plan, gk_error *err);
+
 /* As gk_model_load, for a model that need not be a file. `source` must outlast it. Tensors that cannot be used
  * where they lie are read into memory. */
 gk_status gk_model_load_plan(const gk_plan *source, const gk_model_options *options, gk_model **out, gk_error *err);

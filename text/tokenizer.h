@@ -9,8 +9,7 @@
 #include "model/vocab.h"
 #include "text/prefixes.h"
 
-#define GK_SPACE_MARK "\xe2\x96\x81" /* U+2581, which SentencePiece writes for a space. */
-#define GK_QUOTE '\xff'              /* See encode.c. */
+#define GK_QUOTE '\xff' /* See encode.c. */
 
 enum {
     GK_SPACE_MARK_BYTES = 3,

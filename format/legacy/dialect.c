@@ -1,7 +1,7 @@
 /* Every container and header of the GGML era, as data. */
 #include "format/legacy/dialect.h"
 
-static const gk_container containers[] = {
+static const gk_legacy_container containers[] = {
     {"ggml", 0x67676d6c, 0, 1},
     {"ggmf", 0x67676d66, 1, 1, .scored = true},
     {"ggjt", GK_MAGIC_GGJT, 1, 1, .scored = true, .aligned = true},
@@ -48,7 +48,7 @@ static const gk_dialect dialects[] = {
      "n_vocab n_audio_ctx n_embd n_audio_head n_audio_layer n_ctx n_embd n_head n_layer n_mels ftype n_mels"},
 };
 
-const gk_container *gk_container_at(size_t index) {
+const gk_legacy_container *gk_container_at(size_t index) {
     return index < GK_COUNT(containers) ? &containers[index] : NULL;
 }
 

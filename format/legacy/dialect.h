@@ -7,13 +7,13 @@
 /* The containers whose magic says nothing of what they hold. */
 #define GK_SHARED_CONTAINERS "ggml ggmf ggjt"
 
-typedef struct gk_container {
+typedef struct gk_legacy_container {
     const char *name;
     uint32_t magic, version; /* Version 0: there is no version word. */
     int generation;          /* Of the blocks, unless ftype says otherwise. */
     bool scored;             /* Each token is followed by a score. */
     bool aligned;            /* Tensor data is padded. */
-} gk_container;
+} gk_legacy_container;
 
 typedef struct gk_dialect {
     gk_family family;
@@ -25,7 +25,7 @@ typedef struct gk_dialect {
 
 /* One guess at how a file is laid out. */
 typedef struct gk_reading {
-    const gk_container *container;
+    const gk_legacy_container *container;
     const gk_dialect *dialect;
     uint64_t vocab_offset, records_offset;
     uint32_t token_count, ftype;
@@ -48,7 +48,7 @@ gk_status gk_reading_tokens(const gk_reading *reading, const gk_source *source, 
 gk_status gk_reading_tensors(const gk_reading *reading, const gk_source *source, gk_legacy *legacy, gk_error *err);
 
 /* NULL past the last. */
-const gk_container *gk_container_at(size_t index);
+const gk_legacy_container *gk_container_at(size_t index);
 const gk_dialect *gk_dialect_at(size_t index);
 
 #endif

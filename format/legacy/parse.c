@@ -22,7 +22,7 @@ typedef struct trial {
 
 /* ---- Header */
 
-static uint64_t header_offset(const gk_container *container) {
+static uint64_t header_offset(const gk_legacy_container *container) {
     return container->version ? 8 : 4;
 }
 
@@ -240,7 +240,7 @@ static bool try_records(search *s, trial t) {
 /* Tries each way of storing tensors that the header leaves open. */
 static bool try_storage(search *s, trial t) {
     gk_reading *reading = &t.reading;
-    const gk_container *container = reading->container;
+    const gk_legacy_container *container = reading->container;
     uint32_t marked_version = reading->ftype / 1000;
     int first = marked_version ? (int)marked_version + 1 : container->generation, last = first;
     gk_family family = reading->dialect->family;
@@ -346,7 +346,7 @@ static bool resembles(const trial *t, bool reached_tensors) {
     return (header || vocabulary || is_wiped_after(t->source, LONGEST_HEADER)) && has_likely_tensor(t);
 }
 
-static bool occurs_in(const gk_dialect *dialect, const gk_container *container) {
+static bool occurs_in(const gk_dialect *dialect, const gk_legacy_container *container) {
     return strstr(dialect->containers, container->name) != NULL;
 }
 
@@ -367,10 +367,10 @@ static bool diagnose(trial t, bool reached_tensors, gk_error *error) {
 /* ---- The whole */
 
 /* If only the magic is known, this is its first container. NULL if not even that is. */
-static const gk_container *find_container(const gk_source *source, uint32_t *version) {
+static const gk_legacy_container *find_container(const gk_source *source, uint32_t *version) {
     gk_cursor cursor = gk_source_cursor(source);
     uint32_t magic = gk_cursor_u32(&cursor), word = gk_cursor_u32(&cursor);
-    const gk_container *container, *found = NULL;
+    const gk_legacy_container *container, *found = NULL;
     for (size_t i = 0; (container = gk_container_at(i)); i++)
         if (container->magic == magic && (!found || container->version == word))
             found = container;
@@ -380,7 +380,7 @@ static const gk_container *find_container(const gk_source *source, uint32_t *ver
 
 gk_status gk_reading_find(const gk_source *source, gk_reading *out, gk_error *err) {
     uint32_t version;
-    const gk_container *container = find_container(source, &version);
+    const gk_legacy_container *container = find_container(source, &version);
     if (!container)
         return gk_fail_wrong_file(err, source, "a GGML-era model file");
     trial t = {.reading.container = container, .source = source};

@@ -242,9 +242,11 @@ def test_an_input_fits_whole_or_is_refused():
     assert "the input needs 65 tokens of context and there are 64" in result.stderr
 
 
-def test_run_takes_a_piped_prompt_only_if_it_has_no_other():
+def test_run_takes_a_piped_prompt_only_if_it_has_no_other(tmp_path):
     assert ggkit("run", TINY_MODEL, "-n", 0, input="\ufeffone\r\ntwo\r\n").stdout == "one\ntwo"
-    result = ggkit("run", TINY_MODEL, "-n", 0, "given", input="piped")
+    (tmp_path / "input").write_text("piped")  # A pipe may still be empty when the program looks.
+    with open(tmp_path / "input") as piped:
+        result = ggkit("run", TINY_MODEL, "-n", 0, "given", stdin=piped)
     assert result.stdout == "given" and "standard input is not read" in result.stderr
 
 

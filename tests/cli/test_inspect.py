@@ -160,7 +160,7 @@ def zipped(name):
 WRONG_FILES = {
     "HTML page": b"\xef\xbb\xbf\r\n<!DOCTYPE html><html></html>",
     "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\r\noid sha256:12\r\nsize 5\r\n",
-    "gzip": gzip.compress(b"GGUF"),
+    "gzip": gzip.compress(b"no model"),
     "zip archive": zipped("model.gguf"),
     "empty": b"",
     "zeros": bytes(10000),

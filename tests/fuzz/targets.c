@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "api/verify.h"
 #include "convert/config.h"
 #include "convert/convert.h"
 #include "convert/weights.h"
@@ -38,7 +37,7 @@ static void fuzz_gguf(const char *path, const char *scratch) {
     for (size_t i = 0; i < gk_file_key_count(plan); i++)
         gk_file_describe_value(plan, i, text, sizeof text);
     const gk_finding *findings;
-    gk_verify(plan, 1, (gk_progress){0}, &findings, &err);
+    gk_file_verify(plan, 1, NULL, &findings, &err);
     gk_plan *copy = NULL;
     if (gk_gguf_write(plan, scratch, &(gk_writing){.threads = 1, .overwrite = true}, &err) == GK_OK &&
         gk_gguf_open(scratch, NULL, &copy, &err) != GK_OK)
@@ -49,7 +48,7 @@ static void fuzz_gguf(const char *path, const char *scratch) {
 
 static void fuzz_migrate(const char *path, const char *scratch) {
     gk_plan *plan = NULL;
-    gk_legacy_list(path, &plan, &err);
+    gk_file_open_stored(path, &plan, &err);
     gk_plan_free(plan);
     gk_migrate(path, scratch, &(gk_migrate_options){.threads = 1, .overwrite = true}, &err);
 }
@@ -59,7 +58,7 @@ static void fuzz_adapter(const char *path, const char *scratch) {
     gk_plan *base = NULL, *adapter = NULL;
     if (gk_gguf_open(TINY_MODEL, NULL, &base, &err) != GK_OK)
         abort();
-    if (gk_migrate_open_adapter(path, base, &adapter, &err) == GK_OK)
+    if (gk_migrate_open(path, base, &adapter, &err) == GK_OK)
         read_tensors(adapter);
     gk_plan_free(adapter);
     gk_plan_free(base);

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from math import prod
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 BUILD = ROOT / os.environ.get("GGKIT_BUILD", "build")
 GGKIT = BUILD / "ggkit"
 DATA = ROOT / "tests" / "data"

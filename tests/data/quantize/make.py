@@ -17,7 +17,7 @@ import gguf
 import numpy as np
 
 HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parent.parent))
+sys.path.insert(0, str(HERE.parent.parent / "support"))
 import quantize_models as models  # noqa: E402
 from support import ROOT, TENSOR_TYPES, TINY_MODEL, read_gguf  # noqa: E402
 

@@ -1,11 +1,13 @@
 /* A LLaMA model as GGJT version 3. Weights are copied; the vocabulary goes back to what each token prints as. */
-#include "migrate/export.h"
+#include "model/export.h"
 
 #include <stdlib.h>
 
 #include "format/gguf.h"
+#include "format/legacy/legacy.h"
 #include "format/legacy/retired.h"
-#include "migrate/family.h"
+#include "model/naming.h"
+#include "model/vocab.h"
 
 #define NOT_IN_GGJT ", which GGJT cannot express; keep this model as GGUF"
 
@@ -99,7 +101,7 @@ static bool is_accounted_for(gk_str key) {
     for (size_t i = 0; i < GK_COUNT(endings); i++)
         if (gk_str_ends(key, endings[i]))
             return true;
-    return gk_gguf_is_writer_key(key) || gk_str_starts(key, "ggkit.");
+    return gk_gguf_is_writer_key(key) || gk_str_starts(key, "ggkit.migrate.");
 }
 
 static gk_status note_losses(gk_plan *plan, const gk_hparams *hp, const gk_vocab *vocab, gk_error *err) {
@@ -128,22 +130,38 @@ static uint32_t old_file_type(const gk_plan *plan) {
     return gk_file_type_of(gk_plan_find(plan, gk_cstr("layers.0.attention.wq.weight"))->type);
 }
 
-gk_status gk_export_ggjt(gk_plan *plan, const char *path, const gk_writing *options, gk_error *err) {
+/* `renamed` is a view of the plan, which keeps its own names and gets the notes. */
+static gk_status export_model(gk_plan *plan, gk_plan *renamed, const char *path, const gk_writing *options,
+                              gk_error *err) {
     gk_hparams hp;
     gk_vocab vocab;
     GK_TRY(check_expressible(plan, &hp, &vocab, err));
-    GK_TRY(export_tensors(plan, err));
-    gk_str *texts = GK_NEW(&plan->arena, gk_str, vocab.count);
-    const float *scores = vocab.scores ? vocab.scores : GK_NEW(&plan->arena, float, vocab.count);
-    GK_TRY(gk_arena_check(&plan->arena, err));
+    GK_TRY(export_tensors(renamed, err));
+    gk_str *texts = GK_NEW(&renamed->arena, gk_str, vocab.count);
+    const float *scores = vocab.scores ? vocab.scores : GK_NEW(&renamed->arena, float, vocab.count);
+    GK_TRY(gk_arena_check(&renamed->arena, err));
     for (size_t id = 0; id < vocab.count; id++) {
         int32_t type = vocab.types ? vocab.types[id] : GK_TOKEN_NORMAL;
         /* An added token keeps its text, even if it is a control token, as <|im_end|> is. */
         bool added = type == GK_TOKEN_CONTROL && id >= GK_LLAMA_FIRST_PIECE && scores[id] == GK_ADDED_TOKEN_SCORE;
-        texts[id] = added ? vocab.tokens[id] : printed_text(&plan->arena, vocab.tokens[id], type);
+        texts[id] = added ? vocab.tokens[id] : printed_text(&renamed->arena, vocab.tokens[id], type);
     }
-    gk_ggjt_header header = {hp.vocab,  hp.width,     choose_n_mult(plan, &hp), hp.heads,
-                             hp.layers, hp.head_size, old_file_type(plan)};
+    gk_ggjt_header header = {.n_vocab = hp.vocab,
+                             .n_embd = hp.width,
+                             .n_mult = choose_n_mult(plan, &hp),
+                             .n_head = hp.heads,
+                             .n_layer = hp.layers,
+                             .n_rot = hp.head_size,
+                             .ftype = old_file_type(renamed)};
     GK_TRY(note_losses(plan, &hp, &vocab, err));
-    return gk_ggjt_write(plan, &header, texts, scores, path, options, err);
+    GK_TRY(gk_plan_add_inputs(renamed, plan, err));
+    return gk_ggjt_write(renamed, &header, texts, scores, path, options, err);
+}
+
+gk_status gk_export_ggjt(gk_plan *plan, const char *path, const gk_writing *options, gk_error *err) {
+    gk_plan *renamed;
+    GK_TRY(gk_plan_view(plan, &renamed, err));
+    gk_status status = export_model(plan, renamed, path, options, err);
+    gk_plan_free(renamed);
+    return status;
 }

@@ -1,6 +1,6 @@
 /* The way back, for applications that are frozen on an old format. */
-#ifndef GK_MIGRATE_EXPORT_H
-#define GK_MIGRATE_EXPORT_H
+#ifndef GK_MODEL_EXPORT_H
+#define GK_MODEL_EXPORT_H
 
 #include "format/stream.h"
 

@@ -1,9 +1,10 @@
-/* The chart of ggkit compare --plot: size across, and divergence up on a logarithmic scale. */
+/* Size goes across, and divergence up on a logarithmic scale. */
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/escape.h"
-#include "cli/compare.h"
+#include "base/str.h"
+#include "calibrate/plot.h"
 
 enum { WIDTH = 800, HEIGHT = 500, LEFT = 80, RIGHT = 740, TOP = 50, BOTTOM = 440, LINE_HEIGHT = 18 };
 
@@ -28,12 +29,12 @@ static void append_text(gk_buf *svg, gk_str text) {
     gk_buf_free(&safe);
 }
 
-static gk_str folder_of(const cli_point *point) {
+static gk_str folder_of(const gk_point *point) {
     return (gk_str){point->path, (size_t)(gk_path_name(point->path) - point->path)};
 }
 
 static int by_folder_and_size(const void *a, const void *b) {
-    const cli_point *p = a, *q = b;
+    const gk_point *p = a, *q = b;
     int order = gk_str_compare(folder_of(p), folder_of(q));
     return order ? order : (p->bytes > q->bytes) - (p->bytes < q->bytes);
 }
@@ -48,9 +49,9 @@ static double round_number(int n) {
     return (const double[]){1, 2, 5}[n - 3 * decade] * pow(10, decade);
 }
 
-static axes fit_axes(const cli_point *points, int count) {
+static axes fit_axes(const gk_point *points, int count) {
     axes a = {.left = INFINITY, .low = INFINITY, .high = -INFINITY};
-    for (const cli_point *p = points; p < points + count; p++) {
+    for (const gk_point *p = points; p < points + count; p++) {
         a.left = fmin(a.left, p->bytes), a.right = fmax(a.right, p->bytes);
         a.low = fmin(a.low, level_of(p->divergence) - 0.2), a.high = fmax(a.high, level_of(p->divergence) + 0.2);
     }
@@ -90,12 +91,12 @@ static void draw_axes(gk_buf *svg, const axes *a) {
                   LINE_HEIGHT + 4, (TOP + BOTTOM) / 2);
 }
 
-static void draw_series(gk_buf *svg, const axes *a, const cli_point *points, int count, const char *color) {
+static void draw_series(gk_buf *svg, const axes *a, const gk_point *points, int count, const char *color) {
     gk_buf_printf(svg, "<polyline fill='none' stroke='%s' stroke-width='1.5' points='", color);
-    for (const cli_point *p = points; p < points + count; p++)
+    for (const gk_point *p = points; p < points + count; p++)
         gk_buf_printf(svg, "%.1f,%.1f ", x_of(a, p->bytes / a->unit), y_of(a, p->divergence));
     gk_buf_printf(svg, "'/>\n");
-    for (const cli_point *p = points; p < points + count; p++) {
+    for (const gk_point *p = points; p < points + count; p++) {
         double x = x_of(a, p->bytes / a->unit), y = y_of(a, p->divergence);
         gk_str name = gk_cstr(gk_path_name(p->path));
         name.len -= gk_str_ends(name, ".gguf") ? strlen(".gguf") : 0;
@@ -108,7 +109,7 @@ static void draw_series(gk_buf *svg, const axes *a, const cli_point *points, int
     }
 }
 
-void cli_compare_plot(gk_buf *svg, const char *base, const char *text, cli_point *points, int count) {
+void gk_plot_divergence(gk_buf *svg, const char *base, const char *text, gk_point *points, int count) {
     qsort(points, (size_t)count, sizeof *points, by_folder_and_size);
     axes a = fit_axes(points, count);
     gk_buf_printf(

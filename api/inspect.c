@@ -1,0 +1,108 @@
+#include "api/inspect.h"
+
+#define PCRE2_CODE_UNIT_WIDTH 8
+#include <pcre2.h>
+
+#include "format/gguf.h"
+#include "migrate/staleness.h"
+#include "runtime/model.h"
+
+static gk_str key_at(const gk_plan *plan, size_t index) {
+    return plan->meta.entries[index].key;
+}
+
+static gk_str tensor_name_at(const gk_plan *plan, size_t index) {
+    return plan->tensors[index].name;
+}
+
+/* Marks the names that `pattern` matches; with no pattern, marks all as `otherwise`. */
+static gk_status select_names(gk_plan *plan, const char *pattern, bool otherwise, size_t count,
+                              gk_str (*name_at)(const gk_plan *, size_t), const bool **out, gk_error *err) {
+    bool *marks = GK_NEW(&plan->arena, bool, count);
+    if (!marks)
+        return gk_fail_memory(err);
+    *out = memset(marks, otherwise, count);
+    if (!pattern)
+        return GK_OK;
+    int problem;
+    PCRE2_SIZE place;
+    pcre2_code *regex =
+        pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, PCRE2_CASELESS, &problem, &place, NULL);
+    if (!regex) {
+        PCRE2_UCHAR reason[128];
+        pcre2_get_error_message(problem, reason, sizeof reason);
+        return gk_fail(err, GK_ERR_ARGUMENT, "'%s' is not a regular expression: %s", pattern, (const char *)reason);
+    }
+    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
+    int result = match ? 0 : PCRE2_ERROR_NOMEMORY;
+    for (size_t i = 0; result != PCRE2_ERROR_NOMEMORY && i < count; i++) {
+        result = pcre2_match(regex, (PCRE2_SPTR)name_at(plan, i).ptr, name_at(plan, i).len, 0, 0, match, NULL);
+        marks[i] = result >= 0;
+    }
+    pcre2_match_data_free(match);
+    pcre2_code_free(regex);
+    return result == PCRE2_ERROR_NOMEMORY ? gk_fail_memory(err) : GK_OK;
+}
+
+/* With the runtime's defaults: a context, and a batch's rows of floats through one layer. */
+static void estimate_memory(const gk_hparams *h, int64_t context, gk_inspection *found) {
+    enum { LONGEST_DEFAULT = 4096, BATCH = 512 };
+    found->context = context < 0 ? GK_MIN(h->context, LONGEST_DEFAULT) : context == 0 ? h->context : (uint64_t)context;
+    if (h->arch->positions == GK_POSITIONS_LEARNED)
+        found->context = GK_MIN(found->context, h->context);
+    found->cache_bytes = gk_cache_bytes(h, found->context);
+    uint64_t row = (uint64_t)h->width + h->ffn + 2 * (uint64_t)(h->heads + h->kv_heads) * h->head_size;
+    found->work_bytes = sizeof(float) * (GK_MIN(found->context, BATCH) * row + h->vocab);
+}
+
+/* Fails with what would keep the model from running. */
+static gk_status check_model(const gk_plan *plan, int64_t context, gk_inspection *found, gk_error *err) {
+    gk_hparams h = {0};
+    if (plan->tensor_count == 0)
+        return gk_hparams_read(plan, &h, err);
+    gk_status status = gk_check_weights_run(plan, &h, err);
+    if (h.arch)
+        estimate_memory(&h, context, found);
+    return status == GK_OK ? gk_check_tokenizer_runs(plan, err) : status;
+}
+
+static gk_status judge(gk_plan *plan, const gk_inspect_job *job, gk_inspection *found, gk_error *err) {
+    bool is_gguf = strcmp(plan->origin.container, "gguf") == 0, local = !job->header_only;
+    gk_staleness staleness = {is_gguf ? gk_gguf_departure(plan) : NULL};
+    if (local)
+        GK_TRY(gk_find_staleness(plan, &staleness, err));
+    found->departure = staleness.departure;
+    found->obstacle = staleness.refusal;
+    found->can_upgrade = local && staleness.departure && !staleness.refusal;
+    gk_error why;
+    gk_status status = is_gguf ? check_model(plan, job->context, found, &why) : GK_OK;
+    if (status != GK_OK && !found->obstacle)
+        found->obstacle = gk_arena_str(&plan->arena, gk_cstr(gk_error_cause(&why, plan->path))).ptr;
+    return status == GK_ERR_MEMORY ? gk_fail_memory(err) : GK_OK;
+}
+
+static gk_status measure_tensors(gk_plan *plan, gk_progress progress, gk_inspection *found, gk_error *err) {
+    gk_tensor_stats *stats = GK_NEW(&plan->arena, gk_tensor_stats, plan->tensor_count);
+    if (!stats)
+        return gk_fail_memory(err);
+    found->stats = stats;
+    return gk_plan_stats(plan, found->show_tensor, progress, stats, err);
+}
+
+gk_status gk_inspect(gk_plan *plan, const gk_inspect_job *job, gk_inspection *found, gk_error *err) {
+    *found = (gk_inspection){
+        .plan = plan,
+        .architecture =
+            plan->origin.family ? gk_cstr(plan->origin.family) : gk_meta_string(&plan->meta, "general.architecture"),
+        .file_type = gk_file_type_name((uint32_t)gk_meta_int(&plan->meta, "general.file_type", -1)),
+        .parameters = gk_plan_parameters(plan),
+        .weight_bytes = gk_plan_tensor_bytes(plan),
+    };
+    GK_TRY(judge(plan, job, found, err));
+    GK_TRY(select_names(plan, job->keys, job->show_all, plan->meta.count, key_at, &found->show_key, err));
+    GK_TRY(
+        select_names(plan, job->tensors, job->show_all, plan->tensor_count, tensor_name_at, &found->show_tensor, err));
+    if (job->stats)
+        GK_TRY(measure_tensors(plan, job->progress, found, err));
+    return gk_arena_check(&plan->arena, err);
+}

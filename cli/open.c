@@ -1,0 +1,16 @@
+/* From what a user calls a model to an open file. */
+#include "cli/cli.h"
+
+gk_status cli_open(const cli_args *args, const char *name, gk_form form, gk_plan **out, gk_error *err) {
+    gk_arena arena = {0};
+    const char *path;
+    gk_open_options options = {.form = form,
+                               .no_trial = cli_has(args, "--dry-run"),
+                               .threads = (int)cli_int(args, "-t", 0),
+                               .progress = cli_progress()};
+    gk_status status = cli_resolve_source(&arena, name, false, &path, err);
+    if (status == GK_OK && (status = gk_file_open_with(path, &options, out, err)) == GK_OK)
+        cli_print_notes(*out);
+    gk_arena_free(&arena);
+    return status;
+}
