@@ -27,7 +27,7 @@ static gk_status set_pretokenizer(gk_plan *plan, const char *name, gk_error *err
 static gk_status set_named_template(gk_plan *plan, const char *name, gk_error *err) {
     const char *text = gk_chat_template_named(name);
     if (!text)
-        return gk_fail(err, GK_ERR_ARGUMENT, "unknown chat template '%s'; choose from %s, or use --chat-template-file",
+        return gk_fail(err, GK_ERR_ARGUMENT, "unknown chat template '%s'; choose from %s, or give a template's file",
                        name, GK_CHAT_TEMPLATE_NAMES);
     gk_meta_set_string(&plan->meta, "tokenizer.chat_template", gk_cstr(text));
     return GK_OK;

@@ -108,7 +108,7 @@ static gk_status copy_inputs(gk_plan *plan, gk_outfile *file, uint64_t total, co
 static gk_status join_byte_parts(gk_plan *plan, gk_part_name name, const char *output, const gk_writing *options,
                                  gk_error *err) {
     if (options->split_max_bytes)
-        return gk_fail(err, GK_ERR_ARGUMENT, "%s: join byte parts first, and then run `ggkit split`", plan->path);
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: join byte parts first, and then split the whole", plan->path);
     GK_TRY(open_byte_parts(plan, name, err));
     uint64_t total = 0;
     for (size_t i = 0; i < plan->input_count; i++)

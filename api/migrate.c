@@ -28,7 +28,7 @@ static const char *shard_pattern(gk_arena *arena, const char *output) {
 
 static gk_status complete(const gk_migrate_job *job, gk_migration *m, const char *output, gk_error *err) {
     if (output && job->dry_run && !job->write.overwrite && gk_path_exists(output))
-        gk_plan_note(m->plan, "%s already exists, so writing it will take --force", output);
+        gk_plan_note(m->plan, "%s already exists, so writing it takes leave to overwrite", output);
     if (!output || job->dry_run)
         return gk_arena_check(&m->plan->arena, err);
     GK_TRY(gk_check_output(output, GK_KIND_GGUF, m->plan, &job->write, err)); /* A trial can take minutes. */

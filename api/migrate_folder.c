@@ -108,7 +108,7 @@ static void sort_file(batch *b, const char *path, const char *output_folder) {
     gk_arena_free(&arena);
     bool is_model = kind == GK_KIND_LEGACY || kind == GK_KIND_GGUF, hidden = gk_path_name(path)[0] == '.';
     if (kind == GK_KIND_SAFETENSORS || kind == GK_KIND_PYTORCH)
-        skip(b, path, "a checkpoint; run `ggkit convert` on its folder");
+        skip(b, path, "a checkpoint; convert its folder");
     else if (archive)
         skip(b, path, archive);
     else if (!is_model && (hidden || gk_model_stem(path).len == strlen(path)))
@@ -178,9 +178,10 @@ static gk_status find_all(batch *b, const char *const *inputs, int count, const 
             b->table->later_parts++;
         GK_TRY(gk_arena_check(&b->table->arena, err));
         if (folder && b->table->models == before && count > 1 && i == count - 1 && !output_folder)
-            return gk_fail(err, GK_ERR_IO,
-                           "%s: there is no old model or GGUF file in it; to put the results there, name it with -o",
-                           inputs[i]);
+            return gk_fail(
+                err, GK_ERR_IO,
+                "%s: there is no old model or GGUF file in it; to put the results there, name it as the output",
+                inputs[i]);
     }
     return GK_OK;
 }
@@ -232,7 +233,7 @@ static gk_status upgrade(batch *b, gk_migrate_row *row, bool adapter, gk_error *
         return gk_fail(err, GK_ERR_IO, "%s is in the way, and was not made from this file; rename or delete it",
                        row->output);
     if (descent == GK_FROM_THIS_FIRST_PART && !job.write.overwrite)
-        return gk_fail(err, GK_ERR_IO, "%s may have been made from other later parts; make it again with --force",
+        return gk_fail(err, GK_ERR_IO, "%s may have been made from other later parts; make it again by overwriting",
                        row->output);
     gk_revision revision = GK_REVISION_REMAKE;
     if (occupied && !job.write.overwrite)

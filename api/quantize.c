@@ -79,9 +79,8 @@ static gk_status check_weights(const quantizer *q, gk_error *err) {
         while (t < q->plan->tensor_count && !gk_str_contains(q->plan->tensors[t].name, q->job->weights.items[i]))
             t++;
         if (t == q->plan->tensor_count)
-            return gk_fail(err, GK_ERR_ARGUMENT,
-                           "%s: no tensor has '%s' in its name; give plain text, as --dry-run lists it", q->plan->path,
-                           q->job->weights.items[i]);
+            return gk_fail(err, GK_ERR_ARGUMENT, "%s: no tensor has '%s' in its name; give plain text from a name",
+                           q->plan->path, q->job->weights.items[i]);
     }
     return GK_OK;
 }
@@ -110,8 +109,8 @@ static gk_status find_budget(const quantizer *q, uint64_t *budget, gk_error *err
     if (*budget >= least)
         return GK_OK;
     return gk_fail(err, GK_ERR_LIMIT,
-                   "%s: no mix of types is that small; the smallest is --target-size %" PRIu64
-                   " (%s), or --target-bpw %.3f",
+                   "%s: no mix of types is that small; the smallest is a target size of %" PRIu64
+                   " (%s), or a target in bits per weight of %.3f",
                    q->plan->path, least + header, gk_format_bytes(least + header).text,
                    ceil((double)least / bytes_per_bit * 1000) / 1000);
 }

@@ -47,10 +47,9 @@ static bool check_structure(verifier *v) {
     v->out_of_memory |= gk_find_staleness(v->plan, &stale, NULL) != GK_OK;
     v->staleness = stale;
     if (stale.refusal)
-        report(v, "structure", GK_VERDICT_WARNING, "`ggkit migrate` refuses it: %s", stale.refusal);
+        report(v, "structure", GK_VERDICT_WARNING, "an upgrade refuses it: %s", stale.refusal);
     else if (stale.departure)
-        report(v, "structure", GK_VERDICT_WARNING, "not canonical: %s; upgrade it with `ggkit migrate`",
-               stale.departure);
+        report(v, "structure", GK_VERDICT_WARNING, "not canonical: %s; upgrade it first", stale.departure);
     else
         report(v, "structure", GK_VERDICT_OK, "canonical GGUF v3, %zu keys, %zu tensors", plan->meta.count,
                plan->tensor_count);
@@ -79,14 +78,14 @@ static void warn_of_tokenizer_keys(verifier *v, const gk_vocab *vocab) {
     const gk_meta *meta = &v->plan->meta;
     if (vocab->kind == GK_VOCAB_BPE && vocab->pre.len == 0)
         report(v, "tokenizer", GK_VERDICT_WARNING,
-               "with no tokenizer.ggml.pre some text may split wrongly; try `ggkit migrate`");
+               "with no tokenizer.ggml.pre some text may split wrongly; try an upgrade");
     for (size_t i = 0; i < meta->count; i++) {
         int64_t id;
         gk_str key = meta->entries[i].key;
         if (gk_str_starts(key, "tokenizer.ggml.") && gk_str_ends(key, "_token_id") &&
             gk_value_int(&meta->entries[i].value, &id) && (id < 0 || id >= (int64_t)vocab->count))
-            report(v, "tokenizer", GK_VERDICT_WARNING,
-                   "%.*s is %" PRId64 ", which is no token; set it with `ggkit edit`", GK_STR_ARG(key), id);
+            report(v, "tokenizer", GK_VERDICT_WARNING, "%.*s is %" PRId64 ", which is no token; correct that value",
+                   GK_STR_ARG(key), id);
     }
 }
 

@@ -53,8 +53,7 @@ gk_status gk_source_adopt(gk_arena *arena, const char *path, int fd, const gk_so
     if (fstat(source->fd, &info) != 0)
         return gk_fail_errno(err, path, "read");
     if (S_ISDIR(info.st_mode))
-        return gk_fail(err, GK_ERR_IO, "%s: this is a folder; name a file, or use `ggkit convert` for a checkpoint",
-                       path);
+        return gk_fail(err, GK_ERR_IO, "%s: this is a folder; name a file, or convert it if it is a checkpoint", path);
     if (!S_ISREG(info.st_mode))
         return gk_fail(err, GK_ERR_IO, "%s: this is a pipe or a device; save it as a file first", path);
     if (info.st_size > 0) {

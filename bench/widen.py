@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from common import GGKIT, ROOT, run
 
-sys.path.append(str(ROOT / "tests"))
+sys.path.append(str(ROOT / "tests" / "support"))
 from old_files import FTYPES, TYPE_IDS, OldFile, Record
 from support import Gguf, Tensor, read_gguf
 

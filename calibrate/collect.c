@@ -98,7 +98,7 @@ static gk_status check_room(const collector *c, gk_error *err) {
     for (int i = 0; i < c->program->step_count; i++)
         bytes += sizeof(float) * (uint64_t)product_count(c, &c->program->steps[i]);
     if (bytes > gk_usable_memory())
-        return gk_fail(err, GK_ERR_MEMORY, "correlations in bands of %d need %s of memory; use a smaller --band",
+        return gk_fail(err, GK_ERR_MEMORY, "correlations in bands of %d need %s of memory; use narrower bands",
                        (int)c->band, gk_format_bytes(bytes).text);
     return GK_OK;
 }
@@ -129,9 +129,8 @@ static gk_status check_finite(const gk_imatrix *imatrix, const char *path, gk_er
         for (int64_t i = 0; i < entry->columns; i++)
             if (!isfinite(entry->sums[i]))
                 return gk_fail(err, GK_ERR_FORMAT,
-                               "%s: the input of %.*s is not a number; check the file with `ggkit verify` and the "
-                               "device with `ggkit selftest`",
-                               path, GK_STR_ARG(entry->name));
+                               "%s: the input of %.*s is not a number; verify the file and test the device", path,
+                               GK_STR_ARG(entry->name));
     return GK_OK;
 }
 

@@ -80,7 +80,8 @@ gk_status gk_corpus_read(const char *path, const gk_tokenizer *tokenizer, int ch
                          gk_corpus *out, gk_error *err) {
     *out = (gk_corpus){path, .chunk_size = chunk_size};
     if (gk_corpus_scored_count(out) < 1)
-        return gk_fail(err, GK_ERR_ARGUMENT, "a chunk of %d tokens has nothing to score; use a larger -c", chunk_size);
+        return gk_fail(err, GK_ERR_ARGUMENT, "a chunk of %d tokens has nothing to score; use a longer context length",
+                       chunk_size);
     gk_arena arena = {0};
     size_t count = 0;
     gk_status status = tokenize_file(&arena, out, tokenizer, &count, err);
@@ -90,8 +91,8 @@ gk_status gk_corpus_read(const char *path, const gk_tokenizer *tokenizer, int ch
     out->chunk_count = (int)GK_MIN(count / (size_t)chunk_size, INT_MAX);
     if (out->chunk_count < least)
         return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: it gives only %zu of the %lld tokens needed; use more text or a smaller -c", path, count,
-                       (long long)least * chunk_size);
+                       "%s: it gives only %zu of the %lld tokens needed; use more text or a shorter context length",
+                       path, count, (long long)least * chunk_size);
     if (most > 0)
         out->chunk_count = GK_MIN(out->chunk_count, most);
     gk_token bos = gk_tokenizer_added_bos(tokenizer);

@@ -136,11 +136,12 @@ static gk_status check_model(const gk_context *context, const gk_model *base, co
     for (const gk_token *token = corpus->tokens; same && token < gk_corpus_chunk(corpus, corpus->chunk_count); token++)
         same = gk_str_equal(gk_token_text(model->tokenizer, *token), gk_token_text(base->tokenizer, *token));
     if (!same)
-        return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: its vocabulary is not that of %s; compare versions of one model, or leave out -f",
-                       model->plan->path, base->plan->path);
+        return gk_fail(
+            err, GK_ERR_UNSUPPORTED,
+            "%s: its vocabulary is not that of %s; compare versions of one model, or compare their weights alone",
+            model->plan->path, base->plan->path);
     if (gk_context_length(context) < corpus->chunk_size)
-        return gk_fail(err, GK_ERR_LIMIT, "%s: it has too few positions; use -c %d", model->plan->path,
+        return gk_fail(err, GK_ERR_LIMIT, "%s: it has too few positions; use a context length of %d", model->plan->path,
                        gk_context_length(context));
     return GK_OK;
 }

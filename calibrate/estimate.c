@@ -93,8 +93,7 @@ static gk_status run(estimate *e, gk_tensor sample, const char *path, const gk_t
     for (gk_use use = 0; use < GK_USE_COUNT; use++)
         GK_TRY(add_use(e, sample.name, use, gk_tensor_rows(&sample), err));
     if (e->count == 0)
-        return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: it has no sensitivities for %.*s; make it with `ggkit imatrix`, or use --calibrate TEXT",
+        return gk_fail(err, GK_ERR_FORMAT, "%s: it has no sensitivities for %.*s; calibrate with sensitivities",
                        e->imatrix->file->path, GK_STR_ARG(sample.name));
     float *rounding;
     GK_TRY(read_stored(e, sample.name, GK_ROUNDING_SUFFIX, 2, 1, &rounding, err));

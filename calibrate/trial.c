@@ -250,7 +250,7 @@ static gk_status hold(trial *t, gk_error *err) {
     if (!t->result.predicts_text && m->doubts_parts)
         return gk_fail(err, GK_ERR_FORMAT,
                        "%s: its %d parts predict no text%s, so they are out of order, damaged or of different models; "
-                       "check their names and fetch them again, or skip this test with --no-trial",
+                       "check their names and fetch them again, or do without the trial",
                        m->plan->path, m->plan->origin.parts, m->plan->origin.parts == 2 ? " in either order" : "");
     GK_TRY(gk_progress_report(&m->request.options.progress, "trying settings", 1, 1, err));
     return plan_again(t, err);

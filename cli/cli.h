@@ -63,6 +63,12 @@ gk_texts cli_all(const cli_args *args, const char *name);
 extern const cli_option cli_write_table[];
 gk_writing cli_write_options(const cli_args *args);
 
+/* A message, note or finding of the library's, with this program's commands and flags in its advice. */
+typedef struct {
+    char text[4096];
+} cli_message;
+cli_message cli_advise(const char *message);
+
 /* Messages, on stderr and escaped. Each of the first three returns the exit status. */
 int cli_fail(const gk_error *err); /* CLI_USAGE for GK_ERR_ARGUMENT, otherwise CLI_FAILED. */
 int cli_failf(const char *format, ...) GK_PRINTF(1, 2);

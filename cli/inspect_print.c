@@ -89,7 +89,7 @@ static void print_summary(const gk_inspection *found) {
     }
     print_field("not canonical", gk_cstr(found->departure ? found->departure : ""));
     print_field("upgrade with", gk_cstr(upgrade_command(found).text));
-    print_field("does not run", gk_cstr(found->obstacle ? found->obstacle : ""));
+    print_field("does not run", gk_cstr(found->obstacle ? cli_advise(found->obstacle).text : ""));
 }
 
 static void print_keys(const gk_inspection *found, size_t width, gk_buf *text) {
@@ -215,7 +215,7 @@ int cli_inspect_print_json(const gk_inspection *found) {
     cli_json_bool(root, "canonical", is_gguf && !found->departure);
     cli_json_text(root, "upgrade", found->can_upgrade ? upgrade_command(found).text : NULL);
     cli_json_text(root, "obstacle",
-                  found->obstacle ? found->obstacle
+                  found->obstacle ? cli_advise(found->obstacle).text
                   : is_gguf       ? gk_gguf_departure(plan)
                                   : found->departure);
     if (found->context) {

@@ -45,7 +45,7 @@ static void report_row(void *user, const gk_migrate_row *row) {
     json_object *json = cli_json_object(r->json, NULL);
     cli_json_text(json, "input", row->input);
     cli_json_text(json, "status", outcome_names[row->outcome]);
-    cli_json_text(json, row->detail ? "error" : "output", row->detail ? row->detail : row->output);
+    cli_json_text(json, row->detail ? "error" : "output", row->detail ? cli_advise(row->detail).text : row->output);
 }
 
 static void print_table(const gk_migrate_table *table, const size_t *totals) {
@@ -57,7 +57,7 @@ static void print_table(const gk_migrate_table *table, const size_t *totals) {
         bool more = row->outcome != GK_CANONICAL;
         printf("%-10s ", outcome_names[row->outcome]);
         cli_print_text(stdout, gk_cstr(row->input), more ? width + 2 : 0);
-        cli_print_text(stdout, gk_cstr(!more ? "" : row->detail ? row->detail : row->output), 0);
+        cli_print_text(stdout, gk_cstr(!more ? "" : row->detail ? cli_advise(row->detail).text : row->output), 0);
         printf("%s%s\n", row->warning ? "; warning: " : "", row->warning ? row->warning : "");
     }
     const char *separator = "";

@@ -62,7 +62,7 @@ void cli_migrate_print(const gk_migration *m, const char *output, bool dry_run) 
     if (strcmp(trial_state(m), "planned") == 0)
         printf("  would try the model, and keep what is assumed only if no other setting wins the trial\n");
     for (size_t i = 0; i < plan->note_count; i++)
-        printf("  warning   %s\n", plan->notes[i]);
+        printf("  warning   %s\n", cli_advise(plan->notes[i]).text);
     if (!output)
         return;
     printf(dry_run ? "  would write " : "  wrote     ");
@@ -73,7 +73,7 @@ void cli_migrate_print(const gk_migration *m, const char *output, bool dry_run) 
 static void add_lines(json_object *json, const char *key, const char *const *lines, size_t count) {
     json_object *list = cli_json_array(json, key);
     for (size_t i = 0; i < count; i++)
-        cli_json_text(list, NULL, lines[i]);
+        cli_json_text(list, NULL, cli_advise(lines[i]).text);
 }
 
 void cli_migrate_json(json_object *json, const gk_migration *m, const char *output, bool dry_run) {

@@ -55,7 +55,7 @@ int cli_failf(const char *format, ...) {
 }
 
 int cli_fail(const gk_error *err) {
-    cli_failf("%s", err->message);
+    cli_failf("%s", cli_advise(err->message).text);
     return err->status == GK_ERR_ARGUMENT ? CLI_USAGE : CLI_FAILED;
 }
 
@@ -67,7 +67,7 @@ void cli_note(const char *format, ...) {
 }
 
 void cli_print_note(const char *note) {
-    cli_note("note: %s", note);
+    cli_note("note: %s", cli_advise(note).text);
 }
 
 void cli_print_notes(gk_plan *plan) {

@@ -16,7 +16,7 @@ static void print_findings(const char *path, const gk_finding *findings) {
     puts(all_pass(findings) ? ": OK" : ": FAILED");
     for (const gk_finding *finding = findings; finding; finding = finding->next) {
         printf("  %-10s %-8s ", finding->check, verdict_names[finding->verdict]);
-        cli_print_text(stdout, finding->text, 0);
+        cli_print_text(stdout, gk_cstr(cli_advise(finding->text.ptr).text), 0);
         putchar('\n');
     }
 }
@@ -30,7 +30,7 @@ static void add_findings(json_object *files, const char *path, const gk_finding 
         json_object *entry = cli_json_object(list, NULL);
         cli_json_text(entry, "check", finding->check);
         cli_json_text(entry, "verdict", verdict_names[finding->verdict]);
-        cli_json_str(entry, "text", finding->text);
+        cli_json_text(entry, "text", cli_advise(finding->text.ptr).text);
         if (finding->tensor.len)
             cli_json_str(entry, "tensor", finding->tensor);
     }

@@ -151,9 +151,8 @@ static gk_status check_complete(const gk_draft *draft, size_t base_count, gk_err
     size_t rows = draft->request->rows;
     if (rows && base_count > rows)
         return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: it has %zu tokens, but the model has only %zu; use the model's own "
-                       "tokenizer",
-                       draft->path, base_count, rows);
+                       "%s: it has %zu tokens, but the model has only %zu; use the model's own tokenizer", draft->path,
+                       base_count, rows);
     for (size_t id = 0; id < GK_MAX(base_count, 1); id++)
         if (!gk_draft_token_at(draft, (int64_t)id))
             return gk_fail(err, GK_ERR_FORMAT,
@@ -166,7 +165,7 @@ static gk_status check_complete(const gk_draft *draft, size_t base_count, gk_err
 static gk_status choose_pre_tokenizer(gk_draft *draft, gk_error *err) {
     const char *name = draft->request->pre;
     if (name && draft->vocab.kind != GK_VOCAB_BPE)
-        return gk_fail(err, GK_ERR_ARGUMENT, "%s: SentencePiece has no pre-tokenizer; leave out --pre-tokenizer",
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: SentencePiece has no pre-tokenizer; name no pre-tokenizer",
                        draft->path);
     if (name && !gk_pretokenizer_by_name(gk_cstr(name))) {
         const char *names = gk_pretokenizer_at(0)->name;
@@ -176,7 +175,7 @@ static gk_status choose_pre_tokenizer(gk_draft *draft, gk_error *err) {
     }
     if (!name && draft->vocab.kind == GK_VOCAB_BPE && !draft->vocab.pre.len) {
         name = draft->tiktoken ? "llama-bpe" : draft->request->family_pre ? draft->request->family_pre : "gpt-2";
-        gk_plan_note(draft->plan, "%s does not define a pre-tokenizer: assumed %s; --pre-tokenizer chooses another",
+        gk_plan_note(draft->plan, "%s does not define a pre-tokenizer: assumed %s; another can be named",
                      gk_path_name(draft->path), name);
     }
     if (name)
@@ -246,8 +245,7 @@ static gk_status finish(gk_draft *draft, gk_vocab *out, gk_error *err) {
                      count, known - 1);
     else if (count - known > count / 8 + 256)
         gk_plan_note(draft->plan,
-                     "the tokenizer has only %zu tokens for the model's %zu rows; check that it is the "
-                     "model's own",
+                     "the tokenizer has only %zu tokens for the model's %zu rows; check that it is the model's own",
                      known, count);
 
     *out = draft->vocab;

@@ -201,7 +201,7 @@ static gk_status name_steps(gk_draft *draft, gk_str steps, bool whole_pieces, gk
     else if (!draft->request->pre)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
                        "%s: its pre-tokenizer (%.*s) is none of gpt-2, smollm, llama-bpe, qwen2, tekken, gpt-4o and "
-                       "falcon; if one cuts text alike, name it with --pre-tokenizer",
+                       "falcon; if one cuts text alike, name that pre-tokenizer",
                        draft->path, GK_STR_ARG(gk_str_trim(steps)));
     return GK_OK;
 }

@@ -126,7 +126,7 @@ gk_status gk_edit_remove(gk_plan *plan, gk_str key, gk_error *err) {
     if (!gk_str_starts(key, "ggkit.hash.") || gk_str_is(key, GK_KEY_SET_HASH))
         GK_TRY(gk_refuse_writer_key(key, err));
     if (!gk_meta_remove(&plan->meta, key))
-        return gk_fail(err, GK_ERR_FORMAT, "%s: it has no key %.*s; `ggkit inspect` lists them", plan->path,
+        return gk_fail(err, GK_ERR_FORMAT, "%s: it has no key %.*s; list the keys to find it", plan->path,
                        GK_STR_ARG(key));
     for (int i = 0; gk_str_is(key, GK_KEY_TENSOR_HASHES) && i < plan->origin.parts && (size_t)i < plan->input_count;
          i++)

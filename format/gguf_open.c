@@ -37,15 +37,15 @@ static gk_status check_data(const gk_plan *part, const gk_source *source, gk_err
     }
     gk_part_name name;
     if (first && gk_byte_part_name_parse(source->path, &name))
-        return gk_fail(err, GK_ERR_FORMAT, "%s: this is one of %d byte parts of a model; join them with `ggkit merge`",
+        return gk_fail(err, GK_ERR_FORMAT, "%s: this is one of %d byte parts of a model; merge them first",
                        source->path, name.count);
     if (first)
-        return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: it is cut off: %" PRIu64 " of %" PRIu64 " bytes are missing, and with them %zu of %zu "
-                       "tensors (%.*s%s%.*s); resume the download or get it again",
-                       source->path, needed - source->size, needed, missing, part->tensor_count,
-                       GK_STR_ARG(first->name), missing > 1 ? " to " : "",
-                       GK_STR_ARG(missing > 1 ? last->name : gk_cstr("")));
+        return gk_fail(
+            err, GK_ERR_FORMAT,
+            "%s: it is cut off: %" PRIu64 " of %" PRIu64
+            " bytes are missing, and with them %zu of %zu tensors (%.*s%s%.*s); resume the download or get it again",
+            source->path, needed - source->size, needed, missing, part->tensor_count, GK_STR_ARG(first->name),
+            missing > 1 ? " to " : "", GK_STR_ARG(missing > 1 ? last->name : gk_cstr("")));
     /* Otherwise a small file could ask for any amount of work. */
     if (claimed > source->size)
         return gk_fail(err, GK_ERR_FORMAT, "%s: its tensors overlap; the file is damaged, so get it again",
@@ -155,13 +155,13 @@ static gk_status add_other_shards(gk_plan *plan, const gk_gguf_options *options,
     }
     if (starts_at(plan->inputs[0], gk_gguf_data_end(plan), "GGUF"))
         return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: this is a model's %" PRId64 " shards joined with cat, but each is a file of its own; "
-                       "repair it with `ggkit merge`",
+                       "%s: this is a model's %" PRId64
+                       " shards joined with cat, but each is a file of its own; merging repairs it",
                        plan->path, count);
     if (!named || name.number != 1)
         return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: this is the first of %" PRId64 " parts, and the others are found by name; call them "
-                       "NAME-00001-of-%05" PRId64 ".gguf and so on",
+                       "%s: this is the first of %" PRId64
+                       " parts, and the others are found by name; call them NAME-00001-of-%05" PRId64 ".gguf and so on",
                        plan->path, count, count);
     const gk_plan **later = GK_NEW(&plan->arena, const gk_plan *, (size_t)count);
     if (!later)
@@ -229,7 +229,6 @@ const char *gk_gguf_departure(const gk_plan *plan) {
 
 gk_status gk_gguf_require_little_endian(const gk_plan *plan, gk_error *err) {
     if (plan->origin.big_endian)
-        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: it is big-endian; upgrade it first with: ggkit migrate '%s'",
-                       plan->path, plan->path);
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: it is big-endian; upgrade it first", plan->path);
     return GK_OK;
 }

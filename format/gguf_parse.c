@@ -24,8 +24,8 @@ static gk_status fail_overrun(const parser *p) {
         return gk_fail(p->err, GK_ERR_LIMIT, "%s: its metadata is past the limit of 1 GiB; check that it is a model",
                        p->source->path);
     return gk_fail(p->err, GK_ERR_FORMAT,
-                   "%s: it ends inside its header, after %" PRIu64 " bytes, so it is cut off or damaged; "
-                   "resume the download or get it again",
+                   "%s: it ends inside its header, after %" PRIu64
+                   " bytes, so it is cut off or damaged; resume the download or get it again",
                    p->source->path, p->source->size);
 }
 
@@ -34,8 +34,8 @@ static inline gk_status read_count(parser *p, const char *things, uint64_t limit
     *out = p->width == 8 ? gk_cursor_uint(&p->cursor, 8) : gk_cursor_uint(&p->cursor, 4);
     if (*out > limit)
         return gk_fail(p->err, GK_ERR_LIMIT,
-                       "%s: it claims %zu %s%s%.*s, past the limit of %" PRIu64 "; the file is probably damaged, so "
-                       "get it again",
+                       "%s: it claims %zu %s%s%.*s, past the limit of %" PRIu64
+                       "; the file is probably damaged, so get it again",
                        p->source->path, *out, things, p->key.len ? " at " : "", GK_STR_ARG(p->key), limit);
     return p->cursor.overrun || *out * least_bytes > gk_cursor_left(&p->cursor) ? fail_overrun(p) : GK_OK;
 }
@@ -179,8 +179,7 @@ static gk_status read_tensor(parser *p, const gk_gguf_options *options, gk_tenso
         tensor->dim[0] % tensor->type->block_len) {
         if (options->found_small_k)
             *options->found_small_k = true;
-        return gk_fail(p->err, GK_ERR_FORMAT,
-                       "%s: it has the old 64-weight K-quants; upgrade it with: ggkit migrate '%s'", p->source->path,
+        return gk_fail(p->err, GK_ERR_FORMAT, "%s: it has the old 64-weight K-quants; upgrade it first",
                        p->source->path);
     }
     if (!gk_tensor_shape_is_valid(tensor))

@@ -127,7 +127,7 @@ static gk_status check_plan(const gk_plan *plan, gk_error *err) {
             return gk_fail(err, GK_ERR_LIMIT, "%s: the name of tensor %.*s is over %d bytes, which llama.cpp refuses",
                            plan->path, GK_STR_ARG(tensor->name), GK_MAX_TENSOR_NAME);
         if (tensor->type->retired || tensor->type->id >= GK_TYPE_ID_END || !gk_tensor_shape_is_valid(tensor))
-            return gk_fail(err, GK_ERR_FORMAT, "%s: tensor %.*s cannot be written as %s %s; run `ggkit migrate` first",
+            return gk_fail(err, GK_ERR_FORMAT, "%s: tensor %.*s cannot be written as %s %s; upgrade it first",
                            plan->path, GK_STR_ARG(tensor->name), tensor->type->name, gk_tensor_shape(tensor).text);
     }
     gk_strmap names = {0};

@@ -69,7 +69,7 @@ gk_status gk_audit_stored_hashes(gk_plan *plan, gk_error *err) {
     if (plan->origin.metadata_drift)
         gk_plan_note(plan,
                      "%s: its metadata has changed since ggkit wrote it, by another tool or by damage, and every copy "
-                     "will say so; if it is right, accept it with `ggkit edit FILE --remove " GK_KEY_METADATA_HASH "`",
+                     "will say so; if it is right, accept it by removing the key " GK_KEY_METADATA_HASH "",
                      plan->path);
     return gk_arena_check(&plan->arena, err);
 }
@@ -92,10 +92,11 @@ static void finish_xxh3(void *state, uint8_t *out) {
 }
 
 gk_status gk_declare_stored_hashes(gk_plan *plan, gk_error *err) {
-    static const gk_checksum_kind kind = {{start_xxh3, add_xxh3, finish_xxh3},
-                                          "tensor",
-                                          "does not match its stored hash; get the file again, or accept it as it is "
-                                          "with `ggkit edit FILE --remove " GK_KEY_TENSOR_HASHES "`"};
+    static const gk_checksum_kind kind = {
+        {start_xxh3, add_xxh3, finish_xxh3},
+        "tensor",
+        "does not match its stored hash; get the file again, or accept it by removing the key " GK_KEY_TENSOR_HASHES
+        ""};
     const uint64_t *stored;
     if (gk_stored_hashes(plan, &stored) != GK_HASHES_CURRENT)
         return GK_OK;

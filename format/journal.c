@@ -70,7 +70,7 @@ static gk_status take_over(int fd, const gk_plan *plan, size_t header_bytes, gk_
     uint64_t before = XXH3_64bits(source->data, header_bytes);
     gk_journal_release(plan);
     if (!gk_try_lock(fd, LOCK_EX))
-        return gk_fail(err, GK_ERR_IO, "%s: another program is using it; let that finish, or write a copy with -o",
+        return gk_fail(err, GK_ERR_IO, "%s: another program is using it; let that finish, or write an edited copy",
                        source->path);
     GK_TRY(gk_source_check_current(source, err));
     if (!gk_path_names(source->path, fd) || XXH3_64bits(source->data, header_bytes) != before)

@@ -106,12 +106,12 @@ gk_status gk_key_check(const gk_meta *meta, gk_str key, const gk_value *value, g
     if (value->type == GK_STRING && !is_utf8(value->s))
         return refuse("its value is not %s; convert it first", "UTF-8");
     if (is_listed(lists, form) && value->type != GK_ARRAY)
-        return refuse("it is %s; replace it with --tokenizer-from", "a list");
+        return refuse("it is %s; take another file's tokenizer", "a list");
     if (type != GK_VALUE_TYPE_END && !gk_value_has_type(value, type))
         return refuse("readers take it only as %s; give it that type", gk_value_type_name(type));
     if ((is_listed(positive, form) && number <= 0) || (is_listed(not_negative, form) && number < 0))
         return refuse("%g is out of its range; give a positive number", number);
     if (is_token_id(key) && tokens && tokens->type == GK_ARRAY && number >= (double)tokens->array.count)
-        return refuse("%.0f is no token, as there are %zu; `ggkit tokenize` shows ids", number, tokens->array.count);
+        return refuse("%.0f is no token, as there are %zu; look up the token's id", number, tokens->array.count);
     return GK_OK;
 }

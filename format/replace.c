@@ -116,7 +116,7 @@ static gk_status check_existing(const gk_output *output, gk_error *err) {
             "%s: it is %s, not an earlier output, and may be the only copy; choose another name, or delete it yourself",
             output->path, what);
     if (output->overwrite == GK_OVERWRITE_NEVER)
-        return gk_fail(err, GK_ERR_IO, "%s: it already exists; choose another name, or replace it with --force",
+        return gk_fail(err, GK_ERR_IO, "%s: it already exists; choose another name, or allow it to be overwritten",
                        output->path);
     return GK_OK;
 }
@@ -201,7 +201,7 @@ gk_status gk_output_inherit(const gk_output *output, int fd, gk_error *err) {
         (fstat(fd, &now) != 0 || now.st_uid != old.st_uid || !same_group || now.st_mode != old.st_mode))
         return gk_fail(
             err, GK_ERR_IO,
-            "%s: rewriting it would change its owner, group or mode; edit it as its owner, or write a copy with -o",
+            "%s: rewriting it would change its owner, group or mode; edit it as its owner, or write an edited copy",
             output->path);
     return GK_OK;
 }

@@ -71,7 +71,7 @@ static const char *describe_text(gk_str text) {
     if (gk_str_starts(text, "<"))
         return "an HTML page; download the file itself (on Hugging Face, the link has /resolve/ in place of /blob/)";
     if (gk_str_starts(text, "{"))
-        return "JSON text; if it belongs to a checkpoint, run `ggkit convert` on its folder";
+        return "JSON text; if it belongs to a checkpoint, convert its folder";
     return "plain text; check the path, and whether a download saved an error message instead";
 }
 
@@ -79,13 +79,10 @@ const char *gk_describe_archive(gk_str head) {
     static const struct {
         const char *magic, *what;
     } archives[] = {
-        {"\x1f\x8b",
-         "a gzip archive; unpack it with gunzip first, or if it holds one model, run `ggkit migrate` on it"},
+        {"\x1f\x8b", "a gzip archive; unpack it with gunzip first, or if it holds one model, upgrade it as it is"},
         {"PK\3\4", "a zip archive; unpack it with unzip first"},
         {"\x28\xb5\x2f\xfd", "a Zstandard archive; unpack it with unzstd first"},
-        {"\xfd"
-         "7zXZ",
-         "an xz archive; unpack it with unxz first"},
+        {"\3757zXZ", "an xz archive; unpack it with unxz first"},
         {"7z\xbc\xaf", "a 7-Zip archive; unpack it first"},
         {"Rar!", "a RAR archive; unpack it first"},
         {"BZh", "a bzip2 archive; unpack it with bunzip2 first"},
@@ -114,15 +111,14 @@ void gk_error_set_wrong_file(gk_error *err, const gk_source *source, const char 
     gk_part_name part;
     switch (gk_sniff(source)) {
     case GK_KIND_LEGACY:
-        gk_error_set(err, GK_ERR_FORMAT, "%s: not %s: it is from before GGUF; upgrade it with: ggkit migrate '%s'",
-                     path, wanted, path);
+        gk_error_set(err, GK_ERR_FORMAT, "%s: not %s: it is from before GGUF; upgrade it first", path, wanted);
         return;
-    case GK_KIND_GGUF: what = "a GGUF file already; use it with `ggkit run`, `inspect` or `quantize`"; break;
-    case GK_KIND_SAFETENSORS: what = "a safetensors checkpoint; run `ggkit convert` on its folder"; break;
-    case GK_KIND_PYTORCH: what = "a PyTorch checkpoint; run `ggkit convert` on its folder"; break;
+    case GK_KIND_GGUF: what = "a GGUF file already; run, inspect or quantize it as it is"; break;
+    case GK_KIND_SAFETENSORS: what = "a safetensors checkpoint; convert its folder"; break;
+    case GK_KIND_PYTORCH: what = "a PyTorch checkpoint; convert its folder"; break;
     default:
         what = gk_byte_part_name_parse(path, &part) && part.number > 1
-                   ? "a later byte part of a larger file; run `ggkit merge` on the first part"
+                   ? "a later byte part of a larger file; merge the parts, naming the first"
                    : describe_other(head_of(source));
     }
     gk_error_set(err, GK_ERR_FORMAT, "%s: not %s: it is %s", path, wanted, what);

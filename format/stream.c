@@ -149,8 +149,8 @@ static gk_status require_finite(const sink *s, const gk_chunk *chunk, gk_error *
         if (gk_row_inspect(tensor->type, (const char *)chunk->data + (uint64_t)row * gk_tensor_row_bytes(tensor),
                            tensor->dim[0]) == GK_ROW_NOT_FINITE)
             return gk_fail(err, GK_ERR_FORMAT,
-                           "%s: tensor %.*s has a NaN or an infinity in row %lld; get the file again, or replace that "
-                           "tensor with `ggkit quantize --take`",
+                           "%s: tensor %.*s has a NaN or an infinity in row %lld; get the file again, or take that "
+                           "tensor from another copy",
                            s->source, GK_STR_ARG(tensor->name), (long long)(chunk->row + row));
     return GK_OK;
 }

@@ -56,7 +56,7 @@ gk_status gk_tensor_read_f32(const gk_tensor *tensor, int64_t row, int64_t count
     if (!tensor->type->decode)
         return gk_fail(err, GK_ERR_UNSUPPORTED, "tensor %.*s is %s, which ggkit can copy but not decode; %s",
                        GK_STR_ARG(tensor->name), tensor->type->name,
-                       tensor->type->retired ? "run `ggkit migrate` first" : "use a file in another type");
+                       tensor->type->retired ? "upgrade it first" : "use a file in another type");
     size_t row_bytes = gk_tensor_row_bytes(tensor);
     char *stored = malloc((size_t)count * row_bytes);
     if (!stored)

@@ -102,8 +102,8 @@ gk_status gk_migration_note_settings(gk_migration *m, gk_error *err) {
         gk_plan_note(m->plan, "measured %s", m->measurements[i].text);
     for (const gk_assumption *a = m->assumptions; a < m->assumptions + m->assumption_count; a++)
         if (strcmp(a->flag, "--name") != 0)
-            gk_plan_note(m->plan, "assumed %s %s: %s (ggkit migrate%s%s)", a->what, a->value, a->reason,
-                         *a->flag ? " " : "", a->flag);
+            gk_plan_note(m->plan, "assumed %s %s: %s%s", a->what, a->value, a->reason,
+                         *a->flag ? "; an upgrade can set it" : "");
     return gk_arena_check(&m->plan->arena, err);
 }
 

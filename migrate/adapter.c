@@ -105,7 +105,8 @@ gk_status gk_plan_old_adapter(gk_migration *m, const gk_legacy *legacy, const gk
         GK_TRY(add_factor(&adapter, old->tensors[i], err));
     gk_repaired(m, "A matrices transposed%s", adapter.head_size ? ", and Q and K rows put in the model's order" : "");
     if (covers_norms(old))
-        gk_plan_note(m->plan, "it also adapts norms, which llama.cpp ignores; ggkit quantize --lora merges them too");
+        gk_plan_note(m->plan,
+                     "it also adapts norms, which llama.cpp ignores; merging it into its model takes them too");
     return GK_OK;
 }
 

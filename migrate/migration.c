@@ -19,15 +19,14 @@ static gk_status open_old(gk_migration *m, const char *path, const gk_plan *base
     m->source = gk_describe_source(m->plan, m->plan->origin.family, legacy.planar);
     if (legacy.family >= GK_FAMILY_FALCON)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: it is a %s model (%s), a family that ggkit can name but not upgrade; convert it again "
-                       "from its checkpoint",
+                       "%s: it is a %s model (%s), a family that ggkit can name but not upgrade; convert it again from "
+                       "its checkpoint",
                        path, m->plan->origin.family, m->plan->origin.container);
     if (legacy.family != GK_FAMILY_LORA)
         return gk_plan_old_model(m, &legacy, err);
     if (!base)
         return gk_fail(err, GK_ERR_ARGUMENT,
-                       "%s: it is a LoRA adapter, which does not describe its model; upgrade it with "
-                       "`ggkit migrate ADAPTER OUT --base MODEL`",
+                       "%s: it is a LoRA adapter, which does not describe its model; upgrade it with its base model",
                        path);
     return gk_plan_old_adapter(m, &legacy, base, err);
 }

@@ -14,9 +14,10 @@ static gk_status check_gqa(gk_migration *m, gk_error *err) {
     int64_t kv_heads = gk_meta_int(&plan->meta, gk_arch_key(plan, "attention.head_count_kv"), heads);
     if (m->request.gqa == 0 || kv_heads <= 0 || (heads % kv_heads == 0 && heads / kv_heads == m->request.gqa))
         return GK_OK;
-    return gk_fail(err, GK_ERR_ARGUMENT,
-                   "%s: --gqa %d contradicts its shapes, which give %lld heads and %lld KV heads; leave --gqa out",
-                   plan->path, m->request.gqa, (long long)heads, (long long)kv_heads);
+    return gk_fail(
+        err, GK_ERR_ARGUMENT,
+        "%s: the group size %d contradicts its shapes, which give %lld heads and %lld KV heads; give no group size",
+        plan->path, m->request.gqa, (long long)heads, (long long)kv_heads);
 }
 
 static void set_real(gk_migration *m, const char *suffix, float value) {
@@ -35,7 +36,8 @@ static void apply_positions(gk_migration *m, const gk_migrate_options *given) {
     const gk_arch *arch = gk_arch_by_name(gk_meta_string(&plan->meta, "general.architecture"));
     bool learned = arch && arch->positions == GK_POSITIONS_LEARNED;
     if (given->context_length && learned) {
-        gk_plan_note(plan, "-c is ignored: the context of %s is the length of its position table", arch->name);
+        gk_plan_note(plan, "the context length given is ignored: the context of %s is the length of its position table",
+                     arch->name);
     } else if (given->context_length) {
         gk_meta_set_u32(&plan->meta, gk_arch_key(plan, "context_length"), given->context_length);
         gk_repaired(m, "context set to %d, as asked", given->context_length);

@@ -137,7 +137,7 @@ gk_status gk_repack(gk_plan *plan, gk_tensor *tensor, gk_error *err) {
 gk_status gk_widen(gk_plan *plan, gk_tensor *tensor, const gk_type *type, gk_error *err) {
     if (tensor->dim[0] % type->block_len)
         return gk_fail(err, GK_ERR_ARGUMENT,
-                       "%s: the rows of %.*s are no multiple of %s's %u weights; try --widen Q8_0", plan->path,
+                       "%s: the rows of %.*s are no multiple of %s's %u weights; try widening to Q8_0", plan->path,
                        GK_STR_ARG(tensor->name), type->name, type->block_len);
     GK_TRY(gk_tensor_cast(&plan->arena, tensor, GK_TYPE_F32, err));
     return gk_type_is(type, GK_TYPE_F32) ? GK_OK : convert_to(plan, tensor, type, encode, err);

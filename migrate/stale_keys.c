@@ -70,9 +70,8 @@ static gk_status retype(gk_plan *plan, gk_str key, gk_value_type type, size_t *c
     gk_value converted;
     if (value->type == GK_ARRAY ? !convert_array(&plan->arena, value, type, &converted)
                                 : !convert_number(value, type, &converted))
-        return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: the value of %.*s does not fit its type, %s; correct it with ggkit edit", plan->path,
-                       GK_STR_ARG(key), gk_value_type_name(type));
+        return gk_fail(err, GK_ERR_FORMAT, "%s: the value of %.*s does not fit its type, %s; correct that value",
+                       plan->path, GK_STR_ARG(key), gk_value_type_name(type));
     gk_meta_set(&plan->meta, key, converted);
     ++*count;
     return GK_OK;
@@ -81,7 +80,7 @@ static gk_status retype(gk_plan *plan, gk_str key, gk_value_type type, size_t *c
 static void warn_of_nested_arrays(gk_plan *plan) {
     for (const gk_entry *entry = plan->meta.entries; entry && entry < plan->meta.entries + plan->meta.count; entry++)
         if (entry->value.type == GK_ARRAY && entry->value.array.type == GK_ARRAY) {
-            gk_plan_note(plan, "%.*s is an array of arrays, which llama.cpp refuses; drop it with ggkit edit --remove",
+            gk_plan_note(plan, "%.*s is an array of arrays, which llama.cpp refuses; remove that key",
                          GK_STR_ARG(entry->key));
             return;
         }

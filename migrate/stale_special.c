@@ -229,7 +229,7 @@ static gk_status name_turn_end(gk_stale_vocab *v, int32_t *types, gk_error *err)
     } else if (!stops_by_name(v->tokens[end])) {
         gk_plan_note(v->plan,
                      "its chat template ends a reply with %.*s, but its end-of-turn token is %.*s, so replies may run "
-                     "on; correct it with ggkit edit --set " EOT "=%d",
+                     "on; correct it by setting " EOT "=%d",
                      GK_STR_ARG(v->tokens[end]), GK_STR_ARG(v->tokens[eot]), end);
     }
     return GK_OK;

@@ -36,7 +36,7 @@ static void identify_pre_tokenizer(gk_migration *m) {
         return;
     }
     gk_plan_note(m->plan, "it has no tokenizer.ggml.pre and its vocabulary is not a known one, so text may be split "
-                          "wrongly; set it with ggkit edit --pre-tokenizer");
+                          "wrongly; set that key to its pre-tokenizer");
 }
 
 static void add_special_ids(gk_migration *m) {
@@ -102,8 +102,8 @@ static gk_status drop_tokens_without_rows(gk_stale_vocab *v, gk_error *err) {
         ordinary += v->types[id] == GK_TOKEN_NORMAL && !gk_is_markup(v->tokens[id]);
     if (ordinary > 16 + rows / 256)
         return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: it has %zu tokens but only %zu embedding rows, so its tokenizer is another model's; give "
-                       "its own with `ggkit migrate --vocab-dir`",
+                       "%s: it has %zu tokens but only %zu embedding rows, so its tokenizer is another model's; "
+                       "upgrade it with its own tokenizer",
                        plan->path, v->count, rows);
     gk_strmap dropped = {0};
     bool enough_memory = true;
@@ -209,7 +209,7 @@ static gk_status load(gk_migration *m, const gk_value *stored, gk_stale_vocab *v
                        GK_MAX_TOKENS);
     if (types && types->array.count != v->count)
         return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: it has %zu tokens but %zu token types; give its tokenizer with --vocab-dir", plan->path,
+                       "%s: it has %zu tokens but %zu token types; supply the model's own tokenizer", plan->path,
                        v->count, types->array.count);
     v->tokens = gk_arena_copy(&plan->arena, stored->array.items, v->count * sizeof *v->tokens);
     v->types = GK_NEW(&plan->arena, int32_t, v->count);

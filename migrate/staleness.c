@@ -21,7 +21,7 @@ static bool find_vocab_faults(gk_plan *plan, gk_plan *copy, gk_staleness *out) {
     const char **faults = GK_NEW(&plan->arena, const char *, trial.repair_count + copy->note_count - first_note);
     for (size_t i = 0; faults && i < trial.repair_count; i++)
         faults[out->vocab_fault_count++] =
-            gk_arena_printf(&plan->arena, "stale; `ggkit migrate` makes this repair: %s", trial.repairs[i]).ptr;
+            gk_arena_printf(&plan->arena, "stale; an upgrade makes this repair: %s", trial.repairs[i]).ptr;
     for (size_t i = first_note; faults && i < copy->note_count; i++)
         faults[out->vocab_fault_count++] = gk_arena_str(&plan->arena, gk_cstr(copy->notes[i])).ptr;
     out->vocab_faults = faults;

@@ -21,8 +21,7 @@ typedef struct bpe {
 
 static gk_status fail_unusable(const bpe *v, gk_error *err) {
     return gk_fail(err, GK_ERR_UNSUPPORTED,
-                   "%s: too little of its vocabulary is stored to rebuild it; give the model's own tokenizer with "
-                   "--vocab-dir",
+                   "%s: too little of its vocabulary is stored to rebuild it; supply the model's own tokenizer",
                    v->migration->plan->path);
 }
 
@@ -86,11 +85,10 @@ static gk_status undo_loss(bpe *v, gk_error *err) {
         }
     gk_repaired(m, "garbled single-byte tokens restored");
     if (lost)
-        gk_plan_note(
-            m->plan,
-            "its converter garbled %zu longer tokens for good, so some non-English text will take more tokens; "
-            "the model's own tokenizer restores them (--vocab-dir)",
-            lost);
+        gk_plan_note(m->plan,
+                     "its converter garbled %zu longer tokens for good, so some non-English text will take more "
+                     "tokens; the model's own tokenizer would restore them",
+                     lost);
     return GK_OK;
 }
 

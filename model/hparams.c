@@ -44,11 +44,11 @@ static const gk_value *find(reader *r, const char *suffix, gk_value_type type, b
     key_text key = arch_key(r->arch, suffix);
     const gk_value *value = gk_meta_get(&r->plan->meta, key.text);
     if (!value && required)
-        complain(r, GK_ERR_FORMAT, "key %s is missing; try `ggkit migrate`, or add it with `ggkit edit`", key.text);
+        complain(r, GK_ERR_FORMAT, "key %s is missing; try an upgrade, or add that key", key.text);
     else if (value && value->type == GK_ARRAY)
         complain(r, GK_ERR_UNSUPPORTED, "key %s differs by layer, which ggkit does not run", key.text);
     else if (value && value->type != type)
-        complain(r, GK_ERR_FORMAT, "key %s is %s instead of %s; upgrade the file with `ggkit migrate`", key.text,
+        complain(r, GK_ERR_FORMAT, "key %s is %s instead of %s; upgrade it first", key.text,
                  gk_value_type_name(value->type), gk_value_type_name(type));
     return value && value->type == type ? value : NULL;
 }
@@ -59,7 +59,7 @@ static uint32_t read_count(reader *r, const char *suffix, uint32_t fallback, uin
     uint64_t count = value ? value->u : GK_MAX(fallback, 1);
     if (count >= 1 && count <= most)
         return (uint32_t)count;
-    complain(r, GK_ERR_LIMIT, "%s is %u, outside the limits of 1 to %u; check it with `ggkit inspect`",
+    complain(r, GK_ERR_LIMIT, "%s is %u, outside the limits of 1 to %u; check the file's keys",
              arch_key(r->arch, suffix).text, (unsigned)count, most);
     return 1;
 }
@@ -68,7 +68,7 @@ static uint32_t read_count(reader *r, const char *suffix, uint32_t fallback, uin
 static float read_real(reader *r, const char *suffix, float fallback) {
     const gk_value *value = find(r, suffix, GK_F32, fallback < 0);
     if (value && !(isfinite(value->f) && value->f >= 0))
-        complain(r, GK_ERR_FORMAT, "%s is %g; correct it with `ggkit edit`", arch_key(r->arch, suffix).text, value->f);
+        complain(r, GK_ERR_FORMAT, "%s is %g; correct that value", arch_key(r->arch, suffix).text, value->f);
     return value ? (float)value->f : fallback;
 }
 
@@ -77,8 +77,7 @@ static void read_heads(reader *r, gk_hparams *h) {
     h->kv_heads = read_count(r, "attention.head_count_kv", h->heads, MOST_HEADS);
     h->head_size = read_count(r, "attention.key_length", GK_MAX(h->width / h->heads, 1), GK_MAX_HEAD_SIZE);
     if (h->heads % h->kv_heads)
-        complain(r, GK_ERR_FORMAT, "%u heads cannot share %u key heads; correct that with `ggkit edit`", h->heads,
-                 h->kv_heads);
+        complain(r, GK_ERR_FORMAT, "%u heads cannot share %u key heads; correct that value", h->heads, h->kv_heads);
     if (h->head_size % 2 || read_count(r, "attention.value_length", h->head_size, GK_MAX_HEAD_SIZE) != h->head_size)
         complain(r, GK_ERR_UNSUPPORTED,
                  "its key heads have %u values; ggkit needs an even number, and the same for values", h->head_size);
@@ -115,7 +114,7 @@ gk_status gk_hparams_read(const gk_plan *plan, gk_hparams *out, gk_error *err) {
     gk_str name = gk_meta_string(&plan->meta, "general.architecture"),
            kind = gk_meta_string(&plan->meta, "general.type");
     if (gk_str_is(kind, "adapter") || gk_str_is(kind, "imatrix"))
-        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: this is an %.*s, not a model; pass it to `ggkit quantize --%s`",
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: this is an %.*s, not a model; use it in quantizing, as the %s",
                        plan->path, GK_STR_ARG(kind), gk_str_is(kind, "adapter") ? "lora" : "imatrix");
     if (name.len == 0)
         return gk_fail(err, GK_ERR_FORMAT, "%s: it has no general.architecture; check that it is a model", plan->path);
@@ -130,7 +129,7 @@ gk_status gk_hparams_read(const gk_plan *plan, gk_hparams *out, gk_error *err) {
     refuse_other_features(&r);
     h.vocab = tokens && tokens->type == GK_ARRAY ? (uint32_t)tokens->array.count : 0;
     if (h.vocab == 0)
-        complain(&r, GK_ERR_FORMAT, "it has no %s; add one with `ggkit edit --tokenizer-from`", "vocabulary");
+        complain(&r, GK_ERR_FORMAT, "it has no %s; take another file's tokenizer", "vocabulary");
     h.context = read_count(&r, "context_length", 0, INT32_MAX);
     h.width = read_count(&r, "embedding_length", 0, MOST_WIDTH);
     h.layers = read_count(&r, "block_count", 0, GK_MAX_LAYERS);

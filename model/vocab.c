@@ -70,8 +70,8 @@ gk_vocab gk_vocab_defaults(gk_vocab_kind kind) {
 }
 
 static gk_status fail_key(const gk_plan *plan, const char *key, const char *problem, gk_error *err) {
-    return gk_fail(err, GK_ERR_FORMAT, "%s: %s %s; try `ggkit migrate`, or `ggkit edit --tokenizer-from`", plan->path,
-                   key, problem);
+    return gk_fail(err, GK_ERR_FORMAT, "%s: %s %s; try an upgrade, or take another file's tokenizer", plan->path, key,
+                   problem);
 }
 
 /* If *count is set, the array must have that many items; otherwise it is set. An absent key leaves *items NULL. */
@@ -193,9 +193,8 @@ gk_status gk_vocab_check_unique(const gk_vocab *vocab, const char *path, gk_erro
     for (size_t id = 0; status == GK_OK && id < vocab->count; id++) {
         int32_t earlier = gk_strmap_get(&seen, vocab->tokens[id]);
         if (earlier >= 0)
-            status =
-                gk_fail(err, GK_ERR_FORMAT, "%s: tokens %d and %zu are both '%.*s'; upgrade it with `ggkit migrate`",
-                        path, earlier, id, GK_STR_ARG(vocab->tokens[id]));
+            status = gk_fail(err, GK_ERR_FORMAT, "%s: tokens %d and %zu are both '%.*s'; upgrade it first", path,
+                             earlier, id, GK_STR_ARG(vocab->tokens[id]));
         gk_strmap_put(&seen, vocab->tokens[id], (int32_t)id);
     }
     gk_strmap_free(&seen);

@@ -9,7 +9,7 @@ gk_status gk_refuse_requantizing(const gk_plan *plan, const gk_choice *choices, 
         if (choices[i].from->block_len > 1 && gk_is_rounded_to_blocks(&plan->tensors[i], &choices[i]))
             return gk_fail(err, GK_ERR_UNSUPPORTED,
                            "%s: tensor %.*s is already %s, and rounding it again to %s loses quality; start from an "
-                           "F16 model, keep it (with TYPE COPY or --leave-output-tensor), or pass --allow-requantize",
+                           "F16 model, keep its type, or allow requantizing",
                            plan->path, GK_STR_ARG(plan->tensors[i].name), choices[i].from->name, choices[i].type->name);
     return GK_OK;
 }
@@ -71,9 +71,7 @@ static gk_status encode_tensors(gk_plan *plan, gk_choice *choices, const gk_imat
 
 gk_status gk_quantize_apply(gk_plan *plan, gk_choice *choices, const gk_encoding *options, gk_error *err) {
     if (options->recipe && options->recipe->needs_imatrix && !options->imatrix)
-        return gk_fail(err, GK_ERR_ARGUMENT,
-                       "%s is too coarse without an importance matrix; use `ggkit quantize` with "
-                       "--imatrix or --calibrate",
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s is too coarse without an importance matrix; supply one, or calibrate",
                        options->recipe->name);
     if (options->imatrix)
         GK_TRY(gk_imatrix_fit(options->imatrix, plan, choices, err));

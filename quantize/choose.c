@@ -24,11 +24,10 @@ static gk_status apply_rule(const chooser *c, const gk_rule *rule, gk_error *err
     for (size_t i = 0; i < count; i++)
         highest = GK_MAX(highest, c->standings[matches[i]]);
     if (highest == VECTOR)
-        return gk_fail(
-            err, GK_ERR_ARGUMENT,
-            "%s: the rule matches no weight matrix of %s (norms and biases keep their type); --dry-run without "
-            "this rule lists the tensors",
-            rule->origin, c->plan->path);
+        return gk_fail(err, GK_ERR_ARGUMENT,
+                       "%s: the rule matches no weight matrix of %s (norms and biases keep their type); list the "
+                       "tensors to see their names",
+                       rule->origin, c->plan->path);
     bool heeded = false, tied = false;
     for (size_t i = 0; i < count; i++) {
         if (c->standings[matches[i]] != highest)
@@ -42,7 +41,7 @@ static gk_status apply_rule(const chooser *c, const gk_rule *rule, gk_error *err
     }
     if (!heeded)
         gk_plan_note(c->plan, "%s: the rule has no effect, because earlier rules decide every tensor that it matches%s",
-                     rule->origin, tied ? "; --untie lets the embedding and the output differ" : "");
+                     rule->origin, tied ? "; untying lets the embedding and the output differ" : "");
     return GK_OK;
 }
 

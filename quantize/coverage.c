@@ -83,9 +83,8 @@ gk_status gk_imatrix_fit(const gk_imatrix *imatrix, gk_plan *plan, gk_choice *ch
             example = tensor->name;
     }
     if (covered == 0)
-        return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: covers no tensor of %s; collect one for this model with `ggkit imatrix`",
-                       imatrix->file->path, plan->path);
+        return gk_fail(err, GK_ERR_FORMAT, "%s: covers no tensor of %s; calibrate this very model", imatrix->file->path,
+                       plan->path);
     if (missing)
         gk_plan_note(plan,
                      "%s has no data for %zu of the tensors to quantize, such as %.*s; %zu of them get a safer type",

@@ -40,7 +40,7 @@ static gk_status read_legacy(gk_imatrix *imatrix, const gk_source *source, gk_er
         }
     }
     if (!plausible)
-        return gk_fail(err, GK_ERR_FORMAT, "not an importance matrix, or cut short; make one with `ggkit imatrix`");
+        return gk_fail(err, GK_ERR_FORMAT, "not an importance matrix, or cut short; make one by calibrating");
     uint32_t chunks = gk_cursor_u32(&in); /* The oldest files end before this. */
     gk_str dataset = gk_cursor_str(&in, gk_cursor_u32(&in));
     if (!in.overrun)
@@ -107,7 +107,7 @@ static gk_status read_entries(gk_imatrix *imatrix, gk_strmap *tensors, gk_error 
             GK_TRY(read_entry(imatrix, tensors, (gk_str){name.ptr, name.len - strlen(".in_sum2")}, err));
     }
     if (imatrix->count == 0)
-        return gk_fail(err, GK_ERR_FORMAT, "a GGUF file, but not an importance matrix; make one with `ggkit imatrix`");
+        return gk_fail(err, GK_ERR_FORMAT, "a GGUF file, but not an importance matrix; make one by calibrating");
     return GK_OK;
 }
 

@@ -79,8 +79,8 @@ static gk_status read_keys(gk_plan *plan, const gk_plan *adapter, float *alpha, 
         } else if (gk_str_is(entry->key, "adapter.alora.invocation_tokens")) {
             if (!(understood = value->type == GK_ARRAY && value->array.count == 0))
                 return gk_fail(err, GK_ERR_UNSUPPORTED,
-                               "%s: it applies only after its %.*s, which merged weights cannot do; load it beside "
-                               "the model instead",
+                               "%s: it applies only after its %.*s, which merged weights cannot do; load it beside the "
+                               "model instead",
                                adapter->path, GK_STR_ARG(entry->key));
         }
         if (!understood)
@@ -105,7 +105,7 @@ static const char *find_obstacle(gk_plan *plan, const gk_strmap *weights, const 
     const gk_value *causal =
         gk_meta_find(&plan->meta, gk_arena_printf(&plan->arena, "%.*s.attention.causal", GK_STR_ARG(arch)));
     bool has_output = !causal || causal->type != GK_BOOL || causal->u;
-    return has_output ? "it is also the output tensor, which the adapter leaves alone; add --untie" : NULL;
+    return has_output ? "it is also the output tensor, which the adapter leaves alone; untie the two" : NULL;
 }
 
 /* So that a NaN is blamed on the adapter. */

@@ -78,7 +78,7 @@ gk_status gk_take_tensors(gk_plan *plan, const char *pattern, gk_plan *donor, bo
     GK_TRY(gk_matcher_create(&plan->arena, plan, &pattern, 1, &matcher, err));
     GK_TRY(gk_matcher_find(matcher, pattern, &matches, &count, err));
     if (count == 0)
-        return gk_fail(err, GK_ERR_ARGUMENT, "%s: no tensor matches '%s'; `ggkit quantize --dry-run` lists them",
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: no tensor matches '%s'; list the tensors to see their names",
                        plan->path, pattern);
     gk_strmap index = {0};
     gk_status status = take_matches(plan, donor, &index, matches, count, taken, err);

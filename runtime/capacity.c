@@ -73,11 +73,11 @@ gk_status gk_model_check_room(const gk_model *model, const gk_capacity *capacity
             return gk_fail(err, GK_ERR_MEMORY,
                            "%s: the weights leave no memory for a context on %s; use a smaller model",
                            model->plan->path, piece->target.device.name);
-        return gk_fail(err, GK_ERR_MEMORY,
-                       "%s: a context of %d tokens, with %s of cache, does not fit in memory on %s; -c %d would",
-                       model->plan->path, capacity->context,
-                       gk_format_bytes(gk_model_cache_bytes(model, capacity->context)).text, piece->target.device.name,
-                       longest);
+        return gk_fail(
+            err, GK_ERR_MEMORY,
+            "%s: a context of %d tokens, with %s of cache, does not fit in memory on %s; a context length of %d would",
+            model->plan->path, capacity->context, gk_format_bytes(gk_model_cache_bytes(model, capacity->context)).text,
+            piece->target.device.name, longest);
     }
     return GK_OK;
 }

@@ -138,9 +138,7 @@ static gk_status check_finite(const gk_context *context, const float *values, si
         probe += values[i] * 0;
     if (probe == 0)
         return GK_OK;
-    return gk_fail(err, GK_ERR_FORMAT,
-                   "%s: its output is not a number; check the file with `ggkit verify` and the device with "
-                   "`ggkit selftest`",
+    return gk_fail(err, GK_ERR_FORMAT, "%s: its output is not a number; verify the file and test the device",
                    context->model->plan->path);
 }
 

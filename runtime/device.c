@@ -101,7 +101,7 @@ gk_status gk_find_device(const char *name, gk_target *out, gk_error *err) {
         gk_error why = {0};
         int count = gk_list_devices(id, targets, &why);
         if (count == 0)
-            return gk_fail(err, GK_ERR_DEVICE, "cannot use device %s: %s; see --list-devices", name, why.message);
+            return gk_fail(err, GK_ERR_DEVICE, "cannot use device %s: %s; list the devices", name, why.message);
         int chosen = strcasecmp(name, names[id]) == 0 ? GK_MAX(first_hardware(targets, count), 0) : -1;
         for (int i = 0; i < count; i++)
             if (strcasecmp(name, targets[i].device.name) == 0)
@@ -111,7 +111,7 @@ gk_status gk_find_device(const char *name, gk_target *out, gk_error *err) {
             return GK_OK;
         }
     }
-    return gk_fail(err, GK_ERR_ARGUMENT, "there is no device called %s; see --list-devices", name);
+    return gk_fail(err, GK_ERR_ARGUMENT, "there is no device called %s; list the devices", name);
 }
 
 gk_status gk_find_gpu(gk_target *out, gk_error *err) {

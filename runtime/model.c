@@ -65,8 +65,8 @@ static gk_status refuse_offload(gk_model *model, const gk_target *host, const gk
         cut(model, host, gpu, --fits);
     while (fits > 0 && !gk_piece_fits(model, gk_last_piece(model), capacity));
     return gk_fail(err, GK_ERR_MEMORY,
-                   "%s: %d layers and a context of %d tokens need %s on %s, which has %s free; use -ngl %d, or a "
-                   "smaller -c",
+                   "%s: %d layers and a context of %d tokens need %s on %s, which has %s free; use a GPU layer count "
+                   "of %d, or a shorter context length",
                    model->plan->path, wanted, capacity->context, gk_format_bytes(needed).text, gpu->device.name,
                    gk_format_bytes(gpu->device.free_memory).text, fits);
 }
@@ -153,7 +153,7 @@ static gk_status place_weights(gk_model *model, const gk_model_options *options,
             return refuse_offload(model, &host, &gpu, &capacity, err);
     }
     if (options->no_mmap || options->mlock)
-        GK_TRY(pin(model, bytes_of(model, host_reads), "leave out --no-mmap and --mlock", err));
+        GK_TRY(pin(model, bytes_of(model, host_reads), "let them be mapped and unlocked", err));
     if (options->no_mmap) {
         GK_TRY(read_weights(model, host_reads, err));
         cut(model, &host, &gpu, gpu_layers);
@@ -224,7 +224,7 @@ gk_status gk_model_load(const char *path, const gk_model_options *options, gk_mo
     gk_status status = gk_gguf_open(path, NULL, &plan, err);
     const char *departure = status == GK_OK ? gk_gguf_departure(plan) : NULL;
     if (departure)
-        status = gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %s; upgrade it with: ggkit migrate '%s'", path, departure, path);
+        status = gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %s; upgrade it first", path, departure);
     return adopt(status, plan, options, out, err);
 }
 

@@ -83,7 +83,7 @@ gk_status gk_template_choose(const gk_tokenizer *tokenizer, const char *chosen, 
         return GK_OK;
     if (!chosen)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: it has no chat template%s; name the one it was trained on with --chat-template: %s",
+                       "%s: it has no chat template%s; name the one it was trained on among the built-in templates: %s",
                        tokenizer->path,
                        strcmp(template_names(tokenizer).text, GK_CHAT_TEMPLATE_NAMES) ? " by default" : "",
                        template_names(tokenizer).text);
@@ -149,7 +149,7 @@ static gk_status explain(const gk_tokenizer *tokenizer, const char *chosen, cons
                        cause->message);
     if (own_template(tokenizer, chosen).len == 0)
         return gk_fail(err, cause->status, "%s; correct the template that you gave, or choose another", cause->message);
-    return gk_fail(err, cause->status, "%s: %s; choose another with --chat-template: %s", tokenizer->path,
+    return gk_fail(err, cause->status, "%s: %s; choose another among the built-in templates: %s", tokenizer->path,
                    cause->message, template_names(tokenizer).text);
 }
 

@@ -113,15 +113,14 @@ gk_status gk_normalize_prepare(const gk_tokenizer *tokenizer, gk_error *err) {
     gk_str rules = tokenizer->vocab.charsmap;
     if (rules.len && (rules.len < 4 || word_at(rules, 0) > rules.len - 4))
         return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: tokenizer.ggml.precompiled_charsmap is cut off; try `ggkit edit --tokenizer-from`",
+                       "%s: tokenizer.ggml.precompiled_charsmap is cut off; take another file's tokenizer",
                        tokenizer->path);
     static const char *const lacking[] = {"tokenizer.ggml.normalizer.lowercase",
                                           "tokenizer.ggml.normalizer.strip_accents"};
     for (size_t i = 0; i < GK_COUNT(lacking); i++) {
         const gk_value *value = gk_meta_get(tokenizer->meta, lacking[i]);
         if (value && value->type == GK_BOOL && value->u)
-            return gk_fail(err, GK_ERR_UNSUPPORTED,
-                           "%s: ggkit cannot apply %s; to do without, remove that key with `ggkit edit --remove`",
+            return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: ggkit cannot apply %s; to do without, remove that key",
                            tokenizer->path, lacking[i]);
     }
     return GK_OK;

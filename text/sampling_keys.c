@@ -87,9 +87,8 @@ static gk_status read_setting(reader *r, const struct setting *s, const gk_value
     if (!gk_value_float(value, &number) || !(number >= s->least && number <= s->most) ||
         (s->whole && number != floor(number)))
         return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: " PREFIX "%s is no value that %s takes; give that flag, or use `ggkit edit --remove " PREFIX
-                       "%s`",
-                       r->file->path, s->key, s->flag, s->key);
+                       "%s: " PREFIX "%s is out of its range; override it, or remove the key " PREFIX "%s",
+                       r->file->path, s->key, s->key);
     take(r, s, number);
     return GK_OK;
 }
@@ -122,8 +121,7 @@ static bool has_effect(const gk_sampler_options *o, stage which) {
 
 static gk_status read_sequence(reader *r, const gk_value *value, gk_error *err) {
     if (value->type != GK_STRING)
-        return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: " PREFIX "sequence is no string; use `ggkit edit --remove " PREFIX "sequence`",
+        return gk_fail(err, GK_ERR_FORMAT, "%s: " PREFIX "sequence is no string; remove the key " PREFIX "sequence",
                        r->file->path);
     bool listed[STAGE_END + 1] = {false};
     stage latest = NO_STAGE;
@@ -137,8 +135,9 @@ static gk_status read_sequence(reader *r, const gk_value *value, gk_error *err) 
             continue;
         if (next <= latest || next == STAGE_END)
             return gk_fail(err, GK_ERR_UNSUPPORTED,
-                           "%s: " PREFIX "sequence has '%.*s', which ggkit %s; to sample in ggkit's order, use "
-                           "`ggkit edit --remove " PREFIX "sequence`",
+                           "%s: " PREFIX
+                           "sequence has '%.*s', which ggkit %s; to sample in ggkit's order, remove the key " PREFIX
+                           "sequence",
                            r->file->path, GK_STR_ARG(name), next == STAGE_END ? "lacks" : "cannot run at that place");
         latest = next;
     }

@@ -24,7 +24,7 @@ static gk_status check_types(const gk_cpu_kernels *kernels, const gk_linear_step
     for (int m = 0; m < step->matrix_count; m++) {
         const gk_matrix *matrix = &step->matrix[m];
         if (matrix->type->id >= GK_TYPE_ID_END || !kernels->products[matrix->type->id])
-            return gk_fail(err, GK_ERR_UNSUPPORTED, "%.*s: the CPU back end cannot multiply %s; try --device scalar",
+            return gk_fail(err, GK_ERR_UNSUPPORTED, "%.*s: the CPU back end cannot multiply %s; try the device scalar",
                            (int)matrix->name.len, matrix->name.ptr, matrix->type->name);
     }
     return GK_OK;

@@ -67,9 +67,9 @@ gk_status plan(int device, const gk_program *program, Weights *weights, gk_error
     cudaDeviceProp properties;
     cudaError_t result = cudaGetDeviceProperties(&properties, device);
     if (result != cudaSuccess)
-        return gk_fail(err, GK_ERR_DEVICE, "cuda%d: %s; see --list-devices", device, cudaGetErrorString(result));
+        return gk_fail(err, GK_ERR_DEVICE, "cuda%d: %s; list the devices", device, cudaGetErrorString(result));
     if (10 * properties.major + properties.minor < 75)
-        return gk_fail(err, GK_ERR_UNSUPPORTED, "cuda%d: %s is older than sm_75; use --device vulkan", device,
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "cuda%d: %s is older than sm_75; use the device vulkan", device,
                        properties.name);
     weights->program = program;
     weights->card = {device, properties.multiProcessorCount, properties.totalGlobalMem,

@@ -60,8 +60,8 @@ gk_status Queue::report(gk_error *err) const {
     if (!failure)
         return GK_OK;
     return gk_fail(err, status, "cuda%d: %s; %s", device, failure,
-                   status == GK_ERR_MEMORY ? "close other programs, or lower -ngl or the context length"
-                                           : "check the card with nvidia-smi and ggkit selftest, or use --device cpu");
+                   status == GK_ERR_MEMORY ? "close other programs, or use fewer GPU layers or less context"
+                                           : "check the card with nvidia-smi, or use the device cpu");
 }
 
 gk_status Queue::wait(gk_error *err) {

@@ -257,7 +257,7 @@ gk_status check_matrix(const gk_matrix &matrix, gk_error *err) {
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%.*s: CUDA cannot run type %s; quantize the model to another type",
                        GK_STR_ARG(matrix.name), matrix.type->name);
     if (matrix.rows > MAX_SIDE || matrix.cols > MAX_SIDE)
-        return gk_fail(err, GK_ERR_LIMIT, "%.*s: CUDA takes at most %d rows or columns; use --device cpu",
+        return gk_fail(err, GK_ERR_LIMIT, "%.*s: CUDA takes at most %d rows or columns; use the device cpu",
                        GK_STR_ARG(matrix.name), MAX_SIDE);
     return GK_OK;
 }

@@ -255,12 +255,14 @@ gk_status gk_vk_check(gk_vk_device *device, VkResult result, const char *action,
     if (device->lost)
         return gk_fail(err, GK_ERR_DEVICE,
                        "%s: the device was lost; run again, and if it recurs, shorten its tasks with "
-                       "GGKIT_VULKAN_LIMITS=work=256M or use -ngl 0",
+                       "GGKIT_VULKAN_LIMITS=work=256M or keep every layer on the CPU",
                        device->name);
     if (result == VK_ERROR_OUT_OF_DEVICE_MEMORY || result == VK_ERROR_OUT_OF_HOST_MEMORY)
-        return gk_fail(err, GK_ERR_MEMORY, "%s: cannot %s: out of memory; lower -ngl or -c", device->name, action);
+        return gk_fail(err, GK_ERR_MEMORY, "%s: cannot %s: out of memory; use fewer GPU layers or less context",
+                       device->name, action);
     if (result != VK_SUCCESS)
-        return gk_fail(err, GK_ERR_DEVICE, "%s: cannot %s: Vulkan result %d; update the driver or use -ngl 0",
+        return gk_fail(err, GK_ERR_DEVICE,
+                       "%s: cannot %s: Vulkan result %d; update the driver or keep every layer on the CPU",
                        device->name, action, result);
     return GK_OK;
 }

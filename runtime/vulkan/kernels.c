@@ -138,7 +138,8 @@ static VkResult create_kernels(gk_vk_device *device) {
 gk_status gk_vk_kernels_open(gk_vk_device *device, gk_error *err) {
     uint32_t bindings = device->properties.limits.maxPerStageDescriptorStorageBuffers;
     if (bindings < GK_VK_BINDINGS)
-        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: it binds %u storage buffers, and attention needs %d; use -ngl 0",
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: it binds %u storage buffers, and attention needs %d; keep every layer on the CPU",
                        device->name, bindings, GK_VK_BINDINGS);
     pthread_mutex_lock(&device->lock);
     VkResult result = device->kernels ? VK_SUCCESS : create_kernels(device);

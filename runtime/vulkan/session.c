@@ -19,7 +19,8 @@ static gk_status check_software_limits(const gk_vk_session *session, gk_error *e
     for (int i = 0; i < GK_BUF_LOGITS; i++)
         widest = GK_MAX(widest, session->weights->program->width[i]);
     if (gk_vk_is_software(device) && (session->capacity.context > SOFTWARE_MAX_CONTEXT || widest > SOFTWARE_MAX_COLS))
-        return gk_fail(err, GK_ERR_LIMIT, "%s: a software device takes contexts and layers of at most %d; lower -c",
+        return gk_fail(err, GK_ERR_LIMIT,
+                       "%s: a software device takes contexts and layers of at most %d; use a shorter context length",
                        device->name, SOFTWARE_MAX_CONTEXT);
     return GK_OK;
 }
@@ -36,7 +37,7 @@ static gk_status add_attention(gk_vk_session *session, const gk_attend_step *att
     }
     uint64_t positions = gk_vk_round_up((uint64_t)session->capacity.context, GK_VK_KEY_TILE);
     return gk_vk_table_create(&session->pool, (uint64_t)attend->kv_heads, 2 * positions * chunks * GK_VK_CHUNK,
-                              "one head's cache at this -c", cache, err);
+                              "one head's cache at this length", cache, err);
 }
 
 static gk_status lay_out(gk_vk_session *session, gk_error *err) {

@@ -11,7 +11,7 @@ static gk_status add_product(gk_vk_weights *weights, gk_vk_step *step, gk_vk_sta
                              uint32_t out_at, gk_error *err) {
     const gk_matrix *matrix = stack.matrices, *embedding = weights->steps[0].products[0].stack.matrices;
     if (!gk_vk_has_decoder(matrix->type))
-        return gk_fail(err, GK_ERR_UNSUPPORTED, "%.*s is %s, which has no Vulkan kernel; use -ngl 0",
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "%.*s is %s, which has no Vulkan kernel; keep every layer on the CPU",
                        GK_STR_ARG(matrix->name), matrix->type->name);
     gk_vk_product *product = &step->products[step->product_count++];
     *product = (gk_vk_product){.stack = stack, .finish = finish, .out_at = out_at};

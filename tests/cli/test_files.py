@@ -210,7 +210,7 @@ def test_edit_checks_a_template(model, tmp_path):
 
     assert "JSON" in edit('{\n "chat_template": "{{ messages }}"\n}', status=1)
     assert "no {{" in edit("Not found", status=1)
-    assert "warning" in edit("{% if messages %}") and edit("{{ messages[0].content }}") == ""
+    assert "note: " in edit("{% if messages %}") and edit("{{ messages[0].content }}") == ""
     ggkit("edit", model, "--chat-template", "chatml")
     assert "<|im_start|>" in read_gguf(model).values["tokenizer.chat_template"]
 

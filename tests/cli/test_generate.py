@@ -149,7 +149,7 @@ def test_flags_override_the_file(tmp_path):
 )
 def test_sampling_that_cannot_be_obeyed_is_refused(key, value, tmp_path):
     model = with_sampling(tmp_path, **{key: value})
-    assert f"ggkit edit --remove general.sampling.{key}" in refusal("run", model, "The", "-n", 1)
+    assert f"ggkit edit FILE --remove general.sampling.{key}" in refusal("run", model, "The", "-n", 1)
 
 
 def test_prompts_from_files_and_escapes(tmp_path):

@@ -29,7 +29,10 @@ def ours(cases, *flags):
     """For each (template, conversation): whether it rendered, and the output or the error."""
     fields = [field for template, turns in cases for field in (template, *sum(turns, ()), "")]
     result = subprocess.run(
-        [BUILD / "tests/support/render", *flags], input="\0".join([*fields, ""]).encode(), capture_output=True, check=True
+        [BUILD / "tests/support/render", *flags],
+        input="\0".join([*fields, ""]).encode(),
+        capture_output=True,
+        check=True,
     )
     return [(text[0] == "+", text[1:]) for text in result.stdout.replace(b"\xff", b"").decode().split("\0")[:-1]]
 

@@ -210,7 +210,7 @@ def test_too_little_memory_is_reported_before_loading(spy):
 
 
 @pytest.mark.parametrize(
-    "context, limits, message", [(512, CRAMPED, "one head's cache at this -c needs"), (65537, "", "at most 65536")]
+    "context, limits, message", [(512, CRAMPED, "one head's cache at this length needs"), (65537, "", "at most 65536")]
 )
 def test_too_long_a_context_is_refused(spy, context, limits, message):
     assert message in spy(*generating(1), "-c", context, limits=limits, status=1, **NO_LAYERS).stderr
