@@ -336,6 +336,10 @@ test: test-programs
 $(BUILD)/ceiling: $(BUILD)/obj/bench/ceiling.o $(RUN_LIB) $(FORMAT_LIB)
 	$(LINK) $^ $(RUN_LIBS) -o $@
 
+program: $(BUILD)/rekey
+$(BUILD)/rekey: $(BUILD)/obj/bench/rekey.o $(FORMAT_LIB)
+	$(LINK) $^ $(FORMAT_LIBS) -o $@
+
 # make bench BENCH="--llama DIR --ik DIR"; BENCH=--help lists the options.
 bench: all $(BUILD)/ceiling
 	GGKIT_BUILD=$(BUILD) $(PYTHON) bench/inference.py $(BENCH)

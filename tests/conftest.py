@@ -1,4 +1,4 @@
-"""Fixtures for what may be absent: the reference corpus and llama.cpp."""
+"""Fixtures for what may be absent: the reference corpus, llama.cpp and the gguf package."""
 
 import os
 from pathlib import Path
@@ -25,12 +25,17 @@ def llama():
     return Path(folder)
 
 
+@pytest.fixture(scope="session")
+def gguf():
+    return pytest.importorskip("gguf", reason="no gguf package")
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "outside: needs ../shared or llama.cpp")
+    config.addinivalue_line("markers", "outside: needs ../shared, llama.cpp or the gguf package")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"shared", "llama"} & set(item.fixturenames):
+        if {"shared", "llama", "gguf"} & set(item.fixturenames):
             item.add_marker("outside")
