@@ -35,7 +35,7 @@ def table(rows: dict[str, Row]) -> str:
 
 
 def chart(rows: dict[str, Row]) -> str:
-    """A bar for each ratio, with a tick at its target."""
+    """A bar for each ratio."""
     rows = {name: row for name, row in rows.items() if best_peer(row)}
     left, top, pitch, width = 210, 34, 17, 720
     unit = (width - left - 50) / max([1.5, *map(speedup, rows.values())])
@@ -43,7 +43,7 @@ def chart(rows: dict[str, Row]) -> str:
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 22}" font-family="sans-serif" '
         'font-size="12"><rect width="100%" height="100%" fill="white"/>',
-        f'<text x="{left}" y="20" font-size="14">Speed relative to the fastest peer; ticks mark the targets</text>',
+        f'<text x="{left}" y="20" font-size="14">Speed relative to the fastest peer</text>',
     ]
     for i, (name, row) in enumerate(rows.items()):
         y, length = top + pitch * i, unit * speedup(row)
@@ -51,8 +51,7 @@ def chart(rows: dict[str, Row]) -> str:
         parts.append(
             f'<text x="{left - 6}" y="{y + 11}" text-anchor="end">{name}</text>'
             f'<rect x="{left}" y="{y}" width="{length:.0f}" height="13" fill="{colour}"/>'
-            f'<path d="M{left + unit * row["target"]:.0f} {y}v13" stroke="black" stroke-width="2"/>'
-            f'<text x="{left + max(length, unit * row["target"]) + 5:.0f}" y="{y + 11}">{speedup(row):.2f}</text>'
+            f'<text x="{left + length + 5:.0f}" y="{y + 11}">{speedup(row):.2f}</text>'
         )
     parts.append(
         f'<path d="M{left + unit:.0f} {top - 4}V{bottom}" stroke="#555" stroke-dasharray="3"/>'

@@ -30,7 +30,7 @@ OLD_NAMES = {
 
 
 def levels(x: np.ndarray, step: np.ndarray, low: int, high: int) -> np.ndarray:
-    return np.divide(x, step, np.zeros_like(x), where=step != 0).round().clip(low, high)
+    return np.asarray(np.divide(x, step, np.zeros_like(x), where=step != 0).round().clip(low, high))
 
 
 def peak(x: np.ndarray) -> np.ndarray:
@@ -49,11 +49,11 @@ def join(*fields: np.ndarray) -> bytes:
 
 def plane(codes: np.ndarray, bits: int) -> np.ndarray:
     runs = codes.reshape(len(codes), 8 // bits, -1).astype("u1") & (1 << bits) - 1
-    return np.bitwise_or.reduce([runs[:, i] << bits * i for i in range(8 // bits)])
+    return np.asarray(np.bitwise_or.reduce([runs[:, i] << bits * i for i in range(8 // bits)]))
 
 
 def pairs(codes: np.ndarray) -> np.ndarray:
-    return codes[:, 0::2] + 16 * codes[:, 1::2]
+    return np.asarray(codes[:, 0::2] + 16 * codes[:, 1::2])
 
 
 def plain_blocks(weights: np.ndarray, kind: str) -> bytes:
