@@ -21,6 +21,8 @@ static const struct {
     {"do without the trial", "skip this test with --no-trial"},
     {"convert it if it is a checkpoint", "use `ggkit convert` for a checkpoint"},
     {"convert its folder", "run `ggkit convert` on its folder"},
+    {"converting it downloads them", "ggkit convert downloads them"},
+    {"quantize a GGUF file instead", "give a GGUF file to ggkit quantize"},
     {"name that pre-tokenizer", "name it with --pre-tokenizer"},
     {"name no pre-tokenizer", "leave out --pre-tokenizer"},
     {"another can be named", "--pre-tokenizer chooses another"},

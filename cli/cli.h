@@ -6,6 +6,7 @@
 
 #include "format/stream.h"
 #include "ggkit_tools.h"
+#include "hub/hub.h"
 
 enum { CLI_OK, CLI_FAILED, CLI_USAGE };
 
@@ -99,11 +100,7 @@ bool cli_interrupted(void);
 /* Opens a path or a name such as hf:ORG/REPO, and prints its notes. */
 gk_status cli_open(const cli_args *args, const char *name, gk_form form, gk_plan **out, gk_error *err);
 
-/* In a dry run, downloads leave the revision that serves without a network as it is. */
-void cli_hub_set_dry_run(bool dry_run);
-
-/* The path itself; or, for hf:ORG/REPO[@REVISION], the local folder that its files have been downloaded to. */
-gk_status cli_resolve_source(gk_arena *arena, const char *source, bool tokenizer_only, const char **path,
-                             gk_error *err);
+/* Notes on stderr, cli_progress and --dry-run, for whatever takes such a name. */
+gk_hub_options cli_hub(const cli_args *args);
 
 #endif

@@ -3,7 +3,7 @@
 #include <strings.h>
 
 #include "api/quantize.h"
-#include "cli/remote.h"
+#include "cli/cli.h"
 #include "format/gguf.h"
 
 static const cli_option options[] = {
@@ -37,39 +37,31 @@ static void print_summary(const gk_plan *plan, const char *label) {
     putchar('\n');
 }
 
-static gk_status open_source(const cli_args *args, gk_plan **plan, gk_error *err) {
-    const char *source = cli_operand(args, 0);
-    gk_convert_options convert = {.name = cli_text(args, "--name", NULL),
-                                  .pre_tokenizer = cli_text(args, "--pre-tokenizer", NULL),
-                                  .vocab_only = cli_has(args, "--vocab-only")};
-    if (cli_is_remote(source))
-        return cli_open_repository(source, convert, !cli_has(args, "--dry-run"), plan, err);
-    if (!gk_path_exists(source))
-        return gk_fail(err, GK_ERR_IO,
-                       "%s: no such file or folder; check the path, or for a model on the hub write hf:ORG/REPO",
-                       source);
-    return gk_convert_open(source, &convert, plan, err);
+/* With no output, a dry run. */
+static gk_status write_model(gk_plan *plan, void *state, gk_error *err) {
+    gk_quantize_job *job = state;
+    cli_print_notes(plan);
+    if (job->recipe && plan->tensor_count)
+        GK_TRY(gk_quantize(plan, job, &(gk_quantized){0}, err));
+    else if (job->output)
+        GK_TRY(gk_gguf_write(plan, job->output, &job->write, err));
+    cli_progress_clear();
+    if (!job->output)
+        print_tensors(plan);
+    print_summary(plan, job->output ? job->output : "would write");
+    return GK_OK;
 }
 
-/* With no `out`, a dry run. */
-static gk_status convert(const cli_args *args, const char *out, gk_plan **plan, gk_error *err) {
+static gk_status convert(const cli_args *args, const char *out, gk_error *err) {
     const char *type = cli_text(args, "--outtype", "auto");
-    bool dry_run = !out, keep_types = strcasecmp(type, "auto") == 0;
     gk_quantize_job job = {.output = out, .write = cli_write_options(args)};
+    gk_convert_options how = {.name = cli_text(args, "--name", NULL),
+                              .pre_tokenizer = cli_text(args, "--pre-tokenizer", NULL),
+                              .vocab_only = cli_has(args, "--vocab-only")};
     /* These two come first, so that a typing mistake does not cost a download. */
-    GK_TRY(keep_types ? GK_OK : gk_recipe_find(type, &job.recipe, err));
-    GK_TRY(dry_run ? GK_OK : gk_check_output(out, GK_KIND_GGUF, NULL, &job.write, err));
-    GK_TRY(open_source(args, plan, err));
-    cli_print_notes(*plan);
-    if (job.recipe && (*plan)->tensor_count)
-        GK_TRY(gk_quantize(*plan, &job, &(gk_quantized){0}, err));
-    else if (!dry_run)
-        GK_TRY(gk_gguf_write(*plan, out, &job.write, err));
-    cli_progress_clear();
-    if (dry_run)
-        print_tensors(*plan);
-    print_summary(*plan, dry_run ? "would write" : out);
-    return GK_OK;
+    GK_TRY(strcasecmp(type, "auto") == 0 ? GK_OK : gk_recipe_find(type, &job.recipe, err));
+    GK_TRY(out ? gk_check_output(out, GK_KIND_GGUF, NULL, &job.write, err) : GK_OK);
+    return gk_hub_convert(cli_operand(args, 0), how, cli_hub(args), write_model, &job, err);
 }
 
 static int run(const cli_args *args) {
@@ -78,16 +70,8 @@ static int run(const cli_args *args) {
         return cli_usage(args, "give the output as OUT or with --outfile, not both");
     if (!out && !cli_has(args, "--dry-run"))
         return cli_usage(args, "name the file to write");
-    gk_plan *plan = NULL;
     gk_error err;
-    gk_status status = convert(args, cli_has(args, "--dry-run") ? NULL : out, &plan, &err);
-    if (!cli_has(args, "--dry-run") && cli_mend_repository(cli_operand(args, 0), status)) {
-        gk_plan_free(plan);
-        plan = NULL;
-        status = convert(args, out, &plan, &err);
-    }
-    gk_plan_free(plan);
-    return status == GK_OK ? CLI_OK : cli_fail(&err);
+    return convert(args, cli_has(args, "--dry-run") ? NULL : out, &err) == GK_OK ? CLI_OK : cli_fail(&err);
 }
 
 const cli_command cli_convert = {

@@ -1,7 +1,6 @@
 /* ggkit edit */
 #include "api/edit.h"
 #include "cli/cli.h"
-#include "cli/remote.h"
 #include "model/chat_templates.h"
 
 static int run(const cli_args *args) {
@@ -13,7 +12,7 @@ static int run(const cli_args *args) {
         any |= cli_has(args, actions[i]);
     if (!any)
         return cli_usage(args, "nothing to change; try --set KEY=VALUE");
-    if (cli_is_remote(cli_operand(args, 0)) && !cli_has(args, "--output") && !cli_has(args, "--dry-run"))
+    if (gk_is_remote(cli_operand(args, 0)) && !cli_has(args, "--output") && !cli_has(args, "--dry-run"))
         return cli_usage(args, "a download is shared with other programs, so it is not edited; write a copy with -o");
     if (cli_has(args, "--split-max-size") && !cli_has(args, "--output"))
         return cli_usage(args, "--split-max-size needs -o");
@@ -31,8 +30,8 @@ static int run(const cli_args *args) {
     gk_buf changes = {0};
     gk_error err;
     bool done = cli_open(args, cli_operand(args, 0), GK_FORM_GGUF, &plan, &err) == GK_OK &&
-                (!job.tokenizer_from ||
-                 cli_resolve_source(&plan->arena, job.tokenizer_from, true, &job.tokenizer_from, &err) == GK_OK) &&
+                (!job.tokenizer_from || gk_hub_resolve(&plan->arena, job.tokenizer_from, true, cli_hub(args),
+                                                       &job.tokenizer_from, &err) == GK_OK) &&
                 gk_edit(plan, &job, &changes, &err) == GK_OK;
     if (done)
         fputs(gk_buf_str(&changes).ptr, stdout);

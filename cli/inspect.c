@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include "cli/options.h"
-#include "cli/remote.h"
 #include "cli/report.h"
 
 static void print_raw(const gk_value *value, gk_buf *scratch) {
@@ -55,15 +54,15 @@ static int run(const cli_args *args) {
     gk_inspect_job job = {.keys = cli_text(args, "--keys", NULL),
                           .tensors = cli_text(args, "--tensors", NULL),
                           .context = cli_int(args, "--ctx-size", -1),
-                          .header_only = cli_is_remote(source),
+                          .header_only = gk_is_remote(source),
                           .stats = cli_has(args, "--stats"),
                           .progress = cli_has(args, "--stats") ? cli_progress() : (gk_progress){0}};
     job.show_all = !job.keys && !job.tensors && !cli_has(args, "--summary");
     gk_plan *plan = NULL;
     gk_inspection found;
     gk_error err;
-    gk_status opened =
-        job.header_only ? cli_open_remote(source, &plan, &err) : gk_file_open_stored(source, &plan, &err);
+    gk_status opened = job.header_only ? gk_hub_open_header(source, cli_hub(args), &plan, &err)
+                                       : gk_file_open_stored(source, &plan, &err);
     if (opened == GK_OK)
         cli_print_notes(plan);
     int status;

@@ -225,7 +225,6 @@ static int parse_and_run(cli_args *args, char **word, char **end) {
         return cli_usage(args, "%s needs %s", command->name, command->operands);
     if (command->max_operands >= 0 && cli_operand_count(args) > command->max_operands)
         return cli_usage(args, "unexpected argument '%s'", cli_operand(args, command->max_operands));
-    cli_hub_set_dry_run(cli_has(args, "--dry-run"));
     return command->run(args);
 }
 

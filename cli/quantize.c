@@ -207,7 +207,7 @@ static gk_status read_donors(request *r, gk_error *err) {
         if (!equals || equals == text || !equals[1])
             return gk_fail(err, GK_ERR_ARGUMENT, "--take: '%s' lacks a pattern or a file; write REGEX=FILE", text);
         donors[i].pattern = gk_arena_str(&r->arena, (gk_str){text, (size_t)(equals - text)}).ptr;
-        GK_TRY(cli_resolve_source(&r->arena, equals + 1, false, &donors[i].path, err));
+        GK_TRY(gk_hub_resolve(&r->arena, equals + 1, false, cli_hub(r->args), &donors[i].path, err));
     }
     r->job.donors = donors;
     r->job.donor_count = given.count;

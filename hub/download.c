@@ -1,17 +1,18 @@
 /* Resuming and checking a download. */
-#include "cli/download.h"
+#include "hub/download.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
 
 #include "convert/cache.h"
 
-static gk_status receive(cli_request *request, gk_error *err) {
+static gk_status receive(gk_request *request, gk_error *err) {
     while (request->from < request->to) {
-        cli_reply reply;
-        GK_TRY(cli_http_get(request, &reply, err));
+        gk_reply reply;
+        GK_TRY(gk_http_get(request, &reply, err));
         if (reply.end <= request->from || (reply.size >= 0 && (uint64_t)reply.size != request->to))
             return gk_fail(err, GK_ERR_IO,
                            "%s: the server does not send the %" PRIu64 " bytes that it announced; "
@@ -22,7 +23,7 @@ static gk_status receive(cli_request *request, gk_error *err) {
     return GK_OK;
 }
 
-static gk_status complete(cli_request *request, const char *hash, gk_error *err) {
+static gk_status complete(gk_request *request, const char *hash, gk_error *err) {
     if (ftruncate(request->fd, (off_t)request->from) != 0)
         return gk_fail_errno(err, request->path, "write");
     struct statvfs disk;
@@ -31,13 +32,13 @@ static gk_status complete(cli_request *request, const char *hash, gk_error *err)
         return gk_fail(err, GK_ERR_IO, "%s: it needs %s, more than is free in the cache; make room or set HF_HOME",
                        request->url, gk_format_bytes(request->to - request->from).text);
 
-    cli_note("%s %s (%s)", request->from ? "resuming" : "downloading", request->stage,
-             gk_format_bytes(request->to).text);
+    gk_client_note(request->client, "%s %s (%s)", request->from ? "resuming" : "downloading", request->stage,
+                   gk_format_bytes(request->to).text);
     GK_TRY(receive(request, err));
     return hash ? gk_cache_check_file(request->path, hash, &request->progress, err) : GK_OK;
 }
 
-static gk_status resume(cli_request *request, const char *hash, const char *path, gk_error *err) {
+static gk_status resume(gk_request *request, const char *hash, const char *path, gk_error *err) {
     uint64_t held = (uint64_t)lseek(request->fd, 0, SEEK_END);
     bool resumed = hash && held && held <= request->to; /* Only a hash can vouch for bytes from before. */
     request->from = resumed ? held : 0;
@@ -55,8 +56,8 @@ static gk_status resume(cli_request *request, const char *hash, const char *path
     return fsync(request->fd) == 0 && rename(request->path, path) == 0 ? GK_OK : gk_fail_errno(err, path, "write");
 }
 
-gk_status cli_download(gk_arena *arena, cli_request request, const char *hash, const char *path, bool locked,
-                       gk_error *err) {
+gk_status gk_download(gk_arena *arena, gk_request request, const char *hash, const char *path, bool locked,
+                      gk_error *err) {
     request.path = locked ? gk_arena_printf(arena, "%s.incomplete", path).ptr
                           : gk_arena_printf(arena, "%s.%ld.incomplete", path, (long)getpid()).ptr;
     GK_TRY(gk_arena_check(arena, err));

@@ -1,23 +1,22 @@
 /* One request at a time. The Hugging Face hub describes a large file in the headers of its redirect to a content
  * network, so those win over the headers of the last reply. */
-#include "cli/http.h"
+#include "hub/http.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
 #include <time.h>
 
 #include "base/io.h"
-#include "base/system.h"
-#include "cli/hub_env.h"
-#include "cli/libcurl.h"
+#include "hub/env.h"
 
 /* All but the last are those of the hub's Python client. */
 enum { RETRIES = 5, LONGEST_BACKOFF = 8, PATIENT_HEAD_SECONDS = 60, LONGEST_WAIT = 3600 };
 
 typedef struct transfer {
-    const cli_request *request;
-    cli_reply *reply;
+    const gk_request *request;
+    gk_reply *reply;
     bool head, linked_etag, linked_size, rate_limited;
     bool passing; /* Another try may not meet this failure. */
     long timeout;
@@ -33,14 +32,14 @@ static void read_wait(transfer *t, const char *name, const char *value) {
         *wait = strtol(reset + 2, NULL, 10);
         t->rate_limited = true;
     } else if (!t->rate_limited && !strcasecmp(name, "retry-after")) {
-        time_t date = *value >= '0' && *value <= '9' ? 0 : cli_curl.getdate(value, NULL);
+        time_t date = *value >= '0' && *value <= '9' ? 0 : t->request->client->curl.getdate(value, NULL);
         *wait = date < 0 ? -1 : date ? GK_MAX(date - time(NULL), 0) : strtol(value, NULL, 10);
     }
 }
 
 static size_t on_header(char *data, size_t one, size_t size, void *user) {
     transfer *t = user;
-    cli_reply *reply = t->reply;
+    gk_reply *reply = t->reply;
     char line[256], name[32], value[80];
     snprintf(line, sizeof line, "%.*s", (int)(one * size), data);
     if (gk_str_starts(gk_cstr(line), "HTTP/")) {
@@ -75,7 +74,7 @@ static size_t on_header(char *data, size_t one, size_t size, void *user) {
 /* Returning less than was given ends the transfer. */
 static size_t on_body(char *data, size_t one, size_t size, void *user) {
     transfer *t = user;
-    const cli_request *request = t->request;
+    const gk_request *request = t->request;
     size_t wanted = GK_MIN(one * size, request->to - GK_MIN(t->reply->end, request->to));
     if (request->memory) {
         memcpy(request->memory + GK_MIN(t->reply->end, request->to), data, wanted);
@@ -90,8 +89,8 @@ static size_t on_body(char *data, size_t one, size_t size, void *user) {
 static int on_progress(void *user, curl_off_t total, curl_off_t done, curl_off_t to_send, curl_off_t sent) {
     (void)total, (void)done, (void)to_send, (void)sent;
     transfer *t = user;
-    const cli_request *request = t->request;
-    if (t->status == GK_OK && cli_interrupted())
+    const gk_request *request = t->request;
+    if (t->status == GK_OK && gk_client_cancelled(request->client))
         t->status = gk_fail_cancelled(t->err);
     if (t->status == GK_OK && t->reply->end)
         t->status = gk_progress_report(&request->progress, request->stage, t->reply->end, request->to, t->err);
@@ -108,34 +107,28 @@ static gk_status explain(const char *url, long status, const char *failure, gk_e
                                    : "try again later");
 }
 
-/* One handle for the life of the program, so that requests share a connection. */
-static CURL *handle;
-
-static void close_handle(void) {
-    cli_curl.easy_cleanup(handle);
-    cli_curl.global_cleanup();
-}
-
 static CURLcode configure(transfer *t, const char *range) {
-    const char *certificates = cli_env(cli_env("CURL_CA_BUNDLE") ? "CURL_CA_BUNDLE" : "SSL_CERT_FILE");
-    cli_curl.easy_reset(handle);
-    cli_curl.easy_setopt(handle, CURLOPT_NOBODY, (long)t->head);
-    cli_curl.easy_setopt(handle, CURLOPT_FOLLOWLOCATION, 1L);
-    cli_curl.easy_setopt(handle, CURLOPT_MAXREDIRS, 10L);
-    cli_curl.easy_setopt(handle, CURLOPT_FAILONERROR, 1L);
-    cli_curl.easy_setopt(handle, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
-    cli_curl.easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, t->timeout);
-    cli_curl.easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
-    cli_curl.easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, t->timeout);
-    cli_curl.easy_setopt(handle, CURLOPT_BUFFERSIZE, 512L << 10);
-    cli_curl.easy_setopt(handle, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
-    cli_curl.easy_setopt(handle, CURLOPT_HEADERFUNCTION, on_header);
-    cli_curl.easy_setopt(handle, CURLOPT_HEADERDATA, t);
-    cli_curl.easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_body);
-    cli_curl.easy_setopt(handle, CURLOPT_WRITEDATA, t);
-    cli_curl.easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, on_progress);
-    cli_curl.easy_setopt(handle, CURLOPT_XFERINFODATA, t);
-    cli_curl.easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
+    const char *certificates = gk_env(gk_env("CURL_CA_BUNDLE") ? "CURL_CA_BUNDLE" : "SSL_CERT_FILE");
+    const gk_client *client = t->request->client;
+    CURL *handle = client->handle;
+    client->curl.easy_reset(handle);
+    client->curl.easy_setopt(handle, CURLOPT_NOBODY, (long)t->head);
+    client->curl.easy_setopt(handle, CURLOPT_FOLLOWLOCATION, 1L);
+    client->curl.easy_setopt(handle, CURLOPT_MAXREDIRS, 10L);
+    client->curl.easy_setopt(handle, CURLOPT_FAILONERROR, 1L);
+    client->curl.easy_setopt(handle, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    client->curl.easy_setopt(handle, CURLOPT_CONNECTTIMEOUT, t->timeout);
+    client->curl.easy_setopt(handle, CURLOPT_LOW_SPEED_LIMIT, 1L);
+    client->curl.easy_setopt(handle, CURLOPT_LOW_SPEED_TIME, t->timeout);
+    client->curl.easy_setopt(handle, CURLOPT_BUFFERSIZE, 512L << 10);
+    client->curl.easy_setopt(handle, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    client->curl.easy_setopt(handle, CURLOPT_HEADERFUNCTION, on_header);
+    client->curl.easy_setopt(handle, CURLOPT_HEADERDATA, t);
+    client->curl.easy_setopt(handle, CURLOPT_WRITEFUNCTION, on_body);
+    client->curl.easy_setopt(handle, CURLOPT_WRITEDATA, t);
+    client->curl.easy_setopt(handle, CURLOPT_XFERINFOFUNCTION, on_progress);
+    client->curl.easy_setopt(handle, CURLOPT_XFERINFODATA, t);
+    client->curl.easy_setopt(handle, CURLOPT_NOPROGRESS, 0L);
     const struct {
         CURLoption option;
         const char *value;
@@ -146,12 +139,12 @@ static CURLcode configure(transfer *t, const char *range) {
         {CURLOPT_PROTOCOLS_STR, "http,https"},
         {CURLOPT_USERAGENT, "ggkit/" GK_VERSION},
         {CURLOPT_CAINFO, certificates},
-        {CURLOPT_CAPATH, cli_env("SSL_CERT_DIR")},
+        {CURLOPT_CAPATH, gk_env("SSL_CERT_DIR")},
     };
     CURLcode code = CURLE_OK;
     for (size_t i = 0; i < GK_COUNT(strings) && code == CURLE_OK; i++)
         if (strings[i].value && *strings[i].value)
-            code = cli_curl.easy_setopt(handle, strings[i].option, strings[i].value);
+            code = client->curl.easy_setopt(handle, strings[i].option, strings[i].value);
     return code;
 }
 
@@ -174,47 +167,40 @@ static bool may_pass(const transfer *t, CURLcode code) {
 }
 
 static gk_status perform(transfer *t, uint64_t from) {
-    const cli_request *request = t->request;
+    const gk_request *request = t->request;
     char range[48] = "";
     if (!t->head && !request->memory)
         snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, from, request->to - 1);
-    *t->reply = (cli_reply){.size = -1, .retry_after = -1};
+    *t->reply = (gk_reply){.size = -1, .retry_after = -1};
     CURLcode code = configure(t, range);
     if (code == CURLE_OK)
-        code = cli_curl.easy_perform(handle);
+        code = request->client->curl.easy_perform(request->client->handle);
     GK_TRY(t->status);
     if (code == CURLE_OK ||
         (t->head ? t->linked_etag && t->linked_size && t->reply->status < 400 : t->reply->end == request->to))
         return GK_OK;
     t->passing = may_pass(t, code);
-    return explain(request->url, t->reply->status, cli_curl.easy_strerror(code), t->err);
+    return explain(request->url, t->reply->status, request->client->curl.easy_strerror(code), t->err);
 }
 
-gk_status cli_pause(double seconds, gk_error *err) {
-    for (double end = gk_seconds() + seconds; !cli_interrupted() && gk_seconds() < end;)
-        nanosleep(&(struct timespec){.tv_nsec = 50000000}, NULL);
-    return cli_interrupted() ? gk_fail_cancelled(err) : GK_OK;
-}
-
-static gk_status wait_to_retry(const cli_request *request, const cli_reply *reply, int failures, gk_error *err) {
+static gk_status wait_to_retry(const gk_request *request, const gk_reply *reply, int failures, gk_error *err) {
     long seconds = reply->retry_after >= 0 ? reply->retry_after : GK_MIN(1 << failures, LONGEST_BACKOFF);
     if (seconds > LONGEST_WAIT)
         return gk_fail(err, GK_ERR_IO, "%s: the server answered %ld and asks for a wait of %ld minutes; try again then",
                        request->url, reply->status, seconds / 60);
     const char *advice = strrchr(err->message, ';');
-    cli_note("%.*s; trying again in %ld s", advice ? (int)(advice - err->message) : -1, err->message, seconds);
-    return cli_pause((double)seconds, err);
+    gk_client_note(request->client, "%.*s; trying again in %ld s", advice ? (int)(advice - err->message) : -1,
+                   err->message, seconds);
+    return gk_client_pause(request->client, (double)seconds, err);
 }
 
-static gk_status persist(const cli_request *request, bool head, cli_reply *reply, gk_error *err) {
+static gk_status persist(const gk_request *request, bool head, gk_reply *reply, gk_error *err) {
     long timeout;
-    *reply = (cli_reply){.size = -1};
-    if (cli_env_offline())
+    *reply = (gk_reply){.size = -1};
+    if (gk_env_offline())
         return gk_fail(err, GK_ERR_IO, "%s: the network is turned off; unset HF_HUB_OFFLINE to reach it", request->url);
-    GK_TRY(cli_env_seconds(head ? "HF_HUB_ETAG_TIMEOUT" : "HF_HUB_DOWNLOAD_TIMEOUT", &timeout, err));
-    GK_TRY(cli_curl_load(err));
-    if (!handle && (!(handle = cli_curl.easy_init()) || atexit(close_handle)))
-        return gk_fail_memory(err);
+    GK_TRY(gk_env_seconds(head ? "HF_HUB_ETAG_TIMEOUT" : "HF_HUB_DOWNLOAD_TIMEOUT", &timeout, err));
+    GK_TRY(gk_client_start(request->client, err));
     uint64_t from = request->from;
     for (int failures = 0;;) {
         transfer t = {.request = request, .reply = reply, .head = head, .timeout = timeout, .err = err};
@@ -230,10 +216,10 @@ static gk_status persist(const cli_request *request, bool head, cli_reply *reply
     }
 }
 
-gk_status cli_http_head(const cli_request *request, cli_reply *reply, gk_error *err) {
+gk_status gk_http_head(const gk_request *request, gk_reply *reply, gk_error *err) {
     return persist(request, true, reply, err);
 }
 
-gk_status cli_http_get(const cli_request *request, cli_reply *reply, gk_error *err) {
+gk_status gk_http_get(const gk_request *request, gk_reply *reply, gk_error *err) {
     return persist(request, false, reply, err);
 }

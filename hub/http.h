@@ -1,10 +1,11 @@
 /* HTTP requests, through libcurl. */
-#ifndef GK_CLI_HTTP_H
-#define GK_CLI_HTTP_H
+#ifndef GK_HUB_HTTP_H
+#define GK_HUB_HTTP_H
 
-#include "cli/cli.h"
+#include "hub/client.h"
 
-typedef struct cli_request {
+typedef struct gk_request {
+    gk_client *client;
     const char *url;
     const char *token; /* Sent to the URL's own host, and to none that it redirects to. May be NULL. */
     bool once;         /* Do not try again after a failure that may pass. */
@@ -17,10 +18,10 @@ typedef struct cli_request {
     uint64_t from, to;
     const char *stage;
     gk_progress progress;
-} cli_request;
+} gk_request;
 
 /* Filled as far as the request got, also when it fails. */
-typedef struct cli_reply {
+typedef struct gk_reply {
     long status;      /* 0 if no server answered. */
     int64_t size;     /* Of the whole file; -1 if unknown. */
     uint64_t end;     /* Where the bytes that were written end. */
@@ -28,14 +29,11 @@ typedef struct cli_reply {
     char commit[48];  /* The Hugging Face repository's. */
     char error[32];   /* The hub's name for what went wrong. */
     long retry_after; /* The seconds that the server asks us to wait; -1 if it does not. */
-} cli_reply;
+} gk_reply;
 
 /* Both fail unless the status is a success, or if the environment forbids the network. They try again after a failure
  * that may pass, and a GET goes on where it broke off. */
-gk_status cli_http_head(const cli_request *request, cli_reply *reply, gk_error *err);
-gk_status cli_http_get(const cli_request *request, cli_reply *reply, gk_error *err);
-
-/* Sleeps, unless the user interrupts. */
-gk_status cli_pause(double seconds, gk_error *err);
+gk_status gk_http_head(const gk_request *request, gk_reply *reply, gk_error *err);
+gk_status gk_http_get(const gk_request *request, gk_reply *reply, gk_error *err);
 
 #endif

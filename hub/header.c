@@ -1,32 +1,30 @@
 /* A remote GGUF file's header, fetched by ranges into a sparse temporary file that the usual reader then opens. */
-#include "cli/remote.h"
-
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "cli/hub.h"
 #include "format/gguf.h"
 #include "format/limits.h"
+#include "hub/repository.h"
 
 enum { FIRST_RANGE = 256 << 10 };
 
 /* More than any cut-off download lacks. */
 #define ROOM_FOR_WEIGHTS ((uint64_t)1 << 40)
 
-bool cli_is_remote(const char *source) {
+bool gk_is_remote(const char *source) {
     gk_str text = gk_cstr(source);
     return gk_str_starts(text, "hf:") || gk_str_starts(text, "https://") || gk_str_starts(text, "http://");
 }
 
 /* Opens what has been fetched, followed by zeros up to `size`. */
-static gk_status open_as(const cli_request *request, uint64_t size, gk_plan **out, gk_error *err) {
+static gk_status open_as(const gk_request *request, uint64_t size, gk_plan **out, gk_error *err) {
     if (ftruncate(request->fd, (off_t)size) != 0)
         return gk_fail_errno(err, request->path, "write");
     return gk_gguf_open(request->path, &(gk_gguf_options){.one_part = true}, out, err);
 }
 
 /* True if the header ends within the bytes fetched, or has a fault there: one that more bytes do not change. */
-static bool have_enough(const cli_request *request, uint64_t fetched, uint64_t size) {
+static bool have_enough(const gk_request *request, uint64_t fetched, uint64_t size) {
     gk_error with_room, as_is;
     gk_plan *plan;
     if (open_as(request, size + ROOM_FOR_WEIGHTS, &plan, &with_room) == GK_OK) {
@@ -40,10 +38,10 @@ static bool have_enough(const cli_request *request, uint64_t fetched, uint64_t s
     return true;
 }
 
-static gk_status fetch_header(cli_request *request, gk_plan **out, gk_error *err) {
+static gk_status fetch_header(gk_request *request, gk_plan **out, gk_error *err) {
     for (request->to = FIRST_RANGE;; request->to *= 2) {
-        cli_reply reply;
-        GK_TRY(cli_http_get(request, &reply, err));
+        gk_reply reply;
+        GK_TRY(gk_http_get(request, &reply, err));
         bool ended = reply.end < request->to;
         if (reply.size < 0 && !ended)
             return gk_fail(err, GK_ERR_IO, "%s: the server does not give its size; download it first", request->url);
@@ -60,13 +58,12 @@ static gk_status refuse_read(const gk_tensor *tensor, int64_t row, int64_t count
                    (const char *)tensor->state);
 }
 
-static gk_status open_url(gk_arena *arena, const char *source, cli_request request, gk_plan **out, gk_error *err) {
+static gk_status open_url(gk_arena *arena, const char *source, gk_request request, gk_plan **out, gk_error *err) {
     gk_str name = gk_arena_printf(arena, "%s/ggkit-XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : "/tmp");
     GK_TRY(gk_arena_check(arena, err));
     request.path = name.ptr;
     if ((request.fd = mkstemp((char *)name.ptr)) < 0)
         return gk_fail_errno(err, request.path, "create");
-    cli_progress(); /* From here a signal cancels the request, so that the file is still removed. */
     gk_status status = fetch_header(&request, out, err);
     unlink(request.path);
     close(request.fd);
@@ -81,32 +78,32 @@ static gk_status open_url(gk_arena *arena, const char *source, cli_request reque
     return GK_OK;
 }
 
-static gk_status open_hub_file(cli_hub *hub, void *state, gk_error *err) {
+static gk_status open_repo_file(gk_repo *repo, void *state, gk_error *err) {
     gk_plan **out = state;
-    if (!hub->offline)
-        return open_url(hub->arena, hub->source, cli_hub_request(hub, hub->file), out, err);
+    if (!repo->offline)
+        return open_url(repo->arena, repo->source, gk_repo_request(repo, repo->file), out, err);
     int64_t size;
-    GK_TRY(cli_hub_file(hub, hub->file, CLI_HUB_OPTIONAL, &size, err));
+    GK_TRY(gk_repo_file(repo, repo->file, GK_REPO_OPTIONAL, &size, err));
     if (size < 0)
-        return gk_fail(err, GK_ERR_IO, "%s: it is not in the cache; unset HF_HUB_OFFLINE to reach it", hub->source);
-    GK_TRY(gk_gguf_open(cli_hub_path(hub, hub->file), &(gk_gguf_options){.one_part = true}, out, err));
-    (*out)->path = hub->source;
+        return gk_fail(err, GK_ERR_IO, "%s: it is not in the cache; unset HF_HUB_OFFLINE to reach it", repo->source);
+    GK_TRY(gk_gguf_open(gk_repo_path(repo, repo->file), &(gk_gguf_options){.one_part = true}, out, err));
+    (*out)->path = repo->source;
     return GK_OK;
 }
 
-static gk_status open_remote(gk_arena *arena, const char *source, gk_plan **out, gk_error *err) {
+static gk_status open_remote(gk_client *client, const char *source, gk_plan **out, gk_error *err) {
     if (!gk_str_starts(gk_cstr(source), "hf:"))
-        return open_url(arena, source, cli_url_request(arena, source), out, err);
-    cli_hub hub;
-    GK_TRY(cli_hub_open(arena, source, &hub, err));
-    if (!hub.file)
-        return cli_open_repository(source, (gk_convert_options){0}, false, out, err);
-    return cli_hub_run(&hub, open_hub_file, out, err);
+        return open_url(&client->arena, source, gk_url_request(client, source), out, err);
+    gk_repo repo;
+    GK_TRY(gk_repo_open(client, source, &repo, err));
+    if (!repo.file)
+        return gk_repo_describe(&repo, (gk_convert_options){0}, out, err);
+    return gk_repo_run(&repo, open_repo_file, out, err);
 }
 
-gk_status cli_open_remote(const char *source, gk_plan **out, gk_error *err) {
-    gk_arena arena = {0};
-    gk_status status = open_remote(&arena, source, out, err);
-    gk_arena_free(&arena);
+gk_status gk_hub_open_header(const char *source, gk_hub_options options, gk_plan **out, gk_error *err) {
+    gk_client client = {.options = options};
+    gk_status status = open_remote(&client, source, out, err);
+    gk_client_close(&client);
     return status;
 }

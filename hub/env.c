@@ -1,4 +1,4 @@
-#include "cli/hub_env.h"
+#include "hub/env.h"
 
 #include <pwd.h>
 #include <stdlib.h>
@@ -9,7 +9,7 @@
 
 enum { DEFAULT_SECONDS = 10, MAX_SECONDS = 86400, MAX_TOKEN_BYTES = 1 << 16 };
 
-const char *cli_env(const char *name) {
+const char *gk_env(const char *name) {
     const char *value = getenv(name);
     return value && *value ? value : NULL;
 }
@@ -18,18 +18,18 @@ static const char *either(const char *value, const char *fallback) {
     return value ? value : fallback;
 }
 
-bool cli_env_flag(const char *name) {
-    const char *value = either(cli_env(name), "");
+bool gk_env_flag(const char *name) {
+    const char *value = either(gk_env(name), "");
     return !strcmp(value, "1") || !strcasecmp(value, "on") || !strcasecmp(value, "yes") || !strcasecmp(value, "true");
 }
 
-bool cli_env_offline(void) {
-    return cli_env_flag(cli_env("HF_HUB_OFFLINE") ? "HF_HUB_OFFLINE" : "TRANSFORMERS_OFFLINE");
+bool gk_env_offline(void) {
+    return gk_env_flag(gk_env("HF_HUB_OFFLINE") ? "HF_HUB_OFFLINE" : "TRANSFORMERS_OFFLINE");
 }
 
-gk_status cli_env_seconds(const char *name, long *out, gk_error *err) {
+gk_status gk_env_seconds(const char *name, long *out, gk_error *err) {
     char *end;
-    const char *value = either(cli_env(name), "0");
+    const char *value = either(gk_env(name), "0");
     long seconds = strtol(value, &end, 10);
     if (seconds < 0 || gk_str_trim(gk_cstr(end)).len)
         return gk_fail(err, GK_ERR_ARGUMENT, "%s is %s; set it to a whole number of seconds", name, value);
@@ -37,8 +37,8 @@ gk_status cli_env_seconds(const char *name, long *out, gk_error *err) {
     return GK_OK;
 }
 
-const char *cli_env_endpoint(gk_arena *arena) {
-    gk_str url = gk_cstr(either(cli_env("HF_ENDPOINT"), "https://huggingface.co"));
+const char *gk_env_endpoint(gk_arena *arena) {
+    gk_str url = gk_cstr(either(gk_env("HF_ENDPOINT"), "https://huggingface.co"));
     while (gk_str_ends(url, "/"))
         url.len--;
     return gk_arena_printf(arena, "%.*s/", (int)url.len, url.ptr).ptr;
@@ -49,7 +49,7 @@ static const char *expand_user(gk_arena *arena, const char *path) {
     if (*path != '~')
         return path;
     const char *user = gk_arena_str(arena, (gk_str){path + 1, strcspn(path + 1, "/")}).ptr;
-    const char *home = *user ? NULL : cli_env("HOME");
+    const char *home = *user ? NULL : gk_env("HOME");
     const struct passwd *entry = home ? NULL : *user ? getpwnam(user) : getpwuid(getuid());
     home = entry ? entry->pw_dir : home;
     return home ? gk_arena_printf(arena, "%s%s", home, path + 1 + strlen(user)).ptr : path;
@@ -75,13 +75,13 @@ static const char *expand(gk_arena *arena, const char *path) {
 }
 
 static const char *in_home(gk_arena *arena, const char *name) {
-    const char *usual = gk_path_join(arena, either(cli_env("XDG_CACHE_HOME"), "~/.cache"), "huggingface");
-    return gk_path_join(arena, either(cli_env("HF_HOME"), usual), name);
+    const char *usual = gk_path_join(arena, either(gk_env("XDG_CACHE_HOME"), "~/.cache"), "huggingface");
+    return gk_path_join(arena, either(gk_env("HF_HOME"), usual), name);
 }
 
-const char *cli_env_cache(gk_arena *arena) {
+const char *gk_env_cache(gk_arena *arena) {
     return expand(arena,
-                  either(cli_env("HF_HUB_CACHE"), either(cli_env("HUGGINGFACE_HUB_CACHE"), in_home(arena, "hub"))));
+                  either(gk_env("HF_HUB_CACHE"), either(gk_env("HUGGINGFACE_HUB_CACHE"), in_home(arena, "hub"))));
 }
 
 /* A line break would end the header that carries it. */
@@ -94,11 +94,11 @@ static const char *clean_token(gk_arena *arena, gk_str text) {
     return end == token ? NULL : token;
 }
 
-const char *cli_env_token(gk_arena *arena) {
-    if (cli_env_flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
+const char *gk_env_token(gk_arena *arena) {
+    if (gk_env_flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
         return NULL;
-    gk_str text = gk_cstr(either(cli_env("HF_TOKEN"), either(cli_env("HUGGING_FACE_HUB_TOKEN"), "")));
-    const char *file = expand(arena, either(cli_env("HF_TOKEN_PATH"), in_home(arena, "token")));
+    gk_str text = gk_cstr(either(gk_env("HF_TOKEN"), either(gk_env("HUGGING_FACE_HUB_TOKEN"), "")));
+    const char *file = expand(arena, either(gk_env("HF_TOKEN_PATH"), in_home(arena, "token")));
     if (!gk_str_trim(text).len && gk_read_text(arena, file, MAX_TOKEN_BYTES, &text, NULL) != GK_OK)
         return NULL;
     return clean_token(arena, text);
