@@ -102,9 +102,7 @@ static gk_status check_loading(const gk_plan *plan, bool with_tokenizer, gk_erro
 }
 
 static bool has_own_keys(const gk_plan *plan) {
-    char key[128];
-    snprintf(key, sizeof key, "%.*s.block_count", GK_STR_ARG(gk_meta_string(&plan->meta, "general.architecture")));
-    return gk_meta_get(&plan->meta, key) != NULL;
+    return gk_meta_get(&plan->meta, gk_arch_key(&plan->meta, ".block_count").text) != NULL;
 }
 
 /* A value that breaks a sound model is refused. What only ggkit lacks, or a key removed on purpose, gets a warning. */
@@ -115,7 +113,7 @@ static gk_status check_edit(const gk_edit_job *job, const gk_plan *before, gk_pl
     if (job->assignments.count && has_own_keys(before) && !has_own_keys(plan) && !job->removals.count)
         return gk_fail(err, GK_ERR_ARGUMENT,
                        "%s: it has no keys for the architecture %.*s; check the name, or set those too", plan->path,
-                       GK_STR_ARG(gk_meta_string(&plan->meta, "general.architecture")));
+                       GK_STR_ARG(gk_arch_name(&plan->meta)));
     gk_status status = check_loading(plan, tokenizer, &why),
               earlier = status == GK_OK ? GK_OK : check_loading(before, tokenizer, NULL);
     if (status == GK_ERR_MEMORY || earlier == GK_ERR_MEMORY)

@@ -5,10 +5,11 @@
 #include "format/hashes.h"
 #include "format/sniff.h"
 #include "ggkit_tools.h"
+#include "model/arch.h"
 
 /* The rows of the model's embedding; 0 if it has none. */
 static size_t rows_of(const gk_plan *plan) {
-    const gk_tensor *embedding = gk_plan_find(plan, gk_cstr("token_embd.weight"));
+    const gk_tensor *embedding = gk_plan_find(plan, gk_cstr(GK_EMBEDDING_NAME));
     return embedding ? (size_t)embedding->dim[1] : 0;
 }
 

@@ -1,10 +1,8 @@
 #include "api/inspect.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
-
 #include "format/gguf.h"
 #include "migrate/staleness.h"
+#include "quantize/match.h"
 #include "runtime/model.h"
 
 static gk_str key_at(const gk_plan *plan, size_t index) {
@@ -16,41 +14,20 @@ static gk_str tensor_name_at(const gk_plan *plan, size_t index) {
 }
 
 /* Marks the names that `pattern` matches; with no pattern, marks all as `otherwise`. */
-static gk_status select_names(gk_plan *plan, const char *pattern, bool otherwise, size_t count,
-                              gk_str (*name_at)(const gk_plan *, size_t), const bool **out, gk_error *err) {
+static gk_status select_names(gk_plan *plan, const char *pattern, bool otherwise, size_t count, gk_name_fn *name_at,
+                              const bool **out, gk_error *err) {
     bool *marks = GK_NEW(&plan->arena, bool, count);
     if (!marks)
         return gk_fail_memory(err);
     *out = memset(marks, otherwise, count);
-    if (!pattern)
-        return GK_OK;
-    int problem;
-    PCRE2_SIZE place;
-    pcre2_code *regex =
-        pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, PCRE2_CASELESS, &problem, &place, NULL);
-    if (!regex) {
-        PCRE2_UCHAR reason[128];
-        pcre2_get_error_message(problem, reason, sizeof reason);
-        return gk_fail(err, GK_ERR_ARGUMENT, "'%s' is not a regular expression: %s", pattern, (const char *)reason);
-    }
-    pcre2_match_data *match = pcre2_match_data_create(1, NULL);
-    int result = match ? 0 : PCRE2_ERROR_NOMEMORY;
-    for (size_t i = 0; result != PCRE2_ERROR_NOMEMORY && i < count; i++) {
-        result = pcre2_match(regex, (PCRE2_SPTR)name_at(plan, i).ptr, name_at(plan, i).len, 0, 0, match, NULL);
-        marks[i] = result >= 0;
-    }
-    pcre2_match_data_free(match);
-    pcre2_code_free(regex);
-    return result == PCRE2_ERROR_NOMEMORY ? gk_fail_memory(err) : GK_OK;
+    return pattern ? gk_mark_matches(pattern, plan, name_at, count, marks, err) : GK_OK;
 }
 
 /* With the runtime's defaults: a context, and a batch's rows of floats through one layer. */
 static void estimate_memory(const gk_hparams *h, int64_t context, gk_inspection *found) {
-    enum { LONGEST_DEFAULT = 4096, BATCH = 512 };
-    found->context = context < 0 ? GK_MIN(h->context, LONGEST_DEFAULT) : context == 0 ? h->context : (uint64_t)context;
-    if (h->arch->positions == GK_POSITIONS_LEARNED)
-        found->context = GK_MIN(found->context, h->context);
-    found->cache_bytes = gk_cache_bytes(h, found->context);
+    enum { BATCH = 512 };
+    found->context = gk_context_length_for(h, context == 0 ? h->context : (uint64_t)GK_MAX(context, 0));
+    found->cache_bytes = gk_cache_bytes(h, h->layers, found->context);
     uint64_t row = (uint64_t)h->width + h->ffn + 2 * (uint64_t)(h->heads + h->kv_heads) * h->head_size;
     found->work_bytes = sizeof(float) * (GK_MIN(found->context, BATCH) * row + h->vocab);
 }
@@ -92,8 +69,7 @@ static gk_status measure_tensors(gk_plan *plan, gk_progress progress, gk_inspect
 gk_status gk_inspect(gk_plan *plan, const gk_inspect_job *job, gk_inspection *found, gk_error *err) {
     *found = (gk_inspection){
         .plan = plan,
-        .architecture =
-            plan->origin.family ? gk_cstr(plan->origin.family) : gk_meta_string(&plan->meta, "general.architecture"),
+        .architecture = plan->origin.family ? gk_cstr(plan->origin.family) : gk_arch_name(&plan->meta),
         .file_type = gk_file_type_name((uint32_t)gk_meta_int(&plan->meta, "general.file_type", -1)),
         .parameters = gk_plan_parameters(plan),
         .weight_bytes = gk_plan_tensor_bytes(plan),

@@ -62,10 +62,10 @@ static void take_settings(revision *r, const gk_migrate_options *given) {
         const char *what, *keys;
         bool is_given, follows_rope;
     } settings[] = {
-        {"RoPE base ", gk_arch_key(output, "rope.freq_base"), given->rope_freq_base != 0},
-        {"RoPE scale ", gk_arch_key(output, "rope.scaling."), given->rope_freq_scale != 0},
-        {"context ", gk_arch_key(output, "context_length"), given->context_length != 0, true},
-        {"eps ", gk_arch_key(output, "attention.layer_norm_"), given->eps != 0, true},
+        {"RoPE base ", ".rope.freq_base", given->rope_freq_base != 0},
+        {"RoPE scale ", ".rope.scaling.", given->rope_freq_scale != 0},
+        {"context ", ".context_length", given->context_length != 0, true},
+        {"eps ", ".attention.layer_norm_", given->eps != 0, true},
         {"name ", "general.name", given->name != NULL},
         {"chat template ", "tokenizer.chat_template", given->chat_template != NULL},
         {"token scores ", "tokenizer.ggml.", given->vocab_path != NULL},
@@ -74,7 +74,7 @@ static void take_settings(revision *r, const gk_migrate_options *given) {
     for (size_t i = 0; i < GK_COUNT(settings); i++) {
         bool is_assumed = pick_lines(output, GK_KEY_ASSUMPTIONS, settings[i].what, true, NULL) > 0;
         if (settings[i].is_given || (rope && r->changed && settings[i].follows_rope && is_assumed)) {
-            take_keys(r, settings[i].keys);
+            take_keys(r, gk_arch_key(&output->meta, settings[i].keys).text);
             take_account(r, settings[i].what);
         }
     }
@@ -88,7 +88,7 @@ static bool has_same_types(const gk_plan *a, const gk_plan *b) {
 }
 
 static float stored_number(gk_plan *plan, const char *suffix, double fallback) {
-    gk_value_float(gk_meta_get(&plan->meta, gk_arch_key(plan, suffix)), &fallback);
+    gk_value_float(gk_meta_get(&plan->meta, gk_arch_key(&plan->meta, suffix).text), &fallback);
     return (float)fallback;
 }
 
@@ -100,9 +100,9 @@ gk_status gk_migration_revise(gk_plan *output, const char *source, const gk_migr
         return GK_OK;
     gk_migrate_options options = *given; /* What a trial found stays. */
     if (options.rope_freq_base == 0)
-        options.rope_freq_base = stored_number(output, "rope.freq_base", 0);
+        options.rope_freq_base = stored_number(output, ".rope.freq_base", 0);
     if (options.rope_freq_scale == 0)
-        options.rope_freq_scale = 1 / GK_MAX(stored_number(output, "rope.scaling.factor", 1), 1e-6f);
+        options.rope_freq_scale = 1 / GK_MAX(stored_number(output, ".rope.scaling.factor", 1), 1e-6f);
     gk_migration fresh;
     GK_TRY(gk_migration_prepare(source, &options, gqa, NULL, &fresh, err));
     GK_TRY(gk_plan_adopt(output, fresh.plan, err));

@@ -111,7 +111,7 @@ static bool check_tokenizer(verifier *v) {
 static bool check_zeros(verifier *v, const gk_tensor *tensor, const gk_scanned *scanned, bool vouched) {
     int64_t rows = gk_tensor_rows(tensor), zeros = scanned->zero_rows;
     gk_str kind = gk_meta_string(&v->plan->meta, "general.type");
-    bool by_token = !gk_str_starts(tensor->name, "blk."), is_model = !gk_str_is(kind, "adapter");
+    bool by_token = !gk_is_in_layer(tensor), is_model = !gk_str_is(kind, "adapter");
     if (zeros == 0 || rows == 1 || gk_str_is(kind, "imatrix") || zeros < rows / (by_token ? 4 : 16))
         return false;
     gk_verdict verdict = zeros == rows && is_model && !vouched ? GK_VERDICT_FAILED : GK_VERDICT_WARNING;

@@ -1,11 +1,12 @@
 #include "base/half.h"
 
+#include "base/processor.h"
+
 /* Each vector version converts a multiple of eight values and returns how many. */
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-/* Every processor with AVX2 has F16C, which not every compiler can ask about. */
-#define HAS_VECTORS __builtin_cpu_supports("avx2")
+#define HAS_VECTORS gk_processor_has(GK_ISA_AVX2)
 
 __attribute__((target("avx,f16c"))) static size_t widen_vectors(const uint16_t *src, float *dst, size_t count) {
     for (size_t i = 0; i + 8 <= count; i += 8)

@@ -13,6 +13,19 @@ int gk_str_compare(gk_str a, gk_str b) {
     return order ? order : (a.len > b.len) - (a.len < b.len);
 }
 
+gk_str gk_take_word(const char **list, const char *separators) {
+    gk_str word = {*list, strcspn(*list, separators)};
+    *list += word.len + strspn(*list + word.len, separators);
+    return word;
+}
+
+bool gk_is_listed(const char *list, gk_str word) {
+    while (*list)
+        if (gk_str_equal(gk_take_word(&list, " "), word))
+            return true;
+    return false;
+}
+
 static bool is_space(char c) {
     return c == ' ' || (c >= '\t' && c <= '\r');
 }

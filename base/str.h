@@ -47,6 +47,12 @@ gk_str gk_str_trim(gk_str a);
 /* Takes the next line off *rest, without its LF or CRLF. False at the end. */
 bool gk_str_next_line(gk_str *rest, gk_str *line);
 
+/* Takes the first word off a list such as "a b c" or "a|b|c". Empty at the end. */
+gk_str gk_take_word(const char **list, const char *separators);
+
+/* Whether `word` is in a list with spaces between. */
+bool gk_is_listed(const char *list, gk_str word);
+
 /* "3.56 GiB", for people. Use as gk_format_bytes(n).text, within one expression. */
 typedef struct {
     char text[24];

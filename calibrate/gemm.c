@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/processor.h"
 
 enum { LANES = 8, TILE_ROWS = 6, TILE_COLS = 2 * LANES, DEPTH = 256, PANELS = 8 };
 
@@ -81,7 +82,7 @@ __attribute__((target("avx2,fma"))) static void multiply_avx2(int64_t m, int64_t
 
 void gk_gemm(int64_t m, int64_t n, int64_t k, gk_view a, gk_view b, float *c, int64_t stride) {
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    if (gk_processor_has(GK_ISA_AVX2)) {
         multiply_avx2(m, n, k, a, b, c, stride);
         return;
     }

@@ -59,12 +59,10 @@ static gk_status set_name(gk_plan *plan, const char *folder, const char *name, g
 
 /* The type that holds the most weights. */
 static void set_file_type(gk_plan *plan) {
-    int64_t weights[GK_TYPE_ID_END] = {0};
-    uint32_t most = GK_TYPE_F32;
-    for (const gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++)
-        if ((weights[tensor->type->id] += gk_tensor_elements(tensor)) > weights[most])
-            most = tensor->type->id;
-    gk_meta_set_u32(&plan->meta, "general.file_type", (uint32_t)gk_file_type_by_name(gk_type_by_id(most)->name));
+    gk_type_tally tally = {0};
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        gk_tally_weights(&tally, plan->tensors[i].type, gk_tensor_elements(&plan->tensors[i]));
+    gk_meta_set_u32(&plan->meta, "general.file_type", (uint32_t)gk_file_type_of(gk_type_by_id(tally.commonest)));
     gk_meta_set_u32(&plan->meta, "general.quantization_version", 2);
 }
 

@@ -14,13 +14,6 @@ static bool is_number(json_object *value) {
     return json_object_is_type(value, json_type_int) || json_object_is_type(value, json_type_double);
 }
 
-/* Takes the first alternative off a list. */
-static gk_str take(const char **list) {
-    gk_str first = {*list, strcspn(*list, "|")};
-    *list += first.len + (first.ptr[first.len] == '|');
-    return first;
-}
-
 double gk_setting_number(gk_settings *s, const char *keys, double fallback, double max) {
     gk_str key;
     json_object *value = gk_json_find(s->root, keys, &key);
@@ -72,7 +65,7 @@ bool gk_setting_flag(gk_settings *s, const char *keys, bool fallback) {
 static bool is_one_of(json_object *value, const char *choices) {
     while (*choices) {
         char *end;
-        gk_str choice = take(&choices);
+        gk_str choice = gk_take_word(&choices, "|");
         if (is_number(value) ? strtod(choice.ptr, &end) == json_object_get_double(value) && end != choice.ptr
                              : gk_str_is(choice, spelled(value)))
             return true;
@@ -83,7 +76,7 @@ static bool is_one_of(json_object *value, const char *choices) {
 void gk_setting_require(gk_settings *s, const char *keys, const char *choices) {
     while (*keys) {
         char key[64];
-        gk_str name = take(&keys);
+        gk_str name = gk_take_word(&keys, "|");
         snprintf(key, sizeof key, "%.*s", GK_STR_ARG(name));
         json_object *value = gk_json_get(s->root, key);
         if (value && !is_one_of(value, choices))

@@ -40,16 +40,6 @@ static const char not_negative[] =
 static const char lists[] =
     "tokenizer.ggml.tokens tokenizer.ggml.scores tokenizer.ggml.token_type tokenizer.ggml.merges";
 
-static bool is_listed(const char *list, gk_str word) {
-    for (const char *at = list; *at; at += strspn(at, " ")) {
-        gk_str entry = {at, strcspn(at, " ")};
-        if (gk_str_equal(entry, word))
-            return true;
-        at += entry.len;
-    }
-    return false;
-}
-
 /* The key as the lists spell it. */
 static gk_str listed_form(const gk_meta *meta, gk_str key) {
     gk_str arch = gk_meta_string(meta, "general.architecture");
@@ -61,12 +51,12 @@ static gk_str listed_form(const gk_meta *meta, gk_str key) {
 static bool is_token_id(gk_str key) {
     size_t start = strlen("tokenizer.ggml."), ends = start + strlen("_token_id");
     return key.len > ends && gk_str_starts(key, "tokenizer.ggml.") && gk_str_ends(key, "_token_id") &&
-           is_listed(special_tokens, (gk_str){key.ptr + start, key.len - ends});
+           gk_is_listed(special_tokens, (gk_str){key.ptr + start, key.len - ends});
 }
 
 gk_value_type gk_standard_type(const gk_meta *meta, gk_str key) {
     for (size_t i = 0; i < GK_COUNT(typed); i++)
-        if (is_listed(typed[i].keys, listed_form(meta, key)))
+        if (gk_is_listed(typed[i].keys, listed_form(meta, key)))
             return typed[i].type;
     return is_token_id(key) ? GK_U32 : GK_VALUE_TYPE_END;
 }
@@ -105,11 +95,11 @@ gk_status gk_key_check(const gk_meta *meta, gk_str key, const gk_value *value, g
         return refuse("a key is %s; correct it", "ASCII without spaces");
     if (value->type == GK_STRING && !is_utf8(value->s))
         return refuse("its value is not %s; convert it first", "UTF-8");
-    if (is_listed(lists, form) && value->type != GK_ARRAY)
+    if (gk_is_listed(lists, form) && value->type != GK_ARRAY)
         return refuse("it is %s; take another file's tokenizer", "a list");
     if (type != GK_VALUE_TYPE_END && !gk_value_has_type(value, type))
         return refuse("readers take it only as %s; give it that type", gk_value_type_name(type));
-    if ((is_listed(positive, form) && number <= 0) || (is_listed(not_negative, form) && number < 0))
+    if ((gk_is_listed(positive, form) && number <= 0) || (gk_is_listed(not_negative, form) && number < 0))
         return refuse("%g is out of its range; give a positive number", number);
     if (is_token_id(key) && tokens && tokens->type == GK_ARRAY && number >= (double)tokens->array.count)
         return refuse("%.0f is no token, as there are %zu; look up the token's id", number, tokens->array.count);

@@ -6,7 +6,6 @@
 #include "format/values.h"
 
 typedef struct {
-    XXH3_state_t hash;
     gk_scanned *results;
     bool check_values;
 } scanner;
@@ -28,14 +27,11 @@ static gk_status check_chunk(void *state, const gk_chunk *chunk, gk_error *err) 
     return GK_OK;
 }
 
-static gk_status hash_chunk(void *state, const gk_chunk *chunk, gk_error *err) {
+static gk_status add_chunk(void *state, const gk_chunk *chunk, gk_error *err) {
     (void)err;
     scanner *s = state;
     gk_scanned *result = &s->results[chunk->index];
-    if (chunk->row == 0)
-        XXH3_64bits_reset(&s->hash);
-    XXH3_64bits_update(&s->hash, chunk->data, chunk->size);
-    result->hash = XXH3_64bits_digest(&s->hash);
+    result->hash = chunk->hash;
     if (result->bad_row < 0)
         result->bad_row = found.bad_row;
     result->zero_rows += found.zero_rows;
@@ -44,9 +40,9 @@ static gk_status hash_chunk(void *state, const gk_chunk *chunk, gk_error *err) {
 
 gk_status gk_scan(const gk_plan *plan, int threads, gk_progress progress, gk_scanned *results, gk_error *err) {
     for (size_t i = 0; i < plan->tensor_count; i++)
-        results[i] = (gk_scanned){XXH3_64bits("", 0), -1};
+        results[i] = (gk_scanned){GK_EMPTY_HASH, -1};
     scanner s = {.results = results, .check_values = !plan->origin.big_endian};
-    gk_walk walk = {check_chunk, hash_chunk, &s, threads, "reading", progress};
+    gk_walk walk = {check_chunk, add_chunk, &s, threads, "reading", progress, .hash = true};
     return gk_tensors_walk(plan->tensors, plan->tensor_count, &walk, err);
 }
 

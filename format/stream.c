@@ -16,6 +16,7 @@ enum { CHUNK_BYTES = 1 << 20, CHUNK_ELEMENTS = 1 << 20 };
 enum { QUEUES = 64 }; /* Threads wait by chunk number, so that passing the turn wakes few of them. */
 
 typedef struct {
+    XXH3_state_t hash;
     const gk_tensor *tensors;
     size_t count;
     const gk_walk *walk;
@@ -54,7 +55,13 @@ static gk_status parallel_stage(const walker *w, gk_chunk *chunk, gk_buf *memory
     return w->walk->parallel ? w->walk->parallel(w->walk->state, chunk, err) : GK_OK;
 }
 
-static gk_status ordered_stage(walker *w, const gk_chunk *chunk, gk_error *err) {
+static gk_status ordered_stage(walker *w, gk_chunk *chunk, gk_error *err) {
+    if (w->walk->hash) {
+        if (chunk->row == 0)
+            XXH3_64bits_reset(&w->hash);
+        XXH3_64bits_update(&w->hash, chunk->data, chunk->size);
+        chunk->hash = XXH3_64bits_digest(&w->hash);
+    }
     if (w->walk->ordered)
         GK_TRY(w->walk->ordered(w->walk->state, chunk, err));
     w->done += chunk->size;
@@ -134,7 +141,6 @@ gk_status gk_tensors_walk(const gk_tensor *tensors, size_t count, const gk_walk 
 }
 
 typedef struct {
-    XXH3_state_t hash;
     gk_outfile *file;
     const char *source;
     size_t first;
@@ -169,13 +175,9 @@ static gk_status write_chunk(void *state, const gk_chunk *chunk, gk_error *err) 
     return s->options->check(s->options->check_state, &written, err);
 }
 
-static gk_status hash_chunk(void *state, const gk_chunk *chunk, gk_error *err) {
+static gk_status keep_hash(void *state, const gk_chunk *chunk, gk_error *err) {
     (void)err;
-    sink *s = state;
-    if (chunk->row == 0)
-        XXH3_64bits_reset(&s->hash);
-    XXH3_64bits_update(&s->hash, chunk->data, chunk->size);
-    s->hashes[chunk->index] = XXH3_64bits_digest(&s->hash);
+    ((const sink *)state)->hashes[chunk->index] = chunk->hash;
     return GK_OK;
 }
 
@@ -184,10 +186,11 @@ gk_status gk_tensors_write(gk_outfile *file, const gk_plan *plan, size_t first, 
     if (count == 0)
         return GK_OK;
     for (size_t i = 0; hashes && i < count; i++)
-        hashes[i] = XXH3_64bits("", 0);
+        hashes[i] = GK_EMPTY_HASH;
     sink s = {
         .file = file, .source = plan->path, .first = first, .offsets = offsets, .options = options, .hashes = hashes};
-    gk_walk walk = {write_chunk, hashes ? hash_chunk : NULL, &s, options->threads, "writing", options->progress};
+    gk_walk walk = {write_chunk,       hashes ? keep_hash : NULL, &s, options->threads, "writing",
+                    options->progress, .hash = hashes != NULL};
     return walk_share(plan->tensors + first, count, &walk, bytes_of(plan->tensors, first), gk_plan_tensor_bytes(plan),
                       err);
 }

@@ -11,7 +11,11 @@ typedef struct gk_chunk {
     int64_t row, count;
     void *data;
     size_t size;
+    uint64_t hash; /* In the ordered stage of a walk that hashes: the XXH3 of the tensor up to the end of the chunk. */
 } gk_chunk;
+
+/* The XXH3 of no bytes. */
+#define GK_EMPTY_HASH 0x2d06800538d394c2u
 
 typedef gk_status gk_chunk_fn(void *state, const gk_chunk *chunk, gk_error *err);
 
@@ -22,6 +26,7 @@ typedef struct gk_walk {
     int threads;
     const char *stage;
     gk_progress progress;
+    bool hash;
 } gk_walk;
 
 /* Reads every row once. The failure reported is that of the earliest chunk. An empty tensor has no chunks. */

@@ -4,36 +4,39 @@
 #include <strings.h>
 
 #include "base/error.h"
+#include "format/blocks.h"
 #include "format/decode.h"
 
 #define CURRENT(id, name, len, bytes, decode) [id] = {id, name, len, bytes, false, decode}
+#define BLOCKS(id, name, len, block, scales)                                                                           \
+    [id] = {id, name, len, sizeof(gk_block_##block), false, gk_decode_##block, offsetof(gk_block_##block, d), scales}
 #define RETIRED(id, name, len, bytes) [id] = {id, name, len, bytes, true, NULL}
 
 static const gk_type types[GK_TYPE_ID_END] = {
     CURRENT(0, "F32", 1, 4, gk_decode_f32),
     CURRENT(1, "F16", 1, 2, gk_decode_f16),
-    CURRENT(2, "Q4_0", 32, 18, gk_decode_q4_0),
-    CURRENT(3, "Q4_1", 32, 20, gk_decode_q4_1),
+    BLOCKS(2, "Q4_0", 32, q4_0, 1),
+    BLOCKS(3, "Q4_1", 32, q4_1, 2),
     RETIRED(4, "Q4_2", 16, 10),
     RETIRED(5, "Q4_3", 16, 12),
-    CURRENT(6, "Q5_0", 32, 22, gk_decode_q5_0),
-    CURRENT(7, "Q5_1", 32, 24, gk_decode_q5_1),
-    CURRENT(8, "Q8_0", 32, 34, gk_decode_q8_0),
+    BLOCKS(6, "Q5_0", 32, q5_0, 1),
+    BLOCKS(7, "Q5_1", 32, q5_1, 2),
+    BLOCKS(8, "Q8_0", 32, q8_0, 1),
     CURRENT(9, "Q8_1", 32, 36, NULL),
-    CURRENT(10, "Q2_K", 256, 84, gk_decode_q2_k),
-    CURRENT(11, "Q3_K", 256, 110, gk_decode_q3_k),
-    CURRENT(12, "Q4_K", 256, 144, gk_decode_q4_k),
-    CURRENT(13, "Q5_K", 256, 176, gk_decode_q5_k),
-    CURRENT(14, "Q6_K", 256, 210, gk_decode_q6_k),
+    BLOCKS(10, "Q2_K", 256, q2_k, 2),
+    BLOCKS(11, "Q3_K", 256, q3_k, 1),
+    BLOCKS(12, "Q4_K", 256, q4_k, 2),
+    BLOCKS(13, "Q5_K", 256, q5_k, 2),
+    BLOCKS(14, "Q6_K", 256, q6_k, 1),
     CURRENT(15, "Q8_K", 256, 292, NULL),
     CURRENT(16, "IQ2_XXS", 256, 66, NULL),
     CURRENT(17, "IQ2_XS", 256, 74, NULL),
     CURRENT(18, "IQ3_XXS", 256, 98, NULL),
     CURRENT(19, "IQ1_S", 256, 50, NULL),
-    CURRENT(20, "IQ4_NL", 32, 18, gk_decode_iq4_nl),
+    BLOCKS(20, "IQ4_NL", 32, iq4_nl, 1),
     CURRENT(21, "IQ3_S", 256, 110, NULL),
     CURRENT(22, "IQ2_S", 256, 82, NULL),
-    CURRENT(23, "IQ4_XS", 256, 136, gk_decode_iq4_xs),
+    BLOCKS(23, "IQ4_XS", 256, iq4_xs, 1),
     CURRENT(24, "I8", 1, 1, NULL),
     CURRENT(25, "I16", 1, 2, NULL),
     CURRENT(26, "I32", 1, 4, NULL),
@@ -73,6 +76,11 @@ const gk_type *gk_type_by_name(const char *name) {
         if (!types[id].retired && strcasecmp(types[id].name, name) == 0)
             return &types[id];
     return NULL;
+}
+
+void gk_tally_weights(gk_type_tally *tally, const gk_type *type, int64_t count) {
+    if (type->id < GK_TYPE_ID_END && (tally->weights[type->id] += (uint64_t)count) > tally->weights[tally->commonest])
+        tally->commonest = type->id;
 }
 
 const char *gk_file_type_name(uint32_t file_type) {

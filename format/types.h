@@ -32,6 +32,8 @@ typedef struct gk_type {
     /* Expands `count` weights, whole blocks aligned to their scales. NULL for a type that can only be listed and
      * copied. The current types that have one are those that the runtime runs. */
     void (*decode)(const void *src, float *dst, int64_t count);
+    /* A block's F16 scale, and then any F16 minimum, lie from byte `scale_offset`. `scale_count` is 0 if not known. */
+    uint32_t scale_offset, scale_count;
 } gk_type;
 
 /* NULL if unknown. GGUF's retired ids are known, without a decoder. */
@@ -48,6 +50,14 @@ static inline bool gk_type_is(const gk_type *type, gk_type_id id) {
 static inline uint64_t gk_row_bytes(const gk_type *type, int64_t len) {
     return (uint64_t)len / type->block_len * type->block_bytes;
 }
+
+/* Weights by type. It starts as all zeros, where the commonest is F32. */
+typedef struct gk_type_tally {
+    uint64_t weights[GK_TYPE_ID_END];
+    uint32_t commonest;
+} gk_type_tally;
+
+void gk_tally_weights(gk_type_tally *tally, const gk_type *type, int64_t count);
 
 /* The labels of general.file_type: NULL and -1 if unknown. Names in any letter case. */
 const char *gk_file_type_name(uint32_t file_type);

@@ -79,7 +79,7 @@ static gk_status add_factor(const old_adapter *adapter, gk_tensor tensor, gk_err
     gk_slot slot;
     if (gk_naming_parse(&gk_meta_naming, f.weight, &slot))
         f.weight = gk_slot_name(&plan->arena, slot);
-    bool embedding = gk_str_is(f.weight, "token_embd.weight"); /* There GGUF swaps the two, and transposes neither. */
+    bool embedding = gk_str_is(f.weight, GK_EMBEDDING_NAME); /* There GGUF swaps the two, and transposes neither. */
     tensor.rank = 2;
     if (f.is_a && !embedding)
         GK_TRY(gk_tensor_transpose(&plan->arena, &tensor, err));
@@ -97,7 +97,7 @@ gk_status gk_plan_old_adapter(gk_migration *m, const gk_legacy *legacy, const gk
     old_adapter adapter = {m, base, gk_meta_int(&old->meta, "rank", 0), covers_norms(old) ? 0 : head_size_of(base)};
     if (adapter.rank == 0)
         return gk_fail(err, GK_ERR_FORMAT, "%s: its rank is 0; the file is damaged, so fetch it again", old->path);
-    gk_meta_set_string(meta, "general.architecture", gk_meta_string(&base->meta, "general.architecture"));
+    gk_meta_set_string(meta, "general.architecture", gk_arch_name(&base->meta));
     gk_meta_set_string(meta, "general.type", gk_cstr("adapter"));
     gk_meta_set_string(meta, "adapter.type", gk_cstr("lora"));
     gk_meta_set_f32(meta, "adapter.lora.alpha", (float)gk_meta_int(&old->meta, "alpha", 0));
@@ -133,7 +133,7 @@ static gk_status check_factor(const pairing *p, const gk_tensor *tensor, gk_erro
         return gk_fail(err, GK_ERR_FORMAT, "%s: %.*s lacks its partner; the file is cut off, so fetch it again", path,
                        GK_STR_ARG(tensor->name));
     const gk_tensor *w = &p->base->tensors[weight], *a = tensor, *b = &p->adapter->tensors[other];
-    bool fits = gk_str_is(f.weight, "token_embd.weight")
+    bool fits = gk_str_is(f.weight, GK_EMBEDDING_NAME)
                     ? a->dim[1] == w->dim[1] && b->dim[1] == w->dim[0] && a->dim[0] == b->dim[0]
                     : a->dim[0] == w->dim[0] && b->dim[1] == w->dim[1] && a->dim[1] == b->dim[0];
     if (f.is_a && !(fits && a->dim[2] == w->dim[2] && b->dim[2] == w->dim[2] && a->dim[3] * b->dim[3] == 1))
@@ -153,8 +153,8 @@ static gk_status check_pairs(pairing *p, gk_error *err) {
 }
 
 gk_status gk_check_adapter(gk_plan *adapter, const gk_plan *base, gk_error *err) {
-    gk_str made_for = gk_meta_string(&adapter->meta, "general.architecture");
-    gk_str arch = gk_meta_string(&base->meta, "general.architecture");
+    gk_str made_for = gk_arch_name(&adapter->meta);
+    gk_str arch = gk_arch_name(&base->meta);
     if (!gk_str_equal(made_for, arch))
         return gk_fail(err, GK_ERR_FORMAT, "%s: it is for a %.*s model, but %s is a %.*s" WRONG_BASE, adapter->path,
                        GK_STR_ARG(made_for), base->path, GK_STR_ARG(arch));

@@ -34,7 +34,7 @@ static gk_status open_old(gk_migration *m, const char *path, const gk_plan *base
 static gk_status open_gguf(gk_migration *m, const char *path, gk_error *err) {
     GK_TRY(gk_gguf_open_stored(path, m->request.opener, &m->plan, err));
     GK_TRY(gk_cache_declare(m->plan, err));
-    gk_str arch = gk_arena_str(&m->plan->arena, gk_meta_string(&m->plan->meta, "general.architecture"));
+    gk_str arch = gk_arena_str(&m->plan->arena, gk_arch_name(&m->plan->meta));
     m->source = gk_describe_source(m->plan, arch.len ? arch.ptr : "no architecture", false);
     return gk_plan_stale(m, err);
 }

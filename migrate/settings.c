@@ -257,8 +257,7 @@ gk_status gk_choose_key_rows(gk_migration *m, const gk_hparams *hp, gk_error *er
 gk_status gk_choose_early_gguf_settings(gk_migration *m, gk_error *err) {
     gk_meta *meta = &m->plan->meta;
     gk_hparams stored, hp;
-    if (!gk_str_is(gk_meta_string(meta, "general.architecture"), "llama") ||
-        gk_hparams_read(m->plan, &stored, NULL) != GK_OK)
+    if (!gk_str_is(gk_arch_name(meta), "llama") || gk_hparams_read(m->plan, &stored, NULL) != GK_OK)
         return GK_OK;
     hp = stored;
     choose_all(&(clues){.m = m,

@@ -41,7 +41,8 @@ static gk_status stack(gk_plan *plan, const expert *experts, size_t count, gk_er
     gk_tensor *parts = GK_NEW(&plan->arena, gk_tensor, count), *first = &plan->tensors[experts[0].index];
     if (!parts)
         return gk_fail_memory(err);
-    bool complete = gk_meta_int(&plan->meta, gk_arch_key(plan, "expert_count"), (int64_t)count) == (int64_t)count;
+    bool complete =
+        gk_meta_int(&plan->meta, gk_arch_key(&plan->meta, ".expert_count").text, (int64_t)count) == (int64_t)count;
     for (size_t i = 0; i < count; i++) {
         parts[i] = plan->tensors[experts[i].index];
         plan->tensors[experts[i].index].type = NULL;

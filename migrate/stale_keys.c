@@ -15,22 +15,20 @@ static const struct {
     {"tokenizer.ggml.middle_token_id", "tokenizer.ggml.fim_mid_token_id"},
 };
 
-static const char *full_key(gk_plan *plan, const char *key) {
-    return key[0] == '.' ? gk_arch_key(plan, key + 1) : key;
-}
-
 static void rename_keys(gk_migration *m) {
     gk_plan *plan = m->plan;
     for (size_t i = 0; i < GK_COUNT(renamed); i++) {
-        const char *old = full_key(plan, renamed[i].old), *current = full_key(plan, renamed[i].current);
-        const gk_value *value = gk_meta_get(&plan->meta, old);
-        if (!value || gk_meta_get(&plan->meta, current))
+        gk_key_text old = gk_arch_key(&plan->meta, renamed[i].old),
+                    current = gk_arch_key(&plan->meta, renamed[i].current);
+        const gk_value *value = gk_meta_get(&plan->meta, old.text);
+        if (!value || gk_meta_get(&plan->meta, current.text))
             continue;
-        gk_meta_set(&plan->meta, gk_cstr(current), *value);
-        gk_meta_remove(&plan->meta, gk_cstr(old));
-        gk_repaired(m, "%s renamed %s", old, current);
-        if (strstr(old, "scale_linear") && !gk_meta_get(&plan->meta, gk_arch_key(plan, "rope.scaling.type")))
-            gk_meta_set_string(&plan->meta, gk_arch_key(plan, "rope.scaling.type"), gk_cstr("linear"));
+        gk_meta_set(&plan->meta, gk_cstr(current.text), *value);
+        gk_meta_remove(&plan->meta, gk_cstr(old.text));
+        gk_repaired(m, "%s renamed %s", old.text, current.text);
+        if (strstr(old.text, "scale_linear") &&
+            !gk_meta_get(&plan->meta, gk_arch_key(&plan->meta, ".rope.scaling.type").text))
+            gk_meta_set_string(&plan->meta, gk_arch_key(&plan->meta, ".rope.scaling.type").text, gk_cstr("linear"));
     }
 }
 

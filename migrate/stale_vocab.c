@@ -91,10 +91,10 @@ static void forget_ids_from(gk_stale_vocab *v, size_t rows) {
  * neither read nor write them. But many ordinary tokens there mean that it is another model's tokenizer. */
 static gk_status drop_tokens_without_rows(gk_stale_vocab *v, gk_error *err) {
     gk_plan *plan = v->plan;
-    const gk_tensor *embedding = gk_plan_find(plan, gk_cstr("token_embd.weight"));
+    const gk_tensor *embedding = gk_plan_find(plan, gk_cstr(GK_EMBEDDING_NAME));
     if (!embedding || embedding->rank != 2 || embedding->dim[1] == 0 || (size_t)embedding->dim[1] >= v->count)
         return GK_OK;
-    const gk_tensor *output = gk_plan_find(plan, gk_cstr("output.weight"));
+    const gk_tensor *output = gk_plan_find(plan, gk_cstr(GK_OUTPUT_NAME));
     size_t rows = (size_t)embedding->dim[1], ordinary = 0;
     if (output && (size_t)output->dim[1] == v->count) /* Then it is the embedding that is at fault. */
         return GK_OK;
@@ -115,8 +115,8 @@ static gk_status drop_tokens_without_rows(gk_stale_vocab *v, gk_error *err) {
     const gk_value *scores = array_of(plan, SCORES, GK_F32);
     if (scores && scores->array.count > rows)
         gk_meta_set_array(&plan->meta, SCORES, GK_F32, scores->array.items, rows);
-    if (gk_meta_get(&plan->meta, gk_arch_key(plan, "vocab_size")))
-        gk_meta_set_u32(&plan->meta, gk_arch_key(plan, "vocab_size"), (uint32_t)rows);
+    if (gk_meta_get(&plan->meta, gk_arch_key(&plan->meta, ".vocab_size").text))
+        gk_meta_set_u32(&plan->meta, gk_arch_key(&plan->meta, ".vocab_size").text, (uint32_t)rows);
     gk_repaired(v->migration, "tokens that have no embedding row dropped: %zu, from %.*s on", v->count - rows,
                 GK_STR_ARG(v->tokens[rows]));
     forget_ids_from(v, rows);

@@ -44,9 +44,6 @@ gk_status gk_choose_early_gguf_settings(gk_migration *m, gk_error *err);
 /* Applies the user's values, to any source. */
 gk_status gk_apply_settings(gk_migration *m, gk_error *err);
 
-/* "llama.SUFFIX", for the plan's architecture. */
-const char *gk_arch_key(gk_plan *plan, const char *suffix);
-
 /* ---- Vocabularies */
 
 gk_status gk_vocab_from_spm(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);

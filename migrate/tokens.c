@@ -76,7 +76,7 @@ static bool take_word(gk_str *text) {
 gk_status gk_read_given_vocab(gk_migration *m, const gk_str *stored, size_t count, gk_vocab *out, gk_error *err) {
     gk_plan *plan = m->plan;
     const char *path = m->request.options.vocab_path;
-    const gk_tensor *embedding = gk_plan_find(plan, gk_cstr("token_embd.weight"));
+    const gk_tensor *embedding = gk_plan_find(plan, gk_cstr(GK_EMBEDDING_NAME));
     GK_TRY(m->request.read_vocab(plan, path, embedding ? embedding->dim[1] : 0, out, err));
     size_t words = 0, same = 0;
     for (size_t id = 0; id < GK_MIN(count, out->count); id++) {

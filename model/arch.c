@@ -72,19 +72,40 @@ gk_str gk_slot_name(gk_arena *arena, gk_slot slot) {
     return gk_arena_str(arena, gk_cstr(name.text));
 }
 
-bool gk_slot_parse(gk_str name, gk_slot *out) {
-    gk_slot slot = {.layer = -1, .bias = gk_str_ends(name, ".bias")};
-    size_t at = 0;
+gk_str gk_tensor_kind(gk_str name, int *layer) {
+    int number = -1;
     if (gk_str_starts(name, "blk.")) {
-        slot.layer = 0;
-        for (at = strlen("blk."); at < name.len && at < 10 && name.ptr[at] >= '0' && name.ptr[at] <= '9'; at++)
-            slot.layer = 10 * slot.layer + (name.ptr[at] - '0');
-        at = GK_MIN(at + 1, name.len);
+        size_t at = strlen("blk.");
+        int value = 0;
+        for (; at < name.len && name.ptr[at] >= '0' && name.ptr[at] <= '9' && value < GK_MAX_LAYERS; at++)
+            value = value * 10 + (name.ptr[at] - '0');
+        if (at > strlen("blk.") && at < name.len && name.ptr[at] == '.' && value < GK_MAX_LAYERS) {
+            name = (gk_str){name.ptr + at + 1, name.len - at - 1};
+            number = value;
+        }
     }
+    if (layer)
+        *layer = number;
+    return gk_str_ends(name, ".weight") ? (gk_str){name.ptr, name.len - strlen(".weight")} : name;
+}
+
+bool gk_is_weight_matrix(const gk_tensor *tensor) {
+    return tensor->dim[0] > 0 && gk_tensor_rows(tensor) > 1 && gk_str_ends(tensor->name, "weight") &&
+           !gk_str_ends(tensor->name, "_norm.weight");
+}
+
+gk_tensor *gk_output_tensor(const gk_plan *plan) {
+    gk_tensor *output = gk_plan_find(plan, gk_cstr(GK_OUTPUT_NAME));
+    return output ? output : gk_plan_find(plan, gk_cstr(GK_EMBEDDING_NAME));
+}
+
+bool gk_slot_parse(gk_str name, gk_slot *out) {
+    gk_slot slot = {.bias = gk_str_ends(name, ".bias")};
+    gk_str kind = gk_tensor_kind(name, &slot.layer);
     /* Spelling the guess again leaves only one accepted form of each name. */
-    for (slot.role = 0; slot.role < GK_ROLE_COUNT && at < name.len; slot.role++)
-        if (gk_str_starts((gk_str){name.ptr + at, name.len - at}, role_names[slot.role]) &&
-            is_per_layer(slot.role) == (slot.layer >= 0) && gk_str_is(name, spell_slot(slot).text)) {
+    for (slot.role = 0; slot.role < GK_ROLE_COUNT; slot.role++)
+        if (gk_str_starts(kind, role_names[slot.role]) && is_per_layer(slot.role) == (slot.layer >= 0) &&
+            gk_str_is(name, spell_slot(slot).text)) {
             *out = slot;
             return true;
         }
@@ -175,8 +196,4 @@ gk_status gk_arch_check_tensors(const gk_plan *plan, const gk_hparams *hparams, 
         status = check_layer(plan, hparams->arch, layer, found[layer + 1], err);
     free(found);
     return status;
-}
-
-uint64_t gk_cache_bytes(const gk_hparams *hparams, uint64_t tokens) {
-    return 2 * sizeof(uint16_t) * tokens * hparams->layers * hparams->kv_heads * hparams->head_size;
 }

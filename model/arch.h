@@ -10,7 +10,8 @@ typedef enum gk_role {
     GK_ROLE_OUTPUT_NORM,
     GK_ROLE_OUTPUT,
     GK_ROLE_ROPE_FREQS,
-    GK_ROLE_ATTN_NORM, /* This and the rest are per layer. */
+    /* Roles from GK_ROLE_ATTN_NORM on are per layer. */
+    GK_ROLE_ATTN_NORM,
     GK_ROLE_ATTN_Q,
     GK_ROLE_ATTN_K,
     GK_ROLE_ATTN_V,
@@ -52,6 +53,16 @@ typedef struct gk_hparams {
     bool parallel_residual;
 } gk_hparams;
 
+/* The value of general.architecture, or empty. */
+gk_str gk_arch_name(const gk_meta *meta);
+
+/* Spells ".block_count" as "llama.block_count", for the architecture that `meta` names. A key with no leading dot stays
+ * as it is. Use its text within one expression, or keep the struct. */
+typedef struct {
+    char text[256];
+} gk_key_text;
+gk_key_text gk_arch_key(const gk_meta *meta, const char *key);
+
 /* NULL if we do not run it. */
 const gk_arch *gk_arch_by_name(gk_str name);
 
@@ -66,6 +77,22 @@ void gk_hparams_write(gk_meta *meta, const gk_hparams *hparams);
 
 /* Fails, naming the tensor, if one is missing, misshapen or extra. */
 gk_status gk_arch_check_tensors(const gk_plan *plan, const gk_hparams *hparams, gk_error *err);
+
+#define GK_EMBEDDING_NAME "token_embd.weight"
+#define GK_OUTPUT_NAME "output.weight"
+
+/* A name without "blk.N." and ".weight", such as "attn_q", in any architecture. Unless `layer` is NULL it gets N, or
+ * -1. */
+gk_str gk_tensor_kind(gk_str name, int *layer);
+
+static inline bool gk_is_in_layer(const gk_tensor *tensor) {
+    return gk_str_starts(tensor->name, "blk.");
+}
+
+bool gk_is_weight_matrix(const gk_tensor *tensor);
+
+/* The output tensor, or else the embedding that serves for it. NULL if there is neither. */
+gk_tensor *gk_output_tensor(const gk_plan *plan);
 
 /* Which tensor of a model this is. `layer` is ignored, and parsed as -1, for roles that are not per layer. */
 typedef struct gk_slot {
@@ -83,8 +110,5 @@ const char *gk_role_name(gk_role role);
 
 /* Fills the row length and row count, and returns the rank. */
 int gk_slot_shape(const gk_hparams *hparams, gk_slot slot, int64_t dim[2]);
-
-/* Bytes of F16 keys and values for `tokens` positions. */
-uint64_t gk_cache_bytes(const gk_hparams *hparams, uint64_t tokens);
 
 #endif

@@ -12,7 +12,7 @@
 #define NOT_IN_GGJT ", which GGJT cannot express; keep this model as GGUF"
 
 static gk_status check_expressible(const gk_plan *plan, gk_hparams *hp, gk_vocab *vocab, gk_error *err) {
-    gk_str arch = gk_meta_string(&plan->meta, "general.architecture");
+    gk_str arch = gk_arch_name(&plan->meta);
     if (!gk_str_is(arch, "llama"))
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: its architecture is %.*s, not llama" NOT_IN_GGJT, plan->path,
                        GK_STR_ARG(arch));
@@ -46,9 +46,9 @@ static gk_status export_tensor(gk_plan *plan, gk_tensor *tensor, gk_error *err) 
 }
 
 static gk_status export_tensors(gk_plan *plan, gk_error *err) {
-    if (!gk_plan_find(plan, gk_cstr("output.weight"))) {
-        gk_tensor output = *gk_plan_find(plan, gk_cstr("token_embd.weight"));
-        output.name = gk_cstr("output.weight");
+    if (!gk_plan_find(plan, gk_cstr(GK_OUTPUT_NAME))) {
+        gk_tensor output = *gk_plan_find(plan, gk_cstr(GK_EMBEDDING_NAME));
+        output.name = gk_cstr(GK_OUTPUT_NAME);
         GK_TRY(gk_plan_add(plan, &output, err));
     }
     for (size_t i = 0; i < plan->tensor_count; i++)

@@ -26,25 +26,16 @@ static void record_imatrix(gk_meta *meta, const gk_imatrix *imatrix) {
         gk_meta_set_u32(meta, "quantize.imatrix.chunks_count", (uint32_t)chunks);
 }
 
-/* The type of most weights in the layers, before or after. */
-static const gk_type *commonest_type(const gk_plan *plan, const gk_choice *choices, bool before) {
-    uint64_t weights[GK_TYPE_ID_END] = {0};
-    uint32_t best = GK_TYPE_F32;
-    for (size_t i = 0; i < plan->tensor_count; i++) {
-        uint32_t id = (before ? choices[i].from : choices[i].type)->id;
-        if (id < GK_TYPE_ID_END && gk_str_starts(plan->tensors[i].name, "blk.")) {
-            weights[id] += (uint64_t)gk_tensor_elements(&plan->tensors[i]);
-            best = weights[id] > weights[best] ? id : best;
-        }
-    }
-    return gk_type_by_id(best);
-}
-
 void gk_quantize_describe(gk_plan *plan, const gk_choice *choices, const gk_encoding *options) {
+    gk_type_tally before = {0}, after = {0};
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        if (gk_is_in_layer(&plan->tensors[i])) {
+            gk_tally_weights(&before, choices[i].from, gk_tensor_elements(&plan->tensors[i]));
+            gk_tally_weights(&after, choices[i].type, gk_tensor_elements(&plan->tensors[i]));
+        }
     const gk_recipe *recipe = options->recipe;
-    const gk_type *commonest = commonest_type(plan, choices, false);
-    if (!recipe && (commonest != commonest_type(plan, choices, true) || options->imatrix))
-        recipe = gk_recipe_for(commonest);
+    if (!recipe && (after.commonest != before.commonest || options->imatrix))
+        recipe = gk_recipe_for(gk_type_by_id(after.commonest));
     if (recipe)
         gk_meta_set_u32(&plan->meta, "general.file_type", (uint32_t)gk_file_type_by_name(recipe->name));
     gk_meta_set_u32(&plan->meta, "general.quantization_version", 2);

@@ -78,7 +78,7 @@ gk_status gk_imatrix_fit(const gk_imatrix *imatrix, gk_plan *plan, gk_choice *ch
             changed += choice->type != before;
         }
         /* llama.cpp's matrices leave out the embedding and, by default, the output, so those are no gaps. */
-        bool gap = choice->uncovered || gk_str_starts(tensor->name, "blk.");
+        bool gap = choice->uncovered || gk_is_in_layer(tensor);
         if (gap && gk_is_rounded_to_blocks(tensor, choice) && missing++ == 0)
             example = tensor->name;
     }

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/half.h"
+#include "base/processor.h"
 #include "quantize/scheme.h"
 
 /* clang-format off */
@@ -93,7 +94,7 @@ gk_encode_error gk_encode(const gk_encode_job *job) {
     if (!scheme)
         return encode_floats(job);
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2"))
+    if (gk_processor_has(GK_ISA_AVX2))
         return gk_encode_avx2(scheme, job);
 #endif
     return gk_encode_baseline(scheme, job);

@@ -4,7 +4,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "quantize/recipe.h"
+#include "model/arch.h"
 #include "quantize/stage.h"
 
 typedef struct {
@@ -93,7 +93,7 @@ static gk_status read_keys(gk_plan *plan, const gk_plan *adapter, float *alpha, 
 
 /* Why the update cannot be added to the weight as it is stored, or NULL. */
 static const char *find_obstacle(gk_plan *plan, const gk_strmap *weights, const gk_tensor *weight) {
-    gk_str name = weight->name, arch = gk_meta_string(&plan->meta, "general.architecture");
+    gk_str name = weight->name;
     gk_str stem = {name.ptr, name.len - (gk_str_ends(name, "weight") ? strlen("weight") : 0)};
     if (!weight->type->decode || weight->dim[3] != 1)
         return "ggkit cannot decode it as a matrix; start from the F16 model";
@@ -102,8 +102,7 @@ static const char *find_obstacle(gk_plan *plan, const gk_strmap *weights, const 
         return "it is stored scaled or rotated; start from a plain F16 model";
     if (!gk_str_is(name, GK_EMBEDDING_NAME) || weight != gk_output_tensor(plan))
         return NULL;
-    const gk_value *causal =
-        gk_meta_find(&plan->meta, gk_arena_printf(&plan->arena, "%.*s.attention.causal", GK_STR_ARG(arch)));
+    const gk_value *causal = gk_meta_get(&plan->meta, gk_arch_key(&plan->meta, ".attention.causal").text);
     bool has_output = !causal || causal->type != GK_BOOL || causal->u;
     return has_output ? "it is also the output tensor, which the adapter leaves alone; untie the two" : NULL;
 }

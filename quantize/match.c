@@ -9,7 +9,7 @@
 #include <pcre2.h>
 
 #include "base/buf.h"
-#include "quantize/recipe.h"
+#include "model/arch.h"
 
 enum { LONGEST_LITERAL = 16, DEEPEST_GROUP = 16 };
 
@@ -205,51 +205,71 @@ gk_status gk_matcher_create(gk_arena *arena, const gk_plan *plan, const char *co
     return gk_arena_check(arena, err);
 }
 
-/* These two return 0 or a PCRE2 error. */
-static int try_tensor(gk_matcher *m, size_t index, const pcre2_code *code, pcre2_match_data *data) {
-    const gk_tensor *tensor = &m->plan->tensors[index];
-    if (m->visits[index] == m->visit)
-        return 0;
-    m->visits[index] = m->visit;
-    int result = pcre2_match(code, (PCRE2_SPTR)tensor->name.ptr, tensor->name.len, 0, 0, data, NULL);
-    if (result == PCRE2_ERROR_NOMATCH && tensor == m->output)
-        result = pcre2_match(code, (PCRE2_SPTR)GK_OUTPUT_NAME, PCRE2_ZERO_TERMINATED, 0, 0, data, NULL);
-    if (result >= 0)
-        m->found[m->found_count++] = index;
-    return result >= 0 || result == PCRE2_ERROR_NOMATCH ? 0 : result;
+/* The first failure is kept, and nothing is found after it. */
+typedef struct {
+    const char *pattern;
+    pcre2_code *code;
+    pcre2_match_data *data;
+    int failure;
+} regex;
+
+static regex regex_open(const char *pattern) {
+    regex r = {.pattern = pattern, .data = pcre2_match_data_create(1, NULL)};
+    r.code =
+        pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, PCRE2_CASELESS, &r.failure, &(PCRE2_SIZE){0}, NULL);
+    if (r.code)
+        r.failure = r.data ? 0 : PCRE2_ERROR_NOMEMORY;
+    return r;
 }
 
-static int try_tensors(gk_matcher *m, const char *pattern, const pcre2_code *code, pcre2_match_data *data) {
-    bool narrowed = pick_literals(m, pattern);
-    int failure = 0;
-    m->visit++;
-    m->found_count = 0;
-    for (size_t i = 0; !narrowed && !failure && i < m->plan->tensor_count; i++)
-        failure = try_tensor(m, i, code, data);
-    for (size_t i = 0; narrowed && i < m->picks.len / sizeof(int32_t); i++)
-        for (const holder *h = literal_at(m, ((int32_t *)m->picks.data)[i])->holders; h && !failure; h = h->next)
-            failure = try_tensor(m, h->tensor, code, data);
-    return failure;
+static bool is_found(regex *r, gk_str name) {
+    int result =
+        r->failure ? PCRE2_ERROR_NOMATCH : pcre2_match(r->code, (PCRE2_SPTR)name.ptr, name.len, 0, 0, r->data, NULL);
+    if (result < 0 && result != PCRE2_ERROR_NOMATCH)
+        r->failure = result;
+    return result >= 0;
+}
+
+static gk_status regex_close(regex *r, gk_error *err) {
+    pcre2_match_data_free(r->data);
+    pcre2_code_free(r->code);
+    if (r->failure == 0)
+        return GK_OK;
+    if (r->failure == PCRE2_ERROR_HEAP_FAILED || r->failure == PCRE2_ERROR_NOMEMORY)
+        return gk_fail_memory(err);
+    PCRE2_UCHAR reason[128];
+    pcre2_get_error_message(r->failure, reason, sizeof reason);
+    return gk_fail(err, GK_ERR_ARGUMENT, "cannot use '%s' as a regular expression: %s; write .* for any text",
+                   r->pattern, (const char *)reason);
+}
+
+gk_status gk_mark_matches(const char *pattern, const gk_plan *plan, gk_name_fn *name_at, size_t count, bool *marks,
+                          gk_error *err) {
+    regex r = regex_open(pattern);
+    for (size_t i = 0; i < count; i++)
+        marks[i] = is_found(&r, name_at(plan, i));
+    return regex_close(&r, err);
+}
+
+static void try_tensor(gk_matcher *m, size_t index, regex *r) {
+    const gk_tensor *tensor = &m->plan->tensors[index];
+    if (m->visits[index] != m->visit &&
+        (is_found(r, tensor->name) || (tensor == m->output && is_found(r, gk_cstr(GK_OUTPUT_NAME)))))
+        m->found[m->found_count++] = index;
+    m->visits[index] = m->visit;
 }
 
 gk_status gk_matcher_find(gk_matcher *m, const char *pattern, const size_t **found, size_t *count, gk_error *err) {
-    int failure;
-    PCRE2_SIZE offset;
-    pcre2_code *code =
-        pcre2_compile((PCRE2_SPTR)pattern, PCRE2_ZERO_TERMINATED, PCRE2_CASELESS, &failure, &offset, NULL);
-    pcre2_match_data *data = pcre2_match_data_create(1, NULL);
-    if (code)
-        failure = data ? try_tensors(m, pattern, code, data) : PCRE2_ERROR_NOMEMORY;
-    pcre2_match_data_free(data);
-    pcre2_code_free(code);
+    regex r = regex_open(pattern);
+    bool narrowed = pick_literals(m, pattern);
+    m->visit++;
+    m->found_count = 0;
+    for (size_t i = 0; !narrowed && i < m->plan->tensor_count; i++)
+        try_tensor(m, i, &r);
+    for (size_t i = 0; narrowed && i < m->picks.len / sizeof(int32_t); i++)
+        for (const holder *h = literal_at(m, ((int32_t *)m->picks.data)[i])->holders; h; h = h->next)
+            try_tensor(m, h->tensor, &r);
     *found = m->found;
     *count = m->found_count;
-    if (failure == 0)
-        return GK_OK;
-    if (failure == PCRE2_ERROR_HEAP_FAILED || failure == PCRE2_ERROR_NOMEMORY)
-        return gk_fail_memory(err);
-    PCRE2_UCHAR reason[128];
-    pcre2_get_error_message(failure, reason, sizeof reason);
-    return gk_fail(err, GK_ERR_ARGUMENT, "cannot use '%s' as a regular expression: %s; write .* for any text", pattern,
-                   (const char *)reason);
+    return regex_close(&r, err);
 }

@@ -105,28 +105,6 @@ gk_status gk_recipe_find(const char *name, const gk_recipe **out, gk_error *err)
     return gk_fail(err, GK_ERR_ARGUMENT, "'%s' is not a type that ggkit writes; choose from %sor COPY", name, known);
 }
 
-gk_str gk_tensor_kind(gk_str name, int *layer) {
-    int number = -1;
-    if (gk_str_starts(name, "blk.")) {
-        size_t at = strlen("blk.");
-        int value = 0;
-        for (; at < name.len && name.ptr[at] >= '0' && name.ptr[at] <= '9' && value < GK_MAX_LAYERS; at++)
-            value = value * 10 + (name.ptr[at] - '0');
-        if (at > strlen("blk.") && at < name.len && name.ptr[at] == '.' && value < GK_MAX_LAYERS) {
-            name = (gk_str){name.ptr + at + 1, name.len - at - 1};
-            number = value;
-        }
-    }
-    if (layer)
-        *layer = number;
-    return gk_str_ends(name, ".weight") ? (gk_str){name.ptr, name.len - strlen(".weight")} : name;
-}
-
-bool gk_is_weight_matrix(const gk_tensor *tensor) {
-    return tensor->dim[0] > 0 && gk_tensor_rows(tensor) > 1 && gk_str_ends(tensor->name, "weight") &&
-           !gk_str_ends(tensor->name, "_norm.weight");
-}
-
 /* Parts of tensor names, with spaces between; ^ stands for the start. With no architecture, they hold in all. */
 typedef struct {
     const char *arch, *parts;
@@ -158,23 +136,11 @@ static const name_list never_below_q8_0[] = {
     {"muse-spark", "ffn_latent attn_gate.weight"},
 };
 
-static bool next_word(const char **rest, gk_str *word) {
-    *word = (gk_str){*rest, strcspn(*rest, " ")};
-    *rest += word->len + strspn(*rest + word->len, " ");
-    return word->len > 0;
-}
-
-static bool lists(const char *list, gk_str name) {
-    for (gk_str word; next_word(&list, &word);)
-        if (gk_str_equal(word, name))
-            return true;
-    return false;
-}
-
 static bool is_named_in(const name_list *table, size_t count, const gk_plan *plan, gk_str name) {
-    gk_str arch = gk_meta_string(&plan->meta, "general.architecture"), part;
+    gk_str arch = gk_arch_name(&plan->meta);
     for (const name_list *row = table; row < table + count; row++)
-        for (const char *rest = !row->arch || lists(row->arch, arch) ? row->parts : ""; next_word(&rest, &part);) {
+        for (const char *rest = !row->arch || gk_is_listed(row->arch, arch) ? row->parts : ""; *rest;) {
+            gk_str part = gk_take_word(&rest, " ");
             size_t anchor = part.ptr[0] == '^', len = part.len - anchor;
             if (memmem(name.ptr, anchor ? GK_MIN(name.len, len) : name.len, part.ptr + anchor, len))
                 return true;
@@ -184,11 +150,6 @@ static bool is_named_in(const name_list *table, size_t count, const gk_plan *pla
 
 bool gk_is_quantized_by_recipes(const gk_plan *plan, const gk_tensor *tensor) {
     return gk_is_weight_matrix(tensor) && !is_named_in(spared, GK_COUNT(spared), plan, tensor->name);
-}
-
-gk_tensor *gk_output_tensor(const gk_plan *plan) {
-    gk_tensor *output = gk_plan_find(plan, gk_cstr(GK_OUTPUT_NAME));
-    return output ? output : gk_plan_find(plan, gk_cstr(GK_EMBEDDING_NAME));
 }
 
 const gk_type *gk_type_that_fits(const gk_type *type, int64_t columns) {
@@ -206,9 +167,7 @@ const gk_type *gk_type_that_fits(const gk_type *type, int64_t columns) {
 
 /* Where a count is given per layer, that of the first. */
 static int64_t model_count(const gk_plan *plan, const char *suffix, int64_t fallback) {
-    char key[256];
-    snprintf(key, sizeof key, "%.*s.%s", GK_STR_ARG(gk_meta_string(&plan->meta, "general.architecture")), suffix);
-    const gk_value *value = gk_meta_get(&plan->meta, key);
+    const gk_value *value = gk_meta_get(&plan->meta, gk_arch_key(&plan->meta, suffix).text);
     gk_value first;
     if (value && value->type == GK_ARRAY && value->array.count > 0) {
         first = gk_value_item(value, 0);
@@ -219,14 +178,15 @@ static int64_t model_count(const gk_plan *plan, const char *suffix, int64_t fall
 }
 
 static unsigned model_facts(const gk_plan *plan, bool with_imatrix) {
-    gk_str arch = gk_meta_string(&plan->meta, "general.architecture");
-    int64_t heads = model_count(plan, "attention.head_count", 0);
-    int64_t kv_heads = model_count(plan, "attention.head_count_kv", heads);
-    int64_t layers = model_count(plan, "block_count", 0);
-    bool seventy_b = layers == 80 ? lists("qwen2 deci olmo", arch) || (gk_str_is(arch, "llama") && kv_heads != heads)
-                                  : layers == 68 && gk_str_is(arch, "jais2");
+    gk_str arch = gk_arch_name(&plan->meta);
+    int64_t heads = model_count(plan, ".attention.head_count", 0);
+    int64_t kv_heads = model_count(plan, ".attention.head_count_kv", heads);
+    int64_t layers = model_count(plan, ".block_count", 0);
+    bool seventy_b = layers == 80
+                         ? gk_is_listed("qwen2 deci olmo", arch) || (gk_str_is(arch, "llama") && kv_heads != heads)
+                         : layers == 68 && gk_str_is(arch, "jais2");
     return (kv_heads > 0 && heads / kv_heads >= 4 ? GROUPED : 0) | (seventy_b ? SEVENTY_B : 0) |
-           (model_count(plan, "expert_count", 0) == 8 ? EIGHT_EXPERTS : 0) | (gk_str_is(arch, "falcon") ? FALCON : 0) |
+           (model_count(plan, ".expert_count", 0) == 8 ? EIGHT_EXPERTS : 0) | (gk_str_is(arch, "falcon") ? FALCON : 0) |
            (with_imatrix ? IMATRIX : NO_IMATRIX);
 }
 
@@ -253,7 +213,7 @@ static category category_of(const gk_tensor *tensor, int *layer) {
 static gk_type_id type_for(const gk_recipe *recipe, category of, unsigned facts) {
     for (size_t i = 0; i < GK_COUNT(exceptions); i++)
         if (exceptions[i].category == of && (exceptions[i].needs & ~facts) == 0 &&
-            (!exceptions[i].recipes || lists(exceptions[i].recipes, gk_cstr(recipe->name))))
+            (!exceptions[i].recipes || gk_is_listed(exceptions[i].recipes, gk_cstr(recipe->name))))
             return exceptions[i].type;
     return recipe->base;
 }
@@ -270,7 +230,7 @@ void gk_recipe_apply(const gk_recipe *recipe, const gk_plan *plan, bool with_ima
     const gk_tensor *output = gk_output_tensor(plan);
     bool tied = output && gk_str_is(output->name, GK_EMBEDDING_NAME);
     unsigned facts = model_facts(plan, with_imatrix);
-    int64_t layers = model_count(plan, "block_count", 0);
+    int64_t layers = model_count(plan, ".block_count", 0);
     for (size_t i = 0; i < plan->tensor_count; i++) {
         category of = category_of(&plan->tensors[i], &layer);
         unsigned place =

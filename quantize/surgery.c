@@ -63,8 +63,8 @@ static gk_status take_matches(gk_plan *plan, const gk_plan *donor, gk_strmap *in
 
 gk_status gk_take_tensors(gk_plan *plan, const char *pattern, gk_plan *donor, bool *taken, gk_error *err) {
     GK_TRY(gk_plan_adopt(plan, donor, err));
-    gk_str arch = gk_meta_string(&plan->meta, "general.architecture");
-    gk_str donor_arch = gk_meta_string(&donor->meta, "general.architecture");
+    gk_str arch = gk_arch_name(&plan->meta);
+    gk_str donor_arch = gk_arch_name(&donor->meta);
     if (!gk_str_equal(arch, donor_arch))
         return gk_fail(err, GK_ERR_FORMAT, "%s: is a %.*s model, but %s is %.*s; take from a file of the same model",
                        donor->path, GK_STR_ARG(donor_arch), plan->path, GK_STR_ARG(arch));
@@ -116,20 +116,17 @@ static gk_status renumber(const char *list, int64_t layers, int *renumbered, int
 }
 
 gk_status gk_prune_layers(gk_plan *plan, const char *list, gk_choice *choices, gk_error *err) {
-    gk_str prefix =
-        gk_arena_printf(&plan->arena, "%.*s.", GK_STR_ARG(gk_meta_string(&plan->meta, "general.architecture")));
-    const char *key = gk_arena_printf(&plan->arena, "%sblock_count", prefix.ptr).ptr;
-    GK_TRY(gk_arena_check(&plan->arena, err));
-    int64_t layers = GK_MIN(gk_meta_int(&plan->meta, key, 0), GK_MAX_LAYERS);
+    gk_key_text prefix = gk_arch_key(&plan->meta, "."), key = gk_arch_key(&plan->meta, ".block_count");
+    int64_t layers = GK_MIN(gk_meta_int(&plan->meta, key.text, 0), GK_MAX_LAYERS);
     int renumbered[GK_MAX_LAYERS] = {0}, kept = 0;
     GK_TRY(renumber(list, layers, renumbered, &kept, err));
     for (const gk_entry *entry = plan->meta.entries; entry < plan->meta.entries + plan->meta.count; entry++)
-        if (gk_str_starts(entry->key, prefix.ptr) && entry->value.type == GK_ARRAY &&
+        if (gk_str_starts(entry->key, prefix.text) && entry->value.type == GK_ARRAY &&
             entry->value.array.count == (size_t)layers)
             return gk_fail(err, GK_ERR_UNSUPPORTED,
                            "%s: %.*s differs by layer, so layers cannot be pruned; keep them all", plan->path,
                            GK_STR_ARG(entry->key));
-    gk_meta_set_u32(&plan->meta, key, (uint32_t)kept);
+    gk_meta_set_u32(&plan->meta, key.text, (uint32_t)kept);
 
     size_t count = 0;
     for (size_t i = 0; i < plan->tensor_count; i++) {

@@ -11,13 +11,22 @@ enum {
     LEAST_SLICE_ROWS = 24, /* Whole tiles of every CPU kernel. */
 };
 
+uint64_t gk_context_length_for(const gk_hparams *h, uint64_t wanted) {
+    uint64_t length = wanted ? wanted : GK_MIN(h->context, DEFAULT_LENGTH);
+    return h->arch->positions == GK_POSITIONS_LEARNED ? GK_MIN(length, h->context) : length;
+}
+
+uint64_t gk_cache_bytes(const gk_hparams *h, uint32_t layers, uint64_t length) {
+    double bytes = 2.0 * sizeof(uint16_t) * layers * h->kv_heads * h->head_size * (double)length;
+    return (uint64_t)GK_MIN(bytes, 0x1p62);
+}
+
 gk_status gk_model_capacity(const gk_model *model, const gk_context_options *options, gk_capacity *out, gk_error *err) {
     gk_context_options wanted = options ? *options : (gk_context_options){0};
     const gk_hparams *h = &model->hparams;
     if (wanted.length < 0 || wanted.batch < 0)
         return gk_fail(err, GK_ERR_ARGUMENT, "a context's length and batch size cannot be negative");
-    int length = wanted.length ? wanted.length : (int)GK_MIN(h->context, DEFAULT_LENGTH);
-    length = GK_MIN(length, (int)gk_model_positions(model));
+    int length = (int)gk_context_length_for(h, (uint64_t)wanted.length);
 
     const gk_backend *last = gk_last_piece(model)->target.backend;
     int batch = GK_MIN(wanted.batch ? wanted.batch : last->batch, length);
@@ -27,18 +36,19 @@ gk_status gk_model_capacity(const gk_model *model, const gk_context_options *opt
     return GK_OK;
 }
 
-static double cache_bytes(const gk_piece *piece, int length) {
-    double values = 0;
-    for (const gk_step *step = piece->program.steps; step < piece->program.steps + piece->program.step_count; step++)
-        if (step->kind == GK_STEP_ATTEND)
-            values += 2.0 * step->attend.kv_heads * step->attend.head_size * length;
-    return values * (piece->target.backend == &gk_scalar_backend ? 4 : 2);
+/* The scalar back end caches F32, and the others F16. */
+static double cache_bytes(const gk_model *model, const gk_piece *piece, int length) {
+    uint32_t layers = 0;
+    for (int i = 0; i < piece->program.step_count; i++)
+        layers += piece->program.steps[i].kind == GK_STEP_ATTEND;
+    return (double)gk_cache_bytes(&model->hparams, layers, (uint64_t)length) *
+           (piece->target.backend == &gk_scalar_backend ? 2 : 1);
 }
 
 uint64_t gk_model_cache_bytes(const gk_model *model, int length) {
     double bytes = 0;
     for (int i = 0; i < model->piece_count; i++)
-        bytes += cache_bytes(&model->pieces[i], length);
+        bytes += cache_bytes(model, &model->pieces[i], length);
     return (uint64_t)GK_MIN(bytes, 0x1p63);
 }
 
@@ -47,7 +57,7 @@ bool gk_piece_fits(const gk_model *model, const gk_piece *piece, const gk_capaci
     if (target->backend->memory_needed && target->device.memory > 0)
         return target->backend->memory_needed(target->index, &piece->program, capacity) <= target->device.free_memory;
     /* Mapped weights are not counted: they can be paged out, so a model larger than memory is only slow. */
-    double bytes = (double)model->pinned_bytes + cache_bytes(piece, capacity->context);
+    double bytes = (double)model->pinned_bytes + cache_bytes(model, piece, capacity->context);
     for (int i = 0; i < GK_BUF_COUNT; i++)
         bytes += 4.0 * (double)piece->program.width[i] * (i == GK_BUF_LOGITS ? capacity->outputs : capacity->batch);
     return bytes <= (double)gk_usable_memory();

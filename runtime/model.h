@@ -45,6 +45,12 @@ static inline uint32_t gk_model_positions(const gk_model *model) {
     return model->hparams.arch->positions == GK_POSITIONS_LEARNED ? model->hparams.context : INT32_MAX;
 }
 
+/* The length of a context, given the one asked for, or 0 for the default. */
+uint64_t gk_context_length_for(const gk_hparams *hparams, uint64_t wanted);
+
+/* Bytes of F16 keys and values for `length` positions in `layers` layers. */
+uint64_t gk_cache_bytes(const gk_hparams *hparams, uint32_t layers, uint64_t length);
+
 /* Fills in the defaults of `options`, which may be NULL. */
 gk_status gk_model_capacity(const gk_model *model, const gk_context_options *options, gk_capacity *out, gk_error *err);
 

@@ -27,8 +27,7 @@ static uint64_t header_offset(const gk_legacy_container *container) {
 }
 
 static bool next_field(const char **names, gk_cursor *words, gk_str *name, uint32_t *value) {
-    *name = (gk_str){*names, strcspn(*names, " ")};
-    *names += name->len + (name->ptr[name->len] == ' ');
+    *name = gk_take_word(names, " ");
     *value = name->len ? gk_cursor_u32(words) : 0;
     return name->len > 0;
 }

@@ -69,8 +69,15 @@ static inline int four(const uint8_t *plane, int i) {
                 dst[i] = (value);                                                                                      \
         }                                                                                                              \
     }                                                                                                                  \
-    static const gk_retired_type symbol = {                                                                            \
-        {type_id, #symbol, weights, bytes, true, decode_##symbol}, unpack_##symbol, __VA_ARGS__}
+    static const gk_retired_type symbol = {.type.id = (type_id),                                                       \
+                                           .type.name = #symbol,                                                       \
+                                           .type.block_len = (weights),                                                \
+                                           .type.block_bytes = (bytes),                                                \
+                                           .type.retired = true,                                                       \
+                                           .type.decode = decode_##symbol,                                             \
+                                           .unpack = unpack_##symbol,                                                  \
+                                           .successor = __VA_ARGS__}
+#define SCALES(offset, count) .type.scale_offset = (offset), .type.scale_count = (count)
 
 // clang-format off
 LAYOUT(Q4_0_V1, GK_TYPE_Q4_0, 32, 20, f32_at(b), 0, 0, pairs(b + 4, f->q, 32),
@@ -95,15 +102,15 @@ LAYOUT(Q4_2, GK_TYPE_Q4_2, 16, 10, f16_at(b), 0, 0, pairs(b + 2, f->q, 16),
 LAYOUT(Q4_3, GK_TYPE_Q4_3, 16, 12, f16_at(b), f16_at(b + 2), 0, pairs(b + 4, f->q, 16),
        f->d * f->q[i] + f->m, GK_TYPE_Q8_0);
 LAYOUT(Q2_K_64, GK_TYPE_Q2_K, 64, 24, f16_at(b + 20), f16_at(b + 22), 0, 0,
-       f->d * bits(b[i / 16], 0, 4) * two(b + 4, i) - f->m * bits(b[i / 16], 4, 4), GK_TYPE_Q8_0);
+       f->d * bits(b[i / 16], 0, 4) * two(b + 4, i) - f->m * bits(b[i / 16], 4, 4), GK_TYPE_Q8_0, SCALES(20, 2));
 LAYOUT(Q3_K_64, GK_TYPE_Q3_K, 64, 28, f16_at(b + 26), 0, 0, pairs(b + 24, f->q, 4),
-       f->d * (f->q[i >> 4] - 8) * (two(b + 8, i) + 4 * one(b, i) - 4), GK_TYPE_Q6_K);
+       f->d * (f->q[i >> 4] - 8) * (two(b + 8, i) + 4 * one(b, i) - 4), GK_TYPE_Q6_K, SCALES(26, 1));
 LAYOUT(Q4_K_64, GK_TYPE_Q4_K, 64, 38, f16_at(b), f16_at(b + 2), 0, 0,
-       f->d * bits(b[4 + i / 32], 0, 4) * four(b + 6, i) - f->m * bits(b[4 + i / 32], 4, 4), GK_TYPE_Q8_0);
+       f->d * bits(b[4 + i / 32], 0, 4) * four(b + 6, i) - f->m * bits(b[4 + i / 32], 4, 4), GK_TYPE_Q8_0, SCALES(0, 2));
 LAYOUT(Q5_K_64, GK_TYPE_Q5_K, 64, 46, f16_at(b), 0, 0, 0,
-       f->d * (int8_t)b[2 + i / 16] * (four(b + 14, i) + 16 * one(b + 6, i) - 16), GK_TYPE_Q6_K);
+       f->d * (int8_t)b[2 + i / 16] * (four(b + 14, i) + 16 * one(b + 6, i) - 16), GK_TYPE_Q6_K, SCALES(0, 1));
 LAYOUT(Q6_K_64, GK_TYPE_Q6_K, 64, 54, f16_at(b + 52), 0, 0, 0,
-       f->d * (int8_t)b[48 + i / 16] * (four(b, i) + 16 * two(b + 32, i) - 32), GK_TYPE_Q6_K);
+       f->d * (int8_t)b[48 + i / 16] * (four(b, i) + 16 * two(b + 32, i) - 32), GK_TYPE_Q6_K, SCALES(52, 1));
 // clang-format on
 
 /* Each list ends with NULL. An id that a list lacks had today's layout. */
