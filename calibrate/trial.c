@@ -8,7 +8,7 @@
 
 #include "calibrate/trial_runner.h"
 
-enum { LEAST_BUDGET = 1024, MOST_BUDGET = 8192, FIRST_ROUND_TOKENS = 128, ORDER_TOKENS = 64 };
+enum { LEAST_BUDGET = 1024, MOST_BUDGET = 8192, FIRST_ROUND_TOKENS = 128, SHORTEST_PASSAGE = 192, ORDER_TOKENS = 64 };
 
 /* A difference is clear if it is this many standard errors, and this many nats a token. */
 static const double clear_errors = 3, clear_nats = 0.02;
@@ -113,23 +113,23 @@ static entrant *best_of_all(const trial *t) {
     return best;
 }
 
-static bool differs_only_in_base(const entrant *a, const entrant *b) {
+static bool differs_only_in(const entrant *a, const entrant *b, gk_factor factor) {
     for (gk_factor f = 0; f < GK_FACTOR_COUNT; f++)
-        if (f != GK_FACTOR_ROPE_BASE && a->candidate.value[f] != b->candidate.value[f])
+        if (f != factor && a->candidate.value[f] != b->candidate.value[f])
             return false;
     return true;
 }
 
-/* Who follows the leader into `round`: the leader with another base, the first guess, and then the best of the others.
+/* Who follows the leader into `round`: the first guess, the leader with another base, and then the best of the others.
  * After the first whole passage, only those that have not clearly lost. NULL if none is left. */
 static entrant *next_entrant(const trial *t, const entrant *leader, int round) {
     entrant *next = NULL;
     double next_rank = INFINITY;
     for (entrant *e = t->entrants; e < t->entrants + t->count; e++) {
-        bool sibling = differs_only_in_base(e, leader);
+        bool sibling = differs_only_in(e, leader, GK_FACTOR_ROPE_BASE);
         bool is_in =
             round == 1 && sibling ? e->rounds <= 1 : e->rounds == round && lead_over(leader, e) <= clear_errors;
-        double rank = sibling ? e->unlikeliness : e == t->entrants ? 100 : 200 + excess_loss(e, leader);
+        double rank = sibling ? e->unlikeliness : e == t->entrants ? -1 : 100 + excess_loss(e, leader);
         if (is_in && e != leader && rank < next_rank)
             next = e, next_rank = rank;
     }
@@ -169,33 +169,75 @@ static void conclude(trial *t, const entrant *chosen) {
     }
 }
 
-/* The base shows too little here to be worth tokens that the scale needs, so it waits unless there are plenty. */
-static gk_status hold_first_round(trial *t, gk_error *err) {
-    int bases = t->migration->doubts.count[GK_FACTOR_ROPE_BASE];
-    int share = t->budget - t->result.tokens_evaluated - (bases > 1 ? t->budget / 2 : 0);
-    int step = t->count * FIRST_ROUND_TOKENS <= share ? 1 : bases; /* The base varies fastest in the list. */
-    for (entrant *e = t->entrants; e < t->entrants + t->count; e += step) {
-        GK_TRY(score(t, e, 0, GK_MIN(share / (t->count / step), FIRST_ROUND_TOKENS), err));
-        e->rounds = 1;
+static int tokens_left(const trial *t) {
+    return t->budget - t->result.tokens_evaluated;
+}
+
+static gk_status enter(trial *t, entrant *e, gk_error *err) {
+    e->rounds = 1;
+    return score(t, e, 0, FIRST_ROUND_TOKENS, err);
+}
+
+/* Whether the leader has clearly beaten a value of `factor` that lies between its own and this entrant's. */
+static bool is_hopeless(const trial *t, const entrant *leader, const entrant *entry, gk_factor factor) {
+    float from = leader->candidate.value[factor], to = entry->candidate.value[factor];
+    for (const entrant *e = t->entrants; e < t->entrants + t->count; e++) {
+        float value = e->candidate.value[factor];
+        if (differs_only_in(e, leader, factor) && (value - from) * (to - value) > 0 &&
+            lead_over(leader, e) > clear_errors)
+            return true;
+    }
+    return false;
+}
+
+/* Whether any value of `factor` has clearly beaten another, all else being equal. */
+static bool is_settled(const trial *t, gk_factor factor) {
+    for (const entrant *a = t->entrants; a < t->entrants + t->count; a++)
+        for (const entrant *b = t->entrants; b < t->entrants + t->count; b++)
+            if (differs_only_in(a, b, factor) && lead_over(a, b) > clear_errors)
+                return true;
+    return false;
+}
+
+static gk_status vary_leader(trial *t, gk_factor factor, gk_error *err) {
+    for (entrant *e = t->entrants; e < t->entrants + t->count && tokens_left(t) >= FIRST_ROUND_TOKENS; e++) {
+        const entrant *leader = best_of_all(t);
+        if (e->rounds == 0 && differs_only_in(e, leader, factor) && !is_hopeless(t, leader, e, factor))
+            GK_TRY(enter(t, e, err));
     }
     return GK_OK;
 }
 
-static bool can_afford(const trial *t, int passages) {
-    return t->result.tokens_evaluated + passages * GK_TRIAL_TOKENS <= t->budget;
+/* Fewer tokens for each would tell nothing. So if the budget does not cover all combinations, one setting is varied at
+ * a time, and the base, which shows too little here, waits. A wrong scale can hide the right order of rows, and the
+ * other way round, so what is still open gets a second turn. */
+static gk_status hold_first_round(trial *t, gk_error *err) {
+    static const gk_factor turns[] = {GK_FACTOR_KEY_ROWS, GK_FACTOR_RESIDUAL, GK_FACTOR_ROPE_SCALE};
+    bool has_room = t->count * FIRST_ROUND_TOKENS <= tokens_left(t) - t->budget / 2;
+    for (int i = 0; i < (has_room ? t->count : 1); i++)
+        GK_TRY(enter(t, &t->entrants[i], err));
+    for (int pass = 0; pass < 2; pass++)
+        for (size_t i = 0; i < GK_COUNT(turns); i++)
+            if (!is_settled(t, turns[i]))
+                GK_TRY(vary_leader(t, turns[i], err));
+    return GK_OK;
 }
 
 static gk_status hold_rounds(trial *t, gk_error *err) {
     GK_TRY(hold_first_round(t, err));
     if (!(t->result.predicts_text = predicts_text(t, &best_of_all(t)->score)))
         return GK_OK;
-    for (int round = 1; round <= GK_TRIAL_PASSAGES && can_afford(t, 2); round++) {
+    for (int round = 1; round <= GK_TRIAL_PASSAGES; round++) {
         entrant *leader = best_of_all(t), *next = next_entrant(t, leader, round);
-        if (!next)
+        /* The first guess must not take all that is left for another base. */
+        bool three =
+            next && !differs_only_in(next, leader, GK_FACTOR_ROPE_BASE) && tokens_left(t) >= 3 * SHORTEST_PASSAGE;
+        int tokens = GK_MIN(tokens_left(t) / (three ? 3 : 2), GK_TRIAL_TOKENS);
+        if (!next || tokens < SHORTEST_PASSAGE)
             break;
-        GK_TRY(score(t, leader, round - 1, GK_TRIAL_TOKENS, err));
-        for (leader->rounds++; can_afford(t, 1) && next; next = next_entrant(t, leader, round)) {
-            GK_TRY(score(t, next, round - 1, GK_TRIAL_TOKENS, err));
+        GK_TRY(score(t, leader, round - 1, tokens, err));
+        for (leader->rounds++; tokens <= tokens_left(t) && next; next = next_entrant(t, leader, round)) {
+            GK_TRY(score(t, next, round - 1, tokens, err));
             next->rounds = round + 1;
         }
     }
