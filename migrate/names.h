@@ -16,6 +16,7 @@ typedef struct gk_name_hints {
     uint32_t context;          /* 0 if the name gives none. */
     const char *chat_template; /* The name of a built-in one, or NULL. */
     bool uses_yarn;
+    bool is_chat; /* It says so, though perhaps not of which model. */
 } gk_name_hints;
 
 /* A file called ggml-model-q4_0.bin or the like goes by its folder's name. */

@@ -206,9 +206,11 @@ static void choose_context(const clues *c, const known_model *model, bool scale_
     c->hp->context = context;
 }
 
-static void choose_template(const clues *c) {
+static void choose_template(const clues *c, const known_model *model) {
     gk_migration *m = c->m;
     const char *name = c->hints.chat_template;
+    if (!name && c->hints.is_chat && model->context == llama_2.context) /* The content says whose chat model it is. */
+        name = "llama2";
     bool too_early = name && strcmp(name, "llama2") == 0 && !(c->is_llama && c->is_late);
     if (c->hints.uses_yarn && c->is_late && !c->states_rope)
         gk_plan_note(m->plan,
@@ -233,7 +235,7 @@ static void choose_all(clues *c) {
         assume_number(m, "eps", model->eps, model->reason, "--eps");
     choose_context(c, model, scale_is_new);
     c->hp->parallel_residual &= chosen(m, GK_FACTOR_RESIDUAL) == 0;
-    choose_template(c);
+    choose_template(c, model);
 }
 
 void gk_choose_settings(gk_migration *m, const gk_legacy *legacy, gk_hparams *hp) {

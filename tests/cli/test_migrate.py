@@ -225,6 +225,12 @@ def test_7b_models_are_dated(llama_vocabulary, container, n_mult, expected, tmp_
     assert settings_of(hollow_llama(container, llama_vocabulary[1], *SEVEN_B, n_mult), tmp_path) == expected
 
 
+@pytest.mark.parametrize("shape, template", [((8192, 80, 64, 8, 28672), "llama2"), ((6656, 60, 52, 52, 17920), None)])
+def test_the_content_says_whose_chat_model_it_is(shape, template, tmp_path):
+    source = hollow_llama("ggjt3", [*BYTE_TOKENS, b"word"], *shape).write(tmp_path / "big-chat.bin")
+    assert assumed(json.loads(ggkit("migrate", source, "--dry-run", "--json").stdout)).get("chat template") == template
+
+
 def test_assumptions_are_reported_and_recorded(tmp_path):
     source = small_llama("ggml", "Q4_0", 1)[0].write(tmp_path / "my model.bin")
     report = ggkit("migrate", source).stdout
