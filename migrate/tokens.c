@@ -16,12 +16,18 @@ static const struct {
     uint64_t fingerprint;
     const char *pre;
 } known_vocabularies[] = {
-    {50000, 0x336d25121b71904e, "gpt-2"},          {50009, 0xfdab2f94542cdec8, "olmo"},
-    {64784, 0x6e8732356bed58ea, "falcon"},         {48872, 0x7cfc6d2fc6cf3c80, "starcoder"},
-    {48891, 0xb8121b91f2980cfe, "refact"},         {280147, 0x148c29c51e9cdc56, "llama-bpe"},
-    {151387, 0xca068fbc7b4b666a, "qwen2"},         {253333, 0x54d356028666ea13, "command-r"},
-    {31757, 0x61ce7a16e5493e19, "deepseek-coder"}, {99757, 0xdebbcddc68dd93a0, "deepseek-llm"},
-    {99743, 0xfa8d78ec379fee3f, "gpt-2"},      /* Aquila */
+    {50000, 0x336d25121b71904e, "gpt-2"},
+    {50009, 0xfdab2f94542cdec8, "olmo"},
+    {64784, 0x6e8732356bed58ea, "falcon"},
+    {48872, 0x7cfc6d2fc6cf3c80, "starcoder"},
+    {48891, 0xb8121b91f2980cfe, "refact"},
+    {280147, 0x148c29c51e9cdc56, "llama-bpe"},
+    {151387, 0xca068fbc7b4b666a, "qwen2"},
+    {253333, 0x54d356028666ea13, "command-r"},
+    {31757, 0x61ce7a16e5493e19, "deepseek-coder"},
+    {99757, 0xdebbcddc68dd93a0, "deepseek-llm"},
+    {99743, 0xfa8d78ec379fee3f, "gpt-2"}, /* Aquila */
+    {48900, 0xdd7b055ab02e344b, "smollm"},
     {127049, 0x779d27e3d0e844ca, "llama-bpe"}, /* As rebuilt from the tokens. */
 };
 

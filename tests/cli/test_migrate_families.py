@@ -145,6 +145,13 @@ def test_byte_level_vocabulary_in_a_llama_file(tmp_path):
     assert "--vocab-dir" in refusal("migrate", llama_with([b"w%d" % n for n in range(300)]).write(tmp_path / "x.bin"))
 
 
+def test_byte_level_vocabulary_without_some_bytes(tmp_path):
+    """Training on text leaves out bytes that it never met, as in SmolLM's."""
+    singles = [byte for byte in SINGLE_BYTES if byte[0] not in (4, 6, 0xC0, 0xC1, 0xFF)]
+    values = migrate(llama_with([b"<|endoftext|>", *singles, *PIECES[:8]]), tmp_path)[0].values
+    assert values["tokenizer.ggml.merges"] == MERGES
+
+
 def assert_same_model(name, variant, folder):
     models = [migrate(source, folder)[0] for source in (LEGACY / name, variant)]
     values = [
