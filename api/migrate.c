@@ -33,6 +33,8 @@ static gk_status complete(const gk_migrate_job *job, gk_migration *m, const char
         return gk_arena_check(&m->plan->arena, err);
     GK_TRY(gk_check_output(output, GK_KIND_GGUF, m->plan, &job->write, err)); /* A trial can take minutes. */
     GK_TRY(gk_migration_try(m, 0, err));
+    if (job->earlier)
+        GK_TRY(gk_migration_inherit(m, job->earlier, err));
     return gk_migration_write(m, output, job->write, err);
 }
 

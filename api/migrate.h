@@ -30,6 +30,7 @@ typedef struct gk_migrate_job {
     int gqa;
     gk_writing write;
     bool dry_run;
+    const gk_plan *earlier; /* An output that is being made again, or NULL. */
     /* Each may be NULL. The first is called for a file that was upgraded, planned or canonical, where `output` is NULL
      * if there is none; the second after that for each file among many; the third for notes on an edit. */
     void (*on_result)(void *user, const gk_migration *migration, const char *output);
@@ -64,9 +65,15 @@ gk_status gk_migration_prepare(const char *path, const gk_migrate_options *optio
 
 typedef enum gk_revision { GK_REVISION_NONE, GK_REVISION_EDIT, GK_REVISION_REMAKE } gk_revision;
 
-/* What it takes for `output`, made earlier from `source`, to follow the options. For an edit, its metadata is changed
- * and only has to be saved; whatever the options do not touch stays as it is. */
+/* What it takes for `output`, made earlier from `source`, to follow the options. Its metadata is changed, and for an
+ * edit only has to be saved; whatever the options do not touch stays as it is. */
 gk_status gk_migration_revise(gk_plan *output, const char *source, const gk_migrate_options *options, int gqa,
                               gk_revision *revision, gk_error *err);
+
+/* The options, with the output's RoPE base and scale where they give none. */
+gk_migrate_options gk_with_stored_rope(gk_plan *output, gk_migrate_options options);
+
+/* Gives a migration the settings of an earlier output of the same source, and the keys that were added to that. */
+gk_status gk_migration_inherit(gk_migration *migration, const gk_plan *earlier, gk_error *err);
 
 #endif

@@ -207,17 +207,28 @@ static gk_status make_folders(gk_arena *arena, const char *folder, gk_error *err
     return mkdir(folder, 0777) == 0 || errno == EEXIST ? GK_OK : gk_fail_errno(err, folder, "create it");
 }
 
+/* The trial and the report go by the settings that it has. */
+static gk_status remake(gk_migrate_job job, gk_migrate_row *row, gk_plan *earlier, gk_error *err) {
+    job.earlier = earlier;
+    job.options = gk_with_stored_rope(earlier, job.options);
+    job.write.overwrite = GK_OVERWRITE_OURS;
+    return gk_migrate_file(&job, row, false, err);
+}
+
 /* Gives an output of an earlier run the settings that are asked for now. */
-static gk_status revise(const gk_migrate_job *job, gk_migrate_row *row, gk_revision *revision, gk_error *err) {
+static gk_status revise(const gk_migrate_job *job, gk_migrate_row *row, gk_error *err) {
     gk_plan *plan;
+    gk_revision revision;
     GK_TRY(gk_file_open_with(row->output, &(gk_open_options){GK_FORM_GGUF}, &plan, err));
-    gk_status status = gk_migration_revise(plan, row->input, &job->options, job->gqa, revision, err);
-    row->outcome = *revision == GK_REVISION_NONE ? GK_DONE : job->dry_run ? GK_PLANNED : GK_EDITED;
-    if (status == GK_OK && *revision == GK_REVISION_EDIT && !job->dry_run) {
+    gk_status status = gk_migration_revise(plan, row->input, &job->options, job->gqa, &revision, err);
+    row->outcome = revision == GK_REVISION_NONE ? GK_DONE : job->dry_run ? GK_PLANNED : GK_EDITED;
+    if (status == GK_OK && revision == GK_REVISION_EDIT && !job->dry_run) {
         for (size_t i = 0; (plan->on_note = job->on_note) && i < plan->note_count; i++)
             plan->on_note(plan->notes[i]);
         status = gk_edit_save(plan, job->write.progress, err);
     }
+    if (status == GK_OK && revision == GK_REVISION_REMAKE)
+        status = remake(*job, row, plan, err);
     gk_plan_free(plan);
     return status;
 }
@@ -235,11 +246,8 @@ static gk_status upgrade(batch *b, gk_migrate_row *row, bool adapter, gk_error *
     if (descent == GK_FROM_THIS_FIRST_PART && !job.write.overwrite)
         return gk_fail(err, GK_ERR_IO, "%s may have been made from other later parts; make it again by overwriting",
                        row->output);
-    gk_revision revision = GK_REVISION_REMAKE;
     if (occupied && !job.write.overwrite)
-        GK_TRY(revise(&job, row, &revision, err));
-    if (revision != GK_REVISION_REMAKE)
-        return GK_OK;
+        return revise(&job, row, err);
     job.write.overwrite = occupied ? GK_OVERWRITE_OURS : GK_OVERWRITE_NEVER;
     if (!job.dry_run)
         GK_TRY(make_folders(&b->table->arena, gk_path_folder(&b->table->arena, row->output), err));

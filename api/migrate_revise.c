@@ -4,14 +4,14 @@
 
 typedef struct {
     gk_plan *output;
-    const gk_migration *fresh;
+    const gk_plan *fresh;
     bool changed;
 } revision;
 
 /* Makes the keys that start with `prefix` those of the fresh plan. */
 static void take_keys(revision *r, const char *prefix) {
     gk_meta *meta = &r->output->meta;
-    const gk_meta *fresh = &r->fresh->plan->meta;
+    const gk_meta *fresh = &r->fresh->meta;
     for (size_t i = meta->count; i-- > 0;)
         if (gk_str_starts(meta->entries[i].key, prefix) && !gk_meta_find(fresh, meta->entries[i].key))
             r->changed |= gk_meta_remove(meta, meta->entries[i].key);
@@ -43,19 +43,19 @@ static void take_account(revision *r, const char *what) {
     static const char *const keys[] = {GK_KEY_ASSUMPTIONS, GK_KEY_MEASUREMENTS};
     for (size_t i = 0; i < GK_COUNT(keys); i++) {
         size_t kept = pick_lines(r->output, keys[i], what, false, NULL);
-        size_t count = kept + pick_lines(r->fresh->plan, keys[i], what, true, NULL);
+        size_t count = kept + pick_lines(r->fresh, keys[i], what, true, NULL);
         gk_str *lines = count ? GK_NEW(&r->output->arena, gk_str, count) : NULL;
         if (!lines) {
             gk_meta_remove(&r->output->meta, gk_cstr(keys[i]));
             continue;
         }
         pick_lines(r->output, keys[i], what, false, lines);
-        pick_lines(r->fresh->plan, keys[i], what, true, lines + kept);
+        pick_lines(r->fresh, keys[i], what, true, lines + kept);
         gk_meta_set_array(&r->output->meta, keys[i], GK_STRING, lines, count);
     }
 }
 
-static void take_settings(revision *r, const gk_migrate_options *given) {
+static void take_settings(revision *r, const gk_migrate_options *given, bool all) {
     gk_plan *output = r->output;
     bool rope = given->rope_freq_base != 0 || given->rope_freq_scale != 0;
     const struct {
@@ -73,7 +73,7 @@ static void take_settings(revision *r, const gk_migrate_options *given) {
     };
     for (size_t i = 0; i < GK_COUNT(settings); i++) {
         bool is_assumed = pick_lines(output, GK_KEY_ASSUMPTIONS, settings[i].what, true, NULL) > 0;
-        if (settings[i].is_given || (rope && r->changed && settings[i].follows_rope && is_assumed)) {
+        if (all || settings[i].is_given || (rope && r->changed && settings[i].follows_rope && is_assumed)) {
             take_keys(r, gk_arch_key(&output->meta, settings[i].keys).text);
             take_account(r, settings[i].what);
         }
@@ -92,26 +92,42 @@ static float stored_number(gk_plan *plan, const char *suffix, double fallback) {
     return (float)fallback;
 }
 
+gk_migrate_options gk_with_stored_rope(gk_plan *output, gk_migrate_options options) {
+    float base = stored_number(output, ".rope.freq_base", 0), factor = stored_number(output, ".rope.scaling.factor", 1);
+    if (options.rope_freq_base == 0)
+        options.rope_freq_base = base;
+    if (options.rope_freq_scale == 0 && (base != 0 || factor != 1))
+        options.rope_freq_scale = 1 / GK_MAX(factor, 1e-6f);
+    return options;
+}
+
 gk_status gk_migration_revise(gk_plan *output, const char *source, const gk_migrate_options *given, int gqa,
                               gk_revision *result, gk_error *err) {
     *result = GK_REVISION_NONE;
     if (!given->name && !given->chat_template && !given->vocab_path && !given->widen && given->context_length == 0 &&
         given->eps == 0 && given->rope_freq_base == 0 && given->rope_freq_scale == 0 && gqa == 0)
         return GK_OK;
-    gk_migrate_options options = *given; /* What a trial found stays. */
-    if (options.rope_freq_base == 0)
-        options.rope_freq_base = stored_number(output, ".rope.freq_base", 0);
-    if (options.rope_freq_scale == 0)
-        options.rope_freq_scale = 1 / GK_MAX(stored_number(output, ".rope.scaling.factor", 1), 1e-6f);
+    gk_migrate_options options = gk_with_stored_rope(output, *given); /* What a trial found stays. */
     gk_migration fresh;
     GK_TRY(gk_migration_prepare(source, &options, gqa, NULL, &fresh, err));
     GK_TRY(gk_plan_adopt(output, fresh.plan, err));
-    revision r = {output, &fresh};
-    if (given->widen && !has_same_types(output, fresh.plan)) {
-        *result = GK_REVISION_REMAKE;
-        return GK_OK;
-    }
-    take_settings(&r, given);
-    *result = r.changed ? GK_REVISION_EDIT : GK_REVISION_NONE;
+    revision r = {output, fresh.plan};
+    take_settings(&r, given, false);
+    *result = given->widen && !has_same_types(output, fresh.plan) ? GK_REVISION_REMAKE
+              : r.changed                                         ? GK_REVISION_EDIT
+                                                                  : GK_REVISION_NONE;
     return gk_arena_check(&output->arena, err);
+}
+
+gk_status gk_migration_inherit(gk_migration *m, const gk_plan *earlier, gk_error *err) {
+    gk_plan *plan = m->plan;
+    m->assumption_count = m->measurement_count = 0;
+    gk_repaired(m, "settings kept as in the earlier output");
+    take_settings(&(revision){plan, earlier}, &(gk_migrate_options){0}, true);
+    for (size_t i = 0; i < earlier->meta.count; i++) {
+        gk_str key = earlier->meta.entries[i].key;
+        if (!gk_str_starts(key, "ggkit.") && !gk_meta_find(&plan->meta, key))
+            gk_meta_set(&plan->meta, key, earlier->meta.entries[i].value);
+    }
+    return gk_arena_check(&plan->arena, err);
 }

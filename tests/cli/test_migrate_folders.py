@@ -135,6 +135,19 @@ def test_new_flags_edit_a_finished_folder(tmp_path):
     ggkit("verify", output)
 
 
+def test_another_width_keeps_the_settings(tmp_path):
+    output = small_llama("ggjt1", "Q4_2", 1)[0].write(tmp_path / "model.bin").with_suffix(".gguf")
+    ggkit("migrate", tmp_path, "--rope-freq-scale", 0.5, "--eps", 1e-3, "--chat-template", "vicuna")
+    ggkit("edit", output, "--set", "general.name=Mine", "--set", "general.license=string:mit")
+    before = read_gguf(output).values
+    assert statuses("migrate", tmp_path, "--widen", "f32", "-c", 999, "--json", status=0) == {"model.bin": "upgraded"}
+    after = read_gguf(output).values
+    changed = {key for key in before | after if before.get(key) != after.get(key) and not key.startswith("ggkit.")}
+    assert changed == {"llama.context_length", "general.file_type"} and after["llama.context_length"] == 999
+    assert not any(line.startswith(("eps", "RoPE scale", "context")) for line in after["ggkit.migrate.assumptions"])
+    ggkit("verify", output)
+
+
 def test_another_width_makes_it_again(tmp_path):
     source = small_llama("ggjt1", "Q4_2", 1)[0].write(tmp_path / "model.bin")
     assert "warning: it predicts no English text" in ggkit("migrate", tmp_path).stdout.splitlines()[-2]
