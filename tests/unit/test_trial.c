@@ -41,7 +41,7 @@ static void overrules_the_name(void **state) {
 }
 
 #define CASE(name)                                                                                                     \
-    { name, overrules_the_name, .initial_state = name }
+    { name, overrules_the_name, .initial_state = (name) }
 
 int main(void) {
     const struct CMUnitTest tests[] = {CASE("m.bin"), CASE("codellama.bin"), CASE("superhot.bin"),
