@@ -45,12 +45,12 @@ static gk_status check_model(const gk_plan *plan, int64_t context, gk_inspection
 
 static gk_status judge(gk_plan *plan, const gk_inspect_job *job, gk_inspection *found, gk_error *err) {
     bool is_gguf = strcmp(plan->origin.container, "gguf") == 0, local = !job->header_only;
-    gk_staleness staleness = {is_gguf ? gk_gguf_departure(plan) : NULL};
+    gk_staleness staleness = {is_gguf ? gk_gguf_why_stale(plan) : NULL};
     if (local)
         GK_TRY(gk_find_staleness(plan, &staleness, err));
-    found->departure = staleness.departure;
+    found->why_stale = staleness.why_stale;
     found->obstacle = staleness.refusal;
-    found->can_upgrade = local && staleness.departure && !staleness.refusal;
+    found->can_upgrade = local && staleness.why_stale && !staleness.refusal;
     gk_error why;
     gk_status status = is_gguf ? check_model(plan, job->context, found, &why) : GK_OK;
     if (status != GK_OK && !found->obstacle)

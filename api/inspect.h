@@ -19,7 +19,7 @@ typedef struct gk_inspection {
     gk_str architecture;
     const char *file_type; /* NULL if the file states none that we know. */
     uint64_t parameters, weight_bytes;
-    const char *departure; /* Why it is not canonical GGUF, or NULL. */
+    const char *why_stale; /* Why it is not canonical GGUF, or NULL. */
     bool can_upgrade;
     const char *obstacle; /* What else keeps it from running, or NULL. */
     uint64_t context;     /* 0 if there is no memory estimate. */

@@ -31,11 +31,11 @@ typedef struct gk_migrate_job {
     gk_writing write;
     bool dry_run;
     const gk_plan *earlier; /* An output that is being made again, or NULL. */
-    /* Each may be NULL. The first is called for a file that was upgraded, planned or canonical, where `output` is NULL
-     * if there is none; the second after that for each file among many; the third for notes on an edit. */
+    /* Any callback may be NULL. on_result gets a file that was upgraded, planned or canonical; `output` is NULL if
+     * there is none. */
     void (*on_result)(void *user, const gk_migration *migration, const char *output);
-    void (*on_row)(void *user, const gk_migrate_row *row);
-    void (*on_note)(const char *note);
+    void (*on_row)(void *user, const gk_migrate_row *row); /* For each file among many, after on_result. */
+    void (*on_note)(const char *note);                     /* For notes on an edit. */
     void *user;
 } gk_migrate_job;
 

@@ -59,7 +59,7 @@ bool gk_awaits_migration(const char *path) {
     gk_plan *plan = NULL;
     gk_staleness stale;
     bool needs_upgrade = gk_file_open(path, &plan, NULL) == GK_OK && gk_find_staleness(plan, &stale, NULL) == GK_OK &&
-                         (stale.departure || stale.refusal);
+                         (stale.why_stale || stale.refusal);
     gk_plan_free(plan);
     return needs_upgrade;
 }

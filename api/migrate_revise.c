@@ -1,6 +1,6 @@
 /* New options for a migration that is done. The source is planned again, and only what they decide is carried over. */
 #include "api/migrate.h"
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 typedef struct {
     gk_plan *output;

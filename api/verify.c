@@ -48,8 +48,8 @@ static bool check_structure(verifier *v) {
     v->staleness = stale;
     if (stale.refusal)
         report(v, "structure", GK_VERDICT_WARNING, "an upgrade refuses it: %s", stale.refusal);
-    else if (stale.departure)
-        report(v, "structure", GK_VERDICT_WARNING, "not canonical: %s; upgrade it first", stale.departure);
+    else if (stale.why_stale)
+        report(v, "structure", GK_VERDICT_WARNING, "not canonical: %s; upgrade it first", stale.why_stale);
     else
         report(v, "structure", GK_VERDICT_OK, "canonical GGUF v3, %zu keys, %zu tensors", plan->meta.count,
                plan->tensor_count);
@@ -58,10 +58,10 @@ static bool check_structure(verifier *v) {
         report(v, "structure", GK_VERDICT_WARNING,
                "%" PRIu64 " bytes follow the last tensor; if a resumed download left them, get the file again",
                plan->origin.tail_bytes);
-    return stale.departure || stale.refusal;
+    return stale.why_stale || stale.refusal;
 }
 
-/* This and the next return whether the file is at fault. */
+/* Returns whether the file is at fault. */
 static bool check_model(verifier *v) {
     gk_hparams hparams;
     gk_error err;
@@ -89,6 +89,7 @@ static void warn_of_tokenizer_keys(verifier *v, const gk_vocab *vocab) {
     }
 }
 
+/* Returns whether the file is at fault. */
 static bool check_tokenizer(verifier *v) {
     if (!gk_meta_get(&v->plan->meta, "tokenizer.ggml.model") && !gk_meta_get(&v->plan->meta, "tokenizer.ggml.tokens")) {
         report(v, "tokenizer", GK_VERDICT_SKIPPED, "it has none");
@@ -208,7 +209,7 @@ static void check_llama_cpp(verifier *v, bool model_is_faulty, bool stale) {
     else if (v->plan->origin.alignment < GK_GGUF_ALIGNMENT)
         report(v, "llama.cpp", GK_VERDICT_WARNING,
                "its reader accepts this file, but may abort on so low an alignment");
-    else if (stale && !gk_gguf_departure(v->plan))
+    else if (stale && !gk_gguf_why_stale(v->plan))
         report(v, "llama.cpp", GK_VERDICT_WARNING,
                "its reader accepts the container, but so stale a model may not load");
     else

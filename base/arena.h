@@ -16,7 +16,7 @@ void *gk_arena_alloc(gk_arena *arena, size_t count, size_t size);
 
 void *gk_arena_copy(gk_arena *arena, const void *data, size_t size);
 
-/* These end in a NUL that `len` does not count. On failure they give "" and set `failed`. */
+/* The strings end in a NUL that `len` does not count. On failure they give "" and set `failed`. */
 gk_str gk_arena_str(gk_arena *arena, gk_str text);
 gk_str gk_arena_printf(gk_arena *arena, const char *format, ...) GK_PRINTF(2, 3);
 

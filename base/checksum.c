@@ -9,7 +9,7 @@
 
 #include "base/str.h"
 
-enum { GAP_STEP = 1 << 18, SETTLE_STEP = 64 << 20 };
+enum { GAP_BYTES = 1 << 18, SETTLE_BYTES = 64 << 20 };
 
 typedef struct {
     gk_checksum checksum;
@@ -99,10 +99,10 @@ void gk_checksums_enforce(const gk_source *source) {
 }
 
 static gk_status hash_gap(const gk_source *source, const gk_digest *digest, range *r, uint64_t end, gk_error *err) {
-    void *bytes = malloc(GAP_STEP);
+    void *bytes = malloc(GAP_BYTES);
     gk_status status = bytes ? GK_OK : gk_fail_memory(err);
     while (status == GK_OK && r->next < end) {
-        size_t size = GK_MIN(end - r->next, GAP_STEP);
+        size_t size = GK_MIN(end - r->next, GAP_BYTES);
         if ((status = gk_source_read_unchecked(source, r->next, size, bytes, err)) == GK_OK) {
             digest->add(r->state, bytes, size);
             r->next += size;
@@ -161,7 +161,7 @@ static gk_status settle(const gk_source *source, struct gk_checksums *set, range
     do {
         if (at < end_of(r))
             GK_TRY(gk_progress_report(progress, "checking", at, source->size, err));
-        at = GK_MIN(at + SETTLE_STEP, end_of(r));
+        at = GK_MIN(at + SETTLE_BYTES, end_of(r));
         GK_TRY(advance_locked(source, set, r, at, at, "", err));
     } while (at < end_of(r));
     return GK_OK;

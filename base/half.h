@@ -51,7 +51,7 @@ static inline uint16_t gk_f32_to_bf16(float value) {
     return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-/* The same for whole rows, with the processor's own instructions where it has them. */
+/* Conversions of whole rows, with the processor's own instructions where it has them. */
 void gk_f16_to_f32_row(const uint16_t *src, float *dst, size_t count);
 void gk_f32_to_f16_row(const float *src, uint16_t *dst, size_t count);
 

@@ -8,9 +8,9 @@
 
 static bool transfer(int fd, uint64_t offset, char *data, size_t size, bool writing) {
     while (size > 0) {
-        size_t step = GK_MIN(size, 1u << 30); /* Some systems refuse 2 GiB at once. */
+        size_t piece = GK_MIN(size, 1u << 30); /* Some systems refuse 2 GiB at once. */
         errno = 0;
-        ssize_t moved = writing ? pwrite(fd, data, step, (off_t)offset) : pread(fd, data, step, (off_t)offset);
+        ssize_t moved = writing ? pwrite(fd, data, piece, (off_t)offset) : pread(fd, data, piece, (off_t)offset);
         if (moved <= 0 && errno != EINTR)
             return false;
         if (moved > 0)

@@ -24,15 +24,17 @@ typedef struct gk_opener {
 
 gk_status gk_source_open(gk_arena *arena, const char *path, const gk_source **out, gk_error *err);
 
-/* The same for a file that is open already, which is closed even on failure. A negative `fd` fails by errno. */
+/* Maps a file that is open already, which is closed even on failure. A negative `fd` fails by errno. */
 gk_status gk_source_adopt(gk_arena *arena, const char *path, int fd, const gk_source **out, gk_error *err);
 
-/* Any thread may call these. The second leaves the source's checksums out of it. */
+/* Any thread may read. An unchecked read leaves the source's checksums out of it. */
 gk_status gk_source_read(const gk_source *source, uint64_t offset, size_t size, void *dst, gk_error *err);
 gk_status gk_source_read_unchecked(const gk_source *source, uint64_t offset, size_t size, void *dst, gk_error *err);
 
-/* Fails if the file has been written to since it was opened; the second also if its path now names another. */
+/* Fails if the file has been written to since it was opened. */
 gk_status gk_source_check_unchanged(const gk_source *source, gk_error *err);
+
+/* Fails if the file has been written to, or its path now names another. */
 gk_status gk_source_check_current(const gk_source *source, gk_error *err);
 
 /* Gives back the pages that reading through the mapping made resident. They stay readable. */

@@ -10,10 +10,10 @@ typedef struct gk_strmap {
     uint64_t seed;
 } gk_strmap;
 
-/* Makes room for `count` keys in all. This and `put` return false if memory runs out. */
+/* Makes room for `count` keys in all. False if memory runs out. */
 bool gk_strmap_reserve(gk_strmap *map, size_t count);
 
-/* Adds the key or replaces its value. */
+/* Adds the key or replaces its value. False if memory runs out. */
 bool gk_strmap_put(gk_strmap *map, gk_str key, int32_t value);
 
 /* -1 if absent. */

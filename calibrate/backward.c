@@ -168,7 +168,7 @@ static void linear_backward(step_job *job, int index, gk_gradient_fn *visit, voi
     }
 }
 
-/* For one query: turns q·k into shares, and the gradients of the shares into those of q·k. */
+/* For one query: turns q·k into probabilities, and the gradients of the probabilities into those of q·k. */
 static void softmax_backward(const gk_attend_step *step, int head, int position, int tokens, float *scores,
                              float *gradient) {
     float top = -INFINITY, total = 0, mean = 0;
@@ -192,17 +192,17 @@ static void head_backward(const gk_backward *pass, const gk_attend_step *step, i
     int64_t q = head * size, k = (step->heads + head / (step->heads / step->kv_heads)) * size;
     int64_t v = k + step->kv_heads * size;
     const float *x = pass->normed;
-    float *result = pass->gradients[GK_BUF_QKV], *shares = scratch, *slopes = scratch + n * n;
+    float *result = pass->gradients[GK_BUF_QKV], *probabilities = scratch, *slopes = scratch + n * n;
     gk_view output = {pass->gradients[GK_BUF_ATTN] + q, step->heads * size, 1};
 
     clear(scratch, 2 * n * n);
-    gk_gemm(n, n, size, (gk_view){x + q, width, 1}, (gk_view){x + k, 1, width}, shares, n);
+    gk_gemm(n, n, size, (gk_view){x + q, width, 1}, (gk_view){x + k, 1, width}, probabilities, n);
     gk_gemm(n, n, size, output, (gk_view){x + v, 1, width}, slopes, n);
     for (int token = 0; token < n; token++)
-        softmax_backward(step, head, token, (int)n, shares + token * n, slopes + token * n);
+        softmax_backward(step, head, token, (int)n, probabilities + token * n, slopes + token * n);
     gk_gemm(n, size, n, (gk_view){slopes, n, 1}, (gk_view){x + k, width, 1}, result + q, width);
     gk_gemm(n, size, n, (gk_view){slopes, 1, n}, (gk_view){x + q, width, 1}, result + k, width);
-    gk_gemm(n, size, n, (gk_view){shares, 1, n}, output, result + v, width);
+    gk_gemm(n, size, n, (gk_view){probabilities, 1, n}, output, result + v, width);
 }
 
 static void place_token(void *state, int64_t token, int worker) {

@@ -17,8 +17,9 @@ static inline float gk_normal_exp(float x) {
 typedef struct gk_backward {
     const gk_program *program;
     int tokens, threads;
-    float **inputs;                 /* By step: its input buffer before it ran. The caller fills these... */
-    float *gradients[GK_BUF_COUNT]; /* ...and that of LOGITS. A run leaves the embedding's in that of RESIDUAL. */
+    float **inputs;                 /* By step: its input buffer before it ran. The caller fills it. */
+    float *gradients[GK_BUF_COUNT]; /* The caller fills that of LOGITS. A run leaves the embedding's in that of
+                                       RESIDUAL. */
     float *normed, *normed_gradient, *products, *scratch;
 } gk_backward;
 

@@ -115,9 +115,9 @@ gk_status gk_corpus_advance(const gk_corpus *corpus, int chunk, int position, in
 }
 
 void gk_mean_add(gk_mean *mean, double value) {
-    double step = value - mean->value;
-    mean->value += step / ++mean->count;
-    mean->squares += step * (value - mean->value);
+    double delta = value - mean->value;
+    mean->value += delta / ++mean->count;
+    mean->squares += delta * (value - mean->value);
 }
 
 double gk_mean_error(const gk_mean *mean) {

@@ -22,37 +22,37 @@ typedef struct comparison {
     gk_context *const *contexts;
     int count, threads, slice;
     int64_t vocab, positions, done;
-    verdict *verdicts;            /* By model, then position. */
-    float *base, *shares, *other; /* A slice each: the base's logits and probabilities, and another's logits. */
-    summary *summaries;           /* Of the base's slice. */
+    verdict *verdicts;                   /* By model, then position. */
+    float *base, *probabilities, *other; /* A slice each: the base's logits and probabilities, and another's logits. */
+    summary *summaries;                  /* Of the base's slice. */
 } comparison;
 
-/* Also writes the probabilities, unless `shares` is NULL. */
-static summary summarize(const float *logits, int64_t count, float *shares) {
+/* Also fills `probabilities`, unless it is NULL. */
+static summary summarize(const float *logits, int64_t count, float *probabilities) {
     int64_t top = 0;
     for (int64_t i = 1; i < count; i++)
         if (logits[i] > logits[top])
             top = i;
     double total = 0;
     for (int64_t i = 0; i < count; i++) {
-        float share = expf(logits[i] - logits[top]);
-        total += share;
-        if (shares)
-            shares[i] = share;
+        float weight = expf(logits[i] - logits[top]);
+        total += weight;
+        if (probabilities)
+            probabilities[i] = weight;
     }
-    for (int64_t i = 0; shares && i < count; i++)
-        shares[i] *= (float)(1 / total);
+    for (int64_t i = 0; probabilities && i < count; i++)
+        probabilities[i] *= (float)(1 / total);
     return (summary){log(total) + logits[top], top};
 }
 
 static verdict judge(const comparison *c, int64_t row, gk_token target) {
-    const float *base = c->base + row * c->vocab, *shares = c->shares + row * c->vocab;
+    const float *base = c->base + row * c->vocab, *probabilities = c->probabilities + row * c->vocab;
     const float *other = c->other + row * c->vocab;
     summary own = summarize(other, c->vocab, NULL);
     double shift = own.log_total - c->summaries[row].log_total, kl = 0;
 #pragma omp simd reduction(+ : kl)
     for (int64_t i = 0; i < c->vocab; i++)
-        kl += shares[i] * ((double)base[i] - other[i] + shift);
+        kl += probabilities[i] * ((double)base[i] - other[i] + shift);
     return (verdict){(float)(own.log_total - other[target]), (float)GK_MAX(kl, 0), own.top == c->summaries[row].top};
 }
 
@@ -73,7 +73,7 @@ static void judge_row(void *state, int64_t row, int worker) {
         return;
     }
     const float *logits = c->base + row * c->vocab;
-    c->summaries[row] = summarize(logits, c->vocab, c->shares + row * c->vocab);
+    c->summaries[row] = summarize(logits, c->vocab, c->probabilities + row * c->vocab);
     *result = (verdict){(float)(c->summaries[row].log_total - logits[job->targets[row]]), 0, true};
 }
 
@@ -154,7 +154,7 @@ static gk_status compare(comparison *c, const gk_corpus *corpus, const gk_progre
     }
     c->verdicts = GK_NEW(&c->arena, verdict, (size_t)(c->count * c->positions));
     c->base = GK_NEW(&c->arena, float, (size_t)(c->slice * c->vocab));
-    c->shares = GK_NEW(&c->arena, float, (size_t)(c->slice * c->vocab));
+    c->probabilities = GK_NEW(&c->arena, float, (size_t)(c->slice * c->vocab));
     c->other = GK_NEW(&c->arena, float, (size_t)(c->slice * c->vocab));
     c->summaries = GK_NEW(&c->arena, summary, (size_t)c->slice);
     GK_TRY(gk_arena_check(&c->arena, err));

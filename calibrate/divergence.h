@@ -9,7 +9,7 @@ typedef struct gk_divergence {
     double perplexity, perplexity_error;
     double change, change_error; /* In perplexity from the base's, paired token by token. */
     double kl, kl_error, kl_p99; /* In nats. */
-    double same_top;             /* The share of positions where the likeliest token is the base's. */
+    double same_top;             /* The fraction of positions where the likeliest token is the base's. */
 } gk_divergence;
 
 /* Fills one result for each context; the first is the base. The models go through the text side by side, so logits

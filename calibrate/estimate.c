@@ -41,7 +41,7 @@ static gk_status read_stored(estimate *e, gk_str weight, const char *suffix, int
     return GK_OK;
 }
 
-/* At even steps along the running total, which has less variance than independent draws. */
+/* At even intervals along the running total, which has less variance than independent draws. */
 static void draw_rows(estimate *e, const float *weights, int64_t rows) {
     double total = 0;
     for (int64_t row = 0; row < rows; row++)

@@ -92,11 +92,11 @@ static gk_status price_offers(mixer *m, const gk_plan *plan, const gk_mix_option
     return p.status;
 }
 
-static uint64_t grid_steps(uint64_t bytes, uint64_t unit) {
+static uint64_t grid_cells(uint64_t bytes, uint64_t unit) {
     return (bytes + unit - 1) / unit;
 }
 
-/* After each item, best[s] is the least divergence of the items so far within s steps of the grid. */
+/* After each item, best[s] is the least divergence of the items so far within s cells of the grid. */
 static gk_status solve(mixer *m, uint64_t spare, gk_error *err) {
     uint64_t grid = GK_MIN(MOST_GRID, MOST_TABLE_BYTES / GK_MAX(m->count, 1)), unit = spare / grid + 1;
     double *best = GK_NEW(&m->arena, double, grid);
@@ -105,14 +105,14 @@ static gk_status solve(mixer *m, uint64_t spare, gk_error *err) {
     uint64_t room = spare / unit;
     for (size_t i = 0; i < m->count; i++) {
         const item *it = &m->items[i];
-        uint64_t steps[MOST_OFFERS];
+        uint64_t cells[MOST_OFFERS];
         for (int offer = 0; offer < it->count; offer++)
-            steps[offer] = grid_steps(it->extra[offer], unit);
+            cells[offer] = grid_cells(it->extra[offer], unit);
         for (uint64_t s = room + 1; s-- > 0;) {
             double least = NAN;
             for (int offer = 0; offer < it->count; offer++)
-                if (steps[offer] <= s && !(best[s - steps[offer]] + it->divergence[offer] >= least)) {
-                    least = best[s - steps[offer]] + it->divergence[offer];
+                if (cells[offer] <= s && !(best[s - cells[offer]] + it->divergence[offer] >= least)) {
+                    least = best[s - cells[offer]] + it->divergence[offer];
                     picks[i * grid + s] = (uint8_t)offer;
                 }
             best[s] = least;
@@ -120,7 +120,7 @@ static gk_status solve(mixer *m, uint64_t spare, gk_error *err) {
     }
     for (size_t i = m->count; i-- > 0;) {
         m->items[i].pick = picks[i * grid + room];
-        room -= grid_steps(m->items[i].extra[m->items[i].pick], unit);
+        room -= grid_cells(m->items[i].extra[m->items[i].pick], unit);
     }
     return GK_OK;
 }

@@ -15,7 +15,7 @@ typedef struct gk_mix_options {
 /* The size of the data if every choice that is not fixed took its smallest type. */
 uint64_t gk_mix_least_bytes(const gk_plan *plan, const gk_choice *choices);
 
-/* Replaces the type of every choice that is not fixed; options->bytes must be at least the size above. *divergence
+/* Replaces the type of every choice that is not fixed; options->bytes must be at least gk_mix_least_bytes. *divergence
  * becomes the estimate for those tensors. */
 gk_status gk_mix_choose(const gk_plan *plan, gk_choice *choices, const gk_mix_options *options, double *divergence,
                         gk_error *err);

@@ -13,7 +13,7 @@ enum { WIDTH = 800, HEIGHT = 500, LEFT = 80, RIGHT = 740, TOP = 50, BOTTOM = 440
 static const char *const colors[] = {"#0072b2", "#d55e00", "#009e73", "#cc79a7", "#b8860b", "#555555"};
 
 typedef struct axes {
-    double unit, left, right, step; /* Sizes, in MiB or GiB. */
+    double unit, left, right, tick; /* Sizes, in MiB or GiB. */
     double low, high;               /* Logarithms of divergence. */
 } axes;
 
@@ -58,7 +58,7 @@ static axes fit_axes(const gk_point *points, int count) {
     a.unit = a.right < 0x1p31 ? 0x1p20 : 0x1p30;
     double margin = fmax(a.right - a.left, a.right / 10) / 20;
     a.left = (a.left - margin) / a.unit, a.right = (a.right + margin) / a.unit;
-    a.step = round_number((int)ceil(3 * log10((a.right - a.left) / 8)));
+    a.tick = round_number((int)ceil(3 * log10((a.right - a.left) / 8)));
     return a;
 }
 
@@ -71,11 +71,11 @@ static double y_of(const axes *a, double divergence) {
 }
 
 static void draw_axes(gk_buf *svg, const axes *a) {
-    for (int n = (int)ceil(a->left / a->step); n * a->step <= a->right; n++) {
-        double x = x_of(a, n * a->step);
+    for (int n = (int)ceil(a->left / a->tick); n * a->tick <= a->right; n++) {
+        double x = x_of(a, n * a->tick);
         gk_buf_printf(svg,
                       "<path d='M%.1f %dV%d' stroke='#e4e4e4'/><text x='%.1f' y='%d' text-anchor='middle'>%g</text>\n",
-                      x, TOP, BOTTOM, x, BOTTOM + LINE_HEIGHT, n * a->step);
+                      x, TOP, BOTTOM, x, BOTTOM + LINE_HEIGHT, n * a->tick);
     }
     for (int n = (int)ceil(3 * a->low + 0.1); log10(round_number(n)) <= a->high; n++) {
         double y = y_of(a, round_number(n));

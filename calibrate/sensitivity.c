@@ -87,7 +87,7 @@ static void tally_product(void *state, const gk_matrix_gradient *found) {
     sums.rounding[0] += rounding_cost(found, m->pass.tokens, matrix->cols, GK_SHORT_BLOCK);
     sums.rounding[1] += rounding_cost(found, m->pass.tokens, matrix->cols, GK_LONG_BLOCK);
 
-    int64_t turn = gk_random(&m->random) % GK_SKETCH_ROWS; /* So that a dominant row is spread over the sketch. */
+    int64_t shift = gk_random(&m->random) % GK_SKETCH_ROWS; /* So that a dominant row is spread over the sketch. */
     for (int64_t row = 0; row < matrix->rows; row++)
         m->signs[row] = random_sign(&m->random);
     memset(m->mixed, 0, (size_t)m->pass.tokens * GK_SKETCH_ROWS * sizeof *m->mixed);
@@ -95,7 +95,7 @@ static void tally_product(void *state, const gk_matrix_gradient *found) {
         const float *g = gradient.data + token * gradient.down;
         for (int64_t row = 0; row < matrix->rows; row++) {
             sums.rows[row] += g[row] * g[row];
-            m->mixed[token * GK_SKETCH_ROWS + (row + turn) % GK_SKETCH_ROWS] += m->signs[row] * g[row];
+            m->mixed[token * GK_SKETCH_ROWS + (row + shift) % GK_SKETCH_ROWS] += m->signs[row] * g[row];
         }
     }
     gk_gemm(GK_SKETCH_ROWS, matrix->cols, m->pass.tokens, (gk_view){m->mixed, 1, GK_SKETCH_ROWS}, input, sums.sketch,

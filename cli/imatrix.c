@@ -32,9 +32,9 @@ gk_status cli_read_calibration(const cli_args *args, const char *text, gk_calibr
                             .progress = cli_progress(),
                             .on_start = announce,
                             .user = args};
-    return out->band % GK_BAND_STEP == 0
+    return out->band % GK_BAND_MULTIPLE == 0
                ? GK_OK
-               : gk_fail(err, GK_ERR_ARGUMENT, "--band must be a multiple of %d", GK_BAND_STEP);
+               : gk_fail(err, GK_ERR_ARGUMENT, "--band must be a multiple of %d", GK_BAND_MULTIPLE);
 }
 
 static const cli_option options[] = {

@@ -87,7 +87,7 @@ static void print_summary(const gk_inspection *found) {
         printf("%s of weights, %s of cache, %s to work in\n", gk_format_bytes(found->weight_bytes).text,
                gk_format_bytes(found->cache_bytes).text, gk_format_bytes(found->work_bytes).text);
     }
-    print_field("not canonical", gk_cstr(found->departure ? found->departure : ""));
+    print_field("not canonical", gk_cstr(found->why_stale ? found->why_stale : ""));
     print_field("upgrade with", gk_cstr(upgrade_command(found).text));
     print_field("does not run", gk_cstr(found->obstacle ? cli_advise(found->obstacle).text : ""));
 }
@@ -212,12 +212,12 @@ int cli_inspect_print_json(const gk_inspection *found) {
     cli_json_int(root, "parameters", (int64_t)found->parameters);
     cli_json_real(root, "bits_per_weight", gk_plan_bits_per_weight(found->plan));
     bool is_gguf = strcmp(plan->origin.container, "gguf") == 0;
-    cli_json_bool(root, "canonical", is_gguf && !found->departure);
+    cli_json_bool(root, "canonical", is_gguf && !found->why_stale);
     cli_json_text(root, "upgrade", found->can_upgrade ? upgrade_command(found).text : NULL);
     cli_json_text(root, "obstacle",
                   found->obstacle ? cli_advise(found->obstacle).text
-                  : is_gguf       ? gk_gguf_departure(plan)
-                                  : found->departure);
+                  : is_gguf       ? gk_gguf_why_stale(plan)
+                                  : found->why_stale);
     if (found->context) {
         json_object *memory = cli_json_object(root, "memory");
         cli_json_int(memory, "context", (int64_t)found->context);

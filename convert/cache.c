@@ -95,7 +95,7 @@ static void *start_git_blob(uint64_t size) {
     return start(EVP_sha1(), prefix, (size_t)snprintf(prefix, sizeof prefix, "blob %" PRIu64, size) + 1);
 }
 
-/* A failure in these two shows as a wrong hash. */
+/* A failure in add or finish shows as a wrong hash. */
 static void add(void *context, const void *data, size_t size) {
     EVP_DigestUpdate(context, data, size);
 }

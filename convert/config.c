@@ -194,16 +194,16 @@ static void read_context(reader *r, gk_hparams *h) {
 
 /* ---- Positions */
 
-/* Pairs that turn fewer than `low` times within the original context are slowed by `factor`, those that turn more than
- * `high` times are left alone, and those between are blended. */
+/* Pairs that rotate fewer than `low` times within the original context are slowed by `factor`, those that rotate more
+ * than `high` times are left alone, and those between are blended. */
 static void scale_as_llama3(reader *r, double factor, double low, double high, double context) {
     const gk_hparams *h = r->h;
     if (high < low)
         GK_REFUSE(&r->s, GK_ERR_FORMAT, "high_freq_factor is below low_freq_factor; correct them");
     float *freqs = GK_NEW(&r->plan->arena, float, h->rope_dims / 2);
     for (uint32_t i = 0; freqs && i < h->rope_dims / 2; i++) {
-        double turns = context / (2 * M_PI * pow(h->rope_base, 2.0 * i / h->rope_dims));
-        double kept = turns <= low ? 0 : turns >= high ? 1 : (turns - low) / (high - low);
+        double rotations = context / (2 * M_PI * pow(h->rope_base, 2.0 * i / h->rope_dims));
+        double kept = rotations <= low ? 0 : rotations >= high ? 1 : (rotations - low) / (high - low);
         freqs[i] = (float)(1 / ((1 - kept) / factor + kept));
     }
     r->config->rope_freqs = freqs;
@@ -295,7 +295,7 @@ static void read_positions(reader *r, gk_hparams *h) {
         (r->family->rope_dims ? read_fixed_rope : read_rope)(r, h);
         if (h->rope_dims == 0 || h->rope_dims % 2)
             GK_REFUSE(&r->s, GK_ERR_FORMAT,
-                      "RoPE turns pairs, not %u of a head's %u values; correct rotary_dim or partial_rotary_factor",
+                      "RoPE rotates pairs, not %u of a head's %u values; correct rotary_dim or partial_rotary_factor",
                       h->rope_dims, h->head_size);
     }
 }

@@ -9,13 +9,13 @@
 /* "FOLDER/NAME". */
 const char *gk_path_join(gk_arena *arena, const char *folder, const char *name);
 
-/* A text file, counted among the plan's inputs. It lasts as long as `scratch`, as does what the next two give. */
+/* A text file, counted among the plan's inputs. It lasts as long as `scratch`. */
 gk_status gk_input_text(gk_plan *plan, gk_arena *scratch, const char *path, uint64_t limit, gk_str *out, gk_error *err);
 
-/* Text that holds one object. `path` is for messages. */
+/* Text that holds one object, which lasts as long as `scratch`. `path` is for messages. */
 gk_status gk_json_parse(gk_arena *scratch, const char *path, gk_str text, json_object **out, gk_error *err);
 
-/* A file that holds one object; NULL if there is no such file. */
+/* A file that holds one object, which lasts as long as `scratch`; NULL if there is no such file. */
 gk_status gk_json_load(gk_plan *plan, gk_arena *scratch, const char *path, json_object **out, gk_error *err);
 
 /* `keys` lists alternatives, each a path into nested objects: "rope_parameters.rope_theta|rope_theta". Gives the

@@ -206,7 +206,7 @@ static gk_status push_global(machine *m, bool from_stack, gk_error *err) {
     return GK_OK;
 }
 
-static gk_status step(machine *m, unsigned opcode, gk_error *err) {
+static gk_status execute(machine *m, unsigned opcode, gk_error *err) {
     switch (opcode) {
     case PROTO: operand(m, 1); break;
     case FRAME: operand(m, 8); break;
@@ -260,7 +260,7 @@ gk_status gk_pickle_read(gk_arena *arena, gk_cursor *cursor, gk_pickle_allow *al
         unsigned opcode = (unsigned)operand(&m, 1);
         const gk_pickle *result = opcode == STOP ? pop(&m) : NULL;
         if (!result)
-            GK_TRY(step(&m, opcode, err));
+            GK_TRY(execute(&m, opcode, err));
         GK_TRY(gk_arena_check(arena, err));
         if (cursor->overrun)
             return gk_fail(err, GK_ERR_FORMAT, "its pickle is cut off; download it again");

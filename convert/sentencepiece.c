@@ -113,6 +113,6 @@ gk_status gk_draft_sentencepiece(gk_draft *draft, const gk_source *source, gk_er
                        draft->path);
     draft->vocab.add_bos = draft->vocab.kind == GK_VOCAB_SPM;
     if (draft->vocab.kind == GK_VOCAB_SPM && gk_strmap_get(&draft->ids, gk_cstr("<0x80>")) < 0)
-        draft->vocab.steps |= GK_STEP_FUSE_UNKNOWN;
+        draft->vocab.flags |= GK_VOCAB_FUSE_UNKNOWN;
     return GK_OK;
 }

@@ -182,7 +182,7 @@ static gk_status choose_pre_tokenizer(gk_draft *draft, gk_error *err) {
         draft->vocab.pre = gk_arena_str(&draft->plan->arena, gk_cstr(name));
     const gk_pretokenizer *pre = draft->vocab.kind == GK_VOCAB_BPE ? gk_pretokenizer_by_name(draft->vocab.pre) : NULL;
     if (draft->ignore_merges >= 0 && draft->ignore_merges != (pre && pre->whole_pieces))
-        draft->vocab.steps |= draft->ignore_merges ? GK_STEP_IGNORE_MERGES : GK_STEP_APPLY_MERGES;
+        draft->vocab.flags |= draft->ignore_merges ? GK_VOCAB_IGNORE_MERGES : GK_VOCAB_APPLY_MERGES;
     return GK_OK;
 }
 

@@ -74,11 +74,11 @@ static gk_status read_unknown_rules(gk_draft *draft, json_object *model, gk_erro
         return GK_OK;
     if (byte_level && gk_json_flag(model, "byte_fallback", false) && gk_strmap_get(&draft->ids, gk_cstr("<0xC4>")) >= 0)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: byte_fallback is not supported after a ByteLevel step; set it to false to do without",
+                       "%s: byte_fallback is not supported after a ByteLevel component; set it to false to do without",
                        draft->path);
     if (draft->vocab.unknown >= 0)
-        draft->vocab.steps |= (byte_level ? GK_STEP_EMIT_UNKNOWN : 0) |
-                              (gk_json_flag(model, "fuse_unk", false) ? GK_STEP_FUSE_UNKNOWN : 0);
+        draft->vocab.flags |= (byte_level ? GK_VOCAB_EMIT_UNKNOWN : 0) |
+                              (gk_json_flag(model, "fuse_unk", false) ? GK_VOCAB_FUSE_UNKNOWN : 0);
     return GK_OK;
 }
 
@@ -129,7 +129,7 @@ gk_status gk_draft_tokenizer_json(gk_draft *draft, json_object *root, gk_error *
         start(draft, GK_VOCAB_UNIGRAM);
     else
         return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: its \"%.*s\" tokenizer is not supported; supported: BPE with a ByteLevel step or with "
+                       "%s: its \"%.*s\" tokenizer is not supported; supported: BPE with a ByteLevel component or with "
                        "byte_fallback, and Unigram",
                        draft->path, GK_STR_ARG(type));
     GK_TRY(bpe ? read_bpe(draft, model, err) : read_unigram(draft, model, err));

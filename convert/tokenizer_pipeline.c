@@ -1,5 +1,5 @@
-/* What a tokenizer.json does to text before its model sees it. GGUF can only name a pre-tokenizer, so the steps are
- * written out as the patterns that they cut by, and looked up among the definitions that have names. */
+/* What a tokenizer.json does to text before its model sees it. GGUF can only name a pre-tokenizer, so the components
+ * are written out as the patterns that they cut by, and looked up among the definitions that have names. */
 #include <openssl/evp.h>
 
 #include "convert/tokenizer.h"
@@ -16,9 +16,9 @@
     LEAD UPPER "*" LOWER "+" tail "|" LEAD UPPER "+" LOWER "*" tail "|\\p{N}" digits                                   \
                "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*" SPACES
 
-/* A line to a step. Where names share a definition, the model's ignore_merges decides. */
+/* A line to a component. Where names share a definition, the model's ignore_merges decides. */
 static const struct {
-    const char *name, *steps;
+    const char *name, *components;
 } definitions[] = {
     {"gpt-2", GPT2},
     {"smollm", "\\p{N}\n" GPT2},
@@ -30,19 +30,19 @@ static const struct {
     {"falcon", "Punctuation Contiguous\n" GPT2 "\\p{N}+\n[0-9][0-9][0-9]\n"},
 };
 
-/* Calls `visit` for a step, or for each of a sequence of them. */
-typedef void step_fn(json_object *step, gk_str type, void *state);
+/* Calls `visit` for a component, or for each of a sequence of them. */
+typedef void component_fn(json_object *component, gk_str type, void *state);
 
-static void walk(json_object *step, step_fn *visit, void *state) {
-    json_object *steps = gk_json_get(step, "pretokenizers|normalizers");
-    for (size_t i = 0; i < gk_json_length(steps); i++)
-        walk(gk_json_at(steps, i), visit, state);
-    if (step && !steps)
-        visit(step, gk_json_text(step, "type"), state);
+static void walk(json_object *component, component_fn *visit, void *state) {
+    json_object *components = gk_json_get(component, "pretokenizers|normalizers");
+    for (size_t i = 0; i < gk_json_length(components); i++)
+        walk(gk_json_at(components, i), visit, state);
+    if (component && !components)
+        visit(component, gk_json_text(component, "type"), state);
 }
 
-static void find_byte_level(json_object *step, gk_str type, void *found) {
-    (void)step;
+static void find_byte_level(json_object *component, gk_str type, void *found) {
+    (void)component;
     *(bool *)found |= gk_str_is(type, "ByteLevel");
 }
 
@@ -57,8 +57,8 @@ typedef enum stage { RULES, UNICODE_FORM, WHITE_SPACE, SPACE_MARKS } stage;
 
 typedef struct pipeline {
     gk_draft *draft;
-    gk_buf steps;   /* Those that no flag of the vocabulary accounts for. */
-    gk_str refused; /* The first normalizer that cannot be done, or not at its place. */
+    gk_buf components; /* Those that no flag of the vocabulary accounts for. */
+    gk_str refused;    /* The first normalizer that cannot be done, or not at its place. */
     stage reached;
     bool marks_spaces;
 } pipeline;
@@ -75,12 +75,12 @@ static bool take_rules(gk_draft *draft, gk_str base64) {
 
 /* Of several forms, the last says whether to compose, and any can ask for compatibility. */
 static void take_form(gk_vocab *vocab, gk_str name) {
-    bool compatible = gk_str_starts(name, "NFK") || (vocab->steps & (GK_STEP_NFKC | GK_STEP_NFKD));
-    vocab->steps &= ~(unsigned)GK_STEP_UNICODE_FORMS;
+    bool compatible = gk_str_starts(name, "NFK") || (vocab->flags & (GK_VOCAB_NFKC | GK_VOCAB_NFKD));
+    vocab->flags &= ~(unsigned)GK_VOCAB_UNICODE_FORMS;
     if (gk_str_ends(name, "C"))
-        vocab->steps |= compatible ? GK_STEP_NFKC : GK_STEP_NFC;
+        vocab->flags |= compatible ? GK_VOCAB_NFKC : GK_VOCAB_NFC;
     else
-        vocab->steps |= compatible ? GK_STEP_NFKD : GK_STEP_NFD;
+        vocab->flags |= compatible ? GK_VOCAB_NFKD : GK_VOCAB_NFD;
 }
 
 static bool reach(pipeline *p, stage next) {
@@ -89,88 +89,88 @@ static bool reach(pipeline *p, stage next) {
     return in_order;
 }
 
-static bool take_normalizer(pipeline *p, json_object *step, gk_str type) {
+static bool take_normalizer(pipeline *p, json_object *component, gk_str type) {
     gk_vocab *vocab = &p->draft->vocab;
     bool marks = vocab->kind != GK_VOCAB_BPE, replaces = gk_str_is(type, "Replace");
-    gk_str content = gk_json_text(step, "content|prepend");
+    gk_str content = gk_json_text(component, "content|prepend");
     bool gives_mark = marks && gk_str_is(content, "\u2581");
     if (gk_str_is(type, "Precompiled"))
-        return take_rules(p->draft, gk_json_text(step, "precompiled_charsmap")) && reach(p, RULES);
+        return take_rules(p->draft, gk_json_text(component, "precompiled_charsmap")) && reach(p, RULES);
     if (gk_str_is(type, "NFC") || gk_str_is(type, "NFD") || gk_str_is(type, "NFKC") || gk_str_is(type, "NFKD")) {
         take_form(vocab, type);
         return reach(p, UNICODE_FORM);
     }
     if (gk_str_is(type, "Strip")) {
-        vocab->steps |= (gk_json_flag(step, "strip_left", true) ? GK_STEP_STRIP_LEFT : 0) |
-                        (gk_json_flag(step, "strip_right", true) ? GK_STEP_STRIP_RIGHT : 0);
+        vocab->flags |= (gk_json_flag(component, "strip_left", true) ? GK_VOCAB_STRIP_LEFT : 0) |
+                        (gk_json_flag(component, "strip_right", true) ? GK_VOCAB_STRIP_RIGHT : 0);
         return reach(p, WHITE_SPACE);
     }
-    if (replaces && gk_str_is(gk_json_text(step, "pattern.Regex"), " {2,}")) {
-        vocab->steps |= GK_STEP_COLLAPSE_SPACES;
+    if (replaces && gk_str_is(gk_json_text(component, "pattern.Regex"), " {2,}")) {
+        vocab->flags |= GK_VOCAB_COLLAPSE_SPACES;
         return (gives_mark || gk_str_is(content, " ")) && reach(p, gives_mark ? SPACE_MARKS : WHITE_SPACE) &&
                !p->marks_spaces && !vocab->add_space_prefix;
     }
     if (gk_str_is(type, "Prepend") && !vocab->add_space_prefix)
         vocab->add_space_prefix = true;
-    else if (replaces && gk_str_is(gk_json_text(step, "pattern.String|pattern.Regex"), " "))
+    else if (replaces && gk_str_is(gk_json_text(component, "pattern.String|pattern.Regex"), " "))
         p->marks_spaces = true;
     else
         return false;
     return gives_mark && reach(p, SPACE_MARKS);
 }
 
-static void normalize(json_object *step, gk_str type, void *state) {
+static void normalize(json_object *component, gk_str type, void *state) {
     pipeline *p = state;
-    if (!take_normalizer(p, step, type) && !p->refused.len)
+    if (!take_normalizer(p, component, type) && !p->refused.len)
         p->refused = type.len ? type : gk_cstr("without a type");
 }
 
-static bool take_metaspace(pipeline *p, json_object *step) {
+static bool take_metaspace(pipeline *p, json_object *component) {
     gk_vocab *vocab = &p->draft->vocab;
-    gk_str name = gk_json_text(step, "prepend_scheme");
-    gk_prepend scheme = !gk_json_flag(step, "add_prefix_space", true) ? GK_PREPEND_NEVER
-                        : name.len                                    ? gk_prepend_named(name)
-                                                                      : GK_PREPEND_ALWAYS;
-    if (!scheme || vocab->prepend || !gk_str_is(gk_json_text(step, "replacement"), "\u2581"))
+    gk_str name = gk_json_text(component, "prepend_scheme");
+    gk_prepend scheme = !gk_json_flag(component, "add_prefix_space", true) ? GK_PREPEND_NEVER
+                        : name.len                                         ? gk_prepend_named(name)
+                                                                           : GK_PREPEND_ALWAYS;
+    if (!scheme || vocab->prepend || !gk_str_is(gk_json_text(component, "replacement"), "\u2581"))
         return false;
     if (!vocab->add_space_prefix) { /* After Prepend, the text has its space already. */
         vocab->prepend = scheme;
         vocab->add_space_prefix = scheme != GK_PREPEND_NEVER;
     }
-    vocab->steps |= gk_json_flag(step, "split", true) ? GK_STEP_SPLIT_SPACES : 0;
+    vocab->flags |= gk_json_flag(component, "split", true) ? GK_VOCAB_SPLIT_SPACES : 0;
     return p->marks_spaces = true;
 }
 
-static bool take_sentencepiece_step(pipeline *p, json_object *step, gk_str type) {
+static bool take_sentencepiece_component(pipeline *p, json_object *component, gk_str type) {
     if (gk_str_is(type, "Split")) /* Gemma's cuts at spaces when none are left. */
-        return p->marks_spaces && gk_str_is(gk_json_text(step, "pattern.String"), " ") &&
-               !gk_json_flag(step, "invert", false);
-    return gk_str_is(type, "Metaspace") && take_metaspace(p, step);
+        return p->marks_spaces && gk_str_is(gk_json_text(component, "pattern.String"), " ") &&
+               !gk_json_flag(component, "invert", false);
+    return gk_str_is(type, "Metaspace") && take_metaspace(p, component);
 }
 
-static void describe_byte_level(pipeline *p, json_object *step) {
-    bool prefix = gk_json_flag(step, "add_prefix_space", false);
-    if (prefix && p->steps.len) /* Then each piece so far would get a space. */
-        gk_buf_printf(&p->steps, "add_prefix_space\n");
+static void describe_byte_level(pipeline *p, json_object *component) {
+    bool prefix = gk_json_flag(component, "add_prefix_space", false);
+    if (prefix && p->components.len) /* Then each piece so far would get a space. */
+        gk_buf_printf(&p->components, "add_prefix_space\n");
     else if (prefix)
-        p->draft->vocab.steps |= GK_STEP_PREFIX_SPACE;
-    gk_buf_printf(&p->steps, "%s", gk_json_flag(step, "use_regex", true) ? GPT2 : "");
+        p->draft->vocab.flags |= GK_VOCAB_PREFIX_SPACE;
+    gk_buf_printf(&p->components, "%s", gk_json_flag(component, "use_regex", true) ? GPT2 : "");
 }
 
-static void describe(json_object *step, gk_str type, void *state) {
+static void describe(json_object *component, gk_str type, void *state) {
     pipeline *p = state;
-    gk_str behavior = gk_json_text(step, "behavior"), regex = gk_json_text(step, "pattern.Regex");
-    if (p->draft->vocab.kind != GK_VOCAB_BPE && take_sentencepiece_step(p, step, type))
+    gk_str behavior = gk_json_text(component, "behavior"), regex = gk_json_text(component, "pattern.Regex");
+    if (p->draft->vocab.kind != GK_VOCAB_BPE && take_sentencepiece_component(p, component, type))
         return;
     if (gk_str_is(type, "ByteLevel"))
-        describe_byte_level(p, step);
+        describe_byte_level(p, component);
     else if (gk_str_is(type, "Digits"))
-        gk_buf_printf(&p->steps, "\\p{N}%s\n", gk_json_flag(step, "individual_digits", false) ? "" : "+");
+        gk_buf_printf(&p->components, "\\p{N}%s\n", gk_json_flag(component, "individual_digits", false) ? "" : "+");
     else if (gk_str_is(type, "Split") && regex.len &&
-             gk_str_is(behavior, gk_json_flag(step, "invert", false) ? "Removed" : "Isolated"))
-        gk_buf_printf(&p->steps, "%s\n", regex.ptr);
+             gk_str_is(behavior, gk_json_flag(component, "invert", false) ? "Removed" : "Isolated"))
+        gk_buf_printf(&p->components, "%s\n", regex.ptr);
     else
-        gk_buf_printf(&p->steps, "%s%s%s\n", type.ptr, behavior.len ? " " : "", behavior.ptr);
+        gk_buf_printf(&p->components, "%s%s%s\n", type.ptr, behavior.len ? " " : "", behavior.ptr);
 }
 
 static bool cut_alike(const gk_pretokenizer *a, const gk_pretokenizer *b) {
@@ -180,35 +180,36 @@ static bool cut_alike(const gk_pretokenizer *a, const gk_pretokenizer *b) {
     return !a->patterns[i] && !b->patterns[i] && a->whole_pieces == b->whole_pieces;
 }
 
-static const gk_pretokenizer *recognise(gk_str steps, bool whole_pieces, const char *usual_name) {
+static const gk_pretokenizer *recognise(gk_str components, bool whole_pieces, const char *usual_name) {
     const gk_pretokenizer *found = NULL, *usual = usual_name ? gk_pretokenizer_by_name(gk_cstr(usual_name)) : NULL;
     for (size_t i = 0; i < GK_COUNT(definitions); i++)
-        if (gk_str_is(steps, definitions[i].steps) && (!found || found->whole_pieces != whole_pieces))
+        if (gk_str_is(components, definitions[i].components) && (!found || found->whole_pieces != whole_pieces))
             found = gk_pretokenizer_by_name(gk_cstr(definitions[i].name));
     return found && usual && cut_alike(found, usual) ? usual : found;
 }
 
-static gk_status name_steps(gk_draft *draft, gk_str steps, bool whole_pieces, gk_error *err) {
+static gk_status name_components(gk_draft *draft, gk_str components, bool whole_pieces, gk_error *err) {
     if (draft->vocab.kind != GK_VOCAB_BPE)
-        return !steps.len ? GK_OK
-                          : gk_fail(err, GK_ERR_UNSUPPORTED,
-                                    "%s: GGUF's SentencePiece cannot do the step \"%.*s\"; if the model has a "
-                                    "tokenizer.model that does without it, remove tokenizer.json",
-                                    draft->path, GK_STR_ARG(gk_str_trim(steps)));
-    const gk_pretokenizer *pre = recognise(steps, whole_pieces, draft->request->family_pre);
+        return !components.len
+                   ? GK_OK
+                   : gk_fail(err, GK_ERR_UNSUPPORTED,
+                             "%s: GGUF's SentencePiece cannot do the component \"%.*s\"; if the model has a "
+                             "tokenizer.model that does without it, remove tokenizer.json",
+                             draft->path, GK_STR_ARG(gk_str_trim(components)));
+    const gk_pretokenizer *pre = recognise(components, whole_pieces, draft->request->family_pre);
     if (pre)
         draft->vocab.pre = gk_cstr(pre->name);
     else if (!draft->request->pre)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
                        "%s: its pre-tokenizer (%.*s) is none of gpt-2, smollm, llama-bpe, qwen2, tekken, gpt-4o and "
                        "falcon; if one cuts text alike, name that pre-tokenizer",
-                       draft->path, GK_STR_ARG(gk_str_trim(steps)));
+                       draft->path, GK_STR_ARG(gk_str_trim(components)));
     return GK_OK;
 }
 
-static gk_status check_steps(const pipeline *p, json_object *model, gk_error *err) {
+static gk_status check_components(const pipeline *p, json_object *model, gk_error *err) {
     const char *path = p->draft->path;
-    if (p->steps.failed)
+    if (p->components.failed)
         return gk_fail_memory(err);
     if (json_object_get_double(gk_json_get(model, "dropout")) > 0)
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: its dropout cuts text at random; set it to null", path);
@@ -217,11 +218,12 @@ static gk_status check_steps(const pipeline *p, json_object *model, gk_error *er
                        "%s: its normalizer %.*s is not supported, or not at that place; supported, in this order: "
                        "Precompiled, Unicode's forms, Strip, and the replacing of spaces",
                        path, GK_STR_ARG(p->refused));
-    if (p->draft->vocab.kind != GK_VOCAB_BPE && !p->marks_spaces && !p->steps.len)
-        return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: no Metaspace or Replace step writes spaces as U+2581, which GGUF's SentencePiece always "
-                       "does; add one if the vocabulary has that mark",
-                       path);
+    if (p->draft->vocab.kind != GK_VOCAB_BPE && !p->marks_spaces && !p->components.len)
+        return gk_fail(
+            err, GK_ERR_UNSUPPORTED,
+            "%s: no Metaspace or Replace component writes spaces as U+2581, which GGUF's SentencePiece always "
+            "does; add one if the vocabulary has that mark",
+            path);
     return GK_OK;
 }
 
@@ -235,10 +237,10 @@ gk_status gk_draft_pipeline(gk_draft *draft, json_object *root, gk_error *err) {
     walk(gk_json_get(root, "normalizer"), normalize, &p);
     walk(gk_json_get(root, "pre_tokenizer"), describe, &p);
     /* The nearest that other runtimes have. */
-    vocab->remove_extra_whitespaces = vocab->kind == GK_VOCAB_UNIGRAM && (vocab->steps & GK_STEP_COLLAPSE_SPACES);
-    gk_status status = check_steps(&p, model, err);
+    vocab->remove_extra_whitespaces = vocab->kind == GK_VOCAB_UNIGRAM && (vocab->flags & GK_VOCAB_COLLAPSE_SPACES);
+    gk_status status = check_components(&p, model, err);
     if (status == GK_OK)
-        status = name_steps(draft, gk_buf_str(&p.steps), draft->ignore_merges, err);
-    gk_buf_free(&p.steps);
+        status = name_components(draft, gk_buf_str(&p.components), draft->ignore_merges, err);
+    gk_buf_free(&p.components);
     return status;
 }

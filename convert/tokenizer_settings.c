@@ -146,8 +146,8 @@ static void wrap(wrapping *w, bool after, json_object *id) {
     w->ids[after] = id_in_range(id);
 }
 
-static void read_template_step(wrapping *w, json_object *step) {
-    json_object *items = gk_json_get(step, "single"), *tokens = gk_json_get(step, "special_tokens");
+static void read_template_component(wrapping *w, json_object *component) {
+    json_object *items = gk_json_get(component, "single"), *tokens = gk_json_get(component, "special_tokens");
     size_t texts = 0;
     for (size_t i = 0; i < gk_json_length(items); i++) {
         gk_str name = gk_json_text(gk_json_at(items, i), "SpecialToken.id");
@@ -162,17 +162,17 @@ static void read_template_step(wrapping *w, json_object *step) {
         w->refused = gk_cstr("TemplateProcessing");
 }
 
-static void read_post_processor(wrapping *w, json_object *step) {
-    gk_str type = gk_json_text(step, "type");
-    json_object *steps = gk_json_get(step, "processors");
-    for (size_t i = 0; i < gk_json_length(steps); i++)
-        read_post_processor(w, gk_json_at(steps, i));
-    if (gk_json_get(step, "single")) {
-        read_template_step(w, step);
-    } else if (gk_json_get(step, "cls")) { /* BERT's and RoBERTa's. */
-        wrap(w, false, gk_json_at(gk_json_get(step, "cls"), 1));
-        wrap(w, true, gk_json_at(gk_json_get(step, "sep"), 1));
-    } else if (!steps && !gk_str_is(type, "ByteLevel")) {
+static void read_post_processor(wrapping *w, json_object *component) {
+    gk_str type = gk_json_text(component, "type");
+    json_object *components = gk_json_get(component, "processors");
+    for (size_t i = 0; i < gk_json_length(components); i++)
+        read_post_processor(w, gk_json_at(components, i));
+    if (gk_json_get(component, "single")) {
+        read_template_component(w, component);
+    } else if (gk_json_get(component, "cls")) { /* BERT's and RoBERTa's. */
+        wrap(w, false, gk_json_at(gk_json_get(component, "cls"), 1));
+        wrap(w, true, gk_json_at(gk_json_get(component, "sep"), 1));
+    } else if (!components && !gk_str_is(type, "ByteLevel")) {
         w->refused = type;
     }
 }
@@ -268,14 +268,15 @@ static bool is_class(const files *f, const char *name) {
     return gk_str_starts(tokenizer_class(f), name);
 }
 
-/* transformers' LlamaTokenizer takes only the vocabulary from the files, and builds its steps from two settings. */
-static void use_llama_steps(gk_draft *draft, const files *f) {
+/* transformers' LlamaTokenizer takes only the vocabulary from the files, and builds its components from two settings.
+ */
+static void use_llama_components(gk_draft *draft, const files *f) {
     gk_vocab *vocab = &draft->vocab;
     vocab->add_space_prefix = gk_json_flag(f->settings, "add_prefix_space", true);
     vocab->prepend = !vocab->add_space_prefix                     ? GK_PREPEND_NEVER
                      : gk_json_flag(f->settings, "legacy", false) ? GK_PREPEND_ALWAYS
                                                                   : GK_PREPEND_FIRST;
-    vocab->steps &= GK_STEP_FUSE_UNKNOWN;
+    vocab->flags &= GK_VOCAB_FUSE_UNKNOWN;
     vocab->remove_extra_whitespaces = false;
     vocab->charsmap.len = 0;
     draft->ignore_merges = -1;
@@ -286,12 +287,12 @@ static gk_status read_byte_level_class(gk_draft *draft, const files *f, gk_error
     bool qwen = is_class(f, "Qwen2Tokenizer"), composes = qwen || is_class(f, "GPTNeoXTokenizer");
     if (!f->tokenizer && qwen && !vocab->pre.len)
         vocab->pre = gk_cstr("qwen2");
-    if (composes && !(vocab->steps & GK_STEP_UNICODE_FORMS))
-        vocab->steps |= GK_STEP_NFC;
+    if (composes && !(vocab->flags & GK_VOCAB_UNICODE_FORMS))
+        vocab->flags |= GK_VOCAB_NFC;
     bool reads_setting = !f->tokenizer || composes || is_class(f, "GPT2Tokenizer");
     if (!reads_setting || !gk_json_flag(f->settings, "add_prefix_space", false))
         return GK_OK;
-    vocab->steps |= GK_STEP_PREFIX_SPACE;
+    vocab->flags |= GK_VOCAB_PREFIX_SPACE;
     return !qwen ? GK_OK
                  : gk_fail(err, GK_ERR_UNSUPPORTED,
                            "%s: add_prefix_space in tokenizer_config.json would put a space before each of Qwen's "
@@ -307,7 +308,7 @@ static gk_status read_class(gk_draft *draft, const files *f, gk_error *err) {
     if (draft->vocab.kind == GK_VOCAB_BPE)
         return read_byte_level_class(draft, f, err);
     if (draft->vocab.kind == GK_VOCAB_SPM && is_class(f, "LlamaTokenizer")) {
-        use_llama_steps(draft, f);
+        use_llama_components(draft, f);
     } else if (!f->tokenizer) { /* SentencePiece alone: added tokens are cut out before it sees the text. */
         draft->vocab.add_space_prefix &= gk_json_flag(f->settings, "add_prefix_space", true);
         for (size_t id = 0; id < gk_draft_count(draft); id++)

@@ -97,24 +97,25 @@ static gk_status open_sequence(archive *a, const gk_pickle **root, gk_error *err
 
 /* In elements, innermost first. */
 typedef struct strides {
-    int64_t step[4];
+    int64_t stride[4];
 } strides;
 
 static gk_status read_strided(const gk_tensor *tensor, int64_t row, int64_t count, void *dst, gk_error *err) {
     const gk_wrapped *wrapped = tensor->state;
-    const int64_t *step = ((const strides *)wrapped->extra)->step, *dim = tensor->dim;
+    const int64_t *stride = ((const strides *)wrapped->extra)->stride, *dim = tensor->dim;
     const gk_source *source = wrapped->inner.source;
     size_t size = tensor->type->block_bytes, row_bytes = gk_tensor_row_bytes(tensor);
     for (char *out = dst; count > 0; count--, row++, out += row_bytes) {
-        int64_t first = row % dim[1] * step[1] + row / dim[1] % dim[2] * step[2] + row / dim[1] / dim[2] * step[3];
+        int64_t first =
+            row % dim[1] * stride[1] + row / dim[1] % dim[2] * stride[2] + row / dim[1] / dim[2] * stride[3];
         uint64_t offset = wrapped->inner.offset + (uint64_t)first * size;
-        if (step[0] == 1) {
+        if (stride[0] == 1) {
             GK_TRY(gk_source_read(source, offset, row_bytes, out, err));
             continue;
         }
         gk_checksums_touch(source, offset, size); /* The whole storage is one range. */
         for (int64_t i = 0; i < dim[0]; i++)
-            memcpy(out + i * size, source->data + offset + i * step[0] * size, size);
+            memcpy(out + i * size, source->data + offset + i * stride[0] * size, size);
     }
     gk_source_drop_pages(source);
     return GK_OK;
@@ -124,12 +125,12 @@ static gk_status apply_strides(gk_arena *arena, gk_tensor *tensor, const strides
     int64_t *dim = tensor->dim, packed = 1;
     bool contiguous = true;
     for (int i = 0; i < tensor->rank; packed *= dim[i++])
-        contiguous &= dim[i] == 1 || view->step[i] == packed;
+        contiguous &= dim[i] == 1 || view->stride[i] == packed;
     if (contiguous)
         return GK_OK;
-    if (tensor->rank == 2 && view->step[1] == 1 && view->step[0] == dim[1]) {
+    if (tensor->rank == 2 && view->stride[1] == 1 && view->stride[0] == dim[1]) {
         dim[1] = dim[0];
-        dim[0] = view->step[0];
+        dim[0] = view->stride[0];
         return gk_tensor_transpose(arena, tensor, err);
     }
     return gk_tensor_wrap(arena, tensor, read_strided, view, sizeof *view, err);
@@ -144,10 +145,10 @@ static int64_t index_at(const gk_pickle *list, size_t index) {
 static bool view_fits(const gk_tensor *tensor, const strides *view, int64_t first, int64_t elements) {
     int64_t room = elements - 1 - GK_MAX(first, 0);
     for (int i = 0; i < tensor->rank && room >= 0; i++) {
-        int64_t steps = GK_MAX(tensor->dim[i] - 1, 0);
-        if (steps && (view->step[i] < 0 || view->step[i] > room / steps))
+        int64_t last = GK_MAX(tensor->dim[i] - 1, 0);
+        if (last && (view->stride[i] < 0 || view->stride[i] > room / last))
             return false;
-        room -= steps * view->step[i];
+        room -= last * view->stride[i];
     }
     return first >= 0 && room >= 0 && gk_tensor_elements(tensor) <= elements;
 }
@@ -165,7 +166,7 @@ static gk_status add_tensor(archive *a, gk_str name, const gk_pickle *call, gk_e
     strides view = {0};
     for (size_t i = 0; i < GK_MIN(shape->count, GK_COUNT(sizes)); i++) {
         sizes[i] = index_at(shape, i);
-        view.step[i] = index_at(gk_pickle_item(call, 3), shape->count - 1 - i);
+        view.stride[i] = index_at(gk_pickle_item(call, 3), shape->count - 1 - i);
     }
     if (!tensor.type || at < 0 || !gk_weight_shape(&tensor, sizes, shape->count) ||
         !view_fits(&tensor, &view, first, (int64_t)(a->storages[at].size / tensor.type->block_bytes)))

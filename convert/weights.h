@@ -15,7 +15,8 @@ const char *gk_weights_find(gk_arena *arena, const char *folder);
 #define GK_META_SHARD "consolidated.%02d.pth"
 enum { GK_MAX_META_SHARDS = 100 };
 
-/* Whether `file`, or else all the weights in `folder`, have those names. `file` may be NULL, here and below. */
+/* Whether `file`, or else all the weights in `folder`, are named as Meta's are. Wherever this header takes a `file`, it
+ * may be NULL. */
 bool gk_weights_are_metas(gk_arena *arena, const char *folder, const char *file);
 
 /* The file that transformers_weights names in the folder's config.json, relative to the folder; NULL if none. */

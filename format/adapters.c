@@ -104,7 +104,8 @@ static gk_status read_blocks(const gk_tensor *tensor, int64_t row, int64_t count
     return status;
 }
 
-/* The same for weights. Of a quantized tensor, only the blocks that hold them are decoded. */
+/* Weights [column, column + width) of `count` rows, packed. Of a quantized tensor, only the blocks that hold them are
+ * decoded. */
 static gk_status read_columns(const gk_tensor *tensor, int64_t row, int64_t count, int64_t column, int64_t width,
                               char *dst, gk_error *err) {
     const gk_type *type = tensor->type;

@@ -20,11 +20,11 @@ typedef struct gk_gguf_options {
  * checked, so later code may trust them. For another kind of file the error says what it is. `options` may be NULL. */
 gk_status gk_gguf_open(const char *path, const gk_gguf_options *options, gk_plan **out, gk_error *err);
 
-/* The same with an audit, and it tells K-quants of 64 weights from today's. `opener` may be NULL. */
+/* gk_gguf_open with an audit, which also tells K-quants of 64 weights from today's. `opener` may be NULL. */
 gk_status gk_gguf_open_stored(const char *path, const gk_opener *opener, gk_plan **out, gk_error *err);
 
 /* NULL if the file's container and tensor types are canonical; otherwise why not, such as "it is GGUF version 2". */
-const char *gk_gguf_departure(const gk_plan *plan);
+const char *gk_gguf_why_stale(const gk_plan *plan);
 
 /* For whatever takes tensor data as it is stored. */
 gk_status gk_gguf_require_little_endian(const gk_plan *plan, gk_error *err);

@@ -208,7 +208,7 @@ gk_status gk_gguf_open(const char *path, const gk_gguf_options *options, gk_plan
     }
 }
 
-const char *gk_gguf_departure(const gk_plan *plan) {
+const char *gk_gguf_why_stale(const gk_plan *plan) {
     const gk_origin *origin = &plan->origin;
     const gk_value *alignment = gk_meta_get(&plan->meta, "general.alignment");
     if (origin->version != 3)

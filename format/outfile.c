@@ -155,11 +155,11 @@ gk_status gk_outfile_read(gk_outfile *file, uint64_t offset, void *data, size_t 
 
 gk_status gk_outfile_copy(gk_outfile *file, uint64_t offset, const gk_source *source, uint64_t start, uint64_t size,
                           const gk_progress *progress, uint64_t total, gk_error *err) {
-    enum { STEP = 1 << 20 };
-    char *bytes = malloc(STEP);
+    enum { PIECE_BYTES = 1 << 20 };
+    char *bytes = malloc(PIECE_BYTES);
     gk_status status = bytes ? GK_OK : gk_fail_memory(err);
-    for (uint64_t at = 0; status == GK_OK && at < size; at += STEP) {
-        size_t len = GK_MIN(STEP, size - at);
+    for (uint64_t at = 0; status == GK_OK && at < size; at += PIECE_BYTES) {
+        size_t len = GK_MIN(PIECE_BYTES, size - at);
         if ((status = gk_source_read(source, start + at, len, bytes, err)) == GK_OK &&
             (status = gk_outfile_write(file, offset + at, bytes, len, err)) == GK_OK)
             status = gk_progress_report(progress, "copying", offset + at + len, total, err);

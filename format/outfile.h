@@ -36,7 +36,7 @@ gk_status gk_outfile_commit_shards(gk_outfile *const *files, size_t count, gk_er
 /* Always the last call. It discards a file that was not committed. NULL is allowed. */
 void gk_outfile_close(gk_outfile *file);
 
-/* All of the above for bytes in memory that are no model. */
+/* Creates, writes and commits a file, for bytes in memory that are no model. */
 gk_status gk_outfile_save(const char *path, const gk_plan *plan, bool overwrite, gk_str content, gk_error *err);
 
 #endif

@@ -68,9 +68,11 @@ void gk_plan_note(gk_plan *plan, const char *format, ...) GK_PRINTF(2, 3);
 /* Repeats the notes of a plan that `plan` takes something from. */
 void gk_plan_take_notes(gk_plan *plan, const gk_plan *other);
 
-/* Whoever makes a file from the plan calls the first before reading weights, and the second before the file gets its
- * name. It fails if something that was read is damaged by its source's own checksums, or has changed meanwhile. */
+/* Whoever makes a file from the plan calls this before reading weights. */
 void gk_plan_enforce_checksums(const gk_plan *plan);
+
+/* Called before an output gets its name. Fails if something that was read is damaged by its source's own checksums, or
+ * has changed meanwhile. */
 gk_status gk_plan_check_inputs(const gk_plan *plan, const gk_progress *progress, gk_error *err);
 
 uint64_t gk_plan_parameters(const gk_plan *plan);

@@ -17,7 +17,7 @@ typedef struct gk_output {
     gk_file_kind kind; /* Of what is written. A model of any other kind is never replaced. */
     gk_overwrite overwrite;
     const gk_plan *plan;       /* Its inputs are never replaced. May be NULL. */
-    const char *const *inputs; /* Nor are these. Ends with NULL, and may be NULL. */
+    const char *const *inputs; /* Other files that are never replaced. Ends with NULL, and may be NULL. */
     const gk_source *edited;   /* If set, the output takes the place of exactly this file, as it was when opened. */
 } gk_output;
 

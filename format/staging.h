@@ -24,7 +24,7 @@ void gk_staging_sweep(const char *folder);
 /* Gives the staged shards their names and then the first its magic. `fd` is the first, locked. */
 gk_status gk_staging_complete(const char *first, int fd, gk_error *err);
 
-/* The same for a first shard that someone else left pending; or waits while they do it. */
+/* gk_staging_complete for a first shard that someone else left pending; or waits while they do it. */
 gk_status gk_staging_recover(const char *first, gk_error *err);
 
 /* Puts changes of names on disk, where the file system can. */

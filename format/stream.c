@@ -42,8 +42,8 @@ static gk_chunk locate_chunk(const walker *w, int64_t number) {
         *(w->first_chunk[middle] <= number ? &low : &high) = middle;
     }
     const gk_tensor *tensor = &w->tensors[low];
-    int64_t step = rows_per_chunk(tensor), row = (number - w->first_chunk[low]) * step;
-    int64_t count = GK_MIN(step, gk_tensor_rows(tensor) - row);
+    int64_t rows = rows_per_chunk(tensor), row = (number - w->first_chunk[low]) * rows;
+    int64_t count = GK_MIN(rows, gk_tensor_rows(tensor) - row);
     return (gk_chunk){tensor, low, row, count, NULL, (size_t)count * gk_tensor_row_bytes(tensor)};
 }
 
@@ -102,8 +102,8 @@ static void walk_chunks(void *state, int worker) {
 }
 
 /* Progress runs from `done` to `total`, which lets several walks show as one. */
-static gk_status walk_share(const gk_tensor *tensors, size_t count, const gk_walk *walk, uint64_t done, uint64_t total,
-                            gk_error *err) {
+static gk_status walk_part(const gk_tensor *tensors, size_t count, const gk_walk *walk, uint64_t done, uint64_t total,
+                           gk_error *err) {
     walker w = {.tensors = tensors,
                 .count = count,
                 .walk = walk,
@@ -137,7 +137,7 @@ static uint64_t bytes_of(const gk_tensor *tensors, size_t count) {
 }
 
 gk_status gk_tensors_walk(const gk_tensor *tensors, size_t count, const gk_walk *walk, gk_error *err) {
-    return walk_share(tensors, count, walk, 0, bytes_of(tensors, count), err);
+    return walk_part(tensors, count, walk, 0, bytes_of(tensors, count), err);
 }
 
 typedef struct {
@@ -191,6 +191,6 @@ gk_status gk_tensors_write(gk_outfile *file, const gk_plan *plan, size_t first, 
         .file = file, .source = plan->path, .first = first, .offsets = offsets, .options = options, .hashes = hashes};
     gk_walk walk = {write_chunk,       hashes ? keep_hash : NULL, &s, options->threads, "writing",
                     options->progress, .hash = hashes != NULL};
-    return walk_share(plan->tensors + first, count, &walk, bytes_of(plan->tensors, first), gk_plan_tensor_bytes(plan),
-                      err);
+    return walk_part(plan->tensors + first, count, &walk, bytes_of(plan->tensors, first), gk_plan_tensor_bytes(plan),
+                     err);
 }

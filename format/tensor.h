@@ -40,8 +40,8 @@ static inline uint64_t gk_tensor_bytes(const gk_tensor *tensor) {
     return gk_tensor_row_bytes(tensor) * (uint64_t)gk_tensor_rows(tensor);
 }
 
-/* Whether the dimensions are non-negative, rows are whole blocks and every size above fits with room to spare. Check
- * this once for a shape taken from a file. */
+/* Whether the dimensions are non-negative, rows are whole blocks and its counts of rows, weights and bytes fit with
+ * room to spare. Check this once for a shape taken from a file. */
 bool gk_tensor_shape_is_valid(const gk_tensor *tensor);
 
 bool gk_tensor_same_shape(const gk_tensor *a, const gk_tensor *b);

@@ -7,7 +7,7 @@
 #include "base/escape.h"
 #include "format/sniff.h"
 #include "migrate/migrate.h"
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 #define KEY_SOURCE_FILE "ggkit.migrate.source_file"
 #define KEY_SOURCE_SAMPLE "ggkit.migrate.source_sample"

@@ -29,7 +29,7 @@ typedef struct gk_doubts {
 typedef struct gk_evidence {
     bool is_clear;
     int tokens;
-    float perplexity, rival_perplexity; /* The second is 0 if there was no rival. */
+    float perplexity, rival_perplexity; /* rival_perplexity is 0 if there was no rival. */
     float rival;
     float standard_errors; /* Of the difference in loss, token by token. */
 } gk_evidence;

@@ -1,5 +1,5 @@
 /* Big-endian tensor data: every number of more than one byte is swapped, and codes are not. */
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 static void reverse(uint8_t *bytes, size_t size) {
     for (size_t i = 0; i < size / 2; i++) {

@@ -2,7 +2,7 @@
 #ifndef GK_MIGRATE_FAMILY_H
 #define GK_MIGRATE_FAMILY_H
 
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 #include "model/naming.h"
 
 typedef struct gk_family_rules {

@@ -6,7 +6,7 @@
 #include <unistd.h>
 #include <zlib.h>
 
-enum { STEP = 1 << 20 };
+enum { PIECE_BYTES = 1 << 20 };
 
 typedef struct unpacked {
     const gk_source *packed;
@@ -49,7 +49,7 @@ bool gk_sniff_gzip(const char *path, gk_file_kind *kind, bool *is_ggla) {
 
 static gk_status inflate_all(gunzip *g, const unpacked *file, gzFile stream, char *bytes, gk_error *err) {
     for (uint64_t at = 0;;) {
-        int got = gzread(stream, bytes, STEP), cause;
+        int got = gzread(stream, bytes, PIECE_BYTES), cause;
         gzerror(stream, &cause);
         if (cause == Z_ERRNO)
             return gk_fail_errno(err, file->packed->path, "read");
@@ -71,7 +71,7 @@ static gk_status unpack(gunzip *g, const char *path, unpacked **out, gk_error *e
     unpacked *file = *out = GK_NEW(&g->arena, unpacked, 1);
     GK_TRY(file ? gk_source_open(&g->arena, path, &file->packed, err) : gk_fail_memory(err));
     GK_TRY(gk_outfile_scratch(&g->arena, g->folder, file->packed->size, &file->content, err));
-    char *bytes = malloc(STEP);
+    char *bytes = malloc(PIECE_BYTES);
     gzFile stream = open_stream(file->packed);
     gk_status status = stream && bytes ? inflate_all(g, file, stream, bytes, err) : gk_fail_memory(err);
     gzclose(stream);

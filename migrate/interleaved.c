@@ -1,17 +1,17 @@
 /* The removed ARM types: Q4_0 or IQ4_NL blocks, interleaved across a group of rows. For each column of blocks a group
- * holds every row's scale, then every row's code bytes in turns of a few. */
+ * holds every row's scale, then every row's code bytes in pieces of a few. */
 #include <stdlib.h>
 
 #include "base/half.h"
 #include "format/blocks.h"
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 enum { SCALE_BYTES = 2, CODE_BYTES = 16, BLOCK_BYTES = SCALE_BYTES + CODE_BYTES, BLOCK_LEN = 32 };
 
 typedef struct interleaving {
     uint32_t id;
     gk_type_id plain;
-    int rows, turn;
+    int rows, piece;
 } interleaving;
 
 static const interleaving interleavings[] = {
@@ -34,21 +34,21 @@ bool gk_is_interleaved(const gk_type *type) {
 
 static void extract_block(const interleaving *how, const uint8_t *column, int member, uint8_t *block) {
     memcpy(block, column + member * SCALE_BYTES, SCALE_BYTES);
-    const uint8_t *turn = column + how->rows * SCALE_BYTES + member * how->turn;
+    const uint8_t *piece = column + how->rows * SCALE_BYTES + member * how->piece;
     uint8_t flip = how->plain == GK_TYPE_Q4_0 ? 0x88 : 0;
-    for (uint8_t *codes = block + SCALE_BYTES; codes < block + BLOCK_BYTES; turn += how->rows * how->turn)
-        for (int i = 0; i < how->turn; i++)
-            *codes++ = turn[i] ^ flip;
+    for (uint8_t *codes = block + SCALE_BYTES; codes < block + BLOCK_BYTES; piece += how->rows * how->piece)
+        for (int i = 0; i < how->piece; i++)
+            *codes++ = piece[i] ^ flip;
 }
 
-/* The witness's way to the same weights. Flipping a Q4_0 code's top bit made it a signed nibble. */
+/* The reference's way to the same weights. Flipping a Q4_0 code's top bit made it a signed nibble. */
 static void decode_block(const interleaving *how, const uint8_t *column, int member, float *weights) {
     static const int8_t signed_nibbles[16] = {0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1};
     static const int8_t iq4_levels[16] = {GK_IQ4_LEVELS};
     const int8_t *levels = how->plain == GK_TYPE_Q4_0 ? signed_nibbles : iq4_levels;
     float scale = gk_f16_to_f32(column[2 * member] | column[2 * member + 1] << 8);
     for (int j = 0; j < CODE_BYTES; j++) {
-        uint8_t byte = column[2 * how->rows + (j / how->turn * how->rows + member) * how->turn + j % how->turn];
+        uint8_t byte = column[2 * how->rows + (j / how->piece * how->rows + member) * how->piece + j % how->piece];
         weights[j] = scale * levels[byte & 15];
         weights[j + CODE_BYTES] = scale * levels[byte >> 4];
     }
@@ -90,7 +90,7 @@ static gk_status read_plain(const gk_tensor *tensor, int64_t row, int64_t count,
     return status;
 }
 
-gk_status gk_deinterleave(gk_plan *plan, gk_tensor *tensor, gk_tensor *witness, gk_error *err) {
+gk_status gk_deinterleave(gk_plan *plan, gk_tensor *tensor, gk_tensor *reference, gk_error *err) {
     const interleaving *how = interleaving_of(tensor->type);
     if (tensor->dim[1] % how->rows)
         return gk_fail(err, GK_ERR_FORMAT,
@@ -98,7 +98,7 @@ gk_status gk_deinterleave(gk_plan *plan, gk_tensor *tensor, gk_tensor *witness, 
                        plan->path, GK_STR_ARG(tensor->name), tensor->type->name, how->rows);
     GK_TRY(gk_tensor_wrap(&plan->arena, tensor, read_plain, &plan->origin.big_endian, sizeof(bool), err));
     tensor->type = gk_type_by_id(how->plain);
-    *witness = *tensor;
-    witness->type = gk_type_by_id(GK_TYPE_F32);
+    *reference = *tensor;
+    reference->type = gk_type_by_id(GK_TYPE_F32);
     return GK_OK;
 }

@@ -4,7 +4,7 @@
 #include "format/sniff.h"
 #include "migrate/gunzip.h"
 #include "migrate/migrate.h"
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 static gk_status open_old(gk_migration *m, const char *path, const gk_plan *base, gk_error *err) {
     gk_legacy legacy;
@@ -80,7 +80,7 @@ static gk_status open_with_base(const char *path, const gk_migration_request *re
                                 gk_migration *out, gk_error *err) {
     *out = (gk_migration){.request = *request};
     gk_status status = plan_migration(out, path, base, err);
-    /* A step that ran short of memory may have drawn a wrong conclusion from what it could not store. */
+    /* A pass that ran short of memory may have drawn a wrong conclusion from what it could not store. */
     if (status != GK_OK && out->plan && out->plan->arena.failed)
         status = gk_fail_memory(err);
     if (status != GK_OK) {

@@ -27,10 +27,10 @@ typedef struct gk_change {
 } gk_change;
 
 /* What a tensor of the output must agree with: the same weights, reached without the repacking. */
-typedef struct gk_witness {
+typedef struct gk_reference {
     gk_tensor tensor;
     gk_change *change;
-} gk_witness;
+} gk_reference;
 
 typedef struct gk_assumption {
     const char *what, *value, *reason, *flag;
@@ -57,12 +57,12 @@ typedef struct gk_migration_request {
 typedef struct gk_migration {
     gk_migration_request request;
     gk_plan *plan;      /* It owns everything else here. Its notes are warnings. */
-    const char *source; /* "LLaMA, ggjt v1, 2 parts". This and the lines below are safe to print. */
+    const char *source; /* "LLaMA, ggjt v1, 2 parts". Every text in a migration is safe to print. */
     bool canonical;     /* Nothing had to change. */
     gk_doubts doubts;
     bool doubts_parts; /* Nothing in the parts of an old model shows their order. */
-    gk_witness *witnesses;
-    /* Each step adds a fixed few, or one for each type, so these cannot fill up. */
+    gk_reference *references;
+    /* Each pass adds a fixed few, or one for each type, so these cannot fill up. */
     gk_change *changes;
     const char *repairs[32];
     gk_assumption assumptions[16];
@@ -79,7 +79,7 @@ bool gk_migration_has_doubts(const gk_migration *migration);
 /* Puts the assumptions and measurements among the plan's notes, for tools that print no report. */
 gk_status gk_migration_note_settings(gk_migration *migration, gk_error *err);
 
-/* Fails unless a chunk of the output agrees with its witness. `migration` is a gk_migration. */
+/* Fails unless a chunk of the output agrees with its reference. `migration` is a gk_migration. */
 gk_chunk_fn gk_migration_check;
 
 /* Writes the plan, with that check on every chunk before the file gets its name. */

@@ -1,7 +1,7 @@
 /* The tokens of the GPT-NeoX vocabulary (also Pythia's, Dolly's, RedPajama's, StableLM's and MPT's) that the lossy
  * converters garbled, single bytes aside: fragments of UTF-8 characters, and punctuation that lost its leading space.
  * The vocabulary is EleutherAI's, under the Apache License 2.0. */
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 enum { FIRST_MERGED = 245, FIRST_ADDED = 50254 };
 

@@ -1,7 +1,7 @@
 /* The settings that the user gives, for any source. */
 #include <math.h>
 
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 static gk_status check_gqa(gk_migration *m, gk_error *err) {
     gk_plan *plan = m->plan;

@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "format/legacy/retired.h"
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 #include "quantize/encode.h"
 
 /* llama.cpp aborts on a norm or bias that is not F32. */
@@ -14,8 +14,8 @@ static bool must_be_f32(const gk_plan *plan, const gk_tensor *tensor) {
     return tensor->rank == 1 || (slot.role == GK_ROLE_POSITION_EMBD && plan->origin.family);
 }
 
-/* Converts the tensor; `witness` starts as a copy of it. */
-static gk_status modernize(gk_plan *plan, const gk_type *wide, gk_tensor *tensor, gk_tensor *witness,
+/* Converts the tensor; `reference` starts as a copy of it. */
+static gk_status modernize(gk_plan *plan, const gk_type *wide, gk_tensor *tensor, gk_tensor *reference,
                            gk_treatment *treatment, gk_error *err) {
     const gk_retired_type *old = gk_retired(tensor->type);
     *treatment = GK_REPACKED;
@@ -28,7 +28,7 @@ static gk_status modernize(gk_plan *plan, const gk_type *wide, gk_tensor *tensor
         return gk_widen(plan, tensor, wide, err);
     }
     if (gk_is_interleaved(tensor->type))
-        return gk_deinterleave(plan, tensor, witness, err);
+        return gk_deinterleave(plan, tensor, reference, err);
     if (tensor->type->retired)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
                        "%s: %.*s is %s, a layout that ggkit does not know; quantize the model again", plan->path,
@@ -55,8 +55,8 @@ static void label_file(gk_migration *m) {
     gk_plan *plan = m->plan;
     const gk_change *commonest = NULL;
     for (size_t i = 0; i < plan->tensor_count; i++)
-        if (plan->tensors[i].rank > 1 && (!commonest || m->witnesses[i].change->tensors > commonest->tensors))
-            commonest = m->witnesses[i].change;
+        if (plan->tensors[i].rank > 1 && (!commonest || m->references[i].change->tensors > commonest->tensors))
+            commonest = m->references[i].change;
     if (!commonest || !(plan->origin.family || plan->origin.version < 3 || commonest->from->retired))
         return;
     int64_t label = gk_meta_int(&plan->meta, "general.file_type", -1);
@@ -80,10 +80,10 @@ gk_status gk_reblock(gk_migration *m, gk_error *err) {
     gk_plan *plan = m->plan;
     const gk_type *wide;
     GK_TRY(find_wide_type(m->request.options.widen, &wide, err));
-    m->witnesses = GK_NEW(&plan->arena, gk_witness, plan->tensor_count);
+    m->references = GK_NEW(&plan->arena, gk_reference, plan->tensor_count);
     m->changes = GK_NEW(&plan->arena, gk_change, 2 * (size_t)GK_TYPE_ID_END);
     const gk_type **defaults = GK_NEW(&plan->arena, const gk_type *, plan->tensor_count);
-    if (!m->witnesses || !m->changes || !defaults)
+    if (!m->references || !m->changes || !defaults)
         return gk_fail_memory(err);
     for (size_t i = 0; plan->origin.big_endian && i < plan->tensor_count; i++)
         if (!gk_is_interleaved(plan->tensors[i].type))
@@ -94,9 +94,9 @@ gk_status gk_reblock(gk_migration *m, gk_error *err) {
         gk_tensor *tensor = &plan->tensors[i];
         const gk_type *from = tensor->type;
         gk_treatment treatment;
-        m->witnesses[i].tensor = *tensor;
-        GK_TRY(modernize(plan, wide ? wide : defaults[i], tensor, &m->witnesses[i].tensor, &treatment, err));
-        m->witnesses[i].change = count_change(m, from, tensor->type, treatment);
+        m->references[i].tensor = *tensor;
+        GK_TRY(modernize(plan, wide ? wide : defaults[i], tensor, &m->references[i].tensor, &treatment, err));
+        m->references[i].change = count_change(m, from, tensor->type, treatment);
     }
     label_file(m);
     return GK_OK;

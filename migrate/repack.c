@@ -4,7 +4,7 @@
 
 #include "base/half.h"
 #include "format/legacy/retired.h"
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 #include "quantize/encode.h"
 
 enum { STRIP_BYTES = 128 << 10, F16_EXPONENT = 0x7c00 };

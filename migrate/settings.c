@@ -1,7 +1,7 @@
 /* Values that old files do not store. Each comes from the first of these that has it: the user, a trial of the model,
  * the file's content, its name, and what most models used. */
 #include "migrate/names.h"
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 #include "model/chat_templates.h"
 #include "model/rows.h"
 

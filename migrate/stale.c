@@ -4,7 +4,7 @@
 #include "format/gguf.h"
 #include "format/legacy/retired.h"
 #include "migrate/migrate.h"
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 /* ---- One tensor per expert */
 

@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "format/keys.h"
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 /* A leading dot stands for the architecture's prefix. */
 static const struct {

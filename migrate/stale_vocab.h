@@ -1,10 +1,10 @@
-/* A GGUF vocabulary while it is being mended. Each step changes it in place and reports what it changed. Ids never
- * move. Every step is linear in a sound vocabulary and hashes few of its tokens, since `ggkit inspect` runs them too.
+/* A GGUF vocabulary while it is being mended. Each pass changes it in place and reports what it changed. Ids never
+ * move. Every pass is linear in a sound vocabulary and hashes few of its tokens, since `ggkit inspect` runs them too.
  */
 #ifndef GK_MIGRATE_STALE_VOCAB_H
 #define GK_MIGRATE_STALE_VOCAB_H
 
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 #define GK_VOCAB_KEY(name) "tokenizer.ggml." name
 
@@ -14,7 +14,7 @@ typedef struct gk_stale_vocab {
     gk_str *tokens;
     int32_t *types;
     size_t count;
-    bool spm, bpe; /* Neither, for a kind of tokenizer that these steps leave alone. */
+    bool spm, bpe; /* Neither, for a kind of tokenizer that these passes leave alone. */
 } gk_stale_vocab;
 
 /* NULL unless the key holds an array of that type. */

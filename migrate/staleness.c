@@ -1,10 +1,10 @@
 /* The answer comes from planning the migration. That is slow with a large vocabulary, so a GGUF file that looks sound
- * is first put through its quick steps alone. */
+ * is first put through its quick passes alone. */
 #include "migrate/staleness.h"
 
 #include "base/string_index.h"
 #include "format/gguf.h"
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 #define TOKENS "tokenizer.ggml.tokens"
 
@@ -46,7 +46,7 @@ static bool is_suspect(const gk_plan *plan, gk_plan *copy) {
 
 gk_status gk_find_staleness(gk_plan *plan, gk_staleness *out, gk_error *err) {
     bool is_gguf = strcmp(plan->origin.container, "gguf") == 0;
-    *out = (gk_staleness){is_gguf ? gk_gguf_departure(plan) : "it is from before GGUF"};
+    *out = (gk_staleness){is_gguf ? gk_gguf_why_stale(plan) : "it is from before GGUF"};
     gk_plan *copy;
     GK_TRY(gk_plan_create(plan->path, &copy, err));
     bool suspect = !is_gguf || is_suspect(plan, copy);
@@ -55,7 +55,7 @@ gk_status gk_find_staleness(gk_plan *plan, gk_staleness *out, gk_error *err) {
     gk_plan_free(copy);
     if (!enough_memory)
         return gk_fail_memory(err);
-    if (!suspect && !out->departure)
+    if (!suspect && !out->why_stale)
         return gk_arena_check(&plan->arena, err);
 
     gk_migration migration;
@@ -64,8 +64,8 @@ gk_status gk_find_staleness(gk_plan *plan, gk_staleness *out, gk_error *err) {
     if (status == GK_ERR_MEMORY)
         return gk_fail_memory(err);
     if (status == GK_OK) {
-        if (!out->departure && migration.repair_count > 0)
-            out->departure = gk_arena_printf(&plan->arena, "it awaits a repair (%s)", migration.repairs[0]).ptr;
+        if (!out->why_stale && migration.repair_count > 0)
+            out->why_stale = gk_arena_printf(&plan->arena, "it awaits a repair (%s)", migration.repairs[0]).ptr;
         gk_plan_free(migration.plan);
     } else if (status != GK_ERR_ARGUMENT) { /* That one only asks for an option, such as an adapter's --base. */
         out->refusal = gk_arena_str(&plan->arena, gk_cstr(gk_error_cause(&why, plan->path))).ptr;

@@ -5,7 +5,7 @@
 #include "format/plan.h"
 
 typedef struct gk_staleness {
-    const char *departure; /* Why it is not canonical GGUF, or NULL. */
+    const char *why_stale; /* Why it is not canonical GGUF, or NULL. */
     const char *refusal;   /* Why a migration would fail, or NULL. */
     /* What is wrong with its vocabulary, each with its remedy. */
     const char **vocab_faults;

@@ -2,7 +2,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 uint64_t gk_fingerprint(uint64_t hash, const gk_str *strings, size_t count) {
     for (size_t i = 0; i < count; i++)

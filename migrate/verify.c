@@ -6,7 +6,7 @@
 #include "base/half.h"
 #include "format/gguf.h"
 #include "format/legacy/retired.h"
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 /* A piece is compared at a time: whole blocks of any type, and small enough for the L1 cache. */
 enum { PIECE = 1024, TWIN_BLOCK = 32 };
@@ -89,19 +89,19 @@ static bool twins_agree(comparison *c, const gk_retired_type *old, const uint8_t
 
 /* ---- Everything else */
 
-/* A weight may be off by two steps of the new type, whose codes span the largest weight of its block. */
+/* A weight may be off by two levels of the new type, whose codes span the largest weight of its block. */
 static bool agree_but_for_encoding(comparison *c, const float *expected, const float *actual, size_t count) {
     size_t len = c->type->block_len;
     if (len == 1)
         return c->type->id != GK_TYPE_F32 && agree(c, expected, actual, count, 0x1p-8f, 0x1p-25f);
     int code_bits = c->type->id == GK_TYPE_Q8_0 ? 8 : c->type->id == GK_TYPE_Q6_K ? 6 : 5;
-    float steps = ldexpf(4, -code_bits);
+    float tolerance = ldexpf(4, -code_bits);
     bool close = true;
     for (size_t i = 0; i < count; i += len) {
         float peak = 0;
         for (size_t j = i; j < i + len; j++)
             peak = GK_MAX(peak, fabsf(expected[j]));
-        close &= agree(c, expected + i, actual + i, len, 0, steps * peak + 0x1p-12f);
+        close &= agree(c, expected + i, actual + i, len, 0, tolerance * peak + 0x1p-12f);
     }
     return close;
 }
@@ -136,12 +136,12 @@ static gk_status compare_rows(const gk_tensor *from, const uint8_t *src, int64_t
 
 gk_status gk_migration_check(void *migration, const gk_chunk *chunk, gk_error *err) {
     const gk_migration *m = migration;
-    const gk_witness *witness = &m->witnesses[chunk->index];
-    comparison c = {m->plan->path, witness->change->treatment, chunk->tensor->type, chunk->data};
-    GK_TRY(gk_for_strips(&witness->tensor, chunk->row, chunk->count, compare_rows, &c, err));
-    float seen = atomic_load(&witness->change->largest_error);
+    const gk_reference *reference = &m->references[chunk->index];
+    comparison c = {m->plan->path, reference->change->treatment, chunk->tensor->type, chunk->data};
+    GK_TRY(gk_for_strips(&reference->tensor, chunk->row, chunk->count, compare_rows, &c, err));
+    float seen = atomic_load(&reference->change->largest_error);
     while (c.largest_error > seen &&
-           !atomic_compare_exchange_weak(&witness->change->largest_error, &seen, c.largest_error))
+           !atomic_compare_exchange_weak(&reference->change->largest_error, &seen, c.largest_error))
         ;
     return GK_OK;
 }

@@ -1,8 +1,8 @@
 /* Byte-level BPE vocabularies. Old files store the tokens in one of three encodings, one of them lossy, and neither
- * their types nor the merges. The steps: get each token's true bytes back, classify, rebuild the merges, spell. */
+ * their types nor the merges. The passes: get each token's true bytes back, classify, rebuild the merges, spell. */
 #include "base/escape.h"
 #include "migrate/merges.h"
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 #define REPLACEMENT "\xef\xbf\xbd"
 
@@ -11,7 +11,7 @@ enum { PRINTABLE_ASCII = '~' - '!' + 1, UPPER_PRINTABLES = 94, UPPER_PRINTABLES_
 typedef struct bpe {
     gk_migration *migration;
     gk_arena *arena;
-    gk_str *tokens; /* Raw bytes until the last step. Empty if lost. */
+    gk_str *tokens; /* Raw bytes until the last pass. Empty if lost. */
     int32_t *types;
     size_t count;
     size_t first_byte;  /* The id of "!". Those before it are special. */

@@ -1,6 +1,6 @@
 /* SentencePiece vocabularies. LLaMA files store what each token prints as, not its piece, and no types; so tokens
  * are classified by their position. Replit files store the pieces. */
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 
 enum { BYTE_TOKENS = 256 };
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "format/legacy/retired.h"
-#include "migrate/steps.h"
+#include "migrate/passes.h"
 #include "quantize/recipe.h"
 
 enum { SAMPLED_ROWS = 128 };

@@ -11,7 +11,7 @@ typedef struct gk_naming {
     bool tensorflow; /* Parts are joined by slashes, and a name ends in /w, /g, /b or nothing. */
 } gk_naming;
 
-/* Old model files kept the names of these checkpoints. */
+/* Old model files kept their checkpoints' names. */
 extern const gk_naming gk_meta_naming, gk_gptj_naming, gk_neox_naming, gk_mpt_naming;
 
 /* Which of a model's tensors `name` is. False if none. */

@@ -16,9 +16,10 @@ gk_status gk_tensor_reorder(gk_arena *arena, gk_tensor *tensor, gk_role role, gk
                             const gk_hparams *hparams, gk_error *err);
 
 /* From July to September 2023, the converter from Hugging Face reordered a grouped K matrix as if it had
- * heads / kv_heads heads. The first says whether that differs from the right order; the second undoes it, if `tensor`
- * is such a matrix. */
+ * heads / kv_heads heads. Says whether that differs from the right order. */
 bool gk_keys_may_be_scrambled(const gk_hparams *hparams);
+
+/* Undoes that converter's order, if `tensor` is a grouped K matrix. */
 gk_status gk_unscramble_keys(gk_arena *arena, gk_tensor *tensor, const gk_hparams *hparams, gk_error *err);
 
 #endif

@@ -23,19 +23,19 @@ static const struct {
 static const struct {
     const char *key;
     unsigned if_true, if_false;
-} step_keys[] = {
-    {KEY("normalizer.nfc"), GK_STEP_NFC},
-    {OUR_KEY("nfd"), GK_STEP_NFD},
-    {OUR_KEY("nfkc"), GK_STEP_NFKC},
-    {OUR_KEY("nfkd"), GK_STEP_NFKD},
-    {OUR_KEY("strip_left"), GK_STEP_STRIP_LEFT},
-    {OUR_KEY("strip_right"), GK_STEP_STRIP_RIGHT},
-    {OUR_KEY("collapse_spaces"), GK_STEP_COLLAPSE_SPACES},
-    {OUR_KEY("split_spaces"), GK_STEP_SPLIT_SPACES},
-    {OUR_KEY("add_prefix_space"), GK_STEP_PREFIX_SPACE},
-    {OUR_KEY("ignore_merges"), GK_STEP_IGNORE_MERGES, GK_STEP_APPLY_MERGES},
-    {OUR_KEY("emit_unk"), GK_STEP_EMIT_UNKNOWN},
-    {OUR_KEY("fuse_unk"), GK_STEP_FUSE_UNKNOWN},
+} flag_keys[] = {
+    {KEY("normalizer.nfc"), GK_VOCAB_NFC},
+    {OUR_KEY("nfd"), GK_VOCAB_NFD},
+    {OUR_KEY("nfkc"), GK_VOCAB_NFKC},
+    {OUR_KEY("nfkd"), GK_VOCAB_NFKD},
+    {OUR_KEY("strip_left"), GK_VOCAB_STRIP_LEFT},
+    {OUR_KEY("strip_right"), GK_VOCAB_STRIP_RIGHT},
+    {OUR_KEY("collapse_spaces"), GK_VOCAB_COLLAPSE_SPACES},
+    {OUR_KEY("split_spaces"), GK_VOCAB_SPLIT_SPACES},
+    {OUR_KEY("add_prefix_space"), GK_VOCAB_PREFIX_SPACE},
+    {OUR_KEY("ignore_merges"), GK_VOCAB_IGNORE_MERGES, GK_VOCAB_APPLY_MERGES},
+    {OUR_KEY("emit_unk"), GK_VOCAB_EMIT_UNKNOWN},
+    {OUR_KEY("fuse_unk"), GK_VOCAB_FUSE_UNKNOWN},
 };
 
 static const char *const set_keys[GK_SET_COUNT] = {
@@ -128,12 +128,12 @@ static gk_status read_flag(const gk_plan *plan, const char *key, bool *flag, gk_
     return GK_OK;
 }
 
-static gk_status read_steps(const gk_plan *plan, gk_vocab *vocab, gk_error *err) {
-    for (size_t i = 0; i < GK_COUNT(step_keys); i++) {
+static gk_status read_flags(const gk_plan *plan, gk_vocab *vocab, gk_error *err) {
+    for (size_t i = 0; i < GK_COUNT(flag_keys); i++) {
         bool flag = false;
-        GK_TRY(read_flag(plan, step_keys[i].key, &flag, err));
-        if (gk_meta_get(&plan->meta, step_keys[i].key))
-            vocab->steps |= flag ? step_keys[i].if_true : step_keys[i].if_false;
+        GK_TRY(read_flag(plan, flag_keys[i].key, &flag, err));
+        if (gk_meta_get(&plan->meta, flag_keys[i].key))
+            vocab->flags |= flag ? flag_keys[i].if_true : flag_keys[i].if_false;
     }
     vocab->prepend = gk_prepend_named(gk_meta_string(&plan->meta, PREPEND_KEY));
     if (!vocab->prepend && gk_meta_get(&plan->meta, PREPEND_KEY))
@@ -179,7 +179,7 @@ gk_status gk_vocab_read(const gk_plan *plan, gk_vocab *out, gk_error *err) {
         out->add_bos = pre->add_bos;
     GK_TRY(read_lists(plan, out, err));
     GK_TRY(read_special_ids(plan, out, err));
-    GK_TRY(read_steps(plan, out, err));
+    GK_TRY(read_flags(plan, out, err));
     GK_TRY(read_sets(plan, out, err));
     GK_TRY(read_flag(plan, KEY("add_bos_token"), &out->add_bos, err));
     GK_TRY(read_flag(plan, KEY("add_eos_token"), &out->add_eos, err));
@@ -217,10 +217,10 @@ void gk_vocab_remove(gk_meta *meta, bool with_templates) {
     gk_meta_remove_all(meta, with_templates ? gk_is_tokenizer_key : is_vocabulary_key);
 }
 
-static void write_steps_and_sets(gk_meta *meta, const gk_vocab *vocab) {
-    for (size_t i = 0; i < GK_COUNT(step_keys); i++)
-        if (vocab->steps & (step_keys[i].if_true | step_keys[i].if_false))
-            gk_meta_set_bool(meta, step_keys[i].key, vocab->steps & step_keys[i].if_true);
+static void write_flags_and_sets(gk_meta *meta, const gk_vocab *vocab) {
+    for (size_t i = 0; i < GK_COUNT(flag_keys); i++)
+        if (vocab->flags & (flag_keys[i].if_true | flag_keys[i].if_false))
+            gk_meta_set_bool(meta, flag_keys[i].key, vocab->flags & flag_keys[i].if_true);
     if (vocab->prepend)
         gk_meta_set_string(meta, PREPEND_KEY, gk_cstr(prepend_names[vocab->prepend]));
     if (vocab->charsmap.len)
@@ -256,7 +256,7 @@ void gk_vocab_write(gk_meta *meta, const gk_vocab *vocab) {
         gk_meta_set_bool(meta, KEY("add_space_prefix"), vocab->add_space_prefix);
     if (vocab->kind == GK_VOCAB_UNIGRAM || vocab->remove_extra_whitespaces)
         gk_meta_set_bool(meta, KEY("remove_extra_whitespaces"), vocab->remove_extra_whitespaces);
-    write_steps_and_sets(meta, vocab);
+    write_flags_and_sets(meta, vocab);
     if (vocab->chat_template.len)
         gk_meta_set_string(meta, "tokenizer.chat_template", vocab->chat_template);
     for (size_t i = 0; i < vocab->other_key_count; i++)

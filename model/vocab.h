@@ -24,20 +24,20 @@ enum { GK_TOKEN_NORMAL = 1, GK_TOKEN_UNKNOWN, GK_TOKEN_CONTROL, GK_TOKEN_USER, G
 
 /* What is done to text beyond what every GGUF tokenizer does. spec/tokenizer.md defines the key of each. */
 enum {
-    GK_STEP_NFC = 1 << 0,
-    GK_STEP_NFD = 1 << 1,
-    GK_STEP_NFKC = 1 << 2,
-    GK_STEP_NFKD = 1 << 3,
-    GK_STEP_STRIP_LEFT = 1 << 4,
-    GK_STEP_STRIP_RIGHT = 1 << 5,
-    GK_STEP_COLLAPSE_SPACES = 1 << 6,
-    GK_STEP_SPLIT_SPACES = 1 << 7,
-    GK_STEP_PREFIX_SPACE = 1 << 8,
-    GK_STEP_IGNORE_MERGES = 1 << 9, /* This and the next overrule the pre-tokenizer's name. */
-    GK_STEP_APPLY_MERGES = 1 << 10,
-    GK_STEP_EMIT_UNKNOWN = 1 << 11,
-    GK_STEP_FUSE_UNKNOWN = 1 << 12,
-    GK_STEP_UNICODE_FORMS = GK_STEP_NFC | GK_STEP_NFD | GK_STEP_NFKC | GK_STEP_NFKD,
+    GK_VOCAB_NFC = 1 << 0,
+    GK_VOCAB_NFD = 1 << 1,
+    GK_VOCAB_NFKC = 1 << 2,
+    GK_VOCAB_NFKD = 1 << 3,
+    GK_VOCAB_STRIP_LEFT = 1 << 4,
+    GK_VOCAB_STRIP_RIGHT = 1 << 5,
+    GK_VOCAB_COLLAPSE_SPACES = 1 << 6,
+    GK_VOCAB_SPLIT_SPACES = 1 << 7,
+    GK_VOCAB_PREFIX_SPACE = 1 << 8,
+    GK_VOCAB_IGNORE_MERGES = 1 << 9, /* IGNORE_MERGES and APPLY_MERGES overrule the pre-tokenizer's name. */
+    GK_VOCAB_APPLY_MERGES = 1 << 10,
+    GK_VOCAB_EMIT_UNKNOWN = 1 << 11,
+    GK_VOCAB_FUSE_UNKNOWN = 1 << 12,
+    GK_VOCAB_UNICODE_FORMS = GK_VOCAB_NFC | GK_VOCAB_NFD | GK_VOCAB_NFKC | GK_VOCAB_NFKD,
 };
 
 /* Metaspace's prepend_scheme. Without one, add_space_prefix puts a space before each stretch of text. */
@@ -65,7 +65,7 @@ typedef struct gk_vocab {
     const gk_str *merges;                    /* "left right", best first. */
     int32_t bos, eos, eot, unknown, padding; /* -1 for none. */
     bool add_bos, add_eos, add_space_prefix, remove_extra_whitespaces;
-    unsigned steps;
+    unsigned flags;
     gk_prepend prepend;
     gk_str charsmap; /* SentencePiece's compiled normalization rules. */
     gk_token_set sets[GK_SET_COUNT];
@@ -93,9 +93,9 @@ void gk_vocab_remove(gk_meta *meta, bool with_templates);
 /* Replaces any tokenizer that is there. The arrays must last as long as the metadata. */
 void gk_vocab_write(gk_meta *meta, const gk_vocab *vocab);
 
-/* Byte-level BPE spells each byte as a printable character. The second gives -1 for one that spells no byte. */
+/* Byte-level BPE spells each byte as a printable character. */
 uint32_t gk_byte_to_char(uint8_t byte);
-int gk_char_to_byte(uint32_t code_point);
+int gk_char_to_byte(uint32_t code_point); /* -1 if it spells no byte. */
 gk_str gk_spell_bytes(gk_arena *arena, gk_str bytes);
 
 #endif

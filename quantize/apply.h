@@ -27,8 +27,8 @@ gk_status gk_keep_out_of_range(gk_plan *plan, gk_choice *choices, const gk_writi
 /* Names the tensors that kept their types for their weights' range. */
 void gk_note_kept_types(gk_plan *plan, const gk_choice *choices);
 
-/* Such weights are rare, so it is cheaper to write first. This says whether writing failed at one, and will succeed
- * after the call above. */
+/* Weights out of range are rare, so it is cheaper to write first. This says whether writing failed at one, and will
+ * succeed after gk_keep_out_of_range. */
 bool gk_stopped_at_range(gk_status status, const gk_plan *plan, const gk_choice *choices);
 
 #endif

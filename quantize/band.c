@@ -7,7 +7,7 @@
 #include "quantize/lanes.h"
 
 /* A model also meets text unlike its calibration text. So correlations are never trusted in full, and every input gets
- * some energy on top of its own, as a share of a typical one's. */
+ * some energy on top of its own, as a fraction of a typical one's. */
 static const float most_trust = 0.7f, damping = 0.5f;
 
 /* How much of the measured correlations is real. On few tokens they are mostly chance. */
@@ -19,7 +19,7 @@ bool gk_bands_help(const gk_imatrix_entry *inputs, int64_t band) {
     return inputs->products && evidence(inputs, band) > 0.1f;
 }
 
-/* Orders `count` runs of `len` turns, the run with the strongest inputs first. Ties keep their order. */
+/* Orders `count` runs of `len` columns, the run with the strongest inputs first. Ties keep their order. */
 static void sort_runs(int *order, int count, int len, const float *sums) {
     float strength[GK_BAND_MAX / GK_MAX_GROUP];
     for (int r = 0; r < count; r++) {
@@ -61,10 +61,10 @@ static float typical_sum(const float *sums, int count, float *scratch) {
     return GK_MAX(scratch[count / 2], scratch[count - 1] * 0x1p-24f);
 }
 
-/* Fills the lower triangle of `shares` with H, in turn order and times `unit`. */
+/* Fills the lower triangle of `lower` with H, in rounding order and times `unit`. */
 static void load_products(gk_band *band, const float *products, const float *sums, float unit, float trust) {
     for (int i = 0; i < band->width; i++) {
-        float *row = band->shares + i * band->stride;
+        float *row = band->lower + i * band->stride;
         for (int k = 0; k < i; k++) {
             int later = GK_MAX(band->order[i], band->order[k]), earlier = GK_MIN(band->order[i], band->order[k]);
             row[k] = products[later * (later + 1) / 2 + earlier] * unit * trust;
@@ -78,7 +78,7 @@ static void load_products(gk_band *band, const float *products, const float *sum
  * so it is trusted in full. */
 static void add_first_token(gk_band *band, const float *input, float weight) {
     for (int i = 0; i < band->width; i++) {
-        float *row = band->shares + i * band->stride, times = weight * input[band->order[i]];
+        float *row = band->lower + i * band->stride, times = weight * input[band->order[i]];
         for (int k = 0; k <= i; k++)
             row[k] += times * input[band->order[k]];
         /* This term cancels in factoring, so it raises the least believable pivot only as far as its rounding does. */
@@ -89,7 +89,7 @@ static void add_first_token(gk_band *band, const float *input, float weight) {
 /* Takes from the four rows of H at `top` what the finished rows of L below them account for. */
 static void subtract_finished(gk_band *band, int top) {
     const int stride = band->stride / LANES;
-    lanes *all = (lanes *)band->shares;
+    lanes *all = (lanes *)band->lower;
     for (int column = 0; column <= top / LANES; column += 2) {
         lanes sums[4][2] = {0};
         for (int m = top + 4; m < band->width; m++) {
@@ -109,15 +109,15 @@ static void subtract_finished(gk_band *band, int top) {
     }
 }
 
-/* Turns H into L and D in place, from the last turn back. False if H is not positive definite, as every real one is
+/* Turns H into L and D in place, from the last row back. False if H is not positive definite, as every real one is
  * once it is damped. */
 static bool factor(gk_band *band) {
     for (int i = band->width - 1; i >= 0; i--) {
-        float *row = band->shares + i * band->stride;
+        float *row = band->lower + i * band->stride;
         if (i % 4 == 3)
             subtract_finished(band, i - 3);
         for (int m = i + 1; m % 4; m++) {
-            const float *finished = band->shares + m * band->stride, times = finished[i] * band->cost[m];
+            const float *finished = band->lower + m * band->stride, times = finished[i] * band->cost[m];
             for (int k = 0; k <= i; k++)
                 row[k] -= times * finished[k];
         }
@@ -137,8 +137,8 @@ gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band_width, int6
     gk_band *band = calloc(1, header + width * ((stride + 1) * sizeof(float) + sizeof(int)));
     if (!band)
         return NULL;
-    float *shares = (float *)((char *)band + header), *cost = shares + width * stride;
-    *band = (gk_band){first, (int)width, (int)stride, (int *)(cost + width), cost, shares};
+    float *lower = (float *)((char *)band + header), *cost = lower + width * stride;
+    *band = (gk_band){first, (int)width, (int)stride, (int *)(cost + width), cost, lower};
     const float *sums = inputs->sums + first, *products = inputs->products + gk_products_row(band_width, first);
     choose_order(band, scheme, sums);
     float unit = 1 / GK_MAX(typical_sum(sums, band->width, band->cost), 1e-30f);
@@ -146,7 +146,7 @@ gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band_width, int6
     if (inputs->first)
         add_first_token(band, inputs->first + first, inputs->counts[0] * unit);
     if (!factor(band)) {
-        band->shares = NULL;
+        band->lower = NULL;
         for (int i = 0; i < band->width; i++)
             band->order[i] = i;
     }

@@ -10,13 +10,13 @@
 #include "quantize/imatrix.h"
 #include "quantize/scheme.h"
 
-/* The factors for one band of columns, indexed by the turn in which a column is rounded. */
+/* The factors for one band of columns, indexed by a column's place in the order of rounding. */
 typedef struct gk_band {
     int64_t first;
     int width, stride;
-    int *order;    /* The column of each turn, counted from `first`. Blocks and groups stay together. */
-    float *cost;   /* D */
-    float *shares; /* L, in rows `stride` apart. Only what lies below the diagonal counts. NULL if H is damaged. */
+    int *order;   /* The column at each place, counted from `first`. Blocks and groups stay together. */
+    float *cost;  /* D */
+    float *lower; /* L, in rows `stride` apart. Only what lies below the diagonal counts. NULL if H is damaged. */
 } gk_band;
 
 /* Whether the entry has correlations, from enough text to be of use. */

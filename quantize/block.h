@@ -7,12 +7,12 @@
 /* A block before its bits are packed. Every number is one that the type can store. */
 typedef struct {
     grid unit;
-    grid steps[GK_MAX_GROUPS];
+    grid multiples[GK_MAX_GROUPS];
     lanes levels[GK_MAX_BLOCK];
 } block;
 
-static inline grid times(grid unit, grid steps) {
-    return (grid){unit.scale * steps.scale, unit.offset * steps.offset};
+static inline grid times(grid unit, grid multiples) {
+    return (grid){unit.scale * multiples.scale, unit.offset * multiples.offset};
 }
 
 static inline grid nearest_half_grid(grid g) {
@@ -23,9 +23,10 @@ static inline group group_at(const gk_scheme *scheme, group whole, int index) {
     return (group){whole.x + index * scheme->group_len, whole.cost + index * scheme->group_len};
 }
 
-/* The unit of which `extreme` is `steps` steps, or the least there is: tiny weights are not lost while it serves. */
-static inline lanes unit_for(lanes extreme, float steps) {
-    lanes unit = extreme / steps;
+/* The unit of which `extreme` is the given multiple, or the least there is: tiny weights are not lost while it serves.
+ */
+static inline lanes unit_for(lanes extreme, float multiple) {
+    lanes unit = extreme / multiple;
     return nearest_half(pick(unit < 0, lesser(unit, splat(-0x1p-24f)), keep(unit > 0, greater(unit, splat(0x1p-24f)))));
 }
 
@@ -36,19 +37,19 @@ static grid choose_unit(const gk_scheme *scheme, const grid *wanted) {
         extreme.scale = pick(magnitude(wanted[g].scale) > magnitude(extreme.scale), wanted[g].scale, extreme.scale);
         extreme.offset = lesser(wanted[g].offset, extreme.offset);
     }
-    return (grid){unit_for(extreme.scale, has_offset(scheme) ? scheme->high_steps : scheme->low_steps),
-                  unit_for(extreme.offset, scheme->high_steps)};
+    return (grid){unit_for(extreme.scale, has_offset(scheme) ? scheme->high_multiples : scheme->low_multiples),
+                  unit_for(extreme.offset, scheme->high_multiples)};
 }
 
-/* The n-th closest whole number of steps to `exact`. */
-static inline lanes nearby_steps(const gk_scheme *scheme, lanes exact, int n) {
-    exact = clamp(exact, scheme->low_steps, scheme->high_steps);
+/* The n-th closest whole multiple to `exact`. */
+static inline lanes nearby_multiples(const gk_scheme *scheme, lanes exact, int n) {
+    exact = clamp(exact, scheme->low_multiples, scheme->high_multiples);
     lanes closest = nearest(exact), toward = pick(exact > closest, splat(1), splat(-1));
     int distance = n % 2 ? (n + 1) / 2 : -n / 2;
-    return clamp(closest + toward * (float)distance, scheme->low_steps, scheme->high_steps);
+    return clamp(closest + toward * (float)distance, scheme->low_multiples, scheme->high_multiples);
 }
 
-/* How many steps of scale to try for a group, and of offset for each of those. */
+/* How many scales to try for a group, and how many offsets for each of those. */
 typedef struct {
     int scales, offsets;
 } breadth;
@@ -65,44 +66,44 @@ static breadth breadth_for(const gk_scheme *scheme, group g) {
     return (breadth){3, has_offset(scheme) ? 2 : 1};
 }
 
-/* The n-th candidate for a group's steps. The offset makes up for the scale's change at the middle of the grid. */
-static inline grid candidate_steps(const gk_scheme *scheme, grid unit, grid wanted, breadth tries, int n) {
-    grid steps = {nearby_steps(scheme, ratio(wanted.scale, unit.scale), n / tries.offsets)};
+/* The n-th candidate for a group's multiples. The offset makes up for the scale's change at the middle of the grid. */
+static inline grid candidate_multiples(const gk_scheme *scheme, grid unit, grid wanted, breadth tries, int n) {
+    grid multiples = {nearby_multiples(scheme, ratio(wanted.scale, unit.scale), n / tries.offsets)};
     if (has_offset(scheme)) {
-        lanes offset = wanted.offset + (wanted.scale - steps.scale * unit.scale) * (scheme->high / 2);
-        steps.offset = nearby_steps(scheme, ratio(offset, unit.offset), n % tries.offsets);
+        lanes offset = wanted.offset + (wanted.scale - multiples.scale * unit.scale) * (scheme->high / 2);
+        multiples.offset = nearby_multiples(scheme, ratio(offset, unit.offset), n % tries.offsets);
     }
-    return steps;
+    return multiples;
 }
 
-static grid choose_steps(const gk_scheme *scheme, group g, grid unit, grid wanted) {
+static grid choose_multiples(const gk_scheme *scheme, group g, grid unit, grid wanted) {
     breadth tries = breadth_for(scheme, g);
     grid best = {0};
     lanes least_loss = splat(__builtin_inff()), levels[GK_MAX_GROUP];
     for (int n = 0; n < tries.scales * tries.offsets; n++) {
-        grid steps = candidate_steps(scheme, unit, wanted, tries, n);
-        lanes loss = round_group(scheme, g, times(unit, steps), levels);
-        best = pick_grid(loss < least_loss, steps, best);
+        grid multiples = candidate_multiples(scheme, unit, wanted, tries, n);
+        lanes loss = round_group(scheme, g, times(unit, multiples), levels);
+        best = pick_grid(loss < least_loss, multiples, best);
         least_loss = lesser(loss, least_loss);
     }
     return best;
 }
 
-/* Rounds the block on `unit`, with the steps that it has. */
+/* Rounds the block on `unit`, with the multiples that it has. */
 static lanes round_block(const gk_scheme *scheme, group whole, grid unit, block *b) {
     lanes loss = {0};
     for (int g = 0; g < scheme->groups; g++)
-        loss += round_group(scheme, group_at(scheme, whole, g), times(unit, b->steps[g]),
+        loss += round_group(scheme, group_at(scheme, whole, g), times(unit, b->multiples[g]),
                             b->levels + g * scheme->group_len);
     return loss;
 }
 
-/* The unit that fits the block's steps and levels best, by least squares on what the present one leaves. */
+/* The unit that fits the block's multiples and levels best, by least squares on what the present one leaves. */
 static grid refit_unit(const gk_scheme *scheme, group whole, const block *b) {
     lanes ss = {0}, so = {0}, oo = {0}, s_error = {0}, o_error = {0};
     for (int g = 0, i = 0; g < scheme->groups; g++)
         for (int end = i + scheme->group_len; i < end; i++) {
-            lanes s = b->steps[g].scale * b->levels[i], o = b->steps[g].offset;
+            lanes s = b->multiples[g].scale * b->levels[i], o = b->multiples[g].offset;
             lanes error = whole.x[i] - (s * b->unit.scale + o * b->unit.offset);
             ss += whole.cost[i] * s * s;
             so += whole.cost[i] * s * o;
@@ -118,7 +119,7 @@ static grid refit_unit(const gk_scheme *scheme, group whole, const block *b) {
 static void encode_block(const gk_scheme *scheme, group whole, int tries, block *out) {
     if (scheme->groups == 1) {
         out->unit = nearest_half_grid(fit_group(scheme, whole, tries));
-        out->steps[0] = (grid){splat(1), splat(1)};
+        out->multiples[0] = (grid){splat(1), splat(1)};
         round_group(scheme, whole, out->unit, out->levels);
         return;
     }
@@ -127,7 +128,7 @@ static void encode_block(const gk_scheme *scheme, group whole, int tries, block 
         wanted[g] = fit_group(scheme, group_at(scheme, whole, g), tries);
     out->unit = choose_unit(scheme, wanted);
     for (int g = 0; g < scheme->groups; g++)
-        out->steps[g] = choose_steps(scheme, group_at(scheme, whole, g), out->unit, wanted[g]);
+        out->multiples[g] = choose_multiples(scheme, group_at(scheme, whole, g), out->unit, wanted[g]);
     lanes loss = round_block(scheme, whole, out->unit, out);
     grid refitted = refit_unit(scheme, whole, out);
     out->unit = pick_grid(round_block(scheme, whole, refitted, out) < loss, refitted, out->unit);

@@ -9,7 +9,7 @@
 typedef struct gk_choice {
     const gk_type *from;   /* In the input. */
     const gk_type *wanted; /* By the recipe or a rule. */
-    const gk_type *type;   /* To be written: the same, or a fallback if rows are not whole blocks of that. */
+    const gk_type *type;   /* To be written: `wanted`, or a fallback if rows are not whole blocks of that. */
     /* NULL, or what the recipe wants instead if the importance matrix turns out to lack the tensor. */
     const gk_type *uncovered;
     bool fixed; /* By a rule, because recipes spare the tensor, or by its weights' range. */

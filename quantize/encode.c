@@ -10,7 +10,7 @@
 
 /* clang-format off */
 static const gk_scheme schemes[] = {
-    /*               groups    levels     steps      overshoot     tries */
+    /*               groups    levels   multiples    overshoot     tries */
     {GK_TYPE_Q4_0,    1, 32,   -8,   7,    1,   1,   1.0f, 1.5f,   2, 16},
     {GK_TYPE_Q4_1,    1, 32,    0,  15,    1,   1,   0.9f, 1.2f,   1, 24},
     {GK_TYPE_Q5_0,    1, 32,  -16,  15,    1,   1,   3.0f, 1.0f,   2, 16},
@@ -45,8 +45,8 @@ float gk_type_range(const gk_type *type) {
 }
 
 bool gk_may_exceed(const gk_type *from, const gk_type *to) {
-    float steps = from->block_len > 1 ? 0x1p13f : 1; /* No block has a weight of more times its scale. */
-    return from != to && gk_type_range(from) * steps > gk_type_range(to);
+    float reach = from->block_len > 1 ? 0x1p13f : 1; /* No block has a weight of more times its scale. */
+    return from != to && gk_type_range(from) * reach > gk_type_range(to);
 }
 
 enum { FLOAT_RUN = 256 };

@@ -36,7 +36,7 @@ typedef struct gk_encode_job {
 
 gk_encode_error gk_encode(const gk_encode_job *job);
 
-/* The same for `count` weights in a row, with no importance. */
+/* Encodes `count` weights in a row, with no importance. */
 void gk_encode_row(const gk_type *type, const float *src, void *dst, int64_t count);
 
 #endif

@@ -110,7 +110,7 @@ static inline void try_grid(const gk_scheme *scheme, const centered_group *g, gr
     lanes scale = keep(spread > level_level * 0x1p-12f, ratio(level_x, spread)), explained = scale * level_x;
     grid found = {scale, g->mean - scale * (mean_level + middle)};
     lane_ints better = explained > best->explained;
-    if (scheme->groups > 1) /* Steps of offset only go down. */
+    if (scheme->groups > 1) /* A group's offset is never positive. */
         better &= found.offset <= 0;
     best->grid = pick_grid(better, found, best->grid);
     best->explained = pick(better, explained, best->explained);

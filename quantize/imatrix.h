@@ -6,7 +6,7 @@
 #include "format/stream.h"
 
 /* Correlations are kept within bands of columns. A band is whole blocks of every type. */
-enum { GK_BAND_STEP = 256, GK_BAND_DEFAULT = 1024, GK_BAND_MAX = 8192 };
+enum { GK_BAND_MULTIPLE = 256, GK_BAND_DEFAULT = 1024, GK_BAND_MAX = 8192 };
 
 #define GK_IMATRIX_BAND "ggkit.imatrix.band"
 #define GK_IMATRIX_SAME_INPUT "ggkit.imatrix.same_input." /* And the weight's name. */

@@ -93,9 +93,9 @@ static gk_status read_entry(gk_imatrix *imatrix, const gk_strmap *tensors, gk_st
 static gk_status read_entries(gk_imatrix *imatrix, gk_strmap *tensors, gk_error *err) {
     gk_plan *file = imatrix->file;
     imatrix->band = gk_meta_int(&file->meta, GK_IMATRIX_BAND, 0);
-    if (imatrix->band < 0 || imatrix->band > GK_BAND_MAX || imatrix->band % GK_BAND_STEP)
+    if (imatrix->band < 0 || imatrix->band > GK_BAND_MAX || imatrix->band % GK_BAND_MULTIPLE)
         return gk_fail(err, GK_ERR_FORMAT, GK_IMATRIX_BAND " is not a multiple of %d up to %d; collect it again",
-                       GK_BAND_STEP, GK_BAND_MAX);
+                       GK_BAND_MULTIPLE, GK_BAND_MAX);
     if (file->origin.big_endian)
         return gk_fail(err, GK_ERR_UNSUPPORTED, "it is big-endian; collect the importance matrix on this machine");
     for (size_t i = 0; i < file->tensor_count; i++)

@@ -37,7 +37,7 @@ static void load_costs(const float *importance, int len, lanes *cost) {
 static void add_error(const gk_scheme *scheme, const lanes *x, const block *b, int count, gk_encode_error *total) {
     lanes errors = {0}, weights = {0};
     for (int g = 0, i = 0; g < scheme->groups; g++) {
-        grid on = times(b->unit, b->steps[g]);
+        grid on = times(b->unit, b->multiples[g]);
         for (int end = i + scheme->group_len; i < end; i++) {
             lanes error = x[i] - (b->levels[i] * on.scale + on.offset);
             errors += error * error;
@@ -58,12 +58,12 @@ static void encode_tile(const gk_scheme *scheme, const gk_encode_job *job, tile 
     block b;
     for (int i = 0; i < len; i++)
         cost[i] = splat(1);
-    for (int64_t turn = 0, index = 0; turn < (band ? band->width : job->columns); turn += len, index++) {
+    for (int64_t place = 0, index = 0; place < (band ? band->width : job->columns); place += len, index++) {
         if (band)
-            index = (band->first + band->order[turn]) / len;
+            index = (band->first + band->order[place]) / len;
         load_block(&t, index * len, len, x);
-        if (band && band->shares) {
-            compensate_block(scheme, band, (int)turn, x, errors, &b);
+        if (band && band->lower) {
+            compensate_block(scheme, band, (int)place, x, errors, &b);
         } else {
             if (job->importance)
                 load_costs(job->importance + index * len, len, cost);

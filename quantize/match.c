@@ -41,7 +41,7 @@ static literal *literal_at(const gk_matcher *m, int32_t id) {
     return (literal *)m->literals.data + id;
 }
 
-/* ---- Reading a pattern. Each step returns a cost: how many names hold the literals that it pushed. */
+/* ---- Reading a pattern. Each read_ function returns a cost: how many names hold the literals that it pushed. */
 
 #define ANY_NAME ((size_t)1 << 40)
 
@@ -104,14 +104,14 @@ static size_t read_choice(gk_matcher *m, int depth);
 /* Sets m->at to NULL at syntax that is not known here, since that may change the meaning of the rest. */
 static size_t read_item(gk_matcher *m, int depth) {
     char text[LONGEST_LITERAL];
-    size_t len = 0, step;
-    for (; len < sizeof text && (step = read_character(m->at, &text[len])); len++) {
-        m->at += step;
+    size_t len = 0, taken;
+    for (; len < sizeof text && (taken = read_character(m->at, &text[len])); len++) {
+        m->at += taken;
         text[len] = lower(text[len]);
         if (take_repeats(m))
             break;
     }
-    if (step || len)
+    if (taken || len)
         return len ? push_literal(m, (gk_str){text, len}) : ANY_NAME;
     size_t cost = ANY_NAME;
     if (*m->at == '(' && depth < DEEPEST_GROUP) {
@@ -119,8 +119,8 @@ static size_t read_item(gk_matcher *m, int depth) {
         cost = read_choice(m, depth + 1);
         m->at = m->at && *m->at == ')' ? m->at + 1 : NULL;
     } else {
-        step = read_class(m->at);
-        m->at = step ? m->at + step : NULL;
+        taken = read_class(m->at);
+        m->at = taken ? m->at + taken : NULL;
     }
     return !m->at || take_repeats(m) ? ANY_NAME : cost;
 }

@@ -69,14 +69,14 @@ static void pack_q2_k(const block *in, const lane_ints *codes, packed *out) {
     put_half(out, AT(q2_k, d), in->unit.scale);
     put_half(out, AT(q2_k, dmin), -in->unit.offset);
     for (unsigned g = 0; g < 16; g++)
-        put(out, AT(q2_k, scales) + g, 0, 8, to_ints(in->steps[g].scale + in->steps[g].offset * 16));
+        put(out, AT(q2_k, scales) + g, 0, 8, to_ints(in->multiples[g].scale + in->multiples[g].offset * 16));
     put_codes(out, AT(q2_k, qs), codes, 256, 0, 2, 32);
 }
 
 static void pack_q3_k(const block *in, const lane_ints *codes, packed *out) {
     lane_ints scales[16];
     for (int g = 0; g < 16; g++)
-        scales[g] = to_ints(in->steps[g].scale) + 32;
+        scales[g] = to_ints(in->multiples[g].scale) + 32;
     put_half(out, AT(q3_k, d), in->unit.scale);
     put_codes(out, AT(q3_k, scales), scales, 16, 0, 4, 8);
     put_codes(out, AT(q3_k, scales) + 8, scales, 16, 4, 2, 4);
@@ -84,14 +84,14 @@ static void pack_q3_k(const block *in, const lane_ints *codes, packed *out) {
     put_codes(out, AT(q3_k, qh), codes, 256, 2, 1, 32);
 }
 
-/* One of the two sets of eight 6-bit steps in Q4_K and Q5_K: 0 for scales, 1 for minimums. */
-static void put_k4_steps(packed *out, unsigned set, unsigned g, lanes steps) {
+/* One of the two sets of eight 6-bit multiples in Q4_K and Q5_K: 0 for scales, 1 for minimums. */
+static void put_k4_multiples(packed *out, unsigned set, unsigned g, lanes multiples) {
     unsigned byte = AT(q4_k, scales) + 4 * set + g % 4;
     if (g < 4) {
-        put(out, byte, 0, 6, to_ints(steps));
+        put(out, byte, 0, 6, to_ints(multiples));
     } else {
-        put(out, AT(q4_k, scales) + 4 + g, 4 * set, 4, to_ints(steps));
-        put(out, byte, 6, 2, to_ints(steps) >> 4);
+        put(out, AT(q4_k, scales) + 4 + g, 4 * set, 4, to_ints(multiples));
+        put(out, byte, 6, 2, to_ints(multiples) >> 4);
     }
 }
 
@@ -99,8 +99,8 @@ static void pack_q4_k_or_q5_k(bool fifth_bit, const block *in, const lane_ints *
     put_half(out, AT(q4_k, d), in->unit.scale);
     put_half(out, AT(q4_k, dmin), -in->unit.offset);
     for (unsigned g = 0; g < 8; g++) {
-        put_k4_steps(out, 0, g, in->steps[g].scale);
-        put_k4_steps(out, 1, g, in->steps[g].offset);
+        put_k4_multiples(out, 0, g, in->multiples[g].scale);
+        put_k4_multiples(out, 1, g, in->multiples[g].offset);
     }
     put_codes(out, fifth_bit ? AT(q5_k, qs) : AT(q4_k, qs), codes, 256, 0, 4, 32);
     if (fifth_bit)
@@ -110,7 +110,7 @@ static void pack_q4_k_or_q5_k(bool fifth_bit, const block *in, const lane_ints *
 static void pack_q6_k(const block *in, const lane_ints *codes, packed *out) {
     put_half(out, AT(q6_k, d), in->unit.scale);
     for (unsigned g = 0; g < 16; g++)
-        put(out, AT(q6_k, scales) + g, 0, 8, to_ints(in->steps[g].scale));
+        put(out, AT(q6_k, scales) + g, 0, 8, to_ints(in->multiples[g].scale));
     put_codes(out, AT(q6_k, ql), codes, 256, 0, 4, 64);
     put_codes(out, AT(q6_k, qh), codes, 256, 4, 2, 32);
 }
@@ -118,7 +118,7 @@ static void pack_q6_k(const block *in, const lane_ints *codes, packed *out) {
 static void pack_iq4_xs(const block *in, const lane_ints *codes, packed *out) {
     lane_ints scales[8];
     for (int g = 0; g < 8; g++)
-        scales[g] = to_ints(in->steps[g].scale) + 32;
+        scales[g] = to_ints(in->multiples[g].scale) + 32;
     put_half(out, AT(iq4_xs, d), in->unit.scale);
     put_codes(out, AT(iq4_xs, scales_low), scales, 8, 0, 4, 1);
     put_codes(out, AT(iq4_xs, scales_high), scales, 8, 4, 2, 1);

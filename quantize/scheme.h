@@ -1,6 +1,6 @@
 /* What the encoders need to know of a block type. In all of them a group of weights shares a grid, on which a weight
- * is scale * level + offset. A block of one group stores these two as F16. A block of several stores two F16 units,
- * and for each group how many steps of them its scale and offset are. */
+ * is scale * level + offset. A block of one group stores its scale and offset as F16. A block of several stores two F16
+ * units, and for each group which whole multiples of them its scale and offset are. */
 #ifndef GK_QUANTIZE_SCHEME_H
 #define GK_QUANTIZE_SCHEME_H
 
@@ -11,8 +11,8 @@ enum { GK_MAX_BLOCK = 256, GK_MAX_GROUP = 32, GK_MAX_GROUPS = 16 };
 typedef struct gk_scheme {
     gk_type_id id;
     int groups, group_len;
-    float low, high;             /* The extreme levels. Where the lowest is 0, the grid has an offset. */
-    float low_steps, high_steps; /* The range of a group's steps. */
+    float low, high;                     /* The extreme levels. Where the lowest is 0, the grid has an offset. */
+    float low_multiples, high_multiples; /* The range of a group's multiples. */
     /* The search lays a group's extreme weights up to `inside` levels short of the grid's ends, or up to `outside`
      * levels past them. It tries so many grids without and with an importance matrix. */
     float inside, outside;

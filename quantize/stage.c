@@ -11,7 +11,7 @@
 #include "quantize/feedback.h"
 
 /* Rows pass through as floats in slabs that stay in cache. */
-enum { SLAB_WEIGHTS = 1 << 16, SLAB_ROW_STEP = 8 };
+enum { SLAB_WEIGHTS = 1 << 16, SLAB_ROW_MULTIPLE = 8 };
 
 typedef struct {
     const char *path;
@@ -67,7 +67,7 @@ typedef gk_status slab_fn(const gk_tensor *tensor, int64_t row, int64_t count, f
 
 static gk_status for_slabs(const gk_tensor *tensor, int64_t row, int64_t count, uint8_t *dst, slab_fn *handle,
                            gk_error *err) {
-    int64_t most = GK_MIN(count, (SLAB_WEIGHTS / tensor->dim[0] / SLAB_ROW_STEP + 1) * SLAB_ROW_STEP);
+    int64_t most = GK_MIN(count, (SLAB_WEIGHTS / tensor->dim[0] / SLAB_ROW_MULTIPLE + 1) * SLAB_ROW_MULTIPLE);
     float *floats = malloc((size_t)(GK_MAX(most, 1) * tensor->dim[0]) * sizeof *floats);
     gk_status status = floats ? GK_OK : gk_fail_memory(err);
     for (int64_t end = row + count; status == GK_OK && row < end;) {

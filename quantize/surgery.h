@@ -11,7 +11,7 @@ gk_status gk_take_tensors(gk_plan *plan, const char *pattern, gk_plan *donor, bo
 /* Gives a model whose embedding serves as its output tensor a copy for that purpose. */
 gk_status gk_untie_output(gk_plan *plan, gk_error *err);
 
-/* Drops the layers in a list such as "3,17", and renumbers the rest. `choices` stays in step with the tensors. */
+/* Drops the layers in a list such as "3,17", and renumbers the rest. `choices` is kept in line with the tensors. */
 gk_status gk_prune_layers(gk_plan *plan, const char *list, gk_choice *choices, gk_error *err);
 
 #endif

@@ -71,7 +71,7 @@ typedef struct gk_attend_step {
     gk_norm q_norm, k_norm;
     gk_rope rope;
     int rope_pairs;         /* Pair i is (2i, 2i+1), or (i, i + rope_pairs). The rest of the head stays. */
-    const float *rope_freq; /* Pair i turns by position * rope_freq[i]. One table serves all layers. */
+    const float *rope_freq; /* Pair i rotates by position * rope_freq[i]. One table serves all layers. */
     const float *alibi;     /* If set, head h's score loses alibi[h] * (query position - key position). */
     float scale;            /* Multiplies q·k. */
 } gk_attend_step;

@@ -163,7 +163,7 @@ gk_status gk_context_eval(gk_context *context, const gk_token *tokens, size_t co
     return check_finite(context, context->logits, model->hparams.vocab, err);
 }
 
-/* The tail is evaluated afresh. Unlike turning cached keys, that is exact, and right for every kind of position. */
+/* The tail is evaluated afresh. Unlike rotating cached keys, that is exact, and right for every kind of position. */
 gk_status gk_context_shift(gk_context *context, size_t keep, size_t discard, gk_error *err) {
     if (keep > context->count || discard > context->count - keep)
         return gk_fail(err, GK_ERR_ARGUMENT, "cannot keep %zu tokens and discard %zu out of %zu", keep, discard,

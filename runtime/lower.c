@@ -68,7 +68,7 @@ static const float *rope_frequencies(const lowering *l) {
     return frequencies;
 }
 
-/* A geometric series over the largest power of two of heads; further heads take the half steps between. */
+/* A geometric series over the largest power of two of heads; further heads take the geometric means between. */
 static const float *alibi_slopes(const lowering *l) {
     uint32_t heads = l->hparams->heads, series = 1;
     while (series <= heads / 2)

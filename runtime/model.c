@@ -222,9 +222,9 @@ static gk_status adopt(gk_status status, gk_plan *plan, const gk_model_options *
 gk_status gk_model_load(const char *path, const gk_model_options *options, gk_model **out, gk_error *err) {
     gk_plan *plan = NULL;
     gk_status status = gk_gguf_open(path, NULL, &plan, err);
-    const char *departure = status == GK_OK ? gk_gguf_departure(plan) : NULL;
-    if (departure)
-        status = gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %s; upgrade it first", path, departure);
+    const char *why_stale = status == GK_OK ? gk_gguf_why_stale(plan) : NULL;
+    if (why_stale)
+        status = gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %s; upgrade it first", path, why_stale);
     return adopt(status, plan, options, out, err);
 }
 

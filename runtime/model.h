@@ -26,8 +26,9 @@ struct gk_model {
     uint64_t pinned_bytes; /* Weights that the system cannot page out. */
 };
 
-/* The one answer to whether a model will run, in two parts. The first checks its keys, shapes and types without reading
- * a weight, and fills *hparams as soon as the shapes are known to be sound. Both fail as loading would. */
+/* The one answer to whether a model will run, in two parts. gk_check_weights_run checks its keys, shapes and types
+ * without reading a weight, and fills *hparams as soon as the shapes are known to be sound. Both fail as loading would.
+ */
 gk_status gk_check_weights_run(const gk_plan *plan, gk_hparams *hparams, gk_error *err);
 gk_status gk_check_tokenizer_runs(const gk_plan *plan, gk_error *err);
 

@@ -9,10 +9,10 @@ float gk_scalar_dot(const float *a, const float *b, int64_t count);
 /* `dst` may be `src`. */
 void gk_scalar_norm(const gk_norm *norm, const float *src, float *dst, int64_t count);
 
-/* Turns the query and key heads in a row of QKV by the angles of `position`; a negative one turns them back. */
+/* Rotates the query and key heads in a row of QKV by the angles of `position`; a negative one rotates them back. */
 void gk_scalar_rotate(const gk_attend_step *step, float *qkv, int position);
 
-/* Norms those heads, then turns them. */
+/* Norms the query and key heads in a row of QKV, then rotates them. */
 void gk_scalar_place(const gk_attend_step *step, float *qkv, int position);
 
 /* -log softmax(logits)[target]. */

@@ -31,7 +31,7 @@ static const gk_prefix *special_at(const gk_tokenizer *tokenizer, gk_str text, u
 /* Whether normalization could make markup out of other characters, as NFKC makes < out of U+FF1C. */
 static bool can_forge_markup(const gk_tokenizer *tokenizer) {
     const gk_prefixes *set = &tokenizer->normalized_specials;
-    bool replaces = (tokenizer->vocab.steps & (GK_STEP_NFKC | GK_STEP_NFKD)) || tokenizer->vocab.charsmap.len;
+    bool replaces = (tokenizer->vocab.flags & (GK_VOCAB_NFKC | GK_VOCAB_NFKD)) || tokenizer->vocab.charsmap.len;
     for (size_t i = 0; replaces && i < set->count; i++)
         if (!(tokenizer->traits[set->items[i].token] & GK_TRAIT_ORDINARY))
             return true;
@@ -79,7 +79,7 @@ static bool lacks_space(const gk_vocab *vocab, gk_str text, unsigned flags) {
     if ((flags & GK_TOKENIZE_CONTINUE) || text.len == 0 || text.ptr[0] == ' ')
         return false;
     if (vocab->kind == GK_VOCAB_BPE)
-        return vocab->steps & GK_STEP_PREFIX_SPACE;
+        return vocab->flags & GK_VOCAB_PREFIX_SPACE;
     return vocab->add_space_prefix && !gk_str_starts(text, GK_SPACE_MARK) &&
            (vocab->prepend == GK_PREPEND_ALWAYS || (vocab->prepend == GK_PREPEND_FIRST && !(flags & NOT_FIRST)));
 }

@@ -1,7 +1,7 @@
 /* Inside the template engine: jinja_parse.c makes a tree, jinja_eval.c walks it, jinja_value.c has the values and
  * operators, and jinja_builtin.c the filters, tests, methods and functions.
  *
- * A template comes from a model file, so all work is counted against the limits below. All memory belongs to one
+ * A template comes from a model file, so all work is counted against the JINJA_MAX_ limits. All memory belongs to one
  * arena, which lets a failure jump straight out. What is merely unsupported fails only if it is reached: templates use
  * much more of Jinja for tool calls than for conversation. */
 #ifndef GK_TEXT_JINJA_H
@@ -15,7 +15,7 @@
 
 enum {
     JINJA_MAX_DEPTH = 200,
-    JINJA_MAX_STEPS = 5 * 1000 * 1000,
+    JINJA_MAX_OPERATIONS = 5 * 1000 * 1000,
     JINJA_MAX_MEMORY = 128 << 20,
     JINJA_MAX_OUTPUT = 16 << 20,
 };
@@ -99,7 +99,7 @@ typedef struct jinja {
     gk_status status;
     jmp_buf escape;
     int line, depth;
-    size_t steps, memory;
+    size_t operations, memory;
     jinja_dict globals, *scope;
 } jinja;
 
@@ -123,7 +123,7 @@ static inline jinja_value jinja_undefined(gk_str name) {
 _Noreturn void gk_jinja_fail(jinja *j, gk_status status, const char *format, ...) GK_PRINTF(3, 4);
 _Noreturn void gk_jinja_lacks(jinja *j, const char *kind, gk_str name);
 _Noreturn void gk_jinja_misuse(jinja *j, gk_str operation, jinja_value value);
-void gk_jinja_spend(jinja *j, size_t steps);
+void gk_jinja_spend(jinja *j, size_t operations);
 void gk_jinja_enter(jinja *j);
 void *gk_jinja_alloc(jinja *j, size_t count, size_t size);
 

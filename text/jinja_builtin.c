@@ -210,7 +210,7 @@ static jinja_value or_default(const call *c) {
     return !missing ? c->subject : c->args->count ? argument(c, 0, "default_value") : jinja_string(gk_cstr(""));
 }
 
-/* Like Jinja's, these two take none, or anything else that is false, for an empty list. */
+/* As in Jinja, the filters that use this take none, or anything else that is false, for an empty list. */
 static jinja_value items_if_any(const call *c) {
     return gk_jinja_truth(c->subject) ? to_list(c) : gk_jinja_list(c->j, 0);
 }

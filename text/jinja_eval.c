@@ -1,4 +1,4 @@
-/* Walking a template's tree. Each turn of a loop and each call of a macro has a scope of its own, as in Jinja. */
+/* Walking a template's tree. Each iteration of a loop and each call of a macro has a scope of its own, as in Jinja. */
 #include "format/limits.h"
 #include "text/jinja.h"
 #include "text/template.h"
@@ -180,8 +180,8 @@ static jinja_value loop_items(jinja *j, const jinja_node *loop) {
     return kept;
 }
 
-static void describe_turn(jinja *j, jinja_dict *loop, jinja_value list, size_t turn) {
-    int64_t index = (int64_t)turn, count = (int64_t)list.count;
+static void describe_iteration(jinja *j, jinja_dict *loop, jinja_value list, size_t iteration) {
+    int64_t index = (int64_t)iteration, count = (int64_t)list.count;
     loop->count = 0;
     define(j, loop, "index0", jinja_int(index));
     define(j, loop, "index", jinja_int(index + 1));
@@ -200,11 +200,11 @@ static flow run_loop(jinja *j, const jinja_node *node) {
     jinja_value list = loop_items(j, node), loop = gk_jinja_dict(j);
     jinja_dict scope = {.outer = j->scope};
     j->scope = &scope;
-    for (size_t turn = 0; turn < list.count; turn++) {
+    for (size_t iteration = 0; iteration < list.count; iteration++) {
         scope.count = 0;
-        describe_turn(j, loop.dict, list, turn);
+        describe_iteration(j, loop.dict, list, iteration);
         define(j, &scope, "loop", loop);
-        assign(j, node->a, list.items[turn]);
+        assign(j, node->a, list.items[iteration]);
         if (execute(j, node->d) == FLOW_BREAK)
             break;
     }

@@ -7,7 +7,7 @@
 #include "text/jinja.h"
 #include "text/tokenizer.h"
 
-enum { BYTES_PER_STEP = 16 };
+enum { BYTES_PER_OPERATION = 16 };
 
 /* ---- Failing, and the limits */
 
@@ -35,9 +35,9 @@ void gk_jinja_misuse(jinja *j, gk_str operation, jinja_value value) {
                   kinds[value.kind]);
 }
 
-void gk_jinja_spend(jinja *j, size_t steps) {
-    if ((j->steps += steps) > JINJA_MAX_STEPS)
-        gk_jinja_fail(j, GK_ERR_LIMIT, "passes the limit of %d steps", JINJA_MAX_STEPS);
+void gk_jinja_spend(jinja *j, size_t operations) {
+    if ((j->operations += operations) > JINJA_MAX_OPERATIONS)
+        gk_jinja_fail(j, GK_ERR_LIMIT, "passes the limit of %d operations", JINJA_MAX_OPERATIONS);
 }
 
 void gk_jinja_enter(jinja *j) {
@@ -111,7 +111,7 @@ static void skip_common(jinja *j, gk_str *a, gk_str *b) {
         if (i == a->len || k == b->len || a->ptr[i] != b->ptr[k])
             break;
     }
-    gk_jinja_spend(j, 1 + GK_MAX(i, k) / BYTES_PER_STEP);
+    gk_jinja_spend(j, 1 + GK_MAX(i, k) / BYTES_PER_OPERATION);
     *a = i ? (gk_str){a->ptr + i, a->len - i} : *a; /* An empty one may be NULL. */
     *b = k ? (gk_str){b->ptr + k, b->len - k} : *b;
 }
@@ -120,7 +120,7 @@ bool gk_jinja_search(jinja *j, gk_str text, gk_str needle, gk_str *before, gk_st
     for (size_t at = 0;; at++) {
         const char *start = needle.len ? memchr(text.ptr + at, *needle.ptr, text.len - at) : text.ptr;
         size_t found = start ? (size_t)(start - text.ptr) : text.len;
-        gk_jinja_spend(j, 1 + (found - at) / BYTES_PER_STEP);
+        gk_jinja_spend(j, 1 + (found - at) / BYTES_PER_OPERATION);
         gk_str rest = {text.ptr + found, text.len - found}, unmatched = needle;
         skip_common(j, &rest, &unmatched);
         if (unmatched.len == 0) {
@@ -136,7 +136,7 @@ bool gk_jinja_search(jinja *j, gk_str text, gk_str needle, gk_str *before, gk_st
 
 bool gk_jinja_has_affix(jinja *j, gk_str text, gk_str affix, bool at_end) {
     size_t start = at_end ? text.len : 0;
-    gk_jinja_spend(j, affix.len / BYTES_PER_STEP);
+    gk_jinja_spend(j, affix.len / BYTES_PER_OPERATION);
     for (size_t i = 0; i < affix.len && start > 0; i++)
         if (affix.ptr[i] != GK_QUOTE)
             start -= 1 + (start > 1 && text.ptr[start - 1] == GK_QUOTE);

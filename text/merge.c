@@ -153,7 +153,7 @@ static void emit_unknown(gk_encoder *encoder) {
     const gk_buf *tokens = &encoder->tokens;
     bool repeats = tokens->len > encoder->word_start &&
                    ((const gk_token *)tokens->data)[tokens->len / sizeof(gk_token) - 1] == vocab->unknown;
-    if (vocab->unknown >= 0 && !(repeats && (vocab->steps & GK_STEP_FUSE_UNKNOWN)))
+    if (vocab->unknown >= 0 && !(repeats && (vocab->flags & GK_VOCAB_FUSE_UNKNOWN)))
         gk_encoder_emit(encoder, vocab->unknown);
 }
 
@@ -164,7 +164,7 @@ void gk_encode_leftover(gk_encoder *encoder, gk_str text) {
             gk_token token = gk_ordinary_token(tokenizer, (gk_str){text.ptr + at, gk_char_bytes(text, at)});
             if (token >= 0)
                 gk_encoder_emit(encoder, token);
-            else if (tokenizer->vocab.steps & GK_STEP_EMIT_UNKNOWN)
+            else if (tokenizer->vocab.flags & GK_VOCAB_EMIT_UNKNOWN)
                 emit_unknown(encoder);
         }
         return;

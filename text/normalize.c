@@ -1,5 +1,5 @@
 /* What is done to a stretch of text before it is cut into words: SentencePiece's rules, a Unicode form, and then the
- * steps on white space. */
+ * changes to white space. */
 #include <utf8proc.h>
 
 #include "text/tokenizer.h"
@@ -157,10 +157,10 @@ static void append_in_form(gk_buf *out, gk_buf *scratch, gk_str run, utf8proc_op
 }
 
 gk_str gk_normalize_unicode(const gk_vocab *vocab, gk_arena *arena, gk_str text) {
-    if (!(vocab->steps & GK_STEP_UNICODE_FORMS))
+    if (!(vocab->flags & GK_VOCAB_UNICODE_FORMS))
         return text;
-    utf8proc_option_t form = UTF8PROC_STABLE | (vocab->steps & (GK_STEP_NFKC | GK_STEP_NFKD) ? UTF8PROC_COMPAT : 0) |
-                             (vocab->steps & (GK_STEP_NFC | GK_STEP_NFKC) ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE);
+    utf8proc_option_t form = UTF8PROC_STABLE | (vocab->flags & (GK_VOCAB_NFKC | GK_VOCAB_NFKD) ? UTF8PROC_COMPAT : 0) |
+                             (vocab->flags & (GK_VOCAB_NFC | GK_VOCAB_NFKC) ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE);
     gk_buf out = {0}, scratch = {0};
     size_t done = 0;
     for (size_t at = 0; at < text.len; at = GK_MAX(at + 1, done)) {
@@ -209,9 +209,9 @@ gk_str gk_normalize(const gk_vocab *vocab, gk_arena *arena, gk_str text, bool ma
     if (vocab->charsmap.len)
         text = apply_rules(vocab->charsmap, arena, text);
     text = gk_normalize_unicode(vocab, arena, text);
-    text = without(text, vocab->steps & GK_STEP_STRIP_LEFT ? gk_leading_space(text, false) : 0,
-                   vocab->steps & GK_STEP_STRIP_RIGHT ? gk_trailing_space(text, false) : 0);
-    if (vocab->steps & GK_STEP_COLLAPSE_SPACES) {
+    text = without(text, vocab->flags & GK_VOCAB_STRIP_LEFT ? gk_leading_space(text, false) : 0,
+                   vocab->flags & GK_VOCAB_STRIP_RIGHT ? gk_trailing_space(text, false) : 0);
+    if (vocab->flags & GK_VOCAB_COLLAPSE_SPACES) {
         text = collapse_spaces(arena, text);
     } else if (sentencepiece && vocab->remove_extra_whitespaces) {
         text = collapse_spaces(arena, text);

@@ -201,7 +201,7 @@ static void pick_by_weight(gk_sampler *s, const float *logits, float temperature
             s->list[s->count++] = (candidate){(gk_token)i, logits[i]};
 }
 
-/* Sets probabilities as shares of the weight `total`, or of the list's own if that is 0. */
+/* Sets probabilities as fractions of the weight `total`, or of the list's own if that is 0. */
 static void normalize(gk_sampler *s, float temperature, double total) {
     double sum = 0;
     for (size_t i = 0; i < s->count; i++)
@@ -228,7 +228,7 @@ static void keep_mass(gk_sampler *s, double mass) {
     s->count = count;
 }
 
-/* The tail begins where the share `z` of the curvature of the sorted probabilities has been passed. */
+/* The tail begins where the fraction `z` of the curvature of the sorted probabilities has been passed. */
 static void keep_tail_free(gk_sampler *s, float z) {
     normalize(s, 1, 0);
     candidate *list = s->list;
@@ -270,7 +270,7 @@ static void exclude_top_choices(gk_sampler *s, float threshold) {
 static double pick_without_top_k(gk_sampler *s, const float *logits) {
     const gk_sampler_options *o = &s->options;
     double total = o->top_p < 1 ? vocabulary_weight(s, logits, 1) : 0;
-    /* A token below an equal share of what top-p leaves out cannot be among those that it keeps. */
+    /* A token below an equal part of what top-p leaves out cannot be among those that it keeps. */
     pick_by_weight(s, logits, 1, fmax(o->min_p, (1 - o->top_p) * total / (double)s->vocab_size));
     if (o->top_p < 1)
         sort_by_logit(s);
@@ -304,9 +304,9 @@ static void keep_by_filters(gk_sampler *s, const float *logits) {
 static size_t zipf_top_k(const gk_sampler *s) {
     double products = 0, squares = 0;
     for (size_t i = 0; i + 1 < s->count; i++) {
-        double step = log((double)(i + 2) / (double)(i + 1));
-        products += step * (s->list[i].logit - s->list[i + 1].logit) / s->options.temperature;
-        squares += step * step;
+        double delta = log((double)(i + 2) / (double)(i + 1));
+        products += delta * (s->list[i].logit - s->list[i + 1].logit) / s->options.temperature;
+        squares += delta * delta;
     }
     double exponent = products / squares, excess = exponent - 1, size = (double)s->vocab_size;
     double k = pow(excess * exp2(s->max_surprise) / (1 - pow(size, -excess)), 1 / exponent);

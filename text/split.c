@@ -23,7 +23,7 @@ gk_status gk_split_prepare(gk_tokenizer *tokenizer, gk_error *err) {
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: the pre-tokenizer '%.*s' is not supported; ggkit has %s",
                        tokenizer->path, GK_STR_ARG(tokenizer->vocab.pre), known.ptr);
     }
-    tokenizer->whole_pieces |= tokenizer->pre->whole_pieces && !(tokenizer->vocab.steps & GK_STEP_APPLY_MERGES);
+    tokenizer->whole_pieces |= tokenizer->pre->whole_pieces && !(tokenizer->vocab.flags & GK_VOCAB_APPLY_MERGES);
     for (size_t i = 0; tokenizer->pre->patterns[i]; i++) {
         int code;
         PCRE2_SIZE offset;
@@ -143,7 +143,7 @@ static void split_by_patterns(gk_encoder *encoder, gk_str text) {
 
 static size_t word_bytes(const gk_tokenizer *tokenizer, gk_str text) {
     size_t len = 0;
-    if (tokenizer->vocab.steps & GK_STEP_SPLIT_SPACES) { /* Then each space begins a word. */
+    if (tokenizer->vocab.flags & GK_VOCAB_SPLIT_SPACES) { /* Then each space begins a word. */
         do
             len++;
         while (len < text.len && text.ptr[len] != ' ' &&

@@ -65,7 +65,7 @@ static void find_byte_tokens(gk_tokenizer *tokenizer) {
     }
 }
 
-/* These two return the end of what they wrote, which is never longer than the name. */
+/* write_unspelled and write_unmarked return the end of what they wrote, which is never longer than the name. */
 static char *write_unspelled(char *out, gk_str name, const int16_t *byte_of_char) {
     for (size_t at = 0; at < name.len; at++) {
         unsigned lead = (uint8_t)name.ptr[at], next = at + 1 < name.len ? (uint8_t)name.ptr[at + 1] : 0;
@@ -191,7 +191,7 @@ static gk_status prepare(gk_tokenizer *tokenizer, const gk_file *file, gk_error 
     GK_TRY(collect_prefixes(tokenizer, GK_TRAIT_CONTROL | GK_TRAIT_ADDED, &tokenizer->specials, err));
     GK_TRY(gk_normalize_prepare(tokenizer, err));
     GK_TRY(collect_normalized_specials(tokenizer, err));
-    tokenizer->whole_pieces = vocab->steps & GK_STEP_IGNORE_MERGES;
+    tokenizer->whole_pieces = vocab->flags & GK_VOCAB_IGNORE_MERGES;
     if (vocab->kind == GK_VOCAB_UNIGRAM)
         return prepare_unigram(tokenizer, err);
     return vocab->kind == GK_VOCAB_BPE ? gk_split_prepare(tokenizer, err) : GK_OK;

@@ -102,7 +102,7 @@ gk_str gk_token_text_or_name(const gk_tokenizer *tokenizer, gk_token token);
 void gk_quote(const gk_tokenizer *tokenizer, gk_buf *out, gk_str text, bool keep_tags);
 
 /* normalize.c. The result is `text` itself or lies in `arena`, which is marked if memory runs out. Invalid bytes stay.
- * `gk_normalize` does all steps; with `may_prefix` that includes the space that SentencePiece puts first. */
+ * `gk_normalize` does it all; with `may_prefix` that includes the space that SentencePiece puts first. */
 gk_status gk_normalize_prepare(const gk_tokenizer *tokenizer, gk_error *err);
 gk_str gk_normalize(const gk_vocab *vocab, gk_arena *arena, gk_str text, bool may_prefix);
 gk_str gk_normalize_unicode(const gk_vocab *vocab, gk_arena *arena, gk_str text);

@@ -7,20 +7,20 @@ typedef struct {
     gk_token token; /* The last one on the way; -1 for a character that no token covers. */
     uint32_t len;   /* Its bytes; 0 until some way is found. */
     uint32_t next;  /* Once the best way through the word is known, where it goes from here. */
-} step;
+} node;
 
-static void consider(step *from, gk_token token, size_t len, float score) {
-    step *to = from + len;
+static void consider(node *from, gk_token token, size_t len, float score) {
+    node *to = from + len;
     if (to->len == 0 || from->score + score > to->score)
-        *to = (step){from->score + score, token, (uint32_t)len};
+        *to = (node){from->score + score, token, (uint32_t)len};
 }
 
 void gk_unigram_word(gk_encoder *encoder, gk_str word) {
     const gk_tokenizer *tokenizer = encoder->tokenizer;
     const float *scores = tokenizer->vocab.scores;
     encoder->nodes.len = 0;
-    step *steps = gk_buf_extend(&encoder->nodes, (word.len + 1) * sizeof(step));
-    if (!steps)
+    node *nodes = gk_buf_extend(&encoder->nodes, (word.len + 1) * sizeof(node));
+    if (!nodes)
         return;
 
     for (size_t at = 0, len; at < word.len; at += len) {
@@ -28,23 +28,23 @@ void gk_unigram_word(gk_encoder *encoder, gk_str word) {
         bool covered = false;
         gk_prefix_walk walk = {&tokenizer->pieces, {word.ptr + at, word.len - at}};
         for (const gk_prefix *piece; (piece = gk_prefix_next(&walk));) {
-            consider(&steps[at], piece->token, piece->text.len, scores ? scores[piece->token] : 0);
+            consider(&nodes[at], piece->token, piece->text.len, scores ? scores[piece->token] : 0);
             covered |= piece->text.len == len;
         }
         if (!covered)
-            consider(&steps[at], -1, len, tokenizer->unknown_score);
+            consider(&nodes[at], -1, len, tokenizer->unknown_score);
     }
 
-    for (size_t at = word.len; at > 0; at -= steps[at].len)
-        steps[at - steps[at].len].next = (uint32_t)at;
+    for (size_t at = word.len; at > 0; at -= nodes[at].len)
+        nodes[at - nodes[at].len].next = (uint32_t)at;
     for (size_t at = 0, end; at < word.len; at = end) {
-        end = steps[at].next;
-        if (steps[end].token >= 0) {
-            gk_encoder_emit(encoder, steps[end].token);
+        end = nodes[at].next;
+        if (nodes[end].token >= 0) {
+            gk_encoder_emit(encoder, nodes[end].token);
             continue;
         }
-        while (end < word.len && steps[steps[end].next].token < 0) /* A run of unknown characters is one token. */
-            end = steps[end].next;
+        while (end < word.len && nodes[nodes[end].next].token < 0) /* A run of unknown characters is one token. */
+            end = nodes[end].next;
         gk_encode_leftover(encoder, (gk_str){word.ptr + at, end - at});
     }
 }

@@ -15,7 +15,8 @@ typedef enum gk_family {
     GK_FAMILY_MPT,
     GK_FAMILY_REPLIT,
     GK_FAMILY_LORA,
-    GK_FAMILY_FALCON, /* This and the rest can only be named. */
+    /* Families from GK_FAMILY_FALCON on can only be named. */
+    GK_FAMILY_FALCON,
     GK_FAMILY_BLOOM,
     GK_FAMILY_WHISPER,
     GK_FAMILY_RWKV,

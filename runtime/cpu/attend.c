@@ -39,7 +39,7 @@ void gk_cpu_prepare_attend(gk_cpu_session *session) {
         session->caches[i] = gk_cpu_alloc(session, cached_positions(session), position_bytes);
         heads = GK_MAX(heads, (size_t)step->heads);
     }
-    session->turns = gk_cpu_alloc(session, (size_t)session->capacity.batch, GK_MAX_HEAD_SIZE * sizeof(float));
+    session->rotations = gk_cpu_alloc(session, (size_t)session->capacity.batch, GK_MAX_HEAD_SIZE * sizeof(float));
     session->spans = gk_cpu_alloc(session, heads * MAX_SPANS, sizeof(gk_cpu_query));
     for (int i = 0; i < session->team.size; i++)
         session->scratch[i].queries = gk_cpu_alloc(session, TASK_QUERIES, sizeof(gk_cpu_query));
@@ -57,16 +57,16 @@ static float *head_of(const attend_job *job, gk_buffer buffer, int token, int he
 
 /* ---- Positions */
 
-static float *turns_of(const attend_job *job, int token) {
-    return job->session->turns + (size_t)token * GK_MAX_HEAD_SIZE;
+static float *rotations_of(const attend_job *job, int token) {
+    return job->session->rotations + (size_t)token * GK_MAX_HEAD_SIZE;
 }
 
-static void compute_turns(const attend_job *job, int token) {
-    float *turns = turns_of(job, token);
+static void compute_rotations(const attend_job *job, int token) {
+    float *rotations = rotations_of(job, token);
     for (int i = 0; i < job->step->rope_pairs; i++) {
         float angle = (float)(job->batch->position + token) * job->step->rope_freq[i];
-        turns[2 * i] = cosf(angle);
-        turns[2 * i + 1] = sinf(angle);
+        rotations[2 * i] = cosf(angle);
+        rotations[2 * i + 1] = sinf(angle);
     }
 }
 
@@ -76,11 +76,11 @@ static void norm_and_rotate(const attend_job *job, const gk_norm *norm, int toke
         job->session->kernels->norm(norm, head, head, step->head_size);
     if (step->rope == GK_ROPE_NONE)
         return;
-    const float *turns = turns_of(job, token);
+    const float *rotations = rotations_of(job, token);
     int stride = step->rope == GK_ROPE_ADJACENT ? 2 : 1,
         partner = step->rope == GK_ROPE_ADJACENT ? 1 : step->rope_pairs;
     for (int i = 0; i < step->rope_pairs; i++, head += stride) {
-        float x = head[0], y = head[partner], cosine = turns[2 * i], sine = turns[2 * i + 1];
+        float x = head[0], y = head[partner], cosine = rotations[2 * i], sine = rotations[2 * i + 1];
         head[0] = x * cosine - y * sine;
         head[partner] = x * sine + y * cosine;
     }
@@ -106,12 +106,12 @@ static void append_head(const attend_job *job, int token, int kv_head) {
         gk_f32_to_f16_row(value + d, cache.values + d * cache.capacity + position * panel, GK_MIN(panel, size - d));
 }
 
-static void append(const attend_job *job, gk_worker *worker, bool new_turns) {
+static void append(const attend_job *job, gk_worker *worker, bool new_rotations) {
     int count = job->batch->count, tasks = (int)gk_ceil_div(count, APPEND_TOKENS);
     for (int task = gk_first_task(worker, tasks); task >= 0; task = gk_next_task(worker)) {
         int first = task * APPEND_TOKENS, end = GK_MIN(count, first + APPEND_TOKENS);
-        for (int token = first; new_turns && token < end; token++)
-            compute_turns(job, token);
+        for (int token = first; new_rotations && token < end; token++)
+            compute_rotations(job, token);
         for (int kv_head = 0; kv_head < job->step->kv_heads; kv_head++)
             for (int token = first; token < end; token++)
                 append_head(job, token, kv_head);
@@ -186,9 +186,9 @@ void gk_cpu_attend(const gk_cpu_session *session, gk_worker *worker, const gk_ba
                    const gk_attend_step *previous) {
     const gk_attend_step *step = &session->program->steps[step_index].attend;
     attend_job job = {session, batch, step, session->caches[step_index], step->heads / step->kv_heads};
-    bool same_turns = previous && previous->rope != GK_ROPE_NONE && previous->rope_freq == step->rope_freq &&
-                      previous->rope_pairs == step->rope_pairs;
-    append(&job, worker, step->rope != GK_ROPE_NONE && !same_turns);
+    bool same_rotations = previous && previous->rope != GK_ROPE_NONE && previous->rope_freq == step->rope_freq &&
+                          previous->rope_pairs == step->rope_pairs;
+    append(&job, worker, step->rope != GK_ROPE_NONE && !same_rotations);
     if (batch->count == 1 && batch->position >= 2 * GK_CPU_KEY_BLOCK)
         attend_by_span(&job, worker);
     else

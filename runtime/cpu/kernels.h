@@ -8,7 +8,7 @@
 enum {
     GK_CPU_ROW_GROUP = 32,   /* Matrix rows, cached positions and cached head sizes come in multiples of this. */
     GK_CPU_STRIP = 64,       /* The most rows in one product with a batch. */
-    GK_CPU_LONG_STRIP = 768, /* The same with a single token. */
+    GK_CPU_LONG_STRIP = 768, /* The most rows in one product with a single token. */
     GK_CPU_TOKEN_GROUP = 12, /* Inputs and outputs of products have room for a multiple of this many tokens. */
     GK_CPU_KEY_BLOCK = 256,  /* Positions that attention scores at a time. */
 };
@@ -54,7 +54,7 @@ typedef struct gk_cpu_kernels {
     int panel;
     const gk_cpu_product *products[GK_TYPE_ID_END]; /* NULL for a type that cannot be run. */
 
-    /* For these two, `dst` may be `src`. */
+    /* In scale and norm, `dst` may be `src`. */
     void (*scale)(const float *src, float factor, float *dst, int count);
     void (*norm)(const gk_norm *norm, const float *src, float *dst, int64_t count);
     /* Turns one token's products, with their biases, into part of its output row. */

@@ -32,7 +32,7 @@ typedef struct gk_cpu_session {
     void *inputs[3]; /* A batch's inputs, for each type of matrix in the current step. */
 
     uint16_t **caches;   /* By step. */
-    float *turns;        /* For each token of the batch, RoPE's cosines and sines. */
+    float *rotations;    /* For each token of the batch, RoPE's cosines and sines. */
     gk_cpu_query *spans; /* A single token's attention to each span of a long cache. */
 } gk_cpu_session;
 

@@ -95,7 +95,8 @@ COMMON_FN int partial_size(const gk_attend_step &step) {
 }
 
 /* Leaves this span's result in memory. True for the last block of the head to do so. */
-DEVICE_FN bool hand_in(const gk_attend_step &step, float *partial, unsigned *ticket, int spans, Weighted<float> own) {
+DEVICE_FN bool hand_in(const gk_attend_step &step, float *partial, unsigned *spans_done, int spans,
+                       Weighted<float> own) {
     if ((int)threadIdx.x < step.head_size)
         partial[2 + threadIdx.x] = own.sum;
     if (threadIdx.x == 0)
@@ -103,7 +104,7 @@ DEVICE_FN bool hand_in(const gk_attend_step &step, float *partial, unsigned *tic
     __threadfence();
     __syncthreads();
     unsigned last = spans - 1;
-    bool is_last = __syncthreads_or(threadIdx.x == 0 && atomicInc(ticket, last) == last); /* It wraps to zero. */
+    bool is_last = __syncthreads_or(threadIdx.x == 0 && atomicInc(spans_done, last) == last); /* It wraps to zero. */
     __threadfence();
     return is_last;
 }
@@ -120,7 +121,7 @@ DEVICE_FN Weighted<float> merge_spans(const gk_attend_step &step, const float *p
     return merged;
 }
 
-/* Three warps prepare the query, the key and the value. One block per cache head also appends the last two. */
+/* Three warps prepare the query, the key and the value. One block per cache head also appends the key and the value. */
 DEVICE_FN void prepare_token(const gk_attend_step &step, const Cache &cache, const float *qkv, int position,
                              bool has_newest, float (*heads)[MAX_HEAD], __half (*newest)[MAX_HEAD]) {
     int warp = threadIdx.x / WARP, head = blockIdx.x, sharing = step.heads / step.kv_heads, kv_head = head / sharing;
@@ -163,7 +164,8 @@ __global__ void __launch_bounds__(THREADS, 2) attend_kernel(gk_attend_step step,
     Weighted<float> result = merge_groups(scan(history, heads[0], step.scale, slope, lanes, begin, end), lanes);
 
     float *partials = scratch.partials + head * gridDim.y * partial_size(step);
-    if (spans > 1 && !hand_in(step, partials + blockIdx.y * partial_size(step), scratch.tickets + head, spans, result))
+    if (spans > 1 &&
+        !hand_in(step, partials + blockIdx.y * partial_size(step), scratch.spans_done + head, spans, result))
         return;
     if ((int)threadIdx.x >= step.head_size)
         return;

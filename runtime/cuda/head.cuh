@@ -31,10 +31,10 @@ DEVICE_FN void norm_head(const gk_norm &norm, int size, Eight &x) {
 
 DEVICE_FN void rotate_head(const gk_attend_step &step, int position, float *head) {
     for (int pair = threadIdx.x % WARP; pair < step.rope_pairs; pair += WARP) {
-        /* Dropping whole turns here is exact enough for any position, and spares sincosf's slow path. */
-        double turns = (double)(position * __ldg(step.rope_freq + pair)) * (0.5 * M_1_PI);
+        /* Dropping whole rotations here is exact enough for any position, and spares sincosf's slow path. */
+        double rotations = (double)(position * __ldg(step.rope_freq + pair)) * (0.5 * M_1_PI);
         float sine, cosine;
-        sincospif(2 * (float)(turns - rint(turns)), &sine, &cosine);
+        sincospif(2 * (float)(rotations - rint(rotations)), &sine, &cosine);
         bool adjacent = step.rope == GK_ROPE_ADJACENT;
         float *a = head + (adjacent ? 2 * pair : pair), *b = a + (adjacent ? 1 : step.rope_pairs), x = *a, y = *b;
         *a = x * cosine - y * sine;

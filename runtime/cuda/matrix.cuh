@@ -2,7 +2,7 @@
  * is cut into runs of 32 weights and stored as up to four planes, one after another:
  *
  *   low     2, 4 or 8 bits of each code     as many 32-bit words per run
- *   high    0, 1 or 2 more bits             likewise
+ *   high    0, 1 or 2 more bits             as many 32-bit words per run
  *   scales  1, 2 or 4 bytes per run
  *   supers  two F16 per 8 runs, for the types with blocks of 256
  *
@@ -35,7 +35,7 @@ constexpr int RUN = 32, RUNS_PER_SUPER = 8;
     X(IQ4_NL, 4, 0, HALF, 0)                                                                                           \
     X(IQ4_XS, 4, 0, BYTE, 0)
 
-/* What a run has in the plane of scales. All but the first two are multiplied by the supers. */
+/* What a run has in the plane of scales. All but HALF and HALF_AND_MIN are multiplied by the supers. */
 enum class Scales {
     HALF,
     HALF_AND_MIN,

@@ -153,13 +153,13 @@ template <int type> struct RunPiece {
     }
 };
 
-/* One lane's share of the products of two rows. A turn's loads must all be in flight together. So they come at the end
- * of the turn before, where the compiler cannot spread them among the arithmetic; and a lane that runs past the end
- * repeats the last piece with a weight of 0 instead of branching. */
+/* One lane's share of the products of two rows. An iteration's loads must all be in flight together. So they come at
+ * the end of the one before, where the compiler cannot spread them among the arithmetic; and a lane that runs past the
+ * end repeats the last piece with a weight of 0 instead of branching. */
 template <class Piece> DEVICE_FN float2 lane_products(const uint8_t *a, const uint8_t *b, Staged staged) {
     Piece of_a[Piece::DEPTH], of_b[Piece::DEPTH];
     int first = threadIdx.x % WARP, count = Piece::count(staged);
-    auto load_turn = [&] {
+    auto load_next = [&] {
 #pragma unroll
         for (int i = 0; i < Piece::DEPTH; i++) {
             of_a[i].load(a, count, min(first + i * WARP, count - 1));
@@ -167,7 +167,7 @@ template <class Piece> DEVICE_FN float2 lane_products(const uint8_t *a, const ui
         }
     };
     float2 sum = {0, 0};
-    load_turn();
+    load_next();
 #pragma unroll 1
     do {
 #pragma unroll
@@ -176,7 +176,7 @@ template <class Piece> DEVICE_FN float2 lane_products(const uint8_t *a, const ui
             float weight = first < count;
             sum = {sum.x + weight * product.x, sum.y + weight * product.y};
         }
-        load_turn();
+        load_next();
     } while (first < count);
     return sum;
 }

@@ -8,7 +8,7 @@
 namespace gk_cuda {
 
 struct Embed {
-    Matrix tokens, positions; /* The second may have no rows. */
+    Matrix tokens, positions; /* `positions` may have no rows. */
 };
 
 /* The step's matrices lie end to end in memory, and are numbered as one stack of rows. */
@@ -100,7 +100,7 @@ void matmul(Queue &queue, const Card &card, const MatmulScratch &scratch, const 
 /* attend_one.cu: for one token. */
 struct SplitScratch {
     float *partials;
-    unsigned *tickets; /* One per head, zero between kernels. */
+    unsigned *spans_done; /* One per head, zero between kernels. */
 };
 void configure_attend_one(Queue &queue, const Card &card);
 size_t partial_floats(const gk_attend_step &step, int context);

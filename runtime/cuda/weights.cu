@@ -90,7 +90,7 @@ __device__ void write_plane(uint8_t *plane, int bits, int shift, int type, const
     }
 }
 
-/* One thread per run. Without the second bound, some targets spill registers to fit in more blocks. */
+/* One thread per run. Without a bound on blocks, some targets spill registers to fit in more blocks. */
 __global__ void __launch_bounds__(THREADS, 2)
     repack(const uint8_t *blocks, int block_bytes, Matrix shape, uint8_t *rows, int row_count) {
     await_previous_kernel();

@@ -1,4 +1,4 @@
-/* Running one program on a device and on the scalar back end, and holding the first to the second's answers. */
+/* Running one program on a device and on the scalar back end, and holding the device to the scalar answers. */
 #ifndef GK_RUNTIME_SELFTEST_AGREEMENT_H
 #define GK_RUNTIME_SELFTEST_AGREEMENT_H
 

@@ -26,7 +26,7 @@ typedef struct suite {
     const gk_selftest *test;
     const gk_target *target;
     bool stopped;
-    char name[96]; /* This and the rest belong to the current case. */
+    char name[96]; /* `name` and `synth` belong to the current case. */
     gk_synth synth;
 } suite;
 

@@ -13,7 +13,7 @@ typedef struct gk_synth {
 /* Every type that the runtime runs; NULL past the last. */
 const gk_type *gk_synth_type(size_t index);
 
-/* These three mark the arena if memory runs out. */
+/* Every gk_synth_ function that allocates marks the arena if memory runs out. */
 float *gk_synth_vector(gk_synth *synth, int64_t count, float low, float high);
 
 /* Random codes and scales, sized so that products are about as large as inputs. */

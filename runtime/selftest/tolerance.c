@@ -25,9 +25,9 @@ static float peak(const float *values, int64_t count) {
 }
 
 void gk_byte_rounding_errors(const float *values, int64_t count, float *errors) {
-    float step = peak(values, count) / 127;
+    float unit = peak(values, count) / 127;
     for (int64_t i = 0; i < count; i++)
-        errors[i] = step > 0 ? step * rintf(values[i] / step) - values[i] : 0;
+        errors[i] = unit > 0 ? unit * rintf(values[i] / unit) - values[i] : 0;
 }
 
 /* Taken as uniform up to the largest error, so 0 for inputs that 8 bits hold exactly. */
@@ -155,7 +155,7 @@ void gk_attend_tolerance(const gk_attend_step *step, const float *qkv, int token
             float squares = 0;
             for (int i = 0; i < size; i++)
                 squares += query[i] * query[i] * peaks->keys[i] * peaks->keys[i];
-            /* An error in a score changes its key's share of the output by the same fraction. Values and shares are
+            /* An error in a score changes its key's probability by the same fraction. Values and probabilities are
              * also rounded themselves. */
             float score_error = 2 * F16_ERROR * step->scale * sqrtf(squares);
             for (int i = 0; i < size; i++)

@@ -38,10 +38,10 @@ static uint64_t affordable(const slice *s, uint64_t work, uint64_t unit) {
     return GK_MAX(s->session->pool.device->limits.work / work / unit, 1) * unit;
 }
 
-static void record_tickets(slice *s) {
-    keep_together(s, GK_VK_TICKETS);
-    gk_vk_copy(s->session->batches, rows_of(s, GK_VK_TICKETS),
-               gk_vk_rows(&s->session->host_tickets, s->first, s->count));
+static void record_token_info(slice *s) {
+    keep_together(s, GK_VK_TOKEN_INFO);
+    gk_vk_copy(s->session->batches, rows_of(s, GK_VK_TOKEN_INFO),
+               gk_vk_rows(&s->session->host_token_info, s->first, s->count));
 }
 
 /* What embed, matvec and matmul need to know of some panels. */
@@ -61,15 +61,15 @@ static gk_vk_dispatch over_panels(const gk_vk_product *product, uint64_t first, 
 }
 
 static void record_embed(slice *s, const gk_vk_step *step) {
-    keep_together(s, GK_VK_TICKETS);
+    keep_together(s, GK_VK_TOKEN_INFO);
     keep_together(s, GK_BUF_RESIDUAL);
     for (const gk_vk_product *product = step->products; product < step->products + step->product_count; product++) {
         for (uint64_t first = 0, count; first < product->panels.rows; first += count) {
             count = gk_vk_together(&product->panels, first, product->panels.rows);
             gk_vk_dispatch d = over_panels(product, first, count);
-            d.bindings[1] = rows_of(s, GK_VK_TICKETS);
+            d.bindings[1] = rows_of(s, GK_VK_TOKEN_INFO);
             d.bindings[2] = rows_of(s, GK_BUF_RESIDUAL);
-            d.args.matrix.in_stride = stride_of(s, GK_VK_TICKETS, sizeof(uint32_t));
+            d.args.matrix.in_stride = stride_of(s, GK_VK_TOKEN_INFO, sizeof(uint32_t));
             d.args.matrix.out_stride = stride_of(s, GK_BUF_RESIDUAL, QUAD);
             d.groups[0] = s->count;
             gk_vk_run(s->session->batches, &d);
@@ -134,7 +134,7 @@ static struct gk_vk_attend_args attend_args(const slice *s, const gk_attend_step
         .head_size = (uint32_t)attend->head_size,
         .values_at = (uint32_t)(cache->stride / GK_VK_CHUNK / 2),
         .cache_stride = (uint32_t)(cache->stride / GK_VK_CHUNK),
-        .ticket_stride = stride_of(s, GK_VK_TICKETS, sizeof(uint32_t)),
+        .info_stride = stride_of(s, GK_VK_TOKEN_INFO, sizeof(uint32_t)),
         .query_stride = stride_of(s, GK_VK_QUERIES, QUAD),
         .qkv_stride = stride_of(s, GK_BUF_QKV, 2 * sizeof(float)),
         .partial_stride = stride_of(s, GK_VK_PARTIALS, FLOAT),
@@ -179,7 +179,7 @@ static void record_attend(slice *s, const gk_vk_shape *shape, int index) {
         group * tiles * GK_VK_KEY_TILE * 2 * (uint64_t)attend->head_size; /* For a token and a cache head. */
 
     s->count = GK_MIN(s->count, affordable(s, work * cache->rows, GK_VK_TEAM_QUERIES));
-    keep_together(s, GK_VK_TICKETS);
+    keep_together(s, GK_VK_TOKEN_INFO);
     keep_together(s, GK_BUF_QKV);
     keep_together(s, GK_VK_QUERIES);
     keep_together(s, GK_BUF_ATTN);
@@ -187,7 +187,7 @@ static void record_attend(slice *s, const gk_vk_shape *shape, int index) {
         keep_together(s, GK_VK_PARTIALS);
 
     gk_vk_dispatch d = {
-        .bindings = {rows_of(s, GK_VK_TICKETS), gk_vk_rows(&step->constants, 0, 1), [3] = rows_of(s, GK_VK_QUERIES)},
+        .bindings = {rows_of(s, GK_VK_TOKEN_INFO), gk_vk_rows(&step->constants, 0, 1), [3] = rows_of(s, GK_VK_QUERIES)},
         .args.attend = attend_args(s, attend, cache)};
     d.args.attend.splits = (uint32_t)splits;
     d.args.attend.span = (uint32_t)(span * GK_VK_KEY_TILE);
@@ -225,7 +225,7 @@ static void record_step(const gk_vk_session *session, const gk_vk_shape *shape, 
 void gk_vk_record(const gk_vk_session *session, const gk_vk_shape *shape) {
     for (slice s = {session}; s.first < (uint64_t)shape->count; s.first += s.count) {
         s.count = (uint64_t)shape->count - s.first;
-        record_tickets(&s);
+        record_token_info(&s);
     }
     for (int i = shape->first_step; i < shape->end_step; i++)
         record_step(session, shape, i);

@@ -60,7 +60,7 @@ static gk_status lay_out(gk_vk_session *session, gk_error *err) {
         (session->pool.device->limits.buffer - GK_VK_ALIGNMENT) / (floats[GK_VK_PARTIALS] * sizeof(float) + 1);
     session->max_splits = (uint32_t)GK_MAX(GK_MIN(GK_MIN(tiles, fit), MAX_SPLITS), 1);
     floats[GK_VK_PARTIALS] *= session->max_splits;
-    floats[GK_VK_TICKETS] = GK_VK_TICKET_TURNS + 2 * (uint64_t)session->rope_pairs;
+    floats[GK_VK_TOKEN_INFO] = GK_VK_INFO_ROTATIONS + 2 * (uint64_t)session->rope_pairs;
 
     for (int i = 0; i < GK_VK_BUFFER_COUNT; i++) {
         int rows = i == GK_BUF_LOGITS    ? session->capacity.outputs
@@ -73,8 +73,9 @@ static gk_status lay_out(gk_vk_session *session, gk_error *err) {
 }
 
 static gk_status connect_host(gk_vk_session *session, gk_vk_pool *host, gk_error *err) {
-    const gk_vk_table *tickets = &session->buffers[GK_VK_TICKETS];
-    GK_TRY(gk_vk_table_create(host, tickets->rows, tickets->stride, "a ticket", &session->host_tickets, err));
+    const gk_vk_table *token_info = &session->buffers[GK_VK_TOKEN_INFO];
+    GK_TRY(gk_vk_table_create(host, token_info->rows, token_info->stride, "a token's data", &session->host_token_info,
+                              err));
     uint64_t longest = 0, largest = 0;
     for (const gk_vk_table *table = session->buffers; table < session->buffers + GK_BUF_COUNT; table++) {
         longest = GK_MAX(longest, table->stride);
@@ -105,26 +106,26 @@ gk_status gk_vk_session_create(gk_vk_session *session, const gk_vk_weights *weig
     return gk_vk_wait(session->errands, err);
 }
 
-/* The host works out the turns, since Vulkan promises nothing of the sine of an angle beyond pi. */
-static void write_ticket(const gk_vk_session *session, const gk_batch *batch, int row) {
-    uint8_t *ticket = gk_vk_rows(&session->host_tickets, (uint64_t)row, 1).mapped;
-    int32_t *words = (int32_t *)ticket, position = batch->position + row;
+/* The host works out the rotations, since Vulkan promises nothing of the sine of an angle beyond pi. */
+static void write_token_info(const gk_vk_session *session, const gk_batch *batch, int row) {
+    uint8_t *info = gk_vk_rows(&session->host_token_info, (uint64_t)row, 1).mapped;
+    int32_t *words = (int32_t *)info, position = batch->position + row;
     /* NOLINTNEXTLINE(clang-analyzer-core.NullDereference): host memory is always mapped. */
-    words[GK_VK_TICKET_TOKEN] = batch->tokens ? batch->tokens[row] : 0;
-    words[GK_VK_TICKET_POSITION] = position;
-    float *turns = (float *)ticket + GK_VK_TICKET_TURNS;
+    words[GK_VK_INFO_TOKEN] = batch->tokens ? batch->tokens[row] : 0;
+    words[GK_VK_INFO_POSITION] = position;
+    float *rotations = (float *)info + GK_VK_INFO_ROTATIONS;
     for (int i = 0; i < session->rope_pairs; i++) {
         float angle = (float)position * session->rope_freq[i]; /* Rounded as on every other back end. */
-        *turns++ = cosf(angle);
-        *turns++ = sinf(angle);
+        *rotations++ = cosf(angle);
+        *rotations++ = sinf(angle);
     }
 }
 
 gk_status gk_vk_session_run(void *opaque, const gk_batch *batch, gk_error *err) {
     gk_vk_session *session = opaque;
-    GK_TRY(gk_vk_wait(session->batches, err)); /* The last batch may not have fetched its tickets yet. */
+    GK_TRY(gk_vk_wait(session->batches, err)); /* The last batch may not have fetched its tokens' data yet. */
     for (int row = 0; row < batch->count; row++)
-        write_ticket(session, batch, row);
+        write_token_info(session, batch, row);
     int key_tiles = (int)gk_vk_ceil_div((uint64_t)batch->position + (uint64_t)batch->count, GK_VK_KEY_TILE);
     gk_vk_shape shape = {batch->count,      batch->first_output, batch->output_count,
                          batch->first_step, batch->end_step,     key_tiles};

@@ -5,7 +5,7 @@
 #include "runtime/vulkan/stream.h"
 #include "runtime/vulkan/weights.h"
 
-/* All that a recording depends on. Tokens and positions reach the device in tickets instead, so while a model
+/* All that a recording depends on. Tokens and positions reach the device in a buffer instead, so while a model
  * generates, one recording serves for a whole tile of keys. */
 typedef struct gk_vk_shape {
     int count, first_output, output_count, first_step, end_step;
@@ -17,7 +17,7 @@ enum {
     GK_VK_NORMED = GK_BUF_COUNT,
     GK_VK_QUERIES,
     GK_VK_PARTIALS, /* It has rows for GK_VK_FEW_TOKENS. */
-    GK_VK_TICKETS,
+    GK_VK_TOKEN_INFO,
     GK_VK_BUFFER_COUNT,
 };
 
@@ -32,7 +32,7 @@ typedef struct gk_vk_session {
     const float *rope_freq;
     int rope_pairs;
 
-    gk_vk_table host_tickets;
+    gk_vk_table host_token_info;
     gk_vk_view staging;
     gk_vk_stream *batches, *errands; /* Apart, so that reading logits leaves the batch's recording alone. */
     gk_vk_shape recorded;

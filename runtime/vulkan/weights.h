@@ -15,7 +15,7 @@ typedef struct gk_vk_product {
     gk_vk_table panels, biases;
     bool borrowed; /* The panels are the token embedding's. */
     uint32_t finish, out_at;
-    VkPipeline for_few, for_many; /* An embedding has only the first. */
+    VkPipeline for_few, for_many; /* An embedding has only for_few. */
 } gk_vk_product;
 
 typedef struct gk_vk_step {
@@ -37,7 +37,7 @@ typedef struct gk_vk_weights {
 /* Fills a zeroed *weights; freeing its arena undoes that, also after a failure. */
 gk_status gk_vk_weights_load(gk_vk_weights *weights, gk_vk_device *device, const gk_program *program, gk_error *err);
 
-/* The same, but it only works out weights->pool.bytes. */
+/* Works out weights->pool.bytes as gk_vk_weights_load would, and loads nothing. */
 gk_status gk_vk_weights_count(gk_vk_weights *weights, gk_vk_device *device, const gk_program *program, gk_error *err);
 
 /* Fills the tables that were laid out. */

@@ -61,8 +61,8 @@ class Llama:
         heads = self.keys["llama.attention.head_count"]
         size = x.shape[-1] // heads
         q, k, v = (self.multiply(f"{blk}attn_{name}", x).reshape(CHUNKS, SIZE, -1, size) for name in "qkv")
-        turn = np.exp(1j * np.arange(SIZE)[:, None, None] * 10000.0 ** (-np.arange(0, size, 2) / size))
-        q, k = ((part.view(complex) * turn).view(float) for part in (q, k))
+        rotation = np.exp(1j * np.arange(SIZE)[:, None, None] * 10000.0 ** (-np.arange(0, size, 2) / size))
+        q, k = ((part.view(complex) * rotation).view(float) for part in (q, k))
         k, v = (part.repeat(heads // part.shape[2], 2) for part in (k, v))
         scores = np.einsum("cqhd,ckhd->chqk", q, k) / np.sqrt(size) + np.triu(np.full((SIZE, SIZE), -np.inf), 1)
         return np.einsum("chqk,ckhd->cqhd", np.exp(log_softmax(scores)), v).reshape(x.shape)

@@ -79,18 +79,18 @@ def test_big_endian(tmp_path):
     assert_restored(write_big_endian(stale, tmp_path / "in.gguf"), model, tmp_path)
 
 
-def interleave(tensor, rows, turn, flip=0x88):
+def interleave(tensor, rows, piece, flip=0x88):
     blocks = np.frombuffer(tensor.data, np.uint8).reshape(-1, rows, tensor.shape[0] // 32, 18).swapaxes(1, 2)
-    codes = blocks[..., 2:].reshape(-1, rows, 16 // turn, turn).swapaxes(1, 2) ^ flip
+    codes = blocks[..., 2:].reshape(-1, rows, 16 // piece, piece).swapaxes(1, 2) ^ flip
     columns = np.hstack([blocks[..., :2].reshape(-1, 2 * rows), codes.reshape(-1, 16 * rows)])
     return Tensor("ARM", tensor.shape, columns.tobytes())
 
 
-@pytest.mark.parametrize("id, rows, turn", [(31, 4, 4), (32, 4, 8), (33, 8, 8), (36, 4, 4)])
-def test_interleaved_rows(id, rows, turn, tmp_path, monkeypatch):
+@pytest.mark.parametrize("id, rows, piece", [(31, 4, 4), (32, 4, 8), (33, 8, 8), (36, 4, 4)])
+def test_interleaved_rows(id, rows, piece, tmp_path, monkeypatch):
     monkeypatch.setitem(support.TENSOR_TYPES, "ARM", (id, 32, 18))
     stale, model = foreign_model(), foreign_model()
-    stale.tensors["q4_0"] = interleave(model.tensors["q4_0"], rows, turn, 0 if id == 36 else 0x88)
+    stale.tensors["q4_0"] = interleave(model.tensors["q4_0"], rows, piece, 0 if id == 36 else 0x88)
     model.tensors["q4_0"].type = "IQ4_NL" if id == 36 else "Q4_0"
     assert_restored(stale, model, tmp_path)
 

@@ -225,7 +225,7 @@ REFUSALS = {
     "{% if 1 %}" * 9999: "levels of nesting",
     "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}": "levels of nesting",
     "{% set n = namespace(x=[]) %}{% for i in range(999) %}{% set n.x = [n.x] %}{% endfor %}{{ n.x == n.x }}": "nest",
-    "{% set r = range(9999) %}{% for a in r %}{% for b in r %}{{ b in r }}{% endfor %}{% endfor %}": "steps",
+    "{% set r = range(9999) %}{% for a in r %}{% for b in r %}{{ b in r }}{% endfor %}{% endfor %}": "operations",
     "{{ range(2000000000) | length }}": "MiB of memory",
     "{{ 'abcdefgh' * 999 * 99999999999 }}": "MiB of output",
     " " * (2**20 + 1): "the limit is 1.00 MiB",

@@ -120,7 +120,7 @@ def test_software_device_is_used_only_when_named(device):
 def test_unified_memory_takes_weights_without_a_copy(spy):
     result = spy(*scoring())
     assert perplexity(result) == pytest.approx(perplexity(reference(*scoring())), rel=1e-3)
-    # Nor do logits come back. Only each token's ticket is copied, once for the layers and once for the logits.
+    # Nor do logits come back. Only each token's info is copied, once for the layers and once for the logits.
     assert result.counts["copied"] <= 2 * 64 * 256
 
 

@@ -69,21 +69,21 @@ static void sum_over_tokens(void *state, const gk_matrix_gradient *found) {
 
 /* Moves the bias a little each way in a random direction. */
 static void check_slope(experiment *e, gk_synth *synth, gk_matrix *matrix, const double *slopes) {
-    const float step = 2e-4f, *bias = matrix->bias, *direction = gk_synth_vector(synth, matrix->rows, -1, 1);
+    const float delta = 2e-4f, *bias = matrix->bias, *direction = gk_synth_vector(synth, matrix->rows, -1, 1);
     float moved[MOST_ROWS];
     double measured = 0, expected = 0, squares = 0;
     matrix->bias = moved;
     for (int sign = -1; sign <= 1; sign += 2) {
         for (int64_t row = 0; row < matrix->rows; row++)
-            moved[row] = (bias ? bias[row] : 0) + (float)sign * step * direction[row];
-        measured += sign * loss(e, false) / (2 * step);
+            moved[row] = (bias ? bias[row] : 0) + (float)sign * delta * direction[row];
+        measured += sign * loss(e, false) / (2 * delta);
     }
     matrix->bias = bias;
     for (int64_t row = 0; row < matrix->rows; row++) {
         expected += slopes[row] * direction[row];
         squares += slopes[row] * slopes[row];
     }
-    if (!(fabs(measured - expected) < 0.01 * sqrt(squares) + 0.1)) /* The constant is F32's rounding, over the step. */
+    if (!(fabs(measured - expected) < 0.01 * sqrt(squares) + 0.1)) /* The constant is F32's rounding, over delta. */
         fail_msg("%s: the slope is %g, not %g", matrix->name.ptr, measured, expected);
 }
 

@@ -15,7 +15,7 @@
 #include "format/gguf.h"
 #include "ggkit_run.h"
 
-enum { PROMPT = 40, STEPS = 4, VOCAB = 352, MODELS = 18 };
+enum { PROMPT = 40, OUTPUTS = 4, VOCAB = 352, MODELS = 18 };
 
 /* Logits have a spread of about 1.2. The scalar device differs only by the form of GELU; the other also rounds its
  * cache to F16. */
@@ -50,7 +50,7 @@ static float largest_difference(const char *path, const char *name, const float 
     succeeds(gk_context_create(model, &(gk_context_options){.length = PROMPT, .threads = 1}, &context, &err));
     assert_int_equal(gk_model_vocab_size(model), VOCAB);
     float largest = 0;
-    for (size_t done = 0, end = PROMPT - STEPS + 1; end <= PROMPT; done = end++, expected += VOCAB) {
+    for (size_t done = 0, end = PROMPT - OUTPUTS + 1; end <= PROMPT; done = end++, expected += VOCAB) {
         const float *logits;
         succeeds(gk_context_eval(context, prompt + done, end - done, &logits, &err));
         for (int i = 0; i < VOCAB; i++)
@@ -73,7 +73,7 @@ static void logits_are_those_of_transformers(void **state) {
         gk_arena arena = {0};
         const gk_source *expected;
         succeeds(gk_source_open(&arena, found.gl_pathv[i], &expected, &err));
-        assert_int_equal(expected->size, sizeof(float[STEPS][VOCAB]));
+        assert_int_equal(expected->size, sizeof(float[OUTPUTS][VOCAB]));
         const char *folder = gk_path_folder(&arena, expected->path);
         convert(folder, path);
         float difference = largest_difference(path, on->name, (const float *)expected->data);

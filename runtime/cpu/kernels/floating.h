@@ -25,10 +25,10 @@ INLINE vf load_some_floats(gk_type_id type, const uint8_t *src, int64_t left) {
     return load_floats(type, &padded);
 }
 
-/* `count` rows of floats, whose element k of row r is first[r * row_step + k * step]. */
+/* `count` rows of floats, whose element k of row r is first[r * row_stride + k * stride]. */
 typedef struct float_rows {
     const float *first;
-    int count, row_step, step;
+    int count, row_stride, stride;
 } float_rows;
 
 /* totals[2r] and totals[2r + 1] += row r · the columns of `panel`. Attention is built on this too. */
@@ -37,12 +37,12 @@ INLINE void multiply_panel(float_rows rows, gk_type_id type, const void *panel, 
     _Pragma("GCC unroll 2") for (int k = 0; k < depth; k++) {
         vf low = load_floats(type, line), high = load_floats(type, line + LANES * float_size(type));
         EACH(r, rows.count) {
-            vf x = v_splat(rows.first[r * rows.row_step]);
+            vf x = v_splat(rows.first[r * rows.row_stride]);
             totals[2 * r] = v_fma(low, x, totals[2 * r]);
             totals[2 * r + 1] = v_fma(high, x, totals[2 * r + 1]);
         }
         line += PANEL * float_size(type);
-        rows.first += rows.step;
+        rows.first += rows.stride;
     }
 }
 

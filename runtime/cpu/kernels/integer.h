@@ -1,6 +1,45 @@
 /* Products with quantized weights. A type's unpacking (unpack.h) emits runs. For one token they are multiplied at once,
  * from registers; for a batch they fill a panel in the first-level cache, which all tokens then pass over. A token's
- * result has the same bits either way. */
+ * result has the same bits either way.
+ *
+ *   run    32 weights of a row, or 32 activations of a token, as 8-bit codes with their scales
+ *   panel  up to PANEL_RUNS runs of 2 * LANES rows, unpacked
+ *   tile   INT_TILE tokens, whose totals for a panel's rows stay in registers
+ *
+ * An example: Q4_0 with AVX2, where LANES is 8 and INT_TILE is 4. A block is one run. It holds an F16 scale d and 16
+ * bytes, whose low nibbles are the codes q0 to q15 and whose high ones are q16 to q31. Weight i is d * (qi - 8). The
+ * token's 32 activations have been rounded, once for all rows, to s * x0 ... s * x31.
+ *
+ * Unpacking takes the same block of 8 rows and transposes them, so that each row has a 32-bit lane to itself:
+ *
+ *                 lane 0           lane 1          lane 7         the token, the same in every lane
+ *               +----------------+----------+- -+----------+
+ *     codes[0]  | q0  q1  q2  q3 | the same |   |          |  .   x0  x1  x2  x3
+ *     codes[1]  | q4  q5  q6  q7 | of the   |   |          |  .   x4  x5  x6  x7
+ *       ...     |      ...       | second   |   |          |          ...
+ *     codes[7]  | q28 ...    q31 | row      |   |          |  .   x28 ...    x31
+ *               +----------------+----------+- -+----------+
+ *     scale     | d              |          |   |          |      s
+ *
+ * Eight dot products of four bytes leave sum = q0 * x0 + ... + q31 * x31 in the row's lane, and the run adds
+ *
+ *     d * s * (sum - 8 * (x0 + ... + x31))
+ *
+ * to the row's total. The term with the 8 is the same for every row, so it is worked out with the token's run, as
+ * input_run.start. If d is 0.5, s is 0.25, every q is 11 and every x is 2, the sum is 704 and the run adds
+ * 0.125 * (704 - 512) = 24: 32 weights of 1.5 times activations of 0.5. After the row's last run, its lane holds its
+ * result.
+ *
+ * A batch does the same arithmetic, but unpacks each weight once for all tokens:
+ *
+ *              512 columns (16 runs)
+ *             +--------+--------+- -          tokens 0-3   tokens 4-7
+ *     16 rows | panel  | later  |            +-----------+-----------+- -
+ *             +--------+--------+- -   -->   |   tile    | next tile |       16 rows by 4 tokens: 8 vectors of totals
+ *     16 rows | next   |        |            +-----------+-----------+- -
+ *             +--------+--------+- -
+ *
+ * Each tile in turn passes over the panel's runs, and stores its totals until the panel of the next 512 columns. */
 #ifndef GK_RUNTIME_CPU_KERNELS_INTEGER_H
 #define GK_RUNTIME_CPU_KERNELS_INTEGER_H
 
@@ -42,13 +81,13 @@ INLINE void scale_last_run(block_format format, token_product *product) {
     COMPUTE_NOW(product->total);
 }
 
-INLINE void multiply_stepped_run(block_format format, const weight_run *run, token_product *product) {
+INLINE void multiply_int_scaled_run(block_format format, const weight_run *run, token_product *product) {
     vi sum = {0};
     EACH(g, 2) {
-        dot_group(format, (int_tile){1, 1}, run->codes, &run->steps, product->next, g, &sum);
+        dot_group(format, (int_tile){1, 1}, run->codes, &run->multiples, product->next, g, &sum);
     }
-    product->total = add_stepped_run(format, sum, format.has_min ? run->min_steps : run->steps, run->scale[0],
-                                     run->min[0], product->next++, product->total);
+    product->total = add_int_scaled_run(format, sum, format.has_min ? run->min_multiples : run->multiples,
+                                        run->scale[0], run->min[0], product->next++, product->total);
     COMPUTE_NOW(product->total);
 }
 
@@ -79,7 +118,7 @@ INLINE void multiply_streams(block_format format, unpack_fn *unpack, const gk_cp
             unpack(&at, (run_target){format, .token = &product});
             advance(&at, format.bytes);
         }
-        if (!format.stepped)
+        if (!format.int_scales)
             scale_last_run(format, &product);
         EACH(lane, LANES) {
             out[lane * depth + row] = product.total[lane];
@@ -100,7 +139,7 @@ INLINE void multiply_token(block_format format, unpack_fn *unpack, const gk_cpu_
 
 /* ---- A batch */
 
-/* In a panel a run is its codes, its scales and any minimums, each a pair of vectors. Steps take the second group's
+/* In a panel a run is its codes, its scales and any minimums, each a pair of vectors. Multiples take the second group's
  * places. */
 INLINE int packed_size(block_format format) {
     return 2 * (RUN_WORDS + format.groups * (format.has_min ? 2 : 1));
@@ -111,9 +150,10 @@ INLINE void pack_run(block_format format, const weight_run *run, vu **panel) {
         (*panel)[2 * w] = run->codes[w];
     }
     EACH(g, format.groups) {
-        (*panel)[2 * (RUN_WORDS + g)] = format.stepped && g ? run->steps : (vu)run->scale[g];
+        (*panel)[2 * (RUN_WORDS + g)] = format.int_scales && g ? run->multiples : (vu)run->scale[g];
         if (format.has_min)
-            (*panel)[2 * (RUN_WORDS + format.groups + g)] = format.stepped && g ? run->min_steps : (vu)run->min[g];
+            (*panel)[2 * (RUN_WORDS + format.groups + g)] =
+                format.int_scales && g ? run->min_multiples : (vu)run->min[g];
     }
     *panel += packed_size(format);
 }
@@ -154,15 +194,15 @@ INLINE void multiply_packed_run(block_format format, const vu *packed, const inp
     }
 }
 
-INLINE void multiply_packed_steps(block_format format, const vu *packed, const input_run *x, vf *totals) {
+INLINE void multiply_packed_int_scaled_run(block_format format, const vu *packed, const input_run *x, vf *totals) {
     const vu *scales = packed + 2 * RUN_WORDS, *mins = format.has_min ? scales + 4 : scales;
     vi sums[2 * INT_TILE] = {0};
     EACH(g, 2) {
         dot_group(format, (int_tile){INT_TILE, 2}, packed, scales + 2, x, g, sums);
     }
     EACH(i, 2 * INT_TILE) {
-        totals[i] =
-            add_stepped_run(format, sums[i], mins[2 + i % 2], (vf)scales[i % 2], (vf)mins[i % 2], &x[i / 2], totals[i]);
+        totals[i] = add_int_scaled_run(format, sums[i], mins[2 + i % 2], (vf)scales[i % 2], (vf)mins[i % 2], &x[i / 2],
+                                       totals[i]);
         COMPUTE_NOW(totals[i]);
     }
 }
@@ -183,8 +223,8 @@ INLINE void multiply_batch(block_format format, unpack_fn *unpack, const gk_cpu_
                 vf totals[2 * INT_TILE];
                 load_totals(totals, INT_TILE, first > 0, corner, GK_CPU_STRIP);
                 for (int run = 0; run < depth; run++, x += INT_TILE * planes(format)) {
-                    if (format.stepped)
-                        multiply_packed_steps(format, panel + run * packed_size(format), x, totals);
+                    if (format.int_scales)
+                        multiply_packed_int_scaled_run(format, panel + run * packed_size(format), x, totals);
                     else
                         multiply_packed_run(format, panel + run * packed_size(format), x, totals);
                 }
@@ -197,8 +237,8 @@ INLINE void multiply_batch(block_format format, unpack_fn *unpack, const gk_cpu_
 /* ---- For unpack.h */
 
 INLINE void emit(run_target to, const weight_run *run) {
-    if (to.token && to.format.stepped)
-        multiply_stepped_run(to.format, run, to.token);
+    if (to.token && to.format.int_scales)
+        multiply_int_scaled_run(to.format, run, to.token);
     else if (to.token)
         multiply_next_run(to.format, run, to.token);
     else

@@ -18,25 +18,25 @@ typedef struct block_format {
     int groups; /* Scales in a run: 1 or 2. */
     int offset;
     bool has_min;
-    bool stepped; /* The two groups' scales and minimums stay whole numbers of steps. See CAN_STEP. */
+    bool int_scales; /* The two groups' scales and minimums stay whole multiples of the block's. See INT_SCALES_PAY. */
 } block_format;
 
-/* Where 16-bit sums must be widened by a multiplication anyway, that can apply a group's steps for free. A run then
+/* Where 16-bit sums must be widened by a multiplication anyway, that can apply a group's multiples for free. A run then
  * needs one conversion and one scale, not two. */
-enum { CAN_STEP = !HAS_DOT && HAS_SHORT_DOT };
+enum { INT_SCALES_PAY = !HAS_DOT && HAS_SHORT_DOT };
 
 /* Byte b of codes[w] belongs to weight 4w + b. */
 typedef struct weight_run {
     vu codes[RUN_WORDS];
-    vf scale[2], min[2]; /* If stepped, the first of each is the size of a step. */
-    vu steps, min_steps; /* If stepped: signed, with a 16-bit half for each group. */
+    vf scale[2], min[2];         /* With int_scales, only [0] is used: the block's own. */
+    vu multiples, min_multiples; /* With int_scales: signed, with a 16-bit half for each group. */
 } weight_run;
 
 typedef struct input_run {
     int8_t codes[RUN];
     float scale;
     union {               /* By group. */
-        int16_t whole[2]; /* For stepped weights: the sum of the codes, times minus any offset. */
+        int16_t whole[2]; /* With int_scales: the sum of the codes, times minus any offset. */
         float sum[2];     /* For weights with minimums. */
         int32_t start[2]; /* For the rest: ROUNDER_BITS, less what their offset adds to a dot product. */
     };
@@ -89,7 +89,7 @@ INLINE void encode_run(block_format format, const float *src, input_run *run) {
     run->scale = scale;
     EACH(g, format.groups) {
         float sum = v_sum(sums[g]);
-        if (format.stepped)
+        if (format.int_scales)
             run->whole[g] = (int16_t)gk_f32_bits(ROUNDER + (float)(format.has_min ? 1 : -format.offset) * sum);
         else if (format.has_min)
             run->sum[g] = sum * scale;
@@ -134,15 +134,16 @@ INLINE void encode_runs(block_format format, const gk_cpu_input *input, int toke
 
 /* ---- Dot products */
 
-/* One group's steps, in both halves. */
-INLINE vu group_steps(vu steps, int group) {
-    return v_shuffle_bytes(steps, own_byte(2 * group) + 0x01000100);
+/* One group's multiples, in both halves. */
+INLINE vu group_multiples(vu multiples, int group) {
+    return v_shuffle_bytes(multiples, own_byte(2 * group) + 0x01000100);
 }
 
-/* Adds a stepped run to a token's total, given its groups' dot products times their steps. */
-INLINE vf add_stepped_run(block_format format, vi sum, vu steps, vf scale, vf min, const input_run *x, vf total) {
-    vi shift =
-        v_dot_shorts(format.has_min ? (vi){0} : sum, (vu){0} + (uint32_t)load_word((const int8_t *)x->whole, 0), steps);
+/* Adds a run with int_scales to a token's total, given its groups' dot products times their multiples. */
+INLINE vf add_int_scaled_run(block_format format, vi sum, vu multiples, vf scale, vf min, const input_run *x,
+                             vf total) {
+    vi shift = v_dot_shorts(format.has_min ? (vi){0} : sum, (vu){0} + (uint32_t)load_word((const int8_t *)x->whole, 0),
+                            multiples);
     vf value = __builtin_convertvector(format.has_min ? sum : shift, vf) * scale;
     if (format.has_min)
         value = v_fma(__builtin_convertvector(shift, vf), min, value);
@@ -154,12 +155,12 @@ typedef struct int_tile {
     int tokens, width;
 } int_tile;
 
-/* Adds one group's products to each cell's sum. Vector v has word w at codes[w * width + v], and any steps[v]. */
-INLINE void dot_group(block_format format, int_tile tile, const vu *codes, const vu *steps, const input_run *x,
+/* Adds one group's products to each cell's sum. Vector v has word w at codes[w * width + v], and any multiples[v]. */
+INLINE void dot_group(block_format format, int_tile tile, const vu *codes, const vu *multiples, const input_run *x,
                       int group, vi *sums) {
     int words = RUN_WORDS / format.groups, cells = tile.tokens * tile.width;
 #if HAS_DOT
-    (void)steps;
+    (void)multiples;
     if (cells == 1 && words == RUN_WORDS) { /* A lone sum would wait on itself, so it goes in two halves. */
         vi other = {0};
         EACH(w, RUN_WORDS / 2) {
@@ -191,8 +192,8 @@ INLINE void dot_group(block_format format, int_tile tile, const vu *codes, const
             }
         }
         EACH(i, cells) {
-            if (format.stepped)
-                sums[i] = v_dot_shorts(sums[i], (vu)pairs[i], group_steps(steps[i % tile.width], group));
+            if (format.int_scales)
+                sums[i] = v_dot_shorts(sums[i], (vu)pairs[i], group_multiples(multiples[i % tile.width], group));
             else
                 sums[i] = (vi)((vu)sums[i] + (vu)v_widen(pairs[i], plane ? 16 : 1));
             COMPUTE_NOW(sums[i]);

@@ -147,10 +147,10 @@ INLINE void unpack_q2_k(const row_cursor *at, run_target to) {
             run.codes[w] = bits(low[w % 4], r % 2 * 4 + w / 4 * 2, 2, w / 4 * 2);
         }
         vu word = scales[scale_word(r)];
-        if (CAN_STEP) {
-            vu steps = word >> 8 * scale_byte(r, 0) & 0x000f000f;
-            run.steps = (vu)((vu16)steps * (vu16)((vu){0} + 0x00010004));
-            run.min_steps = word >> (8 * scale_byte(r, 0) + 4) & 0x000f000f;
+        if (INT_SCALES_PAY) {
+            vu multiples = word >> 8 * scale_byte(r, 0) & 0x000f000f;
+            run.multiples = (vu)((vu16)multiples * (vu16)((vu){0} + 0x00010004));
+            run.min_multiples = word >> (8 * scale_byte(r, 0) + 4) & 0x000f000f;
         } else {
             EACH(g, 2) {
                 run.scale[g] = (g ? d : d * 4) * byte_value(bits(word, 0, 4, 0), scale_byte(r, g));
@@ -160,7 +160,7 @@ INLINE void unpack_q2_k(const row_cursor *at, run_target to) {
         emit(to, &run);
     }
 }
-DEFINE_PRODUCT(q2_k, .runs = 8, .bits = 4, .groups = 2, .has_min = true, .stepped = CAN_STEP);
+DEFINE_PRODUCT(q2_k, .runs = 8, .bits = 4, .groups = 2, .has_min = true, .int_scales = INT_SCALES_PAY);
 
 INLINE void unpack_q3_k(const row_cursor *at, run_target to) {
     vu tail[4], scales[4], low[4], high[RUN_WORDS];
@@ -180,14 +180,15 @@ INLINE void unpack_q3_k(const row_cursor *at, run_target to) {
             run.codes[w] = bits(low[w % 4], r % 2 * 4 + w / 4 * 2, 2, 0) |
                            bits(high[r / 2 % 2 * 4 + w % 4], scale_word(r) * 2 + w / 4, 1, 2);
         }
-        run.steps = scales[scale_word(r)] << (8 - 8 * scale_byte(r, 0)) & 0xff00ff00; /* Times 256, for their signs. */
+        run.multiples =
+            scales[scale_word(r)] << (8 - 8 * scale_byte(r, 0)) & 0xff00ff00; /* Times 256, for their signs. */
         EACH(g, 2) {
-            run.scale[g] = CAN_STEP ? d / 256 : d * signed_byte_value(scales[scale_word(r)], scale_byte(r, g));
+            run.scale[g] = INT_SCALES_PAY ? d / 256 : d * signed_byte_value(scales[scale_word(r)], scale_byte(r, g));
         }
         emit(to, &run);
     }
 }
-DEFINE_PRODUCT(q3_k, .runs = 8, .bits = 3, .groups = 2, .offset = 4, .stepped = CAN_STEP);
+DEFINE_PRODUCT(q3_k, .runs = 8, .bits = 3, .groups = 2, .offset = 4, .int_scales = INT_SCALES_PAY);
 
 /* Q5_K is Q4_K with a plane of fifth bits before the nibbles. */
 INLINE void unpack_q4_k_or_q5_k(const row_cursor *at, run_target to, bool five) {

@@ -2,7 +2,7 @@
  * Its file first defines:
  *   LANES          32-bit lanes in a vector
  *   INT_TILE       tokens that an integer product keeps in registers
- *   FLOAT_TILE     the same for a product of floats
+ *   FLOAT_TILE     tokens that a product of floats keeps in registers
  *   HAS_FMA        whether v_fma rounds only once
  *   HAS_DOT        whether it has v_dot; otherwise it has v_add_pairs and v_widen
  *   SIGNED_DOT     whether v_dot takes codes as signed
@@ -52,7 +52,7 @@ INLINE const void *row_of(const row_cursor *at, int row) {
     return at->quad[row / 4] + (row % 4 == 3 ? at->three_strides : row % 4 * at->stride);
 }
 
-/* No pointer below need be aligned. A quad is four lanes: 16 bytes. */
+/* No operation needs an aligned pointer. A quad is four lanes: 16 bytes. */
 
 INLINE vf v_fma(vf a, vf b, vf c); /* a * b + c */
 INLINE vf v_max(vf a, vf b);       /* NaN if `b` is. */
@@ -68,12 +68,12 @@ INLINE void v_transpose_quads(vu words[4]);            /* Within each quad, swap
 INLINE vu v_shuffle_bytes(vu table, vu indices); /* Within each quad; an index is below 16, or 128 and up for zero. */
 INLINE vu v_min_bytes(vu a, vu b);
 
-/* These multiply the four codes in each lane by x[4 * word] to x[4 * word + 3]. */
+/* v_dot and v_add_pairs multiply the four codes in each lane by x[4 * word] to x[4 * word + 3]. */
 #if HAS_DOT
 INLINE vi v_dot(vi sums, vu codes, const int8_t *x, int word);
 #else
 INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word); /* Into two 16-bit sums, which must fit. */
-INLINE vi v_widen(vi sums, int16_t factor);                          /* Adds those two, times `factor`. */
+INLINE vi v_widen(vi sums, int16_t factor); /* Adds each lane's two 16-bit sums, times `factor`. */
 #endif
 
 /* Adds both products of signed 16-bit halves. */

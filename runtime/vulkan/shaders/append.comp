@@ -7,7 +7,7 @@
 
 layout(constant_id = 1) const bool HAS_NORMS = false;
 
-layout(binding = 0) readonly buffer Tickets { uint tickets[]; };
+layout(binding = 0) readonly buffer TokenInfo { uint token_info[]; };
 layout(binding = 1) readonly buffer Constants { vec2 constants[]; };
 layout(binding = 2) writeonly buffer Cache { uint cache[]; };
 layout(binding = 3) writeonly buffer Queries { vec2 queries[]; };
@@ -25,14 +25,14 @@ vec2 normed(vec2 x, uint kind, float eps, uint constants_at) {
     return kind == GK_VK_NORM_NONE ? x : x * scale * constants[at] + constants[at + GK_VK_MAX_HEAD / 2];
 }
 
-float rotated(float x, uint element, uint ticket_at) {
+float rotated(float x, uint element, uint info_at) {
     uint pairs = args.rope_pairs;
     if (element >= 2 * pairs)
         return x;
     bool halves = args.rope_halves != 0, leads = halves ? element < pairs : element % 2 == 0;
     uint apart = halves ? pairs : 1, partner = leads ? element + apart : element - apart;
-    uint turn_at = ticket_at + GK_VK_TICKET_TURNS + 2 * (halves ? min(element, partner) : element / 2);
-    float cosine = uintBitsToFloat(tickets[turn_at]), sine = uintBitsToFloat(tickets[turn_at + 1]);
+    uint rotation_at = info_at + GK_VK_INFO_ROTATIONS + 2 * (halves ? min(element, partner) : element / 2);
+    float cosine = uintBitsToFloat(token_info[rotation_at]), sine = uintBitsToFloat(token_info[rotation_at + 1]);
     return x * cosine + head[partner / 2][partner % 2] * (leads ? -sine : sine);
 }
 
@@ -43,7 +43,7 @@ uint narrow(vec2 x) {
 }
 
 void main() {
-    uint thread = gl_LocalInvocationID.x, token = gl_WorkGroupID.z, ticket_at = token * args.ticket_stride;
+    uint thread = gl_LocalInvocationID.x, token = gl_WorkGroupID.z, info_at = token * args.info_stride;
     uint group = args.heads / args.kv_heads, cache_head = gl_WorkGroupID.y, kv_head = args.first_kv_head + cache_head;
     uint member = gl_WorkGroupID.x; /* One of the group's queries, or its key, or its value. */
     bool is_query = member < group, is_value = member > group;
@@ -61,12 +61,12 @@ void main() {
     if (thread >= 4 * head_chunks())
         return;
     if (!is_value)
-        x = vec2(rotated(x.x, 2 * thread, ticket_at), rotated(x.y, 2 * thread + 1, ticket_at));
+        x = vec2(rotated(x.x, 2 * thread, info_at), rotated(x.y, 2 * thread + 1, info_at));
 
     if (is_query) {
         queries[2 * token * args.query_stride + 4 * index * head_chunks() + thread] = x * args.scale;
     } else {
-        uint position = tickets[ticket_at + GK_VK_TICKET_POSITION];
+        uint position = token_info[info_at + GK_VK_INFO_POSITION];
         uint at = is_value ? value_at(cache_head, position, thread / 4) : key_at(cache_head, position, thread / 4);
         cache[4 * at + thread % 4] = narrow(x);
     }

@@ -1,7 +1,7 @@
 /* Causal attention with an online softmax, over one stretch of one cache head.
  *
  * The queries that share the cache head are numbered token by token, and a team takes four of them: every vec4 of
- * scores or sums below has one component for each. For each tile, every thread first scores four keys. The team then
+ * scores or sums has one component for each. For each tile, every thread first scores four keys. The team then
  * regroups into stripes, which take those fours in turn with a thread for each chunk of the values. Each stripe keeps
  * its own maximum, so that they need to meet only at the end.
  *
@@ -10,7 +10,7 @@
 #include "interface.h"
 #include "cache.glsl"
 
-layout(binding = 0) readonly buffer Tickets { uint tickets[]; };
+layout(binding = 0) readonly buffer TokenInfo { uint token_info[]; };
 layout(binding = 1) readonly buffer Constants { float constants[]; };
 layout(binding = 2) readonly buffer Cache { uvec4 cache[]; };
 layout(binding = 3) readonly buffer Queries { vec4 queries[]; };
@@ -121,7 +121,7 @@ void store_sums(vec4 scale) {
 
 void main() {
     uint team = gl_LocalInvocationID.x / GK_VK_TEAM, teams = gl_WorkGroupSize.x / GK_VK_TEAM;
-    uint group = args.heads / args.kv_heads, first_position = tickets[GK_VK_TICKET_POSITION];
+    uint group = args.heads / args.kv_heads, first_position = token_info[GK_VK_INFO_POSITION];
     lane = gl_LocalInvocationID.x % GK_VK_TEAM;
     board_at = team * GK_VK_KEY_TILE;
     stripes = GK_VK_TEAM / head_chunks();

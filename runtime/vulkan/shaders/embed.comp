@@ -3,13 +3,13 @@
 #include "interface.h"
 #include "weights.glsl"
 
-layout(binding = 1) readonly buffer Tickets { uint tickets[]; };
+layout(binding = 1) readonly buffer TokenInfo { uint token_info[]; };
 layout(binding = 2) buffer Outputs { vec4 outputs[]; };
 
 void main() {
     uint token = gl_WorkGroupID.x;
     bool adds = args.finish == GK_VK_ADD;
-    uint row = tickets[token * args.in_stride + (adds ? GK_VK_TICKET_POSITION : GK_VK_TICKET_TOKEN)] - args.first_row;
+    uint row = token_info[token * args.in_stride + (adds ? GK_VK_INFO_POSITION : GK_VK_INFO_TOKEN)] - args.first_row;
     if (row >= args.rows)
         return;
     choose_row(row);

@@ -30,10 +30,10 @@ layout(local_size_x_id = 0) in;
 #define GK_VK_KEY_TILE 128u
 #define GK_VK_MAX_HEAD 256u
 
-/* The words of a ticket, which is what the host tells the device about one token of a batch. */
-#define GK_VK_TICKET_TOKEN 0u
-#define GK_VK_TICKET_POSITION 1u
-#define GK_VK_TICKET_TURNS 2u /* The cosine and sine for each rotated pair. */
+/* The words of token_info, which is what the host tells the device about one token of a batch. */
+#define GK_VK_INFO_TOKEN 0u
+#define GK_VK_INFO_POSITION 1u
+#define GK_VK_INFO_ROTATIONS 2u /* The cosine and sine for each rotated pair. */
 
 /* An attention step's constants: gain and bias for queries, the same for keys, then each head's ALiBi slope. */
 #define GK_VK_KEY_NORM_AT (2u * GK_VK_MAX_HEAD)
@@ -69,7 +69,7 @@ struct gk_vk_attend_args {
     uint32_t tokens, heads, kv_heads, head_size;
     uint32_t first_kv_head; /* Of those whose caches are bound. */
     uint32_t values_at;     /* In chunks, as is cache_stride. */
-    uint32_t cache_stride, ticket_stride, query_stride, qkv_stride, partial_stride, out_stride;
+    uint32_t cache_stride, info_stride, query_stride, qkv_stride, partial_stride, out_stride;
     uint32_t splits, span; /* The context is attended to in `splits` stretches of `span` keys. */
     uint32_t rope_pairs, rope_halves;
     uint32_t q_norm, k_norm;

@@ -1,6 +1,6 @@
-/* The steps of a migration. Each changes migration->plan in place. */
-#ifndef GK_MIGRATE_STEPS_H
-#define GK_MIGRATE_STEPS_H
+/* The passes of a migration. Each changes migration->plan in place. */
+#ifndef GK_MIGRATE_PASSES_H
+#define GK_MIGRATE_PASSES_H
 
 #include "format/legacy/legacy.h"
 #include "migrate/migration.h"
@@ -24,7 +24,8 @@ gk_status gk_plan_stale(gk_migration *m, gk_error *err);
 gk_status gk_repair_keys(gk_migration *m, gk_error *err);
 gk_status gk_repair_tokenizer(gk_migration *m, gk_error *err);
 
-/* The part of that which mends the plan's own tokens. Looking for repeats is slow, so a caller may rule them out. */
+/* The part of gk_repair_tokenizer that mends the plan's own tokens. Looking for repeats is slow, so a caller may rule
+ * them out. */
 gk_status gk_repair_vocab(gk_migration *m, bool may_repeat, gk_error *err);
 
 /* Fails, naming the tensor, unless the GGUF adapter fits the model. */
@@ -35,10 +36,10 @@ gk_status gk_check_adapter(gk_plan *adapter, const gk_plan *base, gk_error *err)
 /* Fills in what `hparams` lacks and a chat template, says how each was chosen, and lists what stays in doubt. */
 void gk_choose_settings(gk_migration *m, const gk_legacy *legacy, gk_hparams *hparams);
 
-/* Afterwards, once the tensors' shapes have been checked. */
+/* Call it after gk_choose_settings, once the tensors' shapes have been checked. */
 gk_status gk_choose_key_rows(gk_migration *m, const gk_hparams *hparams, gk_error *err);
 
-/* Both, for GGUF version 1 or 2: the first converters stored no RoPE keys. */
+/* Chooses settings and key rows for GGUF version 1 or 2: the first converters stored no RoPE keys. */
 gk_status gk_choose_early_gguf_settings(gk_migration *m, gk_error *err);
 
 /* Applies the user's values, to any source. */
@@ -77,7 +78,7 @@ uint64_t gk_fingerprint(uint64_t hash, const gk_str *strings, size_t count);
 
 /* ---- Weights */
 
-/* Gives every tensor a current type, and a witness. No tensor may change after this. */
+/* Gives every tensor a current type, and a reference to check it against. No tensor may change after this. */
 gk_status gk_reblock(gk_migration *m, gk_error *err);
 
 /* Sets types[i] for each tensor i whose blocks have no twin (widen.c). */
@@ -90,10 +91,10 @@ gk_status gk_widen(gk_plan *plan, gk_tensor *tensor, const gk_type *type, gk_err
 /* Makes a big-endian tensor a little-endian view. */
 gk_status gk_swap_bytes(gk_plan *plan, gk_tensor *tensor, gk_error *err);
 
-/* For the types that interleave rows for ARM: makes *tensor a little-endian view with plain rows, and *witness one in
+/* For the types that interleave rows for ARM: makes *tensor a little-endian view with plain rows, and *reference one in
  * F32. */
 bool gk_is_interleaved(const gk_type *type);
-gk_status gk_deinterleave(gk_plan *plan, gk_tensor *tensor, gk_tensor *witness, gk_error *err);
+gk_status gk_deinterleave(gk_plan *plan, gk_tensor *tensor, gk_tensor *reference, gk_error *err);
 
 /* Calls `convert` on rows of `from`, a few at a time so that they stay in the cache. */
 typedef gk_status gk_convert_rows(const gk_tensor *from, const uint8_t *src, int64_t row, int64_t count, void *state,
