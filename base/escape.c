@@ -1,6 +1,8 @@
 #include "base/escape.h"
 
+#include <ctype.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
 
@@ -67,4 +69,25 @@ void gk_repair_utf8(gk_buf *out, gk_str text) {
         len = GK_MAX(len, 1);
         text = (gk_str){text.ptr + len, text.len - len};
     }
+}
+
+gk_str gk_unescape(gk_arena *arena, gk_str text) {
+    static const char names[] = "nrt'\"\\", values[] = "\n\r\t'\"\\";
+    char *start = GK_NEW(arena, char, text.len + 1), *out = start;
+    if (!start)
+        return (gk_str){"", 0};
+    for (const char *at = text.ptr, *end = at + text.len; at < end; at++) {
+        const char *name = *at == '\\' && end - at > 1 ? memchr(names, at[1], sizeof names - 1) : NULL;
+        if (name) {
+            *out++ = values[name - names];
+            at++;
+        } else if (*at == '\\' && end - at > 3 && at[1] == 'x' && isxdigit((uint8_t)at[2]) &&
+                   isxdigit((uint8_t)at[3])) {
+            *out++ = (char)strtol((char[]){at[2], at[3], 0}, NULL, 16);
+            at += 3;
+        } else {
+            *out++ = *at;
+        }
+    }
+    return (gk_str){start, (size_t)(out - start)};
 }

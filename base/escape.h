@@ -2,6 +2,7 @@
 #ifndef GK_BASE_ESCAPE_H
 #define GK_BASE_ESCAPE_H
 
+#include "base/arena.h"
 #include "base/buf.h"
 
 /* For a terminal: control and direction characters and invalid UTF-8 become \n, \t, \xNN or \uNNNN. */
@@ -9,6 +10,9 @@ void gk_escape_terminal(gk_buf *out, gk_str text);
 
 /* The same into a fixed array, ending in "..." if cut. `size` is at least 4. */
 void gk_escape_terminal_into(char *out, size_t size, gk_str text);
+
+/* Expands \n, \r, \t, \', \", \\ and \xNN, and leaves any other backslash. */
+gk_str gk_unescape(gk_arena *arena, gk_str text);
 
 /* Valid UTF-8: each invalid byte becomes U+FFFD. */
 void gk_repair_utf8(gk_buf *out, gk_str text);

@@ -147,6 +147,23 @@ gk_status gk_read_text(gk_arena *arena, const char *path, uint64_t limit, gk_str
     return GK_OK;
 }
 
+gk_status gk_read_prompt(gk_arena *arena, const char *path, uint64_t limit, gk_str *out, gk_error *err) {
+    gk_str rest, line;
+    GK_TRY(gk_read_text(arena, path, limit, &rest, err));
+    if (memchr(rest.ptr, '\0', rest.len))
+        return gk_fail(err, GK_ERR_FORMAT, "%s: it holds NUL bytes, so it is no prompt; give UTF-8 text",
+                       strcmp(path, "-") ? path : "standard input");
+    char *text = GK_NEW(arena, char, rest.len + 1);
+    size_t len = 0;
+    while (text && gk_str_next_line(&rest, &line)) {
+        memcpy(text + len, line.ptr, line.len);
+        len += line.len;
+        text[len++] = '\n';
+    }
+    *out = len > 0 ? (gk_str){text, len - 1} : (gk_str){0};
+    return gk_arena_check(arena, err);
+}
+
 const char *gk_path_name(const char *path) {
     const char *slash = strrchr(path, '/');
     return slash ? slash + 1 : path;

@@ -53,6 +53,9 @@ static inline gk_cursor gk_source_cursor(const gk_source *source) {
  * as they are. UTF-16 and more than `limit` bytes are refused. */
 gk_status gk_read_text(gk_arena *arena, const char *path, uint64_t limit, gk_str *out, gk_error *err);
 
+/* The same with LF line ends, and without the last: editors add that one unasked. {0} for an empty file. */
+gk_status gk_read_prompt(gk_arena *arena, const char *path, uint64_t limit, gk_str *out, gk_error *err);
+
 /* The part of a path after its last slash. */
 const char *gk_path_name(const char *path);
 

@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "format/stream.h"
+#include "ggkit_text.h"
 #include "ggkit_tools.h"
 #include "hub/hub.h"
 
@@ -80,6 +81,9 @@ void cli_print_notes(gk_plan *plan); /* Those that it has, and from now on each 
 
 /* Prints text from a file, escaped, and pads it with spaces to `width` characters. */
 void cli_print_text(FILE *stream, gk_str text, int width);
+
+/* A line with the token's id, and its text in quotes or else its name. */
+void cli_print_token(FILE *stream, const gk_tokenizer *tokenizer, gk_token token);
 
 /* Safe to paste into a shell, whatever the file is called. */
 enum { CLI_QUOTED_PATH = 5 * 4096 };

@@ -239,5 +239,4 @@ void cli_console_close(void) {
     if (console.history)
         history_end(console.history);
     gk_buf_free(&console.row);
-    memset(&console, 0, sizeof console);
 }

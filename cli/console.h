@@ -6,10 +6,8 @@
 
 typedef enum cli_style { CLI_STYLE_REPLY, CLI_STYLE_PROMPT, CLI_STYLE_INPUT } cli_style;
 
-/* From here on Ctrl-C is counted and does not end the program. */
+/* While it is open, Ctrl-C is only counted. Closing ends the line, but adds nothing to piped text. */
 void cli_console_open(bool color);
-
-/* Leaves the cursor at the start of a line, without adding to piped text. */
 void cli_console_close(void);
 
 /* Writes to stdout at once. A terminal gets whole characters only, and none that would control it. */

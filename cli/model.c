@@ -37,6 +37,10 @@ const char *cli_model_path(const cli_args *args) {
     return cli_text(args, "-m", cli_operand(args, 0));
 }
 
+int cli_model_operands(const cli_args *args) {
+    return cli_operand(args, 0) && cli_model_path(args) == cli_operand(args, 0);
+}
+
 gk_model_options cli_model_options(const cli_args *args, int gpu_layers) {
     gk_model_options options = {.device = cli_text(args, "--device", NULL),
                                 .gpu_layers = gpu_layers,

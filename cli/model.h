@@ -44,6 +44,7 @@ void cli_note_corpus(const gk_corpus *corpus);
 
 /* -m, or else the first operand, or NULL. */
 const char *cli_model_path(const cli_args *args);
+int cli_model_operands(const cli_args *args); /* 1 if that is the first operand, and otherwise 0. */
 
 /* Parts of cli_model_open, for a command that reads -ngl and the rest in its own way. */
 gk_model_options cli_model_options(const cli_args *args, int gpu_layers);

@@ -1,12 +1,9 @@
-#include "cli/sampling.h"
-
+/* The sampling options of run and chat. */
 #include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
-#include <time.h>
-#include <unistd.h>
 
-#include "text/sampling_keys.h"
+#include "cli/generate.h"
 
 const cli_option cli_sampling_table[] = {
     {"-s --seed", CLI_INT, "N", "seed; -1 (default) takes a new one", -1, UINT32_MAX},
@@ -30,7 +27,38 @@ const cli_option cli_sampling_table[] = {
     {0},
 };
 
-gk_status cli_parse_biases(const cli_args *args, gk_buf *biases, gk_error *err) {
+#define AT(field) offsetof(gk_sampler_options, field)
+static const struct field {
+    const char *flag;
+    size_t offset;
+    bool whole;
+} fields[] = {{"--repeat-last-n", AT(repeat_last_n), true},
+              {"--repeat-penalty", AT(repeat_penalty)},
+              {"--frequency-penalty", AT(frequency_penalty)},
+              {"--presence-penalty", AT(presence_penalty)},
+              {"--top-k", AT(top_k), true},
+              {"--tfs", AT(tail_free)},
+              {"--typical", AT(typical_p)},
+              {"--top-p", AT(top_p)},
+              {"--min-p", AT(min_p)},
+              {"--xtc-probability", AT(xtc_probability)},
+              {"--xtc-threshold", AT(xtc_threshold)},
+              {"--temp", AT(temperature)},
+              {"--mirostat", AT(mirostat), true},
+              {"--mirostat-ent", AT(mirostat_tau)},
+              {"--mirostat-lr", AT(mirostat_eta)}};
+
+gk_status cli_read_sampling(const cli_args *args, gk_sampling *s, gk_error *err) {
+    *s = (gk_sampling){.options = gk_sampler_defaults(), .ignore_end = cli_has(args, "--ignore-eos")};
+    s->options.seed = (uint32_t)cli_int(args, "--seed", -1);
+    for (const struct field *f = fields; f < fields + GK_COUNT(fields); f++) {
+        void *value = (char *)&s->options + f->offset;
+        if (f->whole)
+            *(int *)value = (int)cli_int(args, f->flag, *(int *)value);
+        else
+            *(float *)value = (float)cli_real(args, f->flag, *(float *)value);
+        s->given |= cli_has(args, f->flag) ? GK_SAMPLER_FIELD(f->offset) : 0;
+    }
     const char *text;
     for (int i = 0; (text = cli_nth(args, "--logit-bias", i)); i++) {
         char *sign, *end;
@@ -40,64 +68,19 @@ gk_status cli_parse_biases(const cli_args *args, gk_buf *biases, gk_error *err) 
             return gk_fail(err, GK_ERR_ARGUMENT,
                            "--logit-bias '%s' is not a token id and a signed number; write it as 15043+1 or 2-inf",
                            text);
-        gk_buf_append(biases, &(gk_logit_bias){(gk_token)token, bias}, sizeof(gk_logit_bias));
+        gk_buf_append(&s->biases, &(gk_logit_bias){(gk_token)token, bias}, sizeof(gk_logit_bias));
     }
     return GK_OK;
 }
 
-uint32_t cli_choose_seed(const cli_args *args) {
-    uint32_t seed = (uint32_t)cli_int(args, "--seed", -1);
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return seed != UINT32_MAX ? seed : (uint32_t)(now.tv_sec ^ now.tv_nsec ^ getpid()) & INT32_MAX;
-}
-
-static bool is_given(const void *args, const char *flag) {
-    return cli_has(args, flag);
-}
-
-static gk_status read_keys(const cli_args *args, const gk_file *file, gk_sampler_options *options, gk_error *err) {
-    gk_buf taken = {0}, unknown = {0};
-    gk_status status = gk_sampling_keys_read(file, is_given, args, options, &taken, &unknown, err);
-    if (taken.failed || unknown.failed)
-        status = gk_fail_memory(err);
-    if (status == GK_OK && taken.len > 0)
-        cli_note("sampler:%s, from the file's general.sampling keys", taken.data);
-    if (status == GK_OK && unknown.len > 0)
-        cli_note("warning: ggkit does not know these keys, so they have no effect:%s", unknown.data);
-    gk_buf_free(&taken);
-    gk_buf_free(&unknown);
-    return status;
-}
-
-gk_status cli_create_sampler(const cli_args *args, const gk_model *model, gk_buf *biases, uint32_t seed,
-                             gk_sampler **out, gk_error *err) {
-    int vocab_size = gk_model_vocab_size(model);
-    for (gk_token token = cli_has(args, "--ignore-eos") ? 0 : vocab_size; token < vocab_size; token++)
-        if (gk_token_is_end(gk_model_tokenizer(model), token))
-            gk_buf_append(biases, &(gk_logit_bias){token, -INFINITY}, sizeof(gk_logit_bias));
-    if (biases->failed)
-        return gk_fail_memory(err);
-
-    gk_sampler_options o = gk_sampler_defaults();
-    o.biases = (const gk_logit_bias *)biases->data;
-    o.bias_count = biases->len / sizeof(gk_logit_bias);
-    o.repeat_last_n = (int)cli_int(args, "--repeat-last-n", o.repeat_last_n);
-    o.repeat_penalty = (float)cli_real(args, "--repeat-penalty", o.repeat_penalty);
-    o.frequency_penalty = (float)cli_real(args, "--frequency-penalty", o.frequency_penalty);
-    o.presence_penalty = (float)cli_real(args, "--presence-penalty", o.presence_penalty);
-    o.top_k = (int)cli_int(args, "--top-k", o.top_k);
-    o.tail_free = (float)cli_real(args, "--tfs", o.tail_free);
-    o.typical_p = (float)cli_real(args, "--typical", o.typical_p);
-    o.top_p = (float)cli_real(args, "--top-p", o.top_p);
-    o.min_p = (float)cli_real(args, "--min-p", o.min_p);
-    o.temperature = (float)cli_real(args, "--temp", o.temperature);
-    o.mirostat = (int)cli_int(args, "--mirostat", o.mirostat);
-    o.mirostat_tau = (float)cli_real(args, "--mirostat-ent", o.mirostat_tau);
-    o.mirostat_eta = (float)cli_real(args, "--mirostat-lr", o.mirostat_eta);
-    o.xtc_probability = (float)cli_real(args, "--xtc-probability", o.xtc_probability);
-    o.xtc_threshold = (float)cli_real(args, "--xtc-threshold", o.xtc_threshold);
-    o.seed = seed;
-    GK_TRY(read_keys(args, gk_model_file(model), &o, err));
-    return gk_sampler_create(vocab_size, &o, out, err);
+void cli_print_sampling(const gk_sampling *s) {
+    fputs(s->taken ? "sampler:" : "", stderr);
+    for (const struct field *f = fields; f < fields + GK_COUNT(fields); f++) {
+        const void *at = (const char *)&s->options + f->offset;
+        if (s->taken & GK_SAMPLER_FIELD(f->offset))
+            fprintf(stderr, " %s %.*g", f->flag, f->whole ? 10 : 6, f->whole ? (double)*(int *)at : *(float *)at);
+    }
+    fputs(s->taken ? ", from the file's general.sampling keys\n" : "", stderr);
+    if (s->unknown_keys.len > 0)
+        cli_note("warning: ggkit does not know these keys, so they have no effect:%s", s->unknown_keys.data);
 }

@@ -3,8 +3,9 @@
 #include <unistd.h>
 
 #include "base/source.h"
-#include "cli/generate.h"
+#include "cli/console.h"
 #include "cli/json.h"
+#include "text/tokenizer.h"
 
 static const cli_option options[] = {
     {"-m --model", CLI_PATH, "FILE", "GGUF model or vocabulary"},
