@@ -6,6 +6,7 @@
 #include "base/escape.h"
 #include "format/edit.h"
 #include "format/gguf.h"
+#include "ggkit_text.h"
 #include "model/chat_templates.h"
 #include "model/pretokenizer.h"
 #include "runtime/model.h"
@@ -95,10 +96,12 @@ static void describe_changes(gk_buf *out, const gk_meta *before, const gk_meta *
             describe_change(out, after->entries[i].key, NULL, &after->entries[i].value);
 }
 
-static gk_status check_loading(const gk_plan *plan, bool with_tokenizer, gk_error *why) {
+static gk_status check_loading(const gk_plan *plan, gk_str changes, gk_error *why) {
     gk_hparams hparams;
     GK_TRY(gk_check_weights_run(plan, &hparams, why));
-    return with_tokenizer ? gk_check_tokenizer_runs(plan, why) : GK_OK;
+    if (gk_str_contains(changes, "general.sampling."))
+        GK_TRY(gk_sampler_options_read(plan, &(gk_sampler_options){0}, why));
+    return gk_str_contains(changes, "tokenizer.") ? gk_check_tokenizer_runs(plan, why) : GK_OK;
 }
 
 static bool has_own_keys(const gk_plan *plan) {
@@ -109,13 +112,12 @@ static bool has_own_keys(const gk_plan *plan) {
 static gk_status check_edit(const gk_edit_job *job, const gk_plan *before, gk_plan *plan, gk_str changes,
                             gk_error *err) {
     gk_error why;
-    bool tokenizer = gk_str_contains(changes, "tokenizer.");
     if (job->assignments.count && has_own_keys(before) && !has_own_keys(plan) && !job->removals.count)
         return gk_fail(err, GK_ERR_ARGUMENT,
                        "%s: it has no keys for the architecture %.*s; check the name, or set those too", plan->path,
                        GK_STR_ARG(gk_arch_name(&plan->meta)));
-    gk_status status = check_loading(plan, tokenizer, &why),
-              earlier = status == GK_OK ? GK_OK : check_loading(before, tokenizer, NULL);
+    gk_status status = check_loading(plan, changes, &why),
+              earlier = status == GK_OK ? GK_OK : check_loading(before, changes, NULL);
     if (status == GK_ERR_MEMORY || earlier == GK_ERR_MEMORY)
         return gk_fail_memory(err);
     if (status == GK_OK || earlier != GK_OK)
@@ -131,6 +133,13 @@ static gk_status change(gk_plan *plan, const gk_plan *before, const gk_edit_job 
     GK_TRY(apply_changes(plan, job, err));
     describe_changes(changes, &before->meta, &plan->meta);
     return changes->failed ? gk_fail_memory(err) : check_edit(job, before, plan, gk_buf_str(changes), err);
+}
+
+gk_status gk_edit_assign(gk_plan *plan, const gk_plan *before, gk_texts assignments, gk_error *err) {
+    gk_buf changes = {0};
+    gk_status status = change(plan, before, &(gk_edit_job){.assignments = assignments}, &changes, err);
+    gk_buf_free(&changes);
+    return status;
 }
 
 gk_status gk_edit(gk_plan *plan, const gk_edit_job *job, gk_buf *changes, gk_error *err) {

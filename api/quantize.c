@@ -1,6 +1,7 @@
 /* Each part of the job adds a stage to the plan. */
 #include "api/quantize.h"
 
+#include "api/edit.h"
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -157,12 +158,17 @@ static gk_status add_stages(quantizer *q, gk_error *err) {
     GK_TRY(gk_choose_types(plan, &choose, &q->choices, err));
     GK_TRY(merge_adapters(q, err));
     GK_TRY(check_outputs(q, err));
+    gk_plan *before = NULL;
+    if (job->assignments.count) {
+        GK_TRY(gk_plan_view(plan, &before, err));
+        GK_TRY(gk_plan_adopt(plan, before, err));
+    }
     GK_TRY(assign_keys(q, err));
     GK_TRY(calibrate_and_mix(q, err));
     GK_TRY(gk_quantize_apply(plan, q->choices, &(gk_encoding){job->recipe, q->imatrix, job->allow_requantize}, err));
     if (job->pruned_layers)
         GK_TRY(gk_prune_layers(plan, job->pruned_layers, q->choices, err));
-    return assign_keys(q, err); /* Again, to have the last word. */
+    return before ? gk_edit_assign(plan, before, job->assignments, err) : GK_OK; /* Again, to have the last word. */
 }
 
 /* ---- Writing */

@@ -406,6 +406,8 @@ def test_verify_reports_zeros(tmp_path):
         ("a b=u32:1", "without spaces"),
         ("llama.block_count=3", "would not load"),
         ("llama.attention.head_count=3", "would not load"),
+        ("general.sampling.top_p=f32:7", "out of its range"),
+        ("general.sampling.temp=string:hot", "general.sampling.temp"),
         ("general.architecture=lama", "no keys for"),
     ],
 )
@@ -413,6 +415,9 @@ def test_edit_checks_the_values_that_it_sets(assignment, cause, model):
     before = model.read_bytes()
     assert cause in refusal("edit", model, "--set", assignment, status=2)
     assert model.read_bytes() == before
+    output = model.with_name("out.gguf")
+    assert cause in refusal("quantize", model, output, "copy", "--override-kv", assignment, status=2)
+    assert not output.exists()
 
 
 # ---- Parts belong together
