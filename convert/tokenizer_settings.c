@@ -232,6 +232,22 @@ static void add_ends(gk_draft *draft, json_object *ids, bool stale, int32_t *eom
     }
 }
 
+/* Passing over one would let replies run on. */
+static gk_status check_ends(const gk_draft *draft, json_object *root, const char *file, gk_error *err) {
+    static const char *const keys[] = {"eos_token_id", "eom_token_id"};
+    for (size_t key = 0; key < GK_COUNT(keys); key++) {
+        json_object *ids = gk_json_get(root, keys[key]);
+        bool is_list = json_object_is_type(ids, json_type_array);
+        for (size_t i = 0; i < (is_list ? gk_json_length(ids) : 1); i++) {
+            json_object *id = is_list ? gk_json_at(ids, i) : ids;
+            if (id && !json_object_is_type(id, json_type_int))
+                return gk_fail(err, GK_ERR_FORMAT, "%s: its %s is no whole number, nor a list of them; correct it",
+                               gk_path_join(&draft->plan->arena, draft->folder, file), keys[key]);
+        }
+    }
+    return GK_OK;
+}
+
 /* `named_eos` is the tokenizer's own, whose key the post-processor may have taken. */
 static void find_ends(gk_draft *draft, const files *f, int32_t named_eos) {
     int32_t eom = -1;
@@ -326,6 +342,8 @@ gk_status gk_draft_settings(gk_draft *draft, json_object *tokenizer_json, gk_err
     GK_TRY(load(draft, "generation_config.json", &f.generation, err));
     f.model_type =
         draft->request->model_type ? gk_cstr(draft->request->model_type) : gk_json_text(f.model, "model_type");
+    GK_TRY(check_ends(draft, f.model, "config.json", err));
+    GK_TRY(check_ends(draft, f.generation, "generation_config.json", err));
     GK_TRY(add_tokens(draft, &f, err));
     find_specials(draft, &f);
     int32_t named_eos = draft->vocab.eos;

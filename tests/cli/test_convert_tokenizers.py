@@ -212,6 +212,11 @@ def test_every_end_token_stops_a_reply(model):
     assert [i for i in [2, 299, 300, *range(340, 347)] if not stops_at(model, i)] == [299, 346]
 
 
+@pytest.mark.parametrize("file, ids", [("generation_config.json", [2, 1.0]), ("config.json", "2")])
+def test_an_end_token_that_is_no_id_is_refused(file, ids, model):
+    assert f"{file}: its eos_token_id" in model.edit(file, eos_token_id=ids).refusal()
+
+
 @pytest.mark.parametrize(
     "ends, others",
     [
