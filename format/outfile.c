@@ -132,8 +132,13 @@ gk_status gk_outfile_scratch(gk_arena *arena, const char *folder, uint64_t size,
     folder = folder ? folder : temporary && *temporary ? temporary : "/var/tmp"; /* /tmp is often in memory. */
     void *unique = GK_NEW(arena, char, 1);
     gk_output output = {.path = gk_arena_printf(arena, "%s/ggkit-scratch-%ld-%p", folder, (long)getpid(), unique).ptr};
+    const char *label = gk_arena_printf(arena, "a scratch file in %s", folder).ptr;
     GK_TRY(gk_arena_check(arena, err));
-    GK_TRY(gk_outfile_create(&output, size, out, err));
+    gk_error why;
+    gk_status status = gk_outfile_create(&output, size, out, &why);
+    if (status != GK_OK)
+        return gk_fail(err, status, "%s: %s", label, gk_error_cause(&why, output.path));
+    (*out)->output.path = label; /* It never gets its name, which would tell a user nothing. */
     return gk_arena_defer(arena, close_outfile, *out) ? GK_OK : gk_fail_memory(err);
 }
 

@@ -47,6 +47,15 @@ bool gk_sniff_gzip(const char *path, gk_file_kind *kind, bool *is_ggla) {
     return *kind != GK_KIND_OTHER;
 }
 
+bool gk_is_gzip(const char *path) {
+    gk_arena arena = {0};
+    const gk_source *source;
+    bool is_gzip = gk_source_open(&arena, path, &source, NULL) == GK_OK &&
+                   gk_str_starts((gk_str){(const char *)source->data, source->size}, "\x1f\x8b");
+    gk_arena_free(&arena);
+    return is_gzip;
+}
+
 static gk_status inflate_all(gunzip *g, const unpacked *file, gzFile stream, char *bytes, gk_error *err) {
     for (uint64_t at = 0;;) {
         int got = gzread(stream, bytes, PIECE_BYTES), cause;

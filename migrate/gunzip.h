@@ -12,4 +12,7 @@ bool gk_sniff_gzip(const char *path, gk_file_kind *kind, bool *is_ggla);
 gk_status gk_gunzip_opener(gk_arena *arena, const char *folder, gk_progress progress, const gk_opener **out,
                            gk_error *err);
 
+/* Whatever it holds. */
+bool gk_is_gzip(const char *path);
+
 #endif

@@ -48,6 +48,9 @@ static gk_status open_source(gk_migration *m, const char *path, const gk_plan *b
     gk_arena arena = {0};
     bool packed = gk_sniff_gzip(path, kind, NULL);
     gk_status status = packed ? GK_OK : gk_sniff_path(path, kind, err);
+    if (status == GK_OK && *kind == GK_KIND_OTHER && gk_is_gzip(path))
+        return gk_fail(err, GK_ERR_FORMAT,
+                       "%s: this gzip archive is not of one model file; unpack it with tar or gunzip first", path);
     if (packed && !m->request.opener)
         status =
             gk_gunzip_opener(&arena, m->request.scratch_folder, m->request.options.progress, &m->request.opener, err);

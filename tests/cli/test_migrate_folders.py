@@ -113,6 +113,16 @@ def test_damaged_gzip(damage, cause, tmp_path):
     assert cause in refusal("migrate", source) and list(tmp_path.iterdir()) == [source]
 
 
+def test_an_archive_of_several_files_gets_advice_that_works(tmp_path):
+    message = refusal("migrate", shutil.make_archive(tmp_path / "old", "gztar", DATA / "text"))
+    assert "unpack it with tar" in message and "ggkit migrate" not in message
+
+
+def test_no_room_for_a_scratch_file(tmp_path):
+    message = refusal("migrate", pack(GQA, tmp_path), tmp_path / "absent/out.gguf")
+    assert f"a scratch file in {tmp_path}/absent: " in message
+
+
 def test_new_flags_edit_a_finished_folder(tmp_path):
     output = Path(shutil.copy(LEGACY / GQA, tmp_path)).with_suffix(".gguf")
     ggkit("migrate", tmp_path)
