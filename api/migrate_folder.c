@@ -40,19 +40,23 @@ static bool find_first_part(const char *path, char first[PATH_MAX]) {
     return gk_path_exists(first);
 }
 
-static bool is_later_part(const char *path) {
-    char first[PATH_MAX];
-    return find_first_part(path, first);
+/* wget gives a second download of one name the ending that a second part has. */
+static bool is_later_part(const char *path, char first[PATH_MAX]) {
+    gk_plan *whole = NULL;
+    bool later = find_first_part(path, first) && gk_file_open_stored(path, &whole, NULL) != GK_OK;
+    gk_plan_free(whole);
+    return later;
 }
 
 bool gk_awaits_migration(const char *path) {
     gk_file_kind kind;
     struct stat info;
+    char first[PATH_MAX];
     if (gk_sniff_gzip(path, &kind, NULL))
         return true;
     if (gk_sniff_path(path, &kind, NULL) != GK_OK || kind == GK_KIND_FOLDER)
         return false;
-    if (kind == GK_KIND_LEGACY || is_later_part(path))
+    if (kind == GK_KIND_LEGACY || find_first_part(path, first))
         return true;
     if (kind != GK_KIND_GGUF) /* A failed download, say, or a checkpoint. */
         return strcasecmp(path + gk_model_stem(path).len, ".bin") == 0 && stat(path, &info) == 0 && info.st_size > 0;
@@ -101,6 +105,7 @@ static void sort_file(batch *b, const char *path, const char *output_folder) {
     const gk_source *source;
     gk_file_kind kind;
     const char *archive = NULL;
+    char first[PATH_MAX];
     if (!gk_sniff_gzip(path, &kind, NULL) && gk_source_open(&arena, path, &source, NULL) == GK_OK) {
         kind = gk_sniff(source);
         archive = gk_describe_archive((gk_str){(const char *)source->data, source->size});
@@ -113,7 +118,7 @@ static void sort_file(batch *b, const char *path, const char *output_folder) {
         skip(b, path, archive);
     else if (!is_model && (hidden || gk_model_stem(path).len == strlen(path)))
         b->table->other_files++;
-    else if (is_later_part(path))
+    else if (is_later_part(path, first))
         b->table->later_parts++;
     else if (hidden)
         skip(b, path, "a hidden file; name it to upgrade it");
@@ -156,7 +161,7 @@ static void find_models(batch *b, const char *folder, const char *output_folder)
 /* A wildcard names a model's later parts too. */
 static bool follows_another_input(const char *path, const char *const *inputs, int count) {
     char first[PATH_MAX];
-    bool later = find_first_part(path, first);
+    bool later = is_later_part(path, first);
     for (int i = 0; later && i < count; i++)
         if (strcmp(inputs[i], first) == 0)
             return true;

@@ -123,6 +123,12 @@ def test_no_room_for_a_scratch_file(tmp_path):
     assert f"a scratch file in {tmp_path}/absent: " in message
 
 
+def test_a_second_download_is_no_later_part(tmp_path):
+    sources = [shutil.copy(LEGACY / GQA, tmp_path / "m.bin"), small_llama()[0].write(tmp_path / "m.bin.1")]
+    for inputs, status in (sources, "upgraded"), ([tmp_path], "done"):
+        assert statuses("migrate", *inputs, "--json", status=0) == {"m.bin": status, "m.bin.1": status}
+
+
 def test_new_flags_edit_a_finished_folder(tmp_path):
     output = Path(shutil.copy(LEGACY / GQA, tmp_path)).with_suffix(".gguf")
     ggkit("migrate", tmp_path)
