@@ -84,12 +84,6 @@ static void set_outcome(batch *b, gk_migrate_row *row, gk_outcome result, const 
     row->detail = gk_arena_str(&b->table->arena, gk_cstr(gk_error_cause(err, row->input))).ptr;
 }
 
-static const char *join_path(gk_arena *arena, const char *folder, const char *name) {
-    if (!folder)
-        return NULL;
-    return gk_arena_printf(arena, "%s%s%s", folder, gk_str_ends(gk_cstr(folder), "/") ? "" : "/", name).ptr;
-}
-
 static void skip(batch *b, const char *path, const char *what) {
     gk_migrate_row *row = add_row(b, path, NULL);
     if (!row)
@@ -139,7 +133,7 @@ static void find_models(batch *b, const char *folder, const char *output_folder)
         return;
     }
     for (int i = 0; i < count; i++) {
-        const char *name = entries[i]->d_name, *path = join_path(&b->table->arena, folder, name);
+        const char *name = entries[i]->d_name, *path = gk_path_join(&b->table->arena, folder, name);
         struct stat link, info;
         if (lstat(path, &link) != 0 || stat(path, &info) != 0)
             skip(b, path, "a link to nothing, or out of reach");
@@ -150,7 +144,7 @@ static void find_models(batch *b, const char *folder, const char *output_folder)
         else if (S_ISLNK(link.st_mode))
             skip(b, path, "a link to a folder; name it to upgrade what it holds");
         else if (name[0] != '.')
-            find_models(b, path, join_path(&b->table->arena, output_folder, name));
+            find_models(b, path, gk_path_join(&b->table->arena, output_folder, name));
         else if (strcmp(name, ".") != 0 && strcmp(name, "..") != 0)
             skip(b, path, "a hidden folder; name it to upgrade what it holds");
         free(entries[i]);
@@ -173,10 +167,12 @@ static gk_status find_all(batch *b, const char *const *inputs, int count, const 
         size_t before = b->table->models;
         bool folder = gk_path_is_folder(inputs[i]);
         /* Several folders may hold files of one name, so each gets a folder of its own. */
-        const char *name = gk_path_name(gk_path_folder(&b->table->arena, join_path(&b->table->arena, inputs[i], "x")));
+        const char *name =
+            gk_path_name(gk_path_folder(&b->table->arena, gk_path_join(&b->table->arena, inputs[i], "x")));
         if (folder)
             find_models(b, inputs[i],
-                        count > 1 && name[0] != '.' ? join_path(&b->table->arena, output_folder, name) : output_folder);
+                        count > 1 && name[0] != '.' ? gk_path_join(&b->table->arena, output_folder, name)
+                                                    : output_folder);
         else if (!follows_another_input(inputs[i], inputs, count))
             add_row(b, inputs[i], output_folder);
         else

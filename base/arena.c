@@ -61,6 +61,15 @@ void *gk_arena_copy(gk_arena *arena, const void *data, size_t size) {
     return copy && size ? memcpy(copy, data, size) : copy;
 }
 
+void *gk_arena_grow(gk_arena *arena, void *items, size_t count, size_t *capacity, size_t least, size_t size) {
+    if (count < *capacity)
+        return items;
+    void *larger = gk_arena_alloc(arena, GK_MAX(2 * count, least), size);
+    if (larger)
+        *capacity = GK_MAX(2 * count, least);
+    return larger && count ? memcpy(larger, items, count * size) : larger;
+}
+
 gk_str gk_arena_str(gk_arena *arena, gk_str text) {
     char *copy = gk_arena_alloc(arena, text.len + 1, 1);
     if (!copy || text.len == 0)
@@ -82,6 +91,15 @@ gk_str gk_arena_printf(gk_arena *arena, const char *format, ...) {
     vsnprintf(text, len + 1, format, args);
     va_end(args);
     return (gk_str){text, len};
+}
+
+gk_str gk_arena_unix_text(gk_arena *arena, gk_str text) {
+    char *copy = GK_NEW(arena, char, text.len + 1);
+    size_t len = 0;
+    for (size_t i = 0; copy && i < text.len; i++)
+        if (text.ptr[i] != '\r' || i + 1 == text.len || text.ptr[i + 1] != '\n')
+            copy[len++] = text.ptr[i];
+    return (gk_str){copy ? copy : "", len};
 }
 
 bool gk_arena_defer(gk_arena *arena, void (*release)(void *), void *object) {

@@ -16,9 +16,14 @@ void *gk_arena_alloc(gk_arena *arena, size_t count, size_t size);
 
 void *gk_arena_copy(gk_arena *arena, const void *data, size_t size);
 
+/* Makes room for one more item in an array that holds `count`. Returns the array, or a copy with room for at least
+ * `least`, or NULL if memory runs out. */
+void *gk_arena_grow(gk_arena *arena, void *items, size_t count, size_t *capacity, size_t least, size_t size);
+
 /* The strings end in a NUL that `len` does not count. On failure they give "" and set `failed`. */
 gk_str gk_arena_str(gk_arena *arena, gk_str text);
 gk_str gk_arena_printf(gk_arena *arena, const char *format, ...) GK_PRINTF(2, 3);
+gk_str gk_arena_unix_text(gk_arena *arena, gk_str text); /* With LF for each CRLF. */
 
 /* Calls release(object) when the arena is freed, latest first; or at once, returning false, if memory runs out. */
 bool gk_arena_defer(gk_arena *arena, void (*release)(void *), void *object);

@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "base/half.h"
 #include "ggkit_format.h"
 
 typedef struct gk_cursor {
@@ -41,10 +42,7 @@ static inline uint32_t gk_cursor_u32(gk_cursor *cursor) {
 }
 
 static inline float gk_cursor_f32(gk_cursor *cursor) {
-    uint32_t bits = gk_cursor_u32(cursor);
-    float value;
-    memcpy(&value, &bits, sizeof value);
-    return value;
+    return gk_f32_from_bits(gk_cursor_u32(cursor));
 }
 
 static inline gk_str gk_cursor_str(gk_cursor *cursor, uint64_t len) {

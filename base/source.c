@@ -184,6 +184,12 @@ bool gk_path_is_folder(const char *path) {
     return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
 }
 
+const char *gk_path_join(gk_arena *arena, const char *folder, const char *name) {
+    if (!folder)
+        return NULL;
+    return gk_arena_printf(arena, "%s%s%s", folder, gk_str_ends(gk_cstr(folder), "/") ? "" : "/", name).ptr;
+}
+
 bool gk_path_exists(const char *path) {
     return access(path, F_OK) == 0;
 }

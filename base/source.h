@@ -45,8 +45,10 @@ static inline const gk_source *gk_source_file(const gk_source *source) {
     return source->packed ? source->packed : source;
 }
 
-static inline gk_cursor gk_source_cursor(const gk_source *source) {
-    return (gk_cursor){.data = source->data, .size = source->size};
+static inline gk_cursor gk_source_cursor(const gk_source *source, uint64_t offset) {
+    gk_cursor cursor = {.data = source->data, .size = source->size};
+    gk_cursor_take(&cursor, offset);
+    return cursor;
 }
 
 /* A whole text file or pipe ("-" is standard input), NUL-terminated, without a UTF-8 byte-order mark. Line ends stay
@@ -58,6 +60,9 @@ gk_status gk_read_prompt(gk_arena *arena, const char *path, uint64_t limit, gk_s
 
 /* The part of a path after its last slash. */
 const char *gk_path_name(const char *path);
+
+/* "FOLDER/NAME", or NULL if `folder` is. */
+const char *gk_path_join(gk_arena *arena, const char *folder, const char *name);
 
 /* The folder that holds `path`: "." if it names none. */
 const char *gk_path_folder(gk_arena *arena, const char *path);

@@ -10,16 +10,6 @@
 
 #define MOST_TEXT_BYTES (1 << 30)
 
-/* The same text scores the same whatever its line ends. One final line end is not part of it. */
-static gk_str normalize(gk_arena *arena, gk_str text) {
-    char *out = GK_NEW(arena, char, text.len);
-    size_t len = 0;
-    for (size_t i = 0; out && i < text.len; i++)
-        if (text.ptr[i] != '\r' || text.ptr[i + 1] != '\n')
-            out[len++] = text.ptr[i];
-    return (gk_str){out, len - (len > 0 && out[len - 1] == '\n')};
-}
-
 /* Control codes are a tenth of random bytes and half of most UTF-16, but rare in any stretch of text. */
 static gk_status refuse_binary(const char *path, gk_str text, gk_error *err) {
     const size_t stretch = GK_MIN(text.len, 4096);
@@ -70,7 +60,9 @@ static gk_status tokenize_file(gk_arena *arena, gk_corpus *corpus, const gk_toke
     GK_TRY(gk_read_text(arena, path, MOST_TEXT_BYTES, &text, err));
     GK_TRY(refuse_binary(path, text, err));
     GK_TRY(check_encoding(corpus, text, err));
-    text = normalize(arena, text);
+    /* The same text scores the same whatever its line ends. One final line end is not part of it. */
+    text = gk_arena_unix_text(arena, text);
+    text.len -= gk_str_ends(text, "\n");
     GK_TRY(gk_arena_check(arena, err));
     return gk_error_within(
         err, gk_tokenize(tokenizer, text.ptr, text.len, GK_TOKENIZE_BOS, &corpus->tokens, count, err), path);

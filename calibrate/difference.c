@@ -54,12 +54,12 @@ static gk_status compare_chunk(void *user, const gk_chunk *chunk, gk_error *err)
     return status;
 }
 
-static gk_status pair_up(const gk_plan *base, const gk_plan *other, gk_strmap indexes[2], gk_difference *pairs,
-                         size_t *count, gk_error *err) {
-    GK_TRY(gk_plan_index(base, &indexes[0], err));
-    GK_TRY(gk_plan_index(other, &indexes[1], err));
+static gk_status pair_up(const gk_plan *base, gk_plan *other, gk_difference *pairs, size_t *count, gk_error *err) {
+    const gk_strmap *in_base, *in_other;
+    GK_TRY(gk_plan_names(base, &other->arena, &in_base, err));
+    GK_TRY(gk_plan_names(other, &other->arena, &in_other, err));
     for (const gk_tensor *tensor = base->tensors; tensor < base->tensors + base->tensor_count; tensor++) {
-        int32_t at = gk_strmap_get(&indexes[1], tensor->name);
+        int32_t at = gk_strmap_get(in_other, tensor->name);
         const gk_tensor *twin = at < 0 ? NULL : &other->tensors[at];
         gk_likeness likeness = at < 0                               ? GK_ONLY_IN_BASE
                                : gk_tensor_same_shape(tensor, twin) ? GK_IDENTICAL
@@ -67,7 +67,7 @@ static gk_status pair_up(const gk_plan *base, const gk_plan *other, gk_strmap in
         pairs[(*count)++] = (gk_difference){tensor, twin, likeness};
     }
     for (size_t i = 0; i < other->tensor_count; i++)
-        if (gk_strmap_get(&indexes[0], other->tensors[i].name) < 0)
+        if (gk_strmap_get(in_base, other->tensors[i].name) < 0)
             pairs[(*count)++] = (gk_difference){NULL, &other->tensors[i], GK_ONLY_IN_OTHER};
     return GK_OK;
 }
@@ -78,12 +78,8 @@ gk_status gk_compare_tensors(const gk_plan *base, gk_plan *other, int threads, c
     gk_tensor *walked = GK_NEW(&other->arena, gk_tensor, base->tensor_count);
     walk_state state = {PTHREAD_MUTEX_INITIALIZER, GK_NEW(&other->arena, gk_difference *, base->tensor_count)};
     GK_TRY(gk_arena_check(&other->arena, err));
-    gk_strmap indexes[2] = {0};
     *count = 0;
-    gk_status status = pair_up(base, other, indexes, pairs, count, err);
-    gk_strmap_free(&indexes[0]);
-    gk_strmap_free(&indexes[1]);
-    GK_TRY(status);
+    GK_TRY(pair_up(base, other, pairs, count, err));
 
     size_t walked_count = 0;
     for (gk_difference *pair = pairs; pair < pairs + *count; pair++)

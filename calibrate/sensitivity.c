@@ -136,10 +136,8 @@ static gk_status measure_window(meter *m, const gk_token *tokens, gk_error *err)
 static gk_status add_zeros(gk_plan *file, gk_str weight, const char *suffix, int64_t cols, int64_t rows, float **out,
                            gk_error *err) {
     *out = GK_NEW(&file->arena, float, (size_t)(cols * rows));
-    gk_str name = gk_arena_printf(&file->arena, "%.*s%s", GK_STR_ARG(weight), suffix);
-    GK_TRY(gk_arena_check(&file->arena, err));
-    return gk_plan_add(
-        file, &(gk_tensor){name, gk_type_by_id(GK_TYPE_F32), rows > 1 ? 2 : 1, {cols, rows, 1, 1}, .state = *out}, err);
+    GK_TRY(gk_imatrix_add_tensor(file, weight, suffix, *out, cols, rows, err));
+    return gk_arena_check(&file->arena, err);
 }
 
 static gk_status add_tally(gk_plan *file, const gk_matrix *matrix, gk_use use, tally *out, gk_error *err) {

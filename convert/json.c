@@ -6,10 +6,6 @@
 #include "format/limits.h"
 #include "format/sniff.h"
 
-const char *gk_path_join(gk_arena *arena, const char *folder, const char *name) {
-    return gk_arena_printf(arena, "%s%s%s", folder, gk_str_ends(gk_cstr(folder), "/") ? "" : "/", name).ptr;
-}
-
 gk_status gk_input_text(gk_plan *plan, gk_arena *scratch, const char *path, uint64_t limit, gk_str *out,
                         gk_error *err) {
     const gk_source *source;

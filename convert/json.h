@@ -6,9 +6,6 @@
 
 #include "format/plan.h"
 
-/* "FOLDER/NAME". */
-const char *gk_path_join(gk_arena *arena, const char *folder, const char *name);
-
 /* A text file, counted among the plan's inputs. It lasts as long as `scratch`. */
 gk_status gk_input_text(gk_plan *plan, gk_arena *scratch, const char *path, uint64_t limit, gk_str *out, gk_error *err);
 

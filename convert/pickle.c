@@ -65,16 +65,10 @@ const gk_pickle *gk_pickle_item(const gk_pickle *value, size_t index) {
 }
 
 static void append(machine *m, gk_pickle *list, gk_pickle *item) {
-    if (list->count == list->capacity) {
-        size_t capacity = GK_MAX(2 * list->capacity, 2);
-        gk_pickle **items = GK_NEW(m->arena, gk_pickle *, capacity);
-        if (!items)
-            return;
-        if (list->count)
-            memcpy(items, list->items, list->count * sizeof *items);
-        list->items = items;
-        list->capacity = capacity;
-    }
+    gk_pickle **items = gk_arena_grow(m->arena, list->items, list->count, &list->capacity, 2, sizeof *items);
+    if (!items)
+        return;
+    list->items = items;
     list->items[list->count++] = item;
 }
 

@@ -55,7 +55,7 @@ static gk_status check_coverage(gk_plan *plan, size_t first, const gk_source *so
 }
 
 gk_status gk_safetensors_read(gk_plan *plan, const gk_source *source, gk_error *err) {
-    gk_cursor cursor = gk_source_cursor(source);
+    gk_cursor cursor = gk_source_cursor(source, 0);
     gk_str header = gk_cursor_str(&cursor, gk_cursor_uint(&cursor, 8));
     if (cursor.overrun)
         return gk_fail(err, GK_ERR_FORMAT, "%s: it is cut off within its header; download it again", source->path);

@@ -97,7 +97,7 @@ gk_status gk_draft_sentencepiece(gk_draft *draft, const gk_source *source, gk_er
                               .padding = -1,
                               .add_space_prefix = true,
                               .remove_extra_whitespaces = true};
-    gk_cursor cursor = gk_source_cursor(source);
+    gk_cursor cursor = gk_source_cursor(source, 0);
     bool whole = false;
     for (field f; next_field(&cursor, &f); cursor.overrun = f.body.overrun) {
         if (f.number == MODEL_PIECE)

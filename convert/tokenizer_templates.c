@@ -75,20 +75,10 @@ static gk_status read_setting(collector *c, const char *path, json_object *root,
     return setting && !several ? add_json(c, path, gk_cstr("default"), setting, err) : GK_OK;
 }
 
-/* Python reads a text file's CRLF as LF. */
-static gk_str with_unix_line_ends(gk_arena *arena, gk_str text) {
-    char *copy = GK_NEW(arena, char, text.len);
-    size_t len = 0;
-    for (size_t i = 0; copy && i < text.len; i++)
-        if (text.ptr[i] != '\r' || text.ptr[i + 1] != '\n')
-            copy[len++] = text.ptr[i];
-    return (gk_str){copy, len};
-}
-
 static gk_status read_file(collector *c, const char *path, gk_str name, gk_error *err) {
     gk_str text;
     GK_TRY(gk_input_text(c->draft->plan, &c->draft->scratch, path, GK_MAX_TEMPLATE_BYTES, &text, err));
-    return add(c, path, name, with_unix_line_ends(&c->draft->scratch, text), err);
+    return add(c, path, name, gk_arena_unix_text(&c->draft->scratch, text), err); /* As Python reads it. */
 }
 
 static int is_template_file(const struct dirent *entry) {

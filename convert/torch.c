@@ -70,7 +70,7 @@ static gk_status open_zip(archive *a, const gk_pickle **root, gk_error *err) {
 
 /* Five pickles (magic, version, platform, content, storage keys), then each storage after its element count. */
 static gk_status open_sequence(archive *a, const gk_pickle **root, gk_error *err) {
-    gk_cursor cursor = gk_source_cursor(a->source);
+    gk_cursor cursor = gk_source_cursor(a->source, 0);
     const gk_pickle *pickles[5];
     for (size_t i = 0; i < GK_COUNT(pickles); i++)
         GK_TRY(unpickle(a, &cursor, &pickles[i], err));

@@ -46,15 +46,9 @@ static gk_status damaged(gk_error *err) {
     return gk_fail(err, GK_ERR_FORMAT, "its zip archive is damaged or cut off; download it again");
 }
 
-static gk_cursor cursor_at(const gk_source *source, uint64_t offset) {
-    gk_cursor cursor = gk_source_cursor(source);
-    gk_cursor_take(&cursor, offset);
-    return cursor;
-}
-
 /* Sets the member's name, offset and size, and gives the size that it takes in the archive. */
 static bool locate(const lister *l, const unz_file_info64 *info, gk_member *member, uint64_t *stored) {
-    gk_cursor entry = cursor_at(l->archive, unzGetOffset64(l->zip) + ENTRY_SIZES);
+    gk_cursor entry = gk_source_cursor(l->archive, unzGetOffset64(l->zip) + ENTRY_SIZES);
     *stored = gk_cursor_u32(&entry);
     member->size = gk_cursor_u32(&entry);
     gk_cursor_take(&entry, ENTRY_OFFSET - ENTRY_SIZES - 8);
@@ -68,7 +62,7 @@ static bool locate(const lister *l, const unz_file_info64 *info, gk_member *memb
             if (*wide[i] == UINT32_MAX)
                 *wide[i] = gk_cursor_uint(&field, 8);
     }
-    gk_cursor data = cursor_at(l->archive, header);
+    gk_cursor data = gk_source_cursor(l->archive, header);
     bool found = gk_str_starts(gk_cursor_str(&data, HEADER_LENGTHS), "PK\3\4");
     uint64_t name_bytes = gk_cursor_uint(&data, 2);
     gk_cursor_take(&data, name_bytes + gk_cursor_uint(&data, 2));

@@ -30,16 +30,10 @@ int64_t gk_meta_int(const gk_meta *meta, const char *key, int64_t fallback) {
 }
 
 static gk_entry *add_entry(gk_meta *meta, gk_str key) {
-    if (meta->count == meta->capacity) {
-        size_t capacity = 2 * meta->capacity + 64;
-        gk_entry *entries = GK_NEW(meta->arena, gk_entry, capacity);
-        if (!entries)
-            return NULL;
-        if (meta->count)
-            memcpy(entries, meta->entries, meta->count * sizeof *entries);
-        meta->entries = entries;
-        meta->capacity = capacity;
-    }
+    gk_entry *entries = gk_arena_grow(meta->arena, meta->entries, meta->count, &meta->capacity, 64, sizeof *entries);
+    if (!entries)
+        return NULL;
+    meta->entries = entries;
     key = gk_arena_str(meta->arena, key);
     if (meta->arena->failed || !gk_strmap_put(&meta->index, key, (int32_t)meta->count))
         return NULL;

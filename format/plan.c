@@ -94,16 +94,11 @@ gk_status gk_plan_add(gk_plan *plan, const gk_tensor *tensor, gk_error *err) {
     if (plan->tensor_count == GK_MAX_TENSORS)
         return gk_fail(err, GK_ERR_LIMIT, "%s: it has more than the limit of %d tensors; check that it is a model",
                        plan->path, GK_MAX_TENSORS);
-    if (plan->tensor_count >= plan->tensor_capacity) {
-        size_t capacity = 2 * plan->tensor_count + 64;
-        gk_tensor *tensors = GK_NEW(&plan->arena, gk_tensor, capacity);
-        if (!tensors)
-            return gk_fail_memory(err);
-        if (plan->tensor_count)
-            memcpy(tensors, plan->tensors, plan->tensor_count * sizeof *tensors);
-        plan->tensors = tensors;
-        plan->tensor_capacity = capacity;
-    }
+    gk_tensor *tensors =
+        gk_arena_grow(&plan->arena, plan->tensors, plan->tensor_count, &plan->tensor_capacity, 64, sizeof *tensors);
+    if (!tensors)
+        return gk_fail_memory(err);
+    plan->tensors = tensors;
     plan->tensors[plan->tensor_count++] = *tensor;
     return GK_OK;
 }
@@ -125,6 +120,16 @@ gk_status gk_plan_index(const gk_plan *plan, gk_strmap *index, gk_error *err) {
             return gk_fail_memory(err);
     }
     return GK_OK;
+}
+
+static void free_index(void *index) {
+    gk_strmap_free(index);
+}
+
+gk_status gk_plan_names(const gk_plan *plan, gk_arena *arena, const gk_strmap **out, gk_error *err) {
+    gk_strmap *index = GK_NEW(arena, gk_strmap, 1);
+    *out = index;
+    return index && gk_arena_defer(arena, free_index, index) ? gk_plan_index(plan, index, err) : gk_fail_memory(err);
 }
 
 void gk_plan_note(gk_plan *plan, const char *format, ...) {

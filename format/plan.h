@@ -63,6 +63,9 @@ gk_tensor *gk_plan_find(const gk_plan *plan, gk_str name);
 /* Maps each tensor's name to its index; fails on a duplicate. Free the map either way. */
 gk_status gk_plan_index(const gk_plan *plan, gk_strmap *index, gk_error *err);
 
+/* gk_plan_index into a map that `arena` frees. */
+gk_status gk_plan_names(const gk_plan *plan, gk_arena *arena, const gk_strmap **out, gk_error *err);
+
 void gk_plan_note(gk_plan *plan, const char *format, ...) GK_PRINTF(2, 3);
 
 /* Repeats the notes of a plan that `plan` takes something from. */

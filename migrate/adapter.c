@@ -115,7 +115,7 @@ gk_status gk_plan_old_adapter(gk_migration *m, const gk_legacy *legacy, const gk
 typedef struct pairing {
     gk_plan *adapter;
     const gk_plan *base;
-    gk_strmap factors, weights;
+    const gk_strmap *factors, *weights;
 } pairing;
 
 static gk_status check_factor(const pairing *p, const gk_tensor *tensor, gk_error *err) {
@@ -124,8 +124,8 @@ static gk_status check_factor(const pairing *p, const gk_tensor *tensor, gk_erro
     if (!parse_factor(tensor->name, ".lora_a", ".lora_b", &f))
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %.*s is no LoRA matrix; ggkit takes plain LoRA adapters only",
                        path, GK_STR_ARG(tensor->name));
-    int32_t weight = gk_strmap_get(&p->weights, f.weight);
-    int32_t other = gk_strmap_get(&p->factors, factor_name(&p->adapter->arena, f.weight, !f.is_a));
+    int32_t weight = gk_strmap_get(p->weights, f.weight);
+    int32_t other = gk_strmap_get(p->factors, factor_name(&p->adapter->arena, f.weight, !f.is_a));
     if (weight < 0)
         return gk_fail(err, GK_ERR_FORMAT, "%s: it adapts %.*s, which %s lacks" WRONG_BASE, path, GK_STR_ARG(f.weight),
                        p->base->path);
@@ -144,14 +144,6 @@ static gk_status check_factor(const pairing *p, const gk_tensor *tensor, gk_erro
     return GK_OK;
 }
 
-static gk_status check_pairs(pairing *p, gk_error *err) {
-    GK_TRY(gk_plan_index(p->adapter, &p->factors, err));
-    GK_TRY(gk_plan_index(p->base, &p->weights, err));
-    for (size_t i = 0; i < p->adapter->tensor_count; i++)
-        GK_TRY(check_factor(p, &p->adapter->tensors[i], err));
-    return GK_OK;
-}
-
 gk_status gk_check_adapter(gk_plan *adapter, const gk_plan *base, gk_error *err) {
     gk_str made_for = gk_arch_name(&adapter->meta);
     gk_str arch = gk_arch_name(&base->meta);
@@ -159,8 +151,9 @@ gk_status gk_check_adapter(gk_plan *adapter, const gk_plan *base, gk_error *err)
         return gk_fail(err, GK_ERR_FORMAT, "%s: it is for a %.*s model, but %s is a %.*s" WRONG_BASE, adapter->path,
                        GK_STR_ARG(made_for), base->path, GK_STR_ARG(arch));
     pairing p = {adapter, base};
-    gk_status status = check_pairs(&p, err);
-    gk_strmap_free(&p.factors);
-    gk_strmap_free(&p.weights);
-    return status;
+    GK_TRY(gk_plan_names(adapter, &adapter->arena, &p.factors, err));
+    GK_TRY(gk_plan_names(base, &adapter->arena, &p.weights, err));
+    for (size_t i = 0; i < adapter->tensor_count; i++)
+        GK_TRY(check_factor(&p, &adapter->tensors[i], err));
+    return GK_OK;
 }

@@ -51,7 +51,9 @@ static bool makes_queries_or_keys(gk_slot slot) {
     return !slot.bias && (slot.role == GK_ROLE_ATTN_Q || slot.role == GK_ROLE_ATTN_K || slot.role == GK_ROLE_ATTN_QKV);
 }
 
-static gk_status choose(gk_plan *plan, const gk_strmap *names, const gk_type **types, gk_error *err) {
+gk_status gk_choose_wide_types(gk_plan *plan, const gk_type **types, gk_error *err) {
+    const gk_strmap *names;
+    GK_TRY(gk_plan_names(plan, &plan->arena, &names, err));
     const gk_tensor *output = gk_output_tensor(plan);
     for (size_t i = 0; i < plan->tensor_count; i++) {
         const gk_tensor *tensor = &plan->tensors[i];
@@ -67,13 +69,4 @@ static gk_status choose(gk_plan *plan, const gk_strmap *names, const gk_type **t
         types[i] = gk_type_that_fits(gk_type_by_id(delicate ? GK_TYPE_F16 : old->successor), tensor->dim[0]);
     }
     return GK_OK;
-}
-
-gk_status gk_choose_wide_types(gk_plan *plan, const gk_type **types, gk_error *err) {
-    gk_strmap names = {0};
-    gk_status status = gk_plan_index(plan, &names, err);
-    if (status == GK_OK)
-        status = choose(plan, &names, types, err);
-    gk_strmap_free(&names);
-    return status;
 }

@@ -47,10 +47,6 @@ const char *gk_arch_names(void) {
     return "llama, qwen2, qwen3, phi2, gpt2, starcoder, gptneox and mpt";
 }
 
-const char *gk_role_name(gk_role role) {
-    return role_names[role];
-}
-
 static bool is_per_layer(gk_role role) {
     return role >= GK_ROLE_ATTN_NORM;
 }

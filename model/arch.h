@@ -105,9 +105,6 @@ typedef struct gk_slot {
 gk_str gk_slot_name(gk_arena *arena, gk_slot slot);
 bool gk_slot_parse(gk_str name, gk_slot *out);
 
-/* "attn_q". */
-const char *gk_role_name(gk_role role);
-
 /* Fills the row length and row count, and returns the rank. */
 int gk_slot_shape(const gk_hparams *hparams, gk_slot slot, int64_t dim[2]);
 

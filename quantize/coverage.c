@@ -37,8 +37,9 @@ bool gk_imatrix_covers(const gk_imatrix *imatrix, const gk_tensor *tensor) {
 }
 
 /* Entries for layers that the model lacks mean that the others describe another model's too. */
-static gk_status check_entries(const gk_imatrix *imatrix, gk_plan *plan, gk_strmap *tensors, gk_error *err) {
-    GK_TRY(gk_plan_index(plan, tensors, err));
+static gk_status check_entries(const gk_imatrix *imatrix, gk_plan *plan, gk_error *err) {
+    const gk_strmap *tensors;
+    GK_TRY(gk_plan_names(plan, &plan->arena, &tensors, err));
     int layer, last = -1;
     for (size_t i = 0; i < plan->tensor_count; i++) {
         gk_tensor_kind(plan->tensors[i].name, &layer);
@@ -89,10 +90,7 @@ gk_status gk_imatrix_fit(const gk_imatrix *imatrix, gk_plan *plan, gk_choice *ch
         gk_plan_note(plan,
                      "%s has no data for %zu of the tensors to quantize, such as %.*s; %zu of them get a safer type",
                      imatrix->file->path, missing, GK_STR_ARG(example), changed);
-    gk_strmap tensors = {0};
-    gk_status status = check_entries(imatrix, plan, &tensors, err);
-    gk_strmap_free(&tensors);
-    return status;
+    return check_entries(imatrix, plan, err);
 }
 
 /* Adds the squares of the named vector to `sums`, if there is such a vector of that length. */

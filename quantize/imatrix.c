@@ -80,8 +80,8 @@ gk_status gk_imatrix_select(gk_imatrix *imatrix, const char *const *parts, size_
     return GK_OK;
 }
 
-static gk_status add_tensor(gk_plan *file, gk_str weight, const char *suffix, const float *values, int64_t columns,
-                            int64_t rows, gk_error *err) {
+gk_status gk_imatrix_add_tensor(gk_plan *file, gk_str weight, const char *suffix, const float *values, int64_t columns,
+                                int64_t rows, gk_error *err) {
     gk_tensor tensor = {.name = gk_arena_printf(&file->arena, "%.*s%s", GK_STR_ARG(weight), suffix),
                         .type = gk_type_by_id(GK_TYPE_F32),
                         .rank = rows > 1 ? 2 : 1,
@@ -106,18 +106,20 @@ static gk_status add_products(gk_imatrix *imatrix, size_t index, gk_strmap *owne
         return gk_fail_memory(err);
     /* Every band's triangle is a multiple of 16 long if its width is one of 32. Short rows keep the writer's small. */
     int64_t count = gk_products_row(imatrix->band, entry->columns), row = count % 16 ? count : 16;
-    return add_tensor(file, entry->name, ".in_prod", entry->products, row, count / row, err);
+    return gk_imatrix_add_tensor(file, entry->name, ".in_prod", entry->products, row, count / row, err);
 }
 
 static gk_status add_entries(gk_imatrix *imatrix, gk_strmap *owners, gk_error *err) {
     for (size_t i = 0; i < imatrix->count; i++) {
         const gk_imatrix_entry *entry = &imatrix->entries[i];
-        GK_TRY(add_tensor(imatrix->file, entry->name, ".in_sum2", entry->sums, entry->columns, entry->experts, err));
-        GK_TRY(add_tensor(imatrix->file, entry->name, ".counts", entry->counts, 1, entry->experts, err));
+        GK_TRY(gk_imatrix_add_tensor(imatrix->file, entry->name, ".in_sum2", entry->sums, entry->columns,
+                                     entry->experts, err));
+        GK_TRY(gk_imatrix_add_tensor(imatrix->file, entry->name, ".counts", entry->counts, 1, entry->experts, err));
         if (entry->products)
             GK_TRY(add_products(imatrix, i, owners, err));
         if (entry->first)
-            GK_TRY(add_tensor(imatrix->file, entry->name, ".in_first", entry->first, entry->columns, 1, err));
+            GK_TRY(
+                gk_imatrix_add_tensor(imatrix->file, entry->name, ".in_first", entry->first, entry->columns, 1, err));
     }
     return gk_arena_check(&imatrix->file->arena, err);
 }

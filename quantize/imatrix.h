@@ -64,4 +64,8 @@ gk_status gk_imatrix_open(const char *path, gk_imatrix **out, gk_error *err);
 /* Writes the GGUF form. It will not replace an input of imatrix->file. */
 gk_status gk_imatrix_write(gk_imatrix *imatrix, const char *path, const gk_writing *options, gk_error *err);
 
+/* Adds to a matrix's file the F32 tensor named `weight` and `suffix`. `values` must last as long as the file. */
+gk_status gk_imatrix_add_tensor(gk_plan *file, gk_str weight, const char *suffix, const float *values, int64_t columns,
+                                int64_t rows, gk_error *err);
+
 #endif

@@ -24,7 +24,7 @@ static gk_status copy_values(gk_imatrix *imatrix, gk_str name, const void *data,
 }
 
 static gk_status read_legacy(gk_imatrix *imatrix, const gk_source *source, gk_error *err) {
-    gk_cursor in = gk_source_cursor(source);
+    gk_cursor in = gk_source_cursor(source, 0);
     uint32_t count = gk_cursor_u32(&in);
     bool plausible = count > 0 && count <= GK_MAX_TENSORS;
     for (uint32_t i = 0; plausible && i < count; i++) {

@@ -116,13 +116,14 @@ static gk_status check_factors(gk_plan *adapter, gk_error *err) {
     return GK_OK;
 }
 
-static gk_status merge_all(gk_plan *plan, gk_plan *adapter, gk_strmap *parts, gk_strmap *weights, float scale,
-                           gk_error *err) {
+gk_status gk_lora_merge(gk_plan *plan, gk_plan *adapter, float scale, gk_error *err) {
+    GK_TRY(gk_plan_adopt(plan, adapter, err));
+    const gk_strmap *parts, *weights;
     float alpha = 0;
     GK_TRY(read_keys(plan, adapter, &alpha, err));
     GK_TRY(check_factors(adapter, err));
-    GK_TRY(gk_plan_index(adapter, parts, err));
-    GK_TRY(gk_plan_index(plan, weights, err));
+    GK_TRY(gk_plan_names(adapter, &plan->arena, &parts, err));
+    GK_TRY(gk_plan_names(plan, &plan->arena, &weights, err));
     for (gk_tensor *weight = plan->tensors; weight < plan->tensors + plan->tensor_count; weight++) {
         int32_t a = gk_strmap_get(parts, gk_arena_printf(&plan->arena, "%.*s.lora_a", GK_STR_ARG(weight->name)));
         int32_t b = gk_strmap_get(parts, gk_arena_printf(&plan->arena, "%.*s.lora_b", GK_STR_ARG(weight->name)));
@@ -135,13 +136,4 @@ static gk_status merge_all(gk_plan *plan, gk_plan *adapter, gk_strmap *parts, gk
         GK_TRY(merge_pair(&plan->arena, weight, &adapter->tensors[a], &adapter->tensors[b], alpha, scale, err));
     }
     return gk_arena_check(&plan->arena, err);
-}
-
-gk_status gk_lora_merge(gk_plan *plan, gk_plan *adapter, float scale, gk_error *err) {
-    GK_TRY(gk_plan_adopt(plan, adapter, err));
-    gk_strmap parts = {0}, weights = {0};
-    gk_status status = merge_all(plan, adapter, &parts, &weights, scale, err);
-    gk_strmap_free(&parts);
-    gk_strmap_free(&weights);
-    return status;
 }

@@ -33,9 +33,10 @@ static gk_status check_likeness(gk_plan *plan, const gk_tensor *own, const gk_pl
     return GK_OK;
 }
 
-static gk_status take_matches(gk_plan *plan, const gk_plan *donor, gk_strmap *index, const size_t *matches,
-                              size_t count, bool *taken, gk_error *err) {
-    GK_TRY(gk_plan_index(donor, index, err));
+static gk_status take_matches(gk_plan *plan, const gk_plan *donor, const size_t *matches, size_t count, bool *taken,
+                              gk_error *err) {
+    const gk_strmap *index;
+    GK_TRY(gk_plan_names(donor, &plan->arena, &index, err));
     bool checked = false;
     for (size_t i = 0; i < count; i++) {
         gk_tensor *own = &plan->tensors[matches[i]];
@@ -80,10 +81,7 @@ gk_status gk_take_tensors(gk_plan *plan, const char *pattern, gk_plan *donor, bo
     if (count == 0)
         return gk_fail(err, GK_ERR_ARGUMENT, "%s: no tensor matches '%s'; list the tensors to see their names",
                        plan->path, pattern);
-    gk_strmap index = {0};
-    gk_status status = take_matches(plan, donor, &index, matches, count, taken, err);
-    gk_strmap_free(&index);
-    return status;
+    return take_matches(plan, donor, matches, count, taken, err);
 }
 
 gk_status gk_untie_output(gk_plan *plan, gk_error *err) {

@@ -26,4 +26,8 @@ static inline const void *gk_matrix_row(const gk_matrix *matrix, int64_t row) {
     return (const char *)matrix->data + (uint64_t)row * gk_row_bytes(matrix->type, matrix->cols);
 }
 
+static inline void gk_decode_row(const gk_matrix *matrix, int64_t row, float *dst) {
+    matrix->type->decode(gk_matrix_row(matrix, row), dst, matrix->cols);
+}
+
 #endif

@@ -33,10 +33,6 @@ float gk_scalar_dot(const float *a, const float *b, int64_t count) {
     return sum;
 }
 
-static void decode_row(const gk_matrix *matrix, int64_t row, float *dst) {
-    matrix->type->decode(gk_matrix_row(matrix, row), dst, matrix->cols);
-}
-
 void gk_scalar_norm(const gk_norm *norm, const float *src, float *dst, int64_t count) {
     if (norm->kind == GK_NORM_NONE) {
         memmove(dst, src, (size_t)count * sizeof *dst);
@@ -56,10 +52,10 @@ void gk_scalar_norm(const gk_norm *norm, const float *src, float *dst, int64_t c
 static void embed(const session *s, const gk_embed_step *step, const gk_batch *batch) {
     for (int token = 0; token < batch->count; token++) {
         float *x = buffer_row(s, GK_BUF_RESIDUAL, token);
-        decode_row(&step->tokens, batch->tokens[token], x);
+        gk_decode_row(&step->tokens, batch->tokens[token], x);
         if (!step->positions.data)
             continue;
-        decode_row(&step->positions, batch->position + token, s->scratch);
+        gk_decode_row(&step->positions, batch->position + token, s->scratch);
         for (int64_t i = 0; i < step->positions.cols; i++)
             x[i] += s->scratch[i];
     }
@@ -99,7 +95,7 @@ static void multiply_share(void *state, int64_t share, int worker) {
     int64_t width = s->program->width[job->step->output];
     float *weights = s->scratch + worker * s->scratch_len;
     for (int64_t row = matrix->rows * share / s->threads; row < matrix->rows * (share + 1) / s->threads; row++) {
-        decode_row(matrix, row, weights);
+        gk_decode_row(matrix, row, weights);
         for (int token = 0; token < job->tokens; token++) {
             float product = gk_scalar_dot(weights, s->normed + token * matrix->cols, matrix->cols);
             float *y = &job->output[token * width + row];

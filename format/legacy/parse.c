@@ -32,15 +32,9 @@ static bool next_field(const char **names, gk_cursor *words, gk_str *name, uint3
     return name->len > 0;
 }
 
-static gk_cursor cursor_at(const gk_source *source, uint64_t offset) {
-    gk_cursor cursor = gk_source_cursor(source);
-    gk_cursor_take(&cursor, offset);
-    return cursor;
-}
-
 /* The first field of that name, and its position; 0 if there is none. */
 static uint32_t field(const trial *t, gk_str wanted, uint64_t *end) {
-    gk_cursor words = cursor_at(t->source, header_offset(t->reading.container));
+    gk_cursor words = gk_source_cursor(t->source, header_offset(t->reading.container));
     gk_str name;
     uint32_t value;
     for (const char *names = t->reading.dialect->fields; next_field(&names, &words, &name, &value);)
@@ -51,7 +45,7 @@ static uint32_t field(const trial *t, gk_str wanted, uint64_t *end) {
 }
 
 static gk_status try_header(trial *t, gk_error *err) {
-    gk_cursor words = cursor_at(t->source, header_offset(t->reading.container));
+    gk_cursor words = gk_source_cursor(t->source, header_offset(t->reading.container));
     gk_str name;
     uint32_t value;
     uint64_t first_end;
@@ -68,7 +62,7 @@ static gk_status try_header(trial *t, gk_error *err) {
 }
 
 void gk_reading_header(const gk_reading *reading, const gk_source *source, gk_legacy *legacy) {
-    gk_cursor words = cursor_at(source, header_offset(reading->container));
+    gk_cursor words = gk_source_cursor(source, header_offset(reading->container));
     gk_str name;
     uint32_t value;
     for (const char *names = reading->dialect->fields; next_field(&names, &words, &name, &value);) {
@@ -94,7 +88,7 @@ static bool lacks_last_token(const gk_reading *reading, gk_cursor cursor) {
 /* `tokens` and `scores` may be NULL. */
 static gk_status walk_tokens(trial *t, gk_str *tokens, float *scores, gk_error *err) {
     gk_reading *reading = &t->reading;
-    gk_cursor cursor = cursor_at(t->source, reading->vocab_offset);
+    gk_cursor cursor = gk_source_cursor(t->source, reading->vocab_offset);
     if (reading->token_count > GK_MAX_TOKENS)
         return gk_fail(err, GK_ERR_LIMIT, "its header claims %" PRIu32 " tokens, past the limit of %d" DAMAGED,
                        reading->token_count, GK_MAX_TOKENS);
@@ -299,7 +293,7 @@ static bool has_likely_vocabulary(const trial *t) {
     enum { TOKENS = 16, MAX_EMPTY = 8, MAX_LENGTH = 64 };
     uint64_t header_end;
     field(t, gk_cstr(""), &header_end);
-    gk_cursor cursor = cursor_at(t->source, header_end);
+    gk_cursor cursor = gk_source_cursor(t->source, header_end);
     for (int i = 0, empty = 0; i < TOKENS && !cursor.overrun; i++) {
         uint32_t len = gk_cursor_u32(&cursor);
         empty += len == 0;
@@ -367,7 +361,7 @@ static bool diagnose(trial t, bool reached_tensors, gk_error *error) {
 
 /* If only the magic is known, this is its first container. NULL if not even that is. */
 static const gk_legacy_container *find_container(const gk_source *source, uint32_t *version) {
-    gk_cursor cursor = gk_source_cursor(source);
+    gk_cursor cursor = gk_source_cursor(source, 0);
     uint32_t magic = gk_cursor_u32(&cursor), word = gk_cursor_u32(&cursor);
     const gk_legacy_container *container, *found = NULL;
     for (size_t i = 0; (container = gk_container_at(i)); i++)

@@ -2,6 +2,7 @@
 #include "format/legacy/retired.h"
 
 #include "base/half.h"
+#include "format/decode.h"
 
 static inline float f16_at(const uint8_t *bytes) {
     return gk_f16_to_f32((uint16_t)(bytes[0] | bytes[1] << 8));
@@ -141,13 +142,9 @@ const gk_retired_type *gk_retired(const gk_type *type) {
     return type->retired && type->decode ? (const gk_retired_type *)type : NULL;
 }
 
-static void copy_floats(const void *src, float *dst, int64_t count) {
-    memcpy(dst, src, (size_t)count * sizeof *dst);
-}
-
 /* Each new block takes its weights from as many old grids, so none of the old codes helps it. */
 static const gk_retired_type transposed_blocks = {
-    .type = {GK_TYPE_F32, "transposed blocks", 1, sizeof(float), true, copy_floats}, .successor = GK_TYPE_Q8_0};
+    .type = {GK_TYPE_F32, "transposed blocks", 1, sizeof(float), true, gk_decode_f32}, .successor = GK_TYPE_Q8_0};
 
 gk_status gk_transpose_old_matrix(gk_plan *plan, gk_tensor *matrix, gk_error *err) {
     bool quantized = matrix->type->block_len > 1;

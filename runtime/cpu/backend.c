@@ -114,18 +114,14 @@ typedef struct run_job {
     const gk_batch *batch;
 } run_job;
 
-static void decode_row(const gk_matrix *matrix, int64_t row, float *dst) {
-    matrix->type->decode(gk_matrix_row(matrix, row), dst, matrix->cols);
-}
-
 static void embed(const run_job *job, gk_worker *worker, const gk_embed_step *step) {
     for (int token = gk_first_task(worker, job->batch->count); token >= 0; token = gk_next_task(worker)) {
         float *row = gk_cpu_row(job->session, GK_BUF_RESIDUAL, token),
               *position = job->session->scratch[worker->id].row;
-        decode_row(&step->tokens, job->batch->tokens[token], row);
+        gk_decode_row(&step->tokens, job->batch->tokens[token], row);
         if (!step->positions.data)
             continue;
-        decode_row(&step->positions, job->batch->position + token, position);
+        gk_decode_row(&step->positions, job->batch->position + token, position);
         for (int64_t i = 0; i < step->positions.cols; i++)
             row[i] += position[i];
     }
