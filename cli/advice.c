@@ -23,6 +23,8 @@ static const struct {
     {"convert its folder", "run `ggkit convert` on its folder"},
     {"converting it downloads them", "ggkit convert downloads them"},
     {"quantize a GGUF file instead", "give a GGUF file to ggkit quantize"},
+    {"give it as the system prompt", "give it with -sys"},
+    {"merge the adapter while quantizing", "merge the adapter with `ggkit quantize --lora`"},
     {"name that pre-tokenizer", "name it with --pre-tokenizer"},
     {"name no pre-tokenizer", "leave out --pre-tokenizer"},
     {"another can be named", "--pre-tokenizer chooses another"},

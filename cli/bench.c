@@ -7,7 +7,7 @@
 #include "cli/model.h"
 
 static const cli_option options[] = {
-    {"-m --model", CLI_PATH, "FILE", "a model; may be repeated"},
+    CLI_MODEL_OPTIONS("a model (repeatable): " CLI_MODEL_FORMS),
     {"-p --n-prompt", CLI_TEXT, "LIST", "tokens of prompt (default 512; 0 for no such test)"},
     {"-n --n-gen", CLI_TEXT, "LIST", "tokens to generate (default 128; 0 for no such test)"},
     {"-d --n-depth", CLI_TEXT, "LIST", "tokens already in the cache (default 0)"},
@@ -155,6 +155,7 @@ static gk_status run_model(bench *b, const char *path, int gpu_layers, gk_error 
     gk_model_options load = cli_model_options(b->args, gpu_layers);
     load.context = &longest;
     gk_model *model;
+    GK_TRY(cli_find(b->args, path, GK_NEED_RUNNABLE, &path, err));
     GK_TRY(gk_model_load(path, &load, &model, err));
     b->described = false;
     gk_status status = GK_OK;

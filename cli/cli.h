@@ -57,6 +57,19 @@ int cli_operand_count(const cli_args *args);
 /* All uses of an option, or with a NULL name the operands. They last as long as `args`. */
 gk_texts cli_all(const cli_args *args, const char *name);
 
+gk_arena *cli_arena(const cli_args *args); /* Freed when the command ends. */
+
+/* The parser turns -hf and -hff into a use of -m. */
+// clang-format off
+#define CLI_MODEL_OPTIONS(help) \
+    {"-m --model", CLI_PATH, "MODEL", help}, \
+    {"-hf -hfr --hf-repo", CLI_TEXT, "ORG/REPO[:TAG]", "in place of -m, a model on the Hugging Face hub"}, \
+    {"-hff --hf-file", CLI_TEXT, "FILE", "with -hf, this file of the repository"}, \
+    {"--offline", CLI_FLAG, NULL, "use only what has been downloaded; it sets HF_HUB_OFFLINE"}
+// clang-format on
+enum { CLI_MODEL_OPTION_COUNT = 4 };
+#define CLI_MODEL_FORMS "a file, a checkpoint folder, hf:ORG/REPO[:TAG] or ollama:NAME[:TAG]"
+
 /* As in llama.cpp, 0 and -1 ask for the default. */
 #define CLI_THREADS_OPTION                                                                                             \
     { "-t --threads", CLI_INT, "N", "threads (default: one for each physical core)", -1, 1024 }
@@ -101,10 +114,10 @@ gk_progress cli_progress(void);
 void cli_progress_clear(void); /* Before printing anything else; the message functions do it themselves. */
 bool cli_interrupted(void);
 
-/* Opens a path or a name such as hf:ORG/REPO, and prints its notes. */
+/* Models by name. These give the path for a name such as hf:ORG/REPO, which lasts as long as `args`; open it and
+ * print its notes; and set the hub up to report on stderr. Only the first leaves signals as they were. */
+gk_status cli_find(const cli_args *args, const char *name, gk_need need, const char **path, gk_error *err);
 gk_status cli_open(const cli_args *args, const char *name, gk_form form, gk_plan **out, gk_error *err);
-
-/* Notes on stderr, cli_progress and --dry-run, for whatever takes such a name. */
 gk_hub_options cli_hub(const cli_args *args);
 
 #endif

@@ -148,12 +148,12 @@ const cli_command cli_compare = {
     .details =
         "With -f, runs the text through all the models and prints each one's size, perplexity and KL divergence\n"
         "from BASE. Without it, lists the differences in metadata and each tensor's error. A model may be a\n"
-        "GGUF, an old .bin file, a checkpoint folder or hf:ORG/REPO.\n"
+        "GGUF, an old .bin file, a checkpoint folder, hf:ORG/REPO[:TAG] or ollama:NAME[:TAG].\n"
         "\n"
         "  ggkit compare f16.gguf q4_0.gguf q4_k_m.gguf -f wiki.test.raw --chunks 20 --plot sizes.svg\n"
         "  ggkit compare old-q4_0.bin new-q4_0.gguf\n",
-    /* The shared table, less its -m. */
-    .options = {cli_text_table, options, cli_model_table + 1, cli_load_table},
+    /* The shared table, less the options that name a model. */
+    .options = {cli_text_table, options, cli_model_table + CLI_MODEL_OPTION_COUNT, cli_load_table},
     .max_operands = -1,
     .run = run,
 };

@@ -12,8 +12,9 @@ static int run(const cli_args *args) {
         any |= cli_has(args, actions[i]);
     if (!any)
         return cli_usage(args, "nothing to change; try --set KEY=VALUE");
-    if (gk_is_remote(cli_operand(args, 0)) && !cli_has(args, "--output") && !cli_has(args, "--dry-run"))
-        return cli_usage(args, "a download is shared with other programs, so it is not edited; write a copy with -o");
+    if (gk_hub_is_managed(cli_operand(args, 0)) && !cli_has(args, "--output") && !cli_has(args, "--dry-run"))
+        return cli_usage(
+            args, "a download, or a file in a cache or store, is shared and so is not edited; write a copy with -o");
     if (cli_has(args, "--split-max-size") && !cli_has(args, "--output"))
         return cli_usage(args, "--split-max-size needs -o");
 
@@ -30,8 +31,8 @@ static int run(const cli_args *args) {
     gk_buf changes = {0};
     gk_error err;
     bool done = cli_open(args, cli_operand(args, 0), GK_FORM_GGUF, &plan, &err) == GK_OK &&
-                (!job.tokenizer_from || gk_hub_resolve(&plan->arena, job.tokenizer_from, true, cli_hub(args),
-                                                       &job.tokenizer_from, &err) == GK_OK) &&
+                (!job.tokenizer_from ||
+                 cli_find(args, job.tokenizer_from, GK_NEED_TOKENIZER, &job.tokenizer_from, &err) == GK_OK) &&
                 gk_edit(plan, &job, &changes, &err) == GK_OK;
     if (done)
         fputs(gk_buf_str(&changes).ptr, stdout);
@@ -48,7 +49,7 @@ static const cli_option options[] = {
     {"--chat-template-file", CLI_PATH, "FILE", "store this Jinja template as the chat template"},
     {"--pre-tokenizer", CLI_TEXT, "NAME", "set tokenizer.ggml.pre"},
     {"--tokenizer-from", CLI_PATH, "SOURCE",
-     "take the tokenizer from a model, a checkpoint, a tokenizer file or hf:ORG/REPO"},
+     "take the tokenizer from a model, a checkpoint, a tokenizer file, or an hf: or ollama: name"},
     {"-o --output", CLI_OUTPUT, "OUT", "write a new file and leave FILE as it is"},
     {"--dry-run", CLI_FLAG, NULL, "show the changes and write nothing"},
     {0},
@@ -59,6 +60,7 @@ const cli_command cli_edit = {
     .operands = "FILE",
     .summary = "change the metadata of a GGUF file",
     .details = "Edits in place when the header still fits, and otherwise rewrites the file atomically.\n"
+               "With -o, FILE may be hf:ORG/REPO[:TAG] or ollama:NAME[:TAG].\n"
                "TYPE is string, bool, u8 to u64, i8 to i64, f32 or f64.\n\n"
                "  ggkit edit model.gguf --set llama.context_length=4096 --set general.author=string:Me",
     .options = {options, cli_write_table},

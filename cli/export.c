@@ -37,7 +37,7 @@ const cli_command cli_export = {
     .summary = "write a LLaMA model as GGJT v3, for applications that read nothing newer",
     .details =
         "Weights are copied as they are. GGJT has no place for most metadata, so the command lists what it left\n"
-        "out and what the application must be told.\n"
+        "out and what the application must be told. IN may also be hf:ORG/REPO[:TAG] or ollama:NAME[:TAG].\n"
         "\n"
         "  ggkit export --format ggjt3 model.gguf model.ggmlv3.bin\n",
     .options = {export_table},

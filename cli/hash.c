@@ -30,9 +30,10 @@ static int run(const cli_args *args) {
     for (int i = 0; (path = cli_operand(args, i)) && !cli_interrupted(); i++) {
         gk_plan *plan = NULL;
         gk_error err;
-        gk_status opened = cli_has(args, "--one-part")
-                               ? gk_gguf_open(path, &(gk_gguf_options){.one_part = true}, &plan, &err)
-                               : cli_open(args, path, GK_FORM_GGUF, &plan, &err);
+        gk_status opened = cli_find(args, path, GK_NEED_GGUF, &path, &err);
+        if (opened == GK_OK)
+            opened = cli_has(args, "--one-part") ? gk_gguf_open(path, &(gk_gguf_options){.one_part = true}, &plan, &err)
+                                                 : cli_open(args, path, GK_FORM_GGUF, &plan, &err);
         if (opened != GK_OK || print_hashes(plan, &err) != GK_OK)
             status = cli_fail(&err);
         gk_plan_free(plan);
@@ -49,7 +50,8 @@ const cli_command cli_hash = {
     .name = "hash",
     .operands = "FILE...",
     .summary = "print the XXH64 of each tensor and of all together",
-    .details = "The lines are those of llama-gguf-hash. Metadata does not count, so an edit leaves them unchanged.",
+    .details = "The lines are those of llama-gguf-hash. Metadata does not count, so an edit leaves them unchanged.\n"
+               "FILE may also be hf:ORG/REPO[:TAG] or ollama:NAME[:TAG].",
     .options = {options},
     .min_operands = 1,
     .max_operands = -1,

@@ -38,7 +38,7 @@ gk_status cli_read_calibration(const cli_args *args, const char *text, gk_calibr
 }
 
 static const cli_option options[] = {
-    {"-m --model", CLI_PATH, "FILE", "the model: a GGUF, an old .bin file, a checkpoint folder or hf:ORG/REPO"},
+    CLI_MODEL_OPTIONS("the model: " CLI_MODEL_FORMS),
     {"-f --file", CLI_PATH, "FILE", "the calibration text; - for standard input"},
     {"-o --output --output-file", CLI_OUTPUT, "FILE", "where to write the result (default imatrix.gguf)"},
     {"--force", CLI_FLAG, NULL, "replace the output if it exists"},

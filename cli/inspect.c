@@ -61,8 +61,8 @@ static int run(const cli_args *args) {
     gk_plan *plan = NULL;
     gk_inspection found;
     gk_error err;
-    gk_status opened = job.header_only ? gk_hub_open_header(source, cli_hub(args), &plan, &err)
-                                       : gk_file_open_stored(source, &plan, &err);
+    gk_status opened = gk_path_exists(source) ? gk_file_open_stored(source, &plan, &err)
+                                              : gk_hub_open_stored(source, cli_hub(args), &plan, &err);
     if (opened == GK_OK)
         cli_print_notes(plan);
     int status;
@@ -94,10 +94,10 @@ const cli_command cli_inspect = {
     .name = "inspect",
     .operands = "FILE",
     .summary = "show a model file's format, metadata and tensors",
-    .details =
-        "FILE is a GGUF file or any older one. For a URL or hf:ORG/REPO/FILE.gguf, only the header is fetched.\n\n"
-        "  ggkit inspect model.gguf --get general.architecture\n"
-        "  ggkit inspect model.gguf --tensors 'blk\\.0\\.' --stats",
+    .details = "FILE is a GGUF file or any older one, or ollama:NAME[:TAG]. For a URL, hf:ORG/REPO[:TAG] or\n"
+               "hf:ORG/REPO/FILE.gguf, only the header is fetched.\n\n"
+               "  ggkit inspect model.gguf --get general.architecture\n"
+               "  ggkit inspect model.gguf --tensors 'blk\\.0\\.' --stats",
     .options = {options},
     .min_operands = 1,
     .max_operands = 1,

@@ -3,7 +3,7 @@
 
 /* The text is the same without these, so the command still runs. `help` is the note to print, if any. */
 const cli_option cli_ignored_table[] = {
-    {"--mmap --warmup --no-warmup --simple-io --jinja --context-shift --display-prompt --perf --no-perf --offline "
+    {"--mmap --warmup --no-warmup --simple-io --jinja --context-shift --display-prompt --perf --no-perf "
      "--log-disable --no-penalize-nl"},
     {"-fa --flash-attn -fit --fit -nr --no-repack -nkvo --no-kv-offload --memory-f32 --low-vram -mmq --mul-mat-q "
      "-nommq --no-mul-mat-q",
@@ -22,8 +22,7 @@ const cli_option cli_lacking_table[] = {
     {"--lora --lora-scaled --lora-base", .help = "merge the adapter first with `ggkit quantize --lora`"},
     {"--override-kv", .help = "change the key with `ggkit edit --set`"},
     {"--check-tensors", .help = "check the file with `ggkit verify`"},
-    {"-hf -hfr --hf-repo -hff --hf-file -mu --model-url",
-     .help = "download the GGUF file and name it, or make one with `ggkit convert hf:ORG/REPO`"},
+    {"-mu --model-url", .help = "download the GGUF file and name it with -m"},
     {"--rope-scale --rope-scaling", .help = "to stretch the context N times, give 1/N to --rope-freq-scale"},
     {"-mli --multiline-input", .help = "end a line with \\ to add another"},
     {"--prompt-cache --prompt-cache-all --prompt-cache-ro",

@@ -58,6 +58,8 @@ static void print_man(void) {
     puts(".SH ENVIRONMENT\n"
          ".TP\n.B NO_COLOR\nIf set, no colours are used unless asked for.\n"
          ".TP\n.B HF_TOKEN, HF_ENDPOINT, HF_HOME\nThe access token, server and cache for hf: sources.\n"
+         ".TP\n.B OLLAMA_MODELS, XDG_CACHE_HOME\nThe store for ollama: names, and where converted checkpoints are "
+         "kept.\n"
          ".TP\n.B GGKIT_CPU\nForces a set of CPU kernels.\n"
          ".SH EXIT STATUS\n0 for success, 1 for failure, 2 for a mistake in the command line.");
 }

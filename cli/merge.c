@@ -6,27 +6,28 @@
 static int run(const cli_args *args) {
     const char *first = cli_operand(args, 0), *output = cli_operand(args, 1);
     gk_part_name name;
-    bool shard = gk_shard_name_parse(first, &name);
-    if (!output && !shard && !gk_byte_part_name_parse(first, &name))
+    const char *base = gk_hub_output_base(cli_arena(args), first);
+    bool shard = gk_shard_name_parse(base, &name);
+    if (!output && !shard && !gk_byte_part_name_parse(base, &name))
         return cli_usage(args, "the name of %s suggests none for the output; give OUT", first);
 
     gk_writing writing = cli_write_options(args);
     /* Joined byte parts bear no mark of ours, but a name that comes from theirs can only be the same model's. */
     if (!output && !shard && writing.overwrite)
         writing.overwrite = GK_OVERWRITE_NAMED;
-    gk_arena arena = {0};
     if (!output)
-        output = gk_arena_printf(&arena, "%.*s%s", (int)name.prefix.len, name.prefix.ptr, shard ? ".gguf" : "").ptr;
+        output =
+            gk_arena_printf(cli_arena(args), "%.*s%s", (int)name.prefix.len, name.prefix.ptr, shard ? ".gguf" : "").ptr;
     writing.keep_non_finite = true;
     gk_plan *plan = NULL;
     gk_error err;
-    bool done = gk_arena_check(&arena, &err) == GK_OK && gk_merge(first, output, &writing, &plan, &err) == GK_OK;
+    bool done = cli_find(args, first, GK_NEED_GGUF, &first, &err) == GK_OK &&
+                gk_merge(first, output, &writing, &plan, &err) == GK_OK;
     if (done) {
         cli_print_notes(plan);
         cli_note("wrote %s%s", writing.split_max_bytes ? "shards of " : "", output);
     }
     gk_plan_free(plan);
-    gk_arena_free(&arena);
     return done ? CLI_OK : cli_fail(&err);
 }
 

@@ -105,14 +105,16 @@ static int report_table(const gk_migrate_table *table, const reporter *r, gk_tex
                : CLI_OK;
 }
 
-static int migrate(const gk_migrate_job *job, reporter *r, gk_texts inputs, const char *output) {
+static int migrate(const cli_args *args, const gk_migrate_job *job, reporter *r, gk_texts inputs, const char *output) {
     gk_migrate_table table = {0};
     gk_migrate_row row = {.input = inputs.items[0], .output = output};
     gk_error err;
     r->json = !r->as_json ? NULL : r->many ? cli_json_array(NULL, NULL) : cli_json_object(NULL, NULL);
     if (!r->many && (!output || gk_path_is_folder(output)))
-        row.output = gk_migrate_output(&table.arena, row.input, output);
+        row.output = gk_migrate_output(&table.arena, gk_hub_output_base(&table.arena, row.input), output);
     gk_status status = gk_arena_check(&table.arena, &err);
+    if (status == GK_OK && !r->many)
+        status = cli_find(args, row.input, GK_NEED_GGUF, &row.input, &err);
     if (status == GK_OK)
         status =
             r->many ? gk_migrate_many(job, inputs, output, &table, &err) : gk_migrate_file(job, &row, output, &err);
@@ -169,7 +171,7 @@ static int read_request(const cli_args *args, const char **names) {
     if (r.many && output && !gk_path_is_folder(output) &&
         (gk_path_exists(output) || gk_model_stem(output).len < strlen(output)))
         return cli_usage(args, "with a folder or several inputs, the output is a folder, and %s names a file", output);
-    return migrate(&job, &r, inputs, output);
+    return migrate(args, &job, &r, inputs, output);
 }
 
 static int run_migrate(const cli_args *args) {
@@ -187,7 +189,7 @@ const cli_command cli_migrate = {
     .details = "IN is a file or a folder. OUT defaults to IN's name with .gguf for .bin; with several inputs, give a\n"
                "folder with -o. A file that needs upgrading is always an input. Settings that the file lacks are\n"
                "found by trying the model, or assumed. The report says which, and the options override both.\n"
-               "Every weight is checked before OUT gets its name.\n"
+               "Every weight is checked before OUT gets its name. A single IN may also be an hf: or ollama: name.\n"
                "\n"
                "  ggkit migrate ggml-model-q4_0.bin\n"
                "  ggkit migrate renamed-llama2.bin.gz --eps 1e-5 -c 4096 --chat-template llama2\n"

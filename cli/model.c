@@ -8,7 +8,7 @@
 #include "runtime/context.h"
 
 const cli_option cli_model_table[] = {
-    {"-m --model", CLI_PATH, "FILE", "the model: a GGUF file, or the first part of a split one"},
+    CLI_MODEL_OPTIONS("the model: " CLI_MODEL_FORMS),
     {"-c --ctx-size", CLI_INT, "N", "tokens of context; 0 for the length the model was trained on", 0, INT_MAX},
     CLI_THREADS_OPTION,
     {"-b --batch-size", CLI_INT, "N", "tokens evaluated at once (default: what suits the device)", 1, 1 << 16},
@@ -126,6 +126,7 @@ static void warn_of_length(const cli_model *loaded, const gk_model_options *opti
 static gk_status load(const cli_args *args, const char *path, const gk_plan *plan, int length, cli_model *out,
                       gk_error *err) {
     *out = (cli_model){0};
+    GK_TRY(plan ? GK_OK : cli_find(args, path, GK_NEED_RUNNABLE, &path, err));
     double start = gk_seconds();
     gk_context_options context = cli_context_options(args, length);
     gk_model_options options = cli_model_options(args, (int)cli_int(args, "-ngl", 0));

@@ -5,7 +5,7 @@
 #include "calibrate/calibrate.h"
 #include "cli/cli.h"
 
-/* -m, -c, -t, -b and -ngl. */
+/* CLI_MODEL_OPTIONS, -c, -t, -b and -ngl. */
 extern const cli_option cli_model_table[];
 
 /* --device, --list-devices, --no-mmap, --mlock, --rope-freq-base, --rope-freq-scale and --verbose. */

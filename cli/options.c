@@ -17,6 +17,7 @@ typedef struct {
 
 struct cli_args {
     const cli_command *command;
+    gk_arena *arena;
     use *uses;
     const char **inputs; /* The values of CLI_PATH options, and then NULL. */
     const char **lists;  /* For cli_all: a place for each use, with those of one option together. */
@@ -155,6 +156,9 @@ static bool parse_number(use *u) {
 
 static int check_value(const cli_args *args, gk_str name, use *u) {
     const cli_option *option = u->option;
+    gk_error err;
+    if (option->kind == CLI_OUTPUT && gk_hub_check_output(u->text, &err) != GK_OK)
+        return cli_fail(&err);
     if (option->kind == CLI_TEXT || option->kind == CLI_PATH || option->kind == CLI_OUTPUT)
         return CLI_OK;
     if (!parse_number(u))
@@ -225,12 +229,23 @@ static int parse_and_run(cli_args *args, char **word, char **end) {
         return cli_usage(args, "%s needs %s", command->name, command->operands);
     if (command->max_operands >= 0 && cli_operand_count(args) > command->max_operands)
         return cli_usage(args, "unexpected argument '%s'", cli_operand(args, command->max_operands));
+    if (cli_has(args, "-hff") && !cli_has(args, "-hf"))
+        return cli_usage(args, "-hff names a file in a repository; name that with -hf ORG/REPO");
+    if (cli_has(args, "-hf") && cli_has(args, "-m") && command->max_operands >= 0)
+        return cli_usage(args, "name the model with -m or with -hf, not both");
+    for (use *u = args->uses; u < args->uses + args->count; u++)
+        if (u->option && has_name(u->option, gk_cstr("-hf")))
+            *u = (use){.option = find_option(command, gk_cstr("-m")),
+                       .text = gk_hub_name(args->arena, u->text, cli_text(args, "-hff", NULL))};
+    if (args->arena->failed || (cli_has(args, "--offline") && setenv("HF_HUB_OFFLINE", "1", 1) != 0))
+        return cli_failf("out of memory");
     return command->run(args);
 }
 
 int cli_run_command(const cli_command *command, int count, char **words) {
     gk_arena arena = {0};
     cli_args args = {.command = command,
+                     .arena = &arena,
                      .uses = GK_NEW(&arena, use, (size_t)count + 1),
                      .inputs = GK_NEW(&arena, const char *, (size_t)count + 1),
                      .lists = GK_NEW(&arena, const char *, (size_t)count + 1)};
@@ -249,6 +264,10 @@ static const use *find_use(const cli_args *args, const char *name, int index) {
             last = u;
         }
     return index < 0 ? last : NULL;
+}
+
+gk_arena *cli_arena(const cli_args *args) {
+    return args->arena;
 }
 
 bool cli_has(const cli_args *args, const char *name) {
@@ -306,6 +325,7 @@ gk_writing cli_write_options(const cli_args *args) {
     return (gk_writing){.threads = (int)cli_int(args, "--threads", 0),
                         .overwrite = cli_has(args, "--force") ? forced : GK_OVERWRITE_NEVER,
                         .inputs = args->inputs,
+                        .check_place = gk_hub_check_output,
                         .split_max_bytes = (uint64_t)cli_int(args, "--split-max-size", 0),
                         .progress = cli_progress()};
 }

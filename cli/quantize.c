@@ -50,11 +50,7 @@ static const cli_option model_options[] = {
 /* "models/x-f16.gguf" gives "models/x-Q4_K_M.gguf". */
 static const char *default_output(gk_arena *arena, const char *input, const char *label) {
     static const char *const endings[] = {".gguf", ".bin", ".safetensors", ".pth", "-f16", "-bf16", "-f32"};
-    gk_str stem = gk_cstr(input);
-    if (gk_str_starts(stem, "hf:")) {
-        stem.len = strcspn(input, "@");
-        stem = gk_cstr(gk_path_name(gk_arena_str(arena, stem).ptr));
-    }
+    gk_str stem = gk_cstr(gk_hub_output_base(arena, input));
     while (stem.len > 1 && gk_str_ends(stem, "/"))
         stem.len--;
     for (size_t i = 0; i < GK_COUNT(endings); i++) {
@@ -207,7 +203,7 @@ static gk_status read_donors(request *r, gk_error *err) {
         if (!equals || equals == text || !equals[1])
             return gk_fail(err, GK_ERR_ARGUMENT, "--take: '%s' lacks a pattern or a file; write REGEX=FILE", text);
         donors[i].pattern = gk_arena_str(&r->arena, (gk_str){text, (size_t)(equals - text)}).ptr;
-        GK_TRY(gk_hub_resolve(&r->arena, equals + 1, false, cli_hub(r->args), &donors[i].path, err));
+        GK_TRY(cli_find(r->args, equals + 1, GK_NEED_ANY, &donors[i].path, err));
     }
     r->job.donors = donors;
     r->job.donor_count = given.count;
@@ -260,8 +256,8 @@ const cli_command cli_quantize = {
     .name = "quantize",
     .operands = "IN [OUT] TYPE [THREADS]",
     .summary = "make a smaller model, with any type for any tensor",
-    .details = "IN is a GGUF, an old .bin file, a checkpoint folder or hf:ORG/REPO. Without OUT,\n"
-               "model-f16.gguf becomes model-TYPE.gguf. TYPE, in any letter case, is one of:\n"
+    .details = "IN is a GGUF, an old .bin file, a checkpoint folder, hf:ORG/REPO[:TAG] or ollama:NAME[:TAG].\n"
+               "Without OUT, model-f16.gguf becomes model-TYPE.gguf. TYPE, in any letter case, is one of:\n"
                "\n"
                "  Q2_K_S Q2_K Q3_K_S Q3_K_M Q3_K_L IQ4_XS IQ4_NL Q4_0 Q4_1 Q4_K_S Q4_K_M\n"
                "  Q5_0 Q5_1 Q5_K_S Q5_K_M Q6_K Q8_0 F16 BF16 F32 COPY\n"

@@ -4,7 +4,7 @@
 #include "cli/model.h"
 
 static const cli_option options[] = {
-    {"-m --model", CLI_PATH, "FILE", "also test every step of this model"},
+    CLI_MODEL_OPTIONS("also test every step of this model: " CLI_MODEL_FORMS),
     {"-dev --device", CLI_TEXT, "NAME", "test this device (default: the CPU and every GPU)"},
     {"--list-devices", CLI_FLAG, NULL, "list the devices and exit"},
     {"-ngl --gpu-layers --n-gpu-layers", CLI_INT, "N", "layers of the model to put on a GPU (default: all)", 1,
@@ -40,7 +40,9 @@ static int test_model(const cli_args *args, const gk_selftest *test, const gk_ta
     gk_model_options load = {target->device.name, (int)cli_int(args, "-ngl", 0), .context = &context};
     gk_model *model;
     gk_error err;
-    if (gk_model_load(cli_text(args, "-m", NULL), &load, &model, &err) != GK_OK)
+    const char *path;
+    if (cli_find(args, cli_text(args, "-m", NULL), GK_NEED_RUNNABLE, &path, &err) != GK_OK ||
+        gk_model_load(path, &load, &model, &err) != GK_OK)
         return cli_fail(&err);
     gk_selftest_model(test, model);
     gk_model_free(model);

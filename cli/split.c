@@ -12,8 +12,9 @@ static gk_status split(const cli_args *args, gk_plan *plan, gk_error *err) {
         (size_t)cli_int(args, "--split-max-tensors", writing.split_max_bytes ? 0 : DEFAULT_TENSORS);
     const char *prefix = cli_operand(args, 1);
     gk_part_name name;
+    const char *base = gk_hub_output_base(&plan->arena, cli_operand(args, 0));
     if (!prefix)
-        prefix = gk_shard_name_parse(plan->path, &name) ? gk_arena_str(&plan->arena, name.prefix).ptr : plan->path;
+        prefix = gk_shard_name_parse(base, &name) ? gk_arena_str(&plan->arena, name.prefix).ptr : base;
     GK_TRY(gk_gguf_require_little_endian(plan, err));
     GK_TRY(gk_gguf_write(plan, prefix, &writing, err));
     cli_note("wrote shards of %s; name the one numbered 00001 to use them", prefix);
@@ -39,9 +40,9 @@ const cli_command cli_split = {
     .name = "split",
     .operands = "IN [PREFIX]",
     .summary = "cut a GGUF file into shards",
-    .details =
-        "Writes PREFIX-00001-of-0000N.gguf and so on, which llama.cpp loads too. PREFIX defaults to IN's name.\n\n"
-        "  ggkit split model.gguf --split-max-size 4G",
+    .details = "Writes PREFIX-00001-of-0000N.gguf and so on, which llama.cpp loads too. PREFIX defaults to IN's name.\n"
+               "IN may also be hf:ORG/REPO[:TAG] or ollama:NAME[:TAG].\n\n"
+               "  ggkit split model.gguf --split-max-size 4G",
     .options = {options, cli_write_table},
     .min_operands = 1,
     .max_operands = 2,

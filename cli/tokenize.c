@@ -8,7 +8,7 @@
 #include "text/tokenizer.h"
 
 static const cli_option options[] = {
-    {"-m --model", CLI_PATH, "FILE", "GGUF model or vocabulary"},
+    CLI_MODEL_OPTIONS("the model or vocabulary: " CLI_MODEL_FORMS),
     {"-p --prompt", CLI_TEXT, "TEXT", "text to tokenize"},
     {"-f --file", CLI_PATH, "FILE", "read the text from a file"},
     {"--stdin", CLI_FLAG, NULL, "read the text from standard input"},
@@ -121,7 +121,8 @@ static int run(const cli_args *args) {
     gk_tokenizer *tokenizer = NULL;
     gk_str text = gk_cstr(prompt ? prompt : "");
     int status;
-    if (gk_file_open(model, &file, &err) != GK_OK || gk_tokenizer_create(file, &tokenizer, &err) != GK_OK ||
+    if (cli_find(args, model, GK_NEED_VOCAB, &model, &err) != GK_OK || gk_file_open(model, &file, &err) != GK_OK ||
+        gk_tokenizer_create(file, &tokenizer, &err) != GK_OK ||
         (!prompt && gk_read_text(&arena, cli_text(args, "-f", "-"), GK_MAX_TEXT_BYTES, &text, &err) != GK_OK))
         status = cli_fail(&err);
     else if (cli_has(args, "--decode"))

@@ -80,7 +80,8 @@ const cli_command cli_verify = {
     .summary = "check GGUF files for damage and mistakes",
     .details = "Checks the structure, the architecture's keys and shapes, the tokenizer, that weights are finite,\n"
                "the hashes that ggkit stores, and whether llama.cpp's reader would accept the file.\n"
-               "Exits with 1 if any check fails; warnings and skipped checks do not count.",
+               "Exits with 1 if any check fails; warnings and skipped checks do not count.\n"
+               "FILE may also be hf:ORG/REPO[:TAG] or ollama:NAME[:TAG].",
     .options = {options},
     .min_operands = 1,
     .max_operands = -1,

@@ -5,6 +5,7 @@
  *   .no_exist/COMMIT/FILE  an empty file, if the commit has no such file
  *   .hashes/COMMIT/FILE    the hash that the hub gave; ggkit's own addition
  *   .listings/COMMIT/DIR   what the hub gave for the files of a folder; also ours
+ *   .choices/REVISION/tag-TAG  the commit and the GGUF file that a tag last chose; also ours
  *   trees/COMMIT.json      a list of the commit's files, which only the Python client writes */
 #ifndef GK_CONVERT_CACHE_H
 #define GK_CONVERT_CACHE_H

@@ -136,6 +136,8 @@ gk_status gk_output_check(const gk_output *output, gk_error *err) {
     struct stat entry, info;
     if (output->edited)
         return gk_source_check_current(output->edited, err);
+    if (output->check_place)
+        GK_TRY(output->check_place(path, err));
     if (lstat(path, &entry) != 0)
         return errno == ENOENT ? check_absent(path, err) : gk_fail_errno(err, path, "create");
     const char *input = stat(path, &info) == 0 ? find_input(output, &info) : NULL;

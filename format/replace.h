@@ -12,13 +12,17 @@ typedef enum gk_overwrite {
     GK_OVERWRITE_NAMED, /* Also another program's GGUF, or a file that is no model. */
 } gk_overwrite;
 
+/* Lets a caller rule out places for an output. */
+typedef gk_status gk_place_check(const char *path, gk_error *err);
+
 typedef struct gk_output {
     const char *path;
     gk_file_kind kind; /* Of what is written. A model of any other kind is never replaced. */
     gk_overwrite overwrite;
-    const gk_plan *plan;       /* Its inputs are never replaced. May be NULL. */
-    const char *const *inputs; /* Other files that are never replaced. Ends with NULL, and may be NULL. */
-    const gk_source *edited;   /* If set, the output takes the place of exactly this file, as it was when opened. */
+    const gk_plan *plan;         /* Its inputs are never replaced. May be NULL. */
+    const char *const *inputs;   /* Other files that are never replaced. Ends with NULL, and may be NULL. */
+    const gk_source *edited;     /* If set, the output takes the place of exactly this file, as it was when opened. */
+    gk_place_check *check_place; /* May be NULL. */
 } gk_output;
 
 /* Fails unless the path is absent from a writable folder, or is a regular file that may be replaced. */

@@ -35,10 +35,11 @@ gk_status gk_tensors_walk(const gk_tensor *tensors, size_t count, const gk_walk 
 typedef struct gk_writing {
     int threads;
     gk_overwrite overwrite;
-    const char *const *inputs; /* Files besides the plan's that the output must not replace. Ends with NULL. */
-    bool keep_non_finite;      /* A NaN or an infinity is an error unless this is set, as it is for plain copies. */
-    bool plain;                /* No ggkit.* key is written. */
-    uint64_t split_max_bytes;  /* Unless all three are 0, the path is a prefix for PREFIX-00001-of-0000N.gguf. */
+    const char *const *inputs;   /* Files besides the plan's that the output must not replace. Ends with NULL. */
+    gk_place_check *check_place; /* May be NULL. */
+    bool keep_non_finite;        /* A NaN or an infinity is an error unless this is set, as it is for plain copies. */
+    bool plain;                  /* No ggkit.* key is written. */
+    uint64_t split_max_bytes;    /* Unless all three are 0, the path is a prefix for PREFIX-00001-of-0000N.gguf. */
     size_t split_max_tensors, split_parts;
     gk_progress progress;
     /* If set, it gets every chunk as read back from the output, from several threads at once, before the output has
@@ -49,8 +50,12 @@ typedef struct gk_writing {
 
 static inline gk_output gk_output_for(const char *path, gk_file_kind kind, const gk_plan *plan,
                                       const gk_writing *options) {
-    return (gk_output){
-        .path = path, .kind = kind, .overwrite = options->overwrite, .plan = plan, .inputs = options->inputs};
+    return (gk_output){.path = path,
+                       .kind = kind,
+                       .overwrite = options->overwrite,
+                       .plan = plan,
+                       .inputs = options->inputs,
+                       .check_place = options->check_place};
 }
 
 /* Refuses, before long work, what the writer would refuse after it. The names of shards are not known yet. */

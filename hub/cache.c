@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #include "base/io.h"
+#include "format/gguf.h"
 #include "hub/env.h"
 
 gk_status gk_cache_make_parents(gk_arena *arena, const char *path, gk_error *err) {
@@ -47,7 +48,8 @@ gk_status gk_cache_save(gk_arena *arena, const char *path, gk_str content, gk_er
     return status;
 }
 
-gk_status gk_cache_lock(gk_client *client, const char *path, const char *file, int *fd, gk_error *err) {
+gk_status gk_cache_lock(gk_client *client, const char *path, const char *doing, const char *what, int *fd,
+                        gk_error *err) {
     GK_TRY(gk_cache_make_parents(&client->arena, path, err));
     if ((*fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0664)) < 0 && errno == EACCES)
         *fd = open(path, O_RDONLY | O_CREAT | O_CLOEXEC, 0664); /* It may be another user's. */
@@ -61,7 +63,7 @@ gk_status gk_cache_lock(gk_client *client, const char *path, const char *file, i
         if (errno != EWOULDBLOCK)
             break;
         if (!told)
-            gk_client_note(client, "waiting for another program that is downloading %s", file);
+            gk_client_note(client, "waiting for another program that is %s %s", doing, what);
         status = gk_client_pause(client, 0.05, err);
     }
     close(*fd);
@@ -82,4 +84,11 @@ gk_status gk_cache_link(gk_arena *arena, const char *blob, const char *target, c
     gk_status status = gk_cache_save(arena, path, (gk_str){(const char *)source->data, source->size}, err);
     gk_source_drop_pages(source);
     return status;
+}
+
+bool gk_cache_is_whole_gguf(const char *path) {
+    gk_plan *plan = NULL;
+    bool whole = gk_gguf_open(path, NULL, &plan, &(gk_error){0}) == GK_OK;
+    gk_plan_free(plan);
+    return whole;
 }

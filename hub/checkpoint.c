@@ -1,11 +1,8 @@
 /* Which of a repository's files a conversion needs. They are asked for by name, since not every mirror can list a
  * repository, and the config comes first, so that a model we cannot convert is refused before its weights are fetched.
  */
-#include <dirent.h>
-
 #include "convert/config.h"
 #include "convert/weights.h"
-#include "format/parts.h"
 #include "hub/hub.h"
 #include "hub/repository.h"
 
@@ -133,13 +130,11 @@ static gk_status fetch_description(gk_repo *repo, job *j, bool *meta, gk_error *
 static void move_ref_for_tokenizer(const gk_repo *repo) {
     static const char *const endings[] = {".safetensors", ".bin", ".pth", ".gguf"};
     const char *before = gk_repo_cached_snapshot(repo);
-    DIR *folder = before ? opendir(before) : NULL;
+    gk_names files = before ? gk_folder_files(repo->arena, before, 0) : (gk_names){0};
     bool weights = false;
-    for (const struct dirent *entry; folder && (entry = readdir(folder));)
+    for (size_t file = 0; file < files.count; file++)
         for (size_t i = 0; i < GK_COUNT(endings); i++)
-            weights |= gk_str_ends(gk_cstr(entry->d_name), endings[i]);
-    if (folder)
-        closedir(folder);
+            weights |= gk_str_ends(gk_cstr(files.items[file]), endings[i]);
     if (!weights)
         gk_repo_move_ref(repo);
 }
@@ -168,8 +163,7 @@ static gk_status fetch_checkpoint(gk_repo *repo, void *state, gk_error *err) {
     return GK_OK;
 }
 
-static gk_status fetch_tokenizer_only(gk_repo *repo, void *state, gk_error *err) {
-    (void)state;
+gk_status gk_repo_fetch_tokenizer(gk_repo *repo, gk_error *err) {
     const char *config;
     GK_TRY(FETCH_FIRST(repo, OPTIONAL, &config, err, "config.json", "params.json"));
     GK_TRY(fetch_tokenizer(repo, err));
@@ -177,49 +171,16 @@ static gk_status fetch_tokenizer_only(gk_repo *repo, void *state, gk_error *err)
     return GK_OK;
 }
 
-/* The named file, or every part of the split GGUF that it belongs to. */
-static gk_status fetch_file(gk_repo *repo, void *state, gk_error *err) {
-    (void)state;
-    gk_part_name part;
-    bool split = gk_shard_name_parse(repo->file, &part);
-    for (part.number = 1; part.number <= (split ? part.count : 1); part.number++) {
-        const char *name = split ? gk_shard_name(repo->arena, part) : repo->file;
-        int64_t size;
-        GK_TRY(gk_repo_file(repo, name, OPTIONAL, &size, err));
-        if (size < 0)
-            return gk_fail(err, GK_ERR_IO, "%s: found no %s %s", repo->source, name,
-                           repo->offline ? "in the cache; unset HF_HUB_OFFLINE to download it"
-                                         : "there; check the name and the revision");
-    }
-    gk_repo_move_ref(repo);
-    return GK_OK;
-}
-
-gk_status gk_hub_resolve(gk_arena *arena, const char *source, bool tokenizer_only, gk_hub_options options,
-                         const char **path, gk_error *err) {
-    *path = source;
-    if (!gk_is_remote(source))
-        return GK_OK;
-    gk_client client = {.options = options};
-    gk_repo repo;
-    job j = {.weights = GK_REPO_FETCH};
-    gk_status status = gk_repo_open(&client, source, &repo, err);
-    if (status == GK_OK)
-        status = gk_repo_run(&repo,
-                             repo.file        ? fetch_file
-                             : tokenizer_only ? fetch_tokenizer_only
-                                              : fetch_checkpoint,
-                             &j, err);
-    if (status == GK_OK)
-        *path = gk_arena_str(arena, gk_cstr(repo.file ? gk_repo_path(&repo, repo.file) : repo.snapshot)).ptr;
+gk_status gk_repo_fetch_checkpoint(gk_repo *repo, bool vocab_only, gk_error *err) {
+    job j = {.options = {.vocab_only = vocab_only}, .weights = GK_REPO_FETCH};
+    gk_status status = fetch_checkpoint(repo, &j, err);
     gk_plan_free(j.plan);
-    gk_client_close(&client);
-    return status == GK_OK ? gk_arena_check(arena, err) : status;
+    return status;
 }
 
 gk_status gk_repo_describe(gk_repo *repo, gk_convert_options options, gk_plan **out, gk_error *err) {
     job j = {.options = options};
-    gk_status status = gk_repo_run(repo, fetch_checkpoint, &j, err);
+    gk_status status = fetch_checkpoint(repo, &j, err);
     if (status != GK_OK) {
         gk_plan_free(j.plan);
         return status;
@@ -233,6 +194,11 @@ gk_status gk_repo_describe(gk_repo *repo, gk_convert_options options, gk_plan **
         gk_plan_note(j.plan, "this checkpoint has %s of weights, which were not read; converting it downloads them",
                      gk_format_bytes((uint64_t)j.bytes).text);
     return GK_OK;
+}
+
+static gk_status describe(gk_repo *repo, void *state, gk_error *err) {
+    job *j = state;
+    return gk_repo_describe(repo, j->options, &j->plan, err);
 }
 
 static gk_status fetch_files(gk_repo *repo, gk_convert_options options, int flags, gk_error *err) {
@@ -255,21 +221,23 @@ static gk_status convert(gk_client *client, const char *source, gk_convert_optio
                          void *state, gk_error *err) {
     if (gk_path_exists(source))
         return write_converted(source, options, write, state, err);
+    if (gk_str_starts(gk_cstr(source), "ollama:"))
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: it is GGUF already; run, inspect or quantize it as it is", source);
     if (!gk_is_remote(source))
         return gk_fail(err, GK_ERR_IO,
                        "%s: no such file or folder; check the path, or for a model on the hub write hf:ORG/REPO",
                        source);
     gk_repo repo;
     GK_TRY(gk_repo_open(client, source, &repo, err));
-    if (repo.file)
+    if (repo.file || repo.tag)
         return gk_fail(err, GK_ERR_ARGUMENT,
                        "%s: a checkpoint is a whole repository; write hf:%s, or quantize a GGUF file instead", source,
                        repo.repository);
     if (client->options.dry_run) {
-        gk_plan *plan;
-        GK_TRY(gk_repo_describe(&repo, options, &plan, err));
-        gk_status status = write(plan, state, err);
-        gk_plan_free(plan);
+        job j = {.options = options};
+        GK_TRY(gk_repo_run(&repo, describe, &j, err));
+        gk_status status = write(j.plan, state, err);
+        gk_plan_free(j.plan);
         return status;
     }
     gk_repo again = repo;

@@ -55,9 +55,7 @@ static const char *expand_user(gk_arena *arena, const char *path) {
     return home ? gk_arena_printf(arena, "%s%s", home, path + 1 + strlen(user)).ptr : path;
 }
 
-/* Also $NAME and ${NAME}, which stay as they are if unset. Containers and .env files pass all of these on unexpanded.
- */
-static const char *expand(gk_arena *arena, const char *path) {
+const char *gk_env_expand(gk_arena *arena, const char *path) {
     static const char word[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789_";
     const char *done = "";
     path = expand_user(arena, path);
@@ -74,14 +72,22 @@ static const char *expand(gk_arena *arena, const char *path) {
     return gk_arena_printf(arena, "%s%s", done, path).ptr;
 }
 
+static const char *in_user_cache(gk_arena *arena, const char *name) {
+    return gk_path_join(arena, either(gk_env("XDG_CACHE_HOME"), "~/.cache"), name);
+}
+
+const char *gk_env_conversions(gk_arena *arena) {
+    return gk_env_expand(arena, in_user_cache(arena, "ggkit"));
+}
+
 static const char *in_home(gk_arena *arena, const char *name) {
-    const char *usual = gk_path_join(arena, either(gk_env("XDG_CACHE_HOME"), "~/.cache"), "huggingface");
+    const char *usual = in_user_cache(arena, "huggingface");
     return gk_path_join(arena, either(gk_env("HF_HOME"), usual), name);
 }
 
 const char *gk_env_cache(gk_arena *arena) {
-    return expand(arena,
-                  either(gk_env("HF_HUB_CACHE"), either(gk_env("HUGGINGFACE_HUB_CACHE"), in_home(arena, "hub"))));
+    return gk_env_expand(
+        arena, either(gk_env("HF_HUB_CACHE"), either(gk_env("HUGGINGFACE_HUB_CACHE"), in_home(arena, "hub"))));
 }
 
 /* A line break would end the header that carries it. */
@@ -98,7 +104,7 @@ const char *gk_env_token(gk_arena *arena) {
     if (gk_env_flag("HF_HUB_DISABLE_IMPLICIT_TOKEN"))
         return NULL;
     gk_str text = gk_cstr(either(gk_env("HF_TOKEN"), either(gk_env("HUGGING_FACE_HUB_TOKEN"), "")));
-    const char *file = expand(arena, either(gk_env("HF_TOKEN_PATH"), in_home(arena, "token")));
+    const char *file = gk_env_expand(arena, either(gk_env("HF_TOKEN_PATH"), in_home(arena, "token")));
     if (!gk_str_trim(text).len && gk_read_text(arena, file, MAX_TOKEN_BYTES, &text, NULL) != GK_OK)
         return NULL;
     return clean_token(arena, text);

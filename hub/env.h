@@ -16,7 +16,12 @@ gk_status gk_env_seconds(const char *name, long *out, gk_error *err);
 /* Ends in a slash. */
 const char *gk_env_endpoint(gk_arena *arena);
 
+/* The hub's cache, and ours of converted checkpoints. */
 const char *gk_env_cache(gk_arena *arena);
+const char *gk_env_conversions(gk_arena *arena);
+
+/* Expands ~, ~USER, $NAME and ${NAME}, which containers and .env files pass on as they are. An unset name stays. */
+const char *gk_env_expand(gk_arena *arena, const char *path);
 
 /* NULL if there is none to send. */
 const char *gk_env_token(gk_arena *arena);

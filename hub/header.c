@@ -4,17 +4,14 @@
 
 #include "format/gguf.h"
 #include "format/limits.h"
+#include "hub/names.h"
+#include "hub/ollama.h"
 #include "hub/repository.h"
 
 enum { FIRST_RANGE = 256 << 10 };
 
 /* More than any cut-off download lacks. */
 #define ROOM_FOR_WEIGHTS ((uint64_t)1 << 40)
-
-bool gk_is_remote(const char *source) {
-    gk_str text = gk_cstr(source);
-    return gk_str_starts(text, "hf:") || gk_str_starts(text, "https://") || gk_str_starts(text, "http://");
-}
 
 /* Opens what has been fetched, followed by zeros up to `size`. */
 static gk_status open_as(const gk_request *request, uint64_t size, gk_plan **out, gk_error *err) {
@@ -78,32 +75,41 @@ static gk_status open_url(gk_arena *arena, const char *source, gk_request reques
     return GK_OK;
 }
 
-static gk_status open_repo_file(gk_repo *repo, void *state, gk_error *err) {
+static gk_status open_in_repo(gk_repo *repo, void *state, gk_error *err) {
     gk_plan **out = state;
+    const char *file;
+    GK_TRY(gk_repo_choose(repo, &file, err));
+    if (!file)
+        return gk_repo_describe(repo, (gk_convert_options){0}, out, err);
     if (!repo->offline)
-        return open_url(repo->arena, repo->source, gk_repo_request(repo, repo->file), out, err);
+        return open_url(repo->arena, repo->source, gk_repo_request(repo, file), out, err);
     int64_t size;
-    GK_TRY(gk_repo_file(repo, repo->file, GK_REPO_OPTIONAL, &size, err));
+    GK_TRY(gk_repo_file(repo, file, GK_REPO_OPTIONAL, &size, err));
     if (size < 0)
         return gk_fail(err, GK_ERR_IO, "%s: it is not in the cache; unset HF_HUB_OFFLINE to reach it", repo->source);
-    GK_TRY(gk_gguf_open(gk_repo_path(repo, repo->file), &(gk_gguf_options){.one_part = true}, out, err));
+    GK_TRY(gk_gguf_open(gk_repo_path(repo, file), &(gk_gguf_options){.one_part = true}, out, err));
     (*out)->path = repo->source;
     return GK_OK;
 }
 
-static gk_status open_remote(gk_client *client, const char *source, gk_plan **out, gk_error *err) {
-    if (!gk_str_starts(gk_cstr(source), "hf:"))
+static gk_status open_stored(gk_client *client, const char *source, gk_plan **out, gk_error *err) {
+    const char *blob;
+    if (gk_has_scheme(source, "ollama:")) {
+        GK_TRY(gk_ollama_find(client, source, &blob, err));
+        return gk_file_open_stored(blob, out, err);
+    }
+    if (!gk_is_remote(source))
+        return gk_file_open_stored(source, out, err);
+    if (!gk_has_scheme(source, "hf:"))
         return open_url(&client->arena, source, gk_url_request(client, source), out, err);
     gk_repo repo;
     GK_TRY(gk_repo_open(client, source, &repo, err));
-    if (!repo.file)
-        return gk_repo_describe(&repo, (gk_convert_options){0}, out, err);
-    return gk_repo_run(&repo, open_repo_file, out, err);
+    return gk_repo_run(&repo, open_in_repo, out, err);
 }
 
-gk_status gk_hub_open_header(const char *source, gk_hub_options options, gk_plan **out, gk_error *err) {
+gk_status gk_hub_open_stored(const char *source, gk_hub_options options, gk_plan **out, gk_error *err) {
     gk_client client = {.options = options};
-    gk_status status = open_remote(&client, source, out, err);
+    gk_status status = open_stored(&client, source, out, err);
     gk_client_close(&client);
     return status;
 }

@@ -40,7 +40,7 @@ static void read_wait(transfer *t, const char *name, const char *value) {
 static size_t on_header(char *data, size_t one, size_t size, void *user) {
     transfer *t = user;
     gk_reply *reply = t->reply;
-    char line[256], name[32], value[80];
+    char line[2048], name[32], value[80];
     snprintf(line, sizeof line, "%.*s", (int)(one * size), data);
     if (gk_str_starts(gk_cstr(line), "HTTP/")) {
         reply->status = strtol(line + strcspn(line, " "), NULL, 10);
@@ -52,6 +52,11 @@ static size_t on_header(char *data, size_t one, size_t size, void *user) {
     if (sscanf(line, "%31[^:]: %79[^\r\n]", name, value) != 2)
         return size;
     read_wait(t, name, value);
+    const char *next = strcasecmp(name, "link") ? NULL : strstr(line, "rel=\"next\"");
+    while (next && next > line && *next != '<')
+        next--;
+    if (next)
+        sscanf(next, "<%1023[^>]", reply->next);
     bool final = reply->status / 100 == 2;
     bool linked_etag = !strcasecmp(name, "x-linked-etag"), linked_size = !strcasecmp(name, "x-linked-size");
     if (!t->linked_etag && (linked_etag || (final && !strcasecmp(name, "etag")))) {
@@ -148,10 +153,13 @@ static CURLcode configure(transfer *t, const char *range) {
     return code;
 }
 
+bool gk_reply_is_refusal(const gk_reply *reply) {
+    return reply->status == 501 || (reply->status / 100 == 4 && reply->status != 408 && reply->status != 429);
+}
+
 static bool may_pass(const transfer *t, CURLcode code) {
-    long status = t->reply->status;
     switch (code) {
-    case CURLE_HTTP_RETURNED_ERROR: return status == 408 || status == 429 || (status >= 500 && status != 501);
+    case CURLE_HTTP_RETURNED_ERROR: return !gk_reply_is_refusal(t->reply);
     case CURLE_COULDNT_RESOLVE_HOST:
     case CURLE_COULDNT_CONNECT: return t->request->reconnect;
     case CURLE_OPERATION_TIMEDOUT:

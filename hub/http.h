@@ -28,6 +28,7 @@ typedef struct gk_reply {
     char etag[80];    /* Without quotes. */
     char commit[48];  /* The Hugging Face repository's. */
     char error[32];   /* The hub's name for what went wrong. */
+    char next[1024];  /* The address of the next page of a list. */
     long retry_after; /* The seconds that the server asks us to wait; -1 if it does not. */
 } gk_reply;
 
@@ -35,5 +36,8 @@ typedef struct gk_reply {
  * that may pass, and a GET goes on where it broke off. */
 gk_status gk_http_head(const gk_request *request, gk_reply *reply, gk_error *err);
 gk_status gk_http_get(const gk_request *request, gk_reply *reply, gk_error *err);
+
+/* Whether the server has said no in a way that another try would not change. */
+bool gk_reply_is_refusal(const gk_reply *reply);
 
 #endif

@@ -10,19 +10,30 @@ typedef struct gk_hub_options {
     bool (*cancelled)(void *user); /* Asked during waits and requests. */
     void *user;
     gk_progress progress;
-    bool dry_run; /* The revision that serves without a network stays as it is. */
+    int threads;  /* For converting. */
+    bool dry_run; /* What serves without a network stays as it is. */
 } gk_hub_options;
 
-/* Whether `source` starts with hf:, https:// or http://. */
-bool gk_is_remote(const char *source);
+/* What the caller can open, which decides what becomes of a checkpoint. */
+typedef enum gk_need {
+    GK_NEED_ANY,       /* It stays a folder. */
+    GK_NEED_TOKENIZER, /* The same, and its weights are not fetched. */
+    GK_NEED_GGUF,      /* One on the hub is converted into the cache. */
+    GK_NEED_RUNNABLE,  /* So is a local one. */
+    GK_NEED_VOCAB,     /* The same, without its weights. */
+} gk_need;
 
-/* The path itself; or, for hf:ORG/REPO[/FILE][@REVISION], where its files have been downloaded to. */
-gk_status gk_hub_resolve(gk_arena *arena, const char *source, bool tokenizer_only, gk_hub_options options,
-                         const char **path, gk_error *err);
+/* The path of the model that a user calls `name`: a path, hf:ORG/REPO[:TAG|/FILE][@REVISION] or ollama:NAME[:TAG].
+ * Here and throughout, a path that exists is never taken for a name. */
+gk_status gk_hub_resolve(gk_arena *arena, const char *name, gk_need need, gk_hub_options options, const char **path,
+                         gk_error *err);
 
-/* For a URL or hf:ORG/REPO/FILE, the header of that GGUF file (one part, if the model is split); reading a tensor
- * fails. For hf:ORG/REPO, the checkpoint without its tensors, and a note of their size. */
-gk_status gk_hub_open_header(const char *source, gk_hub_options options, gk_plan **out, gk_error *err);
+/* Whether `name` is an hf: name or a URL. */
+bool gk_is_remote(const char *name);
+
+/* A model in the container that it is stored in. Of a remote GGUF file only the header is fetched (of one part, if it
+ * is split), and reading a tensor fails. A remote checkpoint has no tensors, but a note of their size. */
+gk_status gk_hub_open_stored(const char *name, gk_hub_options options, gk_plan **out, gk_error *err);
 
 /* Converts the checkpoint at a path or hf:ORG/REPO, and has `write` write it. A dry run fetches no weights. The writer
  * checks the hashes of cached weights as it reads, so after a damaged file has been fetched again it is called once
@@ -30,5 +41,17 @@ gk_status gk_hub_open_header(const char *source, gk_hub_options options, gk_plan
 typedef gk_status gk_hub_writer(gk_plan *plan, void *state, gk_error *err);
 gk_status gk_hub_convert(const char *source, gk_convert_options options, gk_hub_options hub, gk_hub_writer *write,
                          void *state, gk_error *err);
+
+/* Whether `name` is not a path, or leads into the Hugging Face cache, Ollama's store or the cache of conversions. */
+bool gk_hub_is_managed(const char *name);
+
+/* Refuses a path in one of those. */
+gk_status gk_hub_check_output(const char *path, gk_error *err);
+
+/* What to name outputs after: the path itself, or for a managed model a name in the current folder. */
+const char *gk_hub_output_base(gk_arena *arena, const char *name);
+
+/* The hf: name for llama.cpp's ORG/REPO[:TAG], and for a file there if `file` is not NULL. */
+const char *gk_hub_name(gk_arena *arena, const char *repository, const char *file);
 
 #endif

@@ -13,8 +13,7 @@ enum { MAX_LISTING_BYTES = 1 << 20 };
 
 /* ---- Names */
 
-/* Parts between slashes, none of them empty or starting with a dot. */
-static bool stays_inside(const char *path) {
+bool gk_stays_inside(const char *path) {
     gk_str text = gk_cstr(path);
     return text.len && !strchr("./", *path) && !gk_str_ends(text, "/") && !strstr(path, "/.") && !strstr(path, "//");
 }
@@ -31,13 +30,12 @@ const char *gk_repo_path(const gk_repo *repo, const char *file) {
     return of_commit(repo, "snapshots", file);
 }
 
-static void use_commit(gk_repo *repo, const char *commit) {
+void gk_repo_use_commit(gk_repo *repo, const char *commit) {
     repo->commit = gk_arena_str(repo->arena, gk_cstr(commit)).ptr;
     repo->snapshot = in_cache(repo, "snapshots", commit);
 }
 
-/* Whether the files are those of a commit, and so never change. */
-static bool is_pinned(const gk_repo *repo) {
+bool gk_repo_is_pinned(const gk_repo *repo) {
     return repo->commit && gk_is_hex(repo->commit, GK_SHA1_DIGITS);
 }
 
@@ -47,24 +45,33 @@ gk_status gk_repo_open(gk_client *client, const char *source, gk_repo *out, gk_e
         return gk_fail(err, GK_ERR_ARGUMENT, "%s: download it first, or name a model on the hub as hf:ORG/REPO",
                        source);
     const char *name = source + strlen("hf:"), *at = strrchr(name, '@');
-    const char *path = gk_arena_str(arena, (gk_str){name, at ? (size_t)(at - name) : strlen(name)}).ptr;
+    size_t len = at ? (size_t)(at - name) : strlen(name), plain = strcspn(name, ":@");
+    /* A colon after the repository's name starts a tag; a later one is part of a file's name. */
+    const char *first = strchr(name, '/'), *tag = NULL;
+    if (plain < len && name[plain] == ':' && first && first + 1 + strcspn(first + 1, "/") > name + plain) {
+        tag = gk_arena_str(arena, (gk_str){name + plain + 1, len - plain - 1}).ptr;
+        len = plain;
+    }
+    const char *path = gk_arena_str(arena, (gk_str){name, len}).ptr;
     const char *slash = strchr(path, '/'), *end = slash ? slash + 1 + strcspn(slash + 1, "/") : NULL;
     GK_TRY(gk_arena_check(arena, err));
-    if (!slash || !stays_inside(path) || (at && !stays_inside(at + 1)))
-        return gk_fail(err, GK_ERR_ARGUMENT, "%s: not a name on the hub; write hf:ORG/REPO[/FILE][@REVISION]", source);
+    if (!slash || !gk_stays_inside(path) || (at && !gk_stays_inside(at + 1)) || (tag && !gk_stays_inside(tag)))
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: not a name on the hub; write hf:ORG/REPO[:TAG or /FILE][@REVISION]",
+                       source);
     *out = (gk_repo){
         .client = client,
         .arena = arena,
         .source = source,
         .repository = gk_arena_str(arena, (gk_str){path, (size_t)(end - path)}).ptr,
         .revision = at ? at + 1 : "main",
+        .tag = tag,
         .file = *end ? end + 1 : NULL,
         .cache = gk_arena_printf(arena, "%s/models--%.*s--%.*s", gk_env_cache(arena), (int)(slash - path), path,
                                  (int)(end - slash - 1), slash + 1)
                      .ptr,
     };
     if (gk_is_hex(out->revision, GK_SHA1_DIGITS))
-        use_commit(out, out->revision);
+        gk_repo_use_commit(out, out->revision);
     return gk_arena_check(arena, err);
 }
 
@@ -105,6 +112,10 @@ gk_request gk_repo_request(const gk_repo *repo, const char *file) {
     return request_for(repo, "", "resolve", file);
 }
 
+gk_request gk_repo_api_request(const gk_repo *repo, const char *verb, const char *path) {
+    return request_for(repo, "api/models/", verb, path);
+}
+
 /* ---- Which snapshot */
 
 static const char *cached_commit(const gk_repo *repo) {
@@ -112,7 +123,7 @@ static const char *cached_commit(const gk_repo *repo) {
     if (gk_read_text(repo->arena, in_cache(repo, "refs", repo->revision), 64, &text, NULL) != GK_OK)
         text = gk_cstr(repo->revision);
     const char *commit = gk_arena_str(repo->arena, gk_str_trim(text)).ptr;
-    return stays_inside(commit) && gk_path_is_folder(in_cache(repo, "snapshots", commit)) ? commit : NULL;
+    return gk_stays_inside(commit) && gk_path_is_folder(in_cache(repo, "snapshots", commit)) ? commit : NULL;
 }
 
 const char *gk_repo_cached_snapshot(const gk_repo *repo) {
@@ -120,24 +131,23 @@ const char *gk_repo_cached_snapshot(const gk_repo *repo) {
     return commit ? in_cache(repo, "snapshots", commit) : NULL;
 }
 
-/* Refs and records serve only later runs, so a cache that is read-only does no harm. */
-static void record(const gk_repo *repo, const char *path, const char *text) {
+void gk_repo_record(const gk_repo *repo, const char *path, const char *text) {
     gk_str before;
     if (gk_read_text(repo->arena, path, MAX_LISTING_BYTES, &before, NULL) != GK_OK || !gk_str_is(before, text))
         gk_cache_save(repo->arena, path, gk_cstr(text), NULL);
 }
 
 void gk_repo_move_ref(const gk_repo *repo) {
-    if (!repo->client->options.dry_run && !repo->offline && is_pinned(repo) &&
+    if (!repo->client->options.dry_run && !repo->offline && gk_repo_is_pinned(repo) &&
         strcmp(repo->commit, repo->revision) != 0)
-        record(repo, in_cache(repo, "refs", repo->revision), repo->commit);
+        gk_repo_record(repo, in_cache(repo, "refs", repo->revision), repo->commit);
 }
 
 static gk_status run_offline(gk_repo *repo, gk_repo_job *job, void *state, gk_error *err) {
     const char *commit = cached_commit(repo);
     if (!commit)
         return gk_fail(err, GK_ERR_IO, "%s: it is not in the cache; unset HF_HUB_OFFLINE to download it", repo->source);
-    use_commit(repo, commit);
+    gk_repo_use_commit(repo, commit);
     repo->offline = true;
     return job(repo, state, err);
 }
@@ -203,7 +213,7 @@ static gk_status store_blob(gk_repo *repo, const char *file, const gk_reply *abo
     GK_TRY(check(repo, gk_path_exists(blob) ? blob : path, about->etag, &sound, err));
     if (sound && !gk_path_exists(blob))
         return GK_OK;
-    if (!sound && (gk_path_exists(blob) || (gk_path_exists(path) && is_pinned(repo))))
+    if (!sound && (gk_path_exists(blob) || (gk_path_exists(path) && gk_repo_is_pinned(repo))))
         gk_client_note(repo->client, "the cached %s does not match its hash", file);
     if (!sound)
         GK_TRY(download(repo, file, about->size, about->etag, blob, locked, err));
@@ -216,7 +226,7 @@ static gk_status store_blob(gk_repo *repo, const char *file, const gk_reply *abo
 static gk_status store(gk_repo *repo, const char *file, const gk_reply *about, gk_error *err) {
     gk_arena *arena = repo->arena;
     bool hashed = gk_is_blob_hash(about->etag);
-    if (!hashed && is_pinned(repo) && size_of(gk_repo_path(repo, file)) == about->size)
+    if (!hashed && gk_repo_is_pinned(repo) && size_of(gk_repo_path(repo, file)) == about->size)
         return GK_OK;
     if (!hashed)
         gk_client_note(repo->client, "the server gives no hash for %s: only its size is checked", file);
@@ -224,7 +234,7 @@ static gk_status store(gk_repo *repo, const char *file, const gk_reply *about, g
                                        gk_path_name(repo->cache), hashed ? about->etag : "unhashed")
                            .ptr;
     int fd;
-    GK_TRY(gk_cache_lock(repo->client, lock, file, &fd, err));
+    GK_TRY(gk_cache_lock(repo->client, lock, "downloading", file, &fd, err));
     gk_status status = hashed ? store_blob(repo, file, about, fd >= 0, err)
                               : download(repo, file, about->size, NULL, gk_repo_path(repo, file), fd >= 0, err);
     if (fd >= 0)
@@ -235,12 +245,12 @@ static gk_status store(gk_repo *repo, const char *file, const gk_reply *about, g
 static void record_reply(const gk_repo *repo, const char *file, const gk_reply *about) {
     if (about->size >= 0) {
         unlink(of_commit(repo, ".no_exist", file));
-        if (is_pinned(repo) && gk_is_blob_hash(about->etag))
-            record(repo, of_commit(repo, ".hashes", file), about->etag);
+        if (gk_repo_is_pinned(repo) && gk_is_blob_hash(about->etag))
+            gk_repo_record(repo, of_commit(repo, ".hashes", file), about->etag);
         return;
     }
-    record(repo, of_commit(repo, ".no_exist", file), "");
-    if (!is_pinned(repo))
+    gk_repo_record(repo, of_commit(repo, ".no_exist", file), "");
+    if (!gk_repo_is_pinned(repo))
         unlink(gk_repo_path(repo, file));
 }
 
@@ -257,7 +267,7 @@ static gk_status describe(gk_repo *repo, const char *file, gk_reply *about, gk_e
         return gk_fail(err, GK_ERR_IO, "%s: the server does not give its size; check HF_ENDPOINT", request.url);
     bool named = gk_is_hex(about->commit, GK_SHA1_DIGITS);
     if (!repo->commit && (named || !absent)) /* Later requests name it, so that all files come from the same one. */
-        use_commit(repo, named ? about->commit : repo->revision);
+        gk_repo_use_commit(repo, named ? about->commit : repo->revision);
     about->size = absent ? -1 : about->size;
     if (repo->commit)
         record_reply(repo, file, about);
@@ -288,18 +298,19 @@ static gk_status look_in_cache(gk_repo *repo, const char *file, int flags, int64
 }
 
 gk_status gk_repo_file(gk_repo *repo, const char *file, int flags, int64_t *size, gk_error *err) {
-    if (!stays_inside(file))
+    if (!gk_stays_inside(file))
         return gk_fail(err, GK_ERR_FORMAT, "%s: the name \"%s\" is hidden or lies outside it; do not trust this model",
                        repo->source, file);
     bool settled = false;
-    if (repo->offline || is_pinned(repo))
+    if (repo->offline || gk_repo_is_pinned(repo))
         GK_TRY(look_in_cache(repo, file, flags, size, &settled, err));
     if (settled)
         return gk_arena_check(repo->arena, err);
     gk_reply about;
-    bool unpinned = !is_pinned(repo), unhashed = unpinned || !gk_cache_hash(repo->arena, gk_repo_path(repo, file));
+    bool unpinned = !gk_repo_is_pinned(repo),
+         unhashed = unpinned || !gk_cache_hash(repo->arena, gk_repo_path(repo, file));
     GK_TRY(describe(repo, file, &about, err));
-    if (about.size >= 0 && is_pinned(repo) && unhashed) /* What the hub has just said may settle it. */
+    if (about.size >= 0 && gk_repo_is_pinned(repo) && unhashed) /* What the hub has just said may settle it. */
         GK_TRY(look_in_cache(repo, file, flags, size, &settled, err));
     if ((*size = about.size) >= 0 && flags & GK_REPO_FETCH && !(settled && gk_path_exists(gk_repo_path(repo, file))))
         GK_TRY(store(repo, file, &about, err));
@@ -310,14 +321,13 @@ gk_status gk_repo_file(gk_repo *repo, const char *file, int flags, int64_t *size
 
 /* The hub's JSON array, as the "files" of an object. */
 static gk_status ask_for_listing(gk_repo *repo, const char *folder, gk_str *out, gk_error *err) {
-    gk_request request = request_for(repo, "api/models/", "tree", folder);
+    gk_request request = gk_repo_api_request(repo, "tree", folder);
     gk_reply reply;
     request.to = MAX_LISTING_BYTES;
     request.memory = GK_NEW(repo->arena, char, MAX_LISTING_BYTES);
     GK_TRY(gk_arena_check(repo->arena, err));
     gk_status status = gk_http_get(&request, &reply, err);
-    bool refused = reply.status / 100 == 4 || reply.status == 501;
-    if (!refused || reply.status == 408 || reply.status == 429)
+    if (!gk_reply_is_refusal(&reply))
         GK_TRY(status);
     repo->answered = true;
     gk_str list = reply.status == 404 ? gk_cstr("[]") : (gk_str){request.memory, reply.end};
@@ -353,7 +363,7 @@ gk_status gk_repo_folder(gk_repo *repo, const char *folder, const char *suffix, 
     if (!tree && !repo->offline) {
         GK_TRY(ask_for_listing(repo, folder, &text, err));
         if ((files = parse_listing(repo, text)))
-            record(repo, saved, text.ptr);
+            gk_repo_record(repo, saved, text.ptr);
         else
             gk_client_note(repo->client, "the server does not list folders, so any files in %s/ are left out", folder);
     }

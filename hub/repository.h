@@ -2,12 +2,14 @@
 #ifndef GK_HUB_REPOSITORY_H
 #define GK_HUB_REPOSITORY_H
 
+#include "hub/folder.h"
 #include "hub/http.h"
 
 typedef struct gk_repo {
     gk_client *client;
     gk_arena *arena; /* The client's. */
     const char *source, *repository, *revision;
+    const char *tag;      /* NULL unless the source has one. */
     const char *file;     /* NULL unless the source names one. */
     const char *cache;    /* The repository's folder there. */
     const char *commit;   /* Or the revision, on a mirror that names no commits. NULL until the first file is found. */
@@ -18,7 +20,7 @@ typedef struct gk_repo {
     bool downloaded;      /* Some file has been. */
 } gk_repo;
 
-/* `source` is hf:ORG/REPO[/FILE][@REVISION]. No request is made yet. */
+/* `source` is hf:ORG/REPO[:TAG|/FILE][@REVISION]. No request is made yet. */
 gk_status gk_repo_open(gk_client *client, const char *source, gk_repo *out, gk_error *err);
 
 /* Does `job`, which asks for the files that it needs. If the hub fails, the job gets the cache instead. */
@@ -28,6 +30,7 @@ gk_status gk_repo_run(gk_repo *repo, gk_repo_job *job, void *state, gk_error *er
 /* A request that carries the user's token if `url` is on the hub. */
 gk_request gk_url_request(gk_client *client, const char *url);
 gk_request gk_repo_request(const gk_repo *repo, const char *file);
+gk_request gk_repo_api_request(const gk_repo *repo, const char *verb, const char *path);
 
 enum {
     GK_REPO_FETCH = 1,     /* Put the file in the snapshot, and check its hash if it is there already. */
@@ -50,7 +53,30 @@ const char *gk_repo_cached_snapshot(const gk_repo *repo);
 /* Makes the commit the one that serves for the revision without a network. Call it once its files are there. */
 void gk_repo_move_ref(const gk_repo *repo);
 
-/* checkpoint.c: the checkpoint without its tensors, and a note of their size. */
+void gk_repo_use_commit(gk_repo *repo, const char *commit);
+
+/* Whether the files are those of a commit, and so never change. */
+bool gk_repo_is_pinned(const gk_repo *repo);
+
+/* Saves a small file in the cache. It serves only later runs, so a cache that is read-only does no harm. */
+void gk_repo_record(const gk_repo *repo, const char *path, const char *text);
+
+/* Whether `path` is parts between slashes, none of them empty or starting with a dot. */
+bool gk_stays_inside(const char *path);
+
+/* listing.c: adds every file of the repository, or none if the server does not list them. */
+gk_status gk_repo_list(gk_repo *repo, gk_names *files, gk_error *err);
+
+/* choose.c: the file that the source stands for; NULL if that is the repository's checkpoint. Once the file is in the
+ * cache, remembering it makes the source mean the same without a network. */
+gk_status gk_repo_choose(gk_repo *repo, const char **file, gk_error *err);
+void gk_repo_remember(const gk_repo *repo, const char *file);
+
+/* checkpoint.c, for use within a job: the files that a conversion needs, or only those of the tokenizer. */
+gk_status gk_repo_fetch_checkpoint(gk_repo *repo, bool vocab_only, gk_error *err);
+gk_status gk_repo_fetch_tokenizer(gk_repo *repo, gk_error *err);
+
+/* Also within a job: the checkpoint without its tensors, and a note of their size. */
 gk_status gk_repo_describe(gk_repo *repo, gk_convert_options options, gk_plan **out, gk_error *err);
 
 #endif

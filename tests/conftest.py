@@ -1,9 +1,10 @@
-"""Fixtures for what may be absent: the reference corpus, llama.cpp and the gguf package."""
+"""Fixtures for the mock hub, and for what may be absent: the reference corpus, llama.cpp and the gguf package."""
 
 import os
 from pathlib import Path
 
 import pytest
+from mock_hub import Hub, serve
 from support import ROOT
 
 
@@ -39,3 +40,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if {"shared", "llama", "gguf"} & set(item.fixturenames):
             item.add_marker("outside")
+
+
+@pytest.fixture(scope="module")
+def hub_servers():
+    yield from serve()
+
+
+@pytest.fixture
+def hub(hub_servers, tmp_path):
+    return Hub(hub_servers, tmp_path)
