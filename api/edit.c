@@ -39,7 +39,11 @@ static gk_status set_template_from_file(gk_plan *plan, const char *path, gk_erro
     gk_str text;
     GK_TRY(gk_template_read(&plan->arena, path, &text, err));
     gk_meta_set_string(&plan->meta, "tokenizer.chat_template", text);
-    gk_template_input question = {&(gk_message){"user", gk_cstr("Hello")}, 1, gk_cstr(""), gk_cstr(""), true};
+    gk_template_input question = {.messages = &(gk_message){"user", gk_cstr("Hello")},
+                                  .count = 1,
+                                  .bos_token = gk_cstr(""),
+                                  .eos_token = gk_cstr(""),
+                                  .add_generation_prompt = true};
     question.unk_token = question.pad_token = gk_cstr("");
     gk_buf rendered = {0};
     gk_error why;

@@ -45,7 +45,7 @@ static gk_status check_model(const gk_plan *plan, int64_t context, gk_inspection
 
 static gk_status judge(gk_plan *plan, const gk_inspect_job *job, gk_inspection *found, gk_error *err) {
     bool is_gguf = strcmp(plan->origin.container, "gguf") == 0, local = !job->header_only;
-    gk_staleness staleness = {is_gguf ? gk_gguf_why_stale(plan) : NULL};
+    gk_staleness staleness = {.why_stale = is_gguf ? gk_gguf_why_stale(plan) : NULL};
     if (local)
         GK_TRY(gk_find_staleness(plan, &staleness, err));
     found->why_stale = staleness.why_stale;

@@ -133,7 +133,7 @@ static bool starts_shard(const gk_source *source, uint64_t offset) {
 static gk_status add_embedded_shard(gk_plan *plan, int64_t number, uint64_t *offset, const gk_plan **out,
                                     gk_error *err) {
     const gk_source *source = plan->inputs[0];
-    gk_source rest = {source->path, source->data + *offset, source->size - *offset};
+    gk_source rest = {.path = source->path, .data = source->data + *offset, .size = source->size - *offset};
     gk_plan *shard;
     GK_TRY(
         gk_plan_create(gk_arena_printf(&plan->arena, "%s, shard %" PRId64, plan->path, number + 1).ptr, &shard, err));
@@ -182,7 +182,7 @@ static gk_status open_shards(const char *first, gk_plan **plan, gk_error *err) {
         return add_embedded_shards(*plan, err);
     gk_plan_free(*plan);
     *plan = NULL;
-    return gk_file_open_with(first, &(gk_open_options){GK_FORM_GGUF}, plan, err);
+    return gk_file_open_with(first, &(gk_open_options){.form = GK_FORM_GGUF}, plan, err);
 }
 
 gk_status gk_merge(const char *first, const char *output, const gk_writing *options, gk_plan **plan, gk_error *err) {

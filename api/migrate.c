@@ -8,7 +8,11 @@
 
 gk_status gk_migration_prepare(const char *path, const gk_migrate_options *options, int gqa, const char *scratch_folder,
                                gk_migration *out, gk_error *err) {
-    return gk_migration_open(path, &(gk_migration_request){*options, gqa, gk_convert_vocab, scratch_folder}, out, err);
+    return gk_migration_open(
+        path,
+        &(gk_migration_request){
+            .options = *options, .gqa = gqa, .read_vocab = gk_convert_vocab, .scratch_folder = scratch_folder},
+        out, err);
 }
 
 const char *gk_migrate_output(gk_arena *arena, const char *input, const char *folder) {

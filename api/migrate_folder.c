@@ -220,7 +220,7 @@ static gk_status remake(gk_migrate_job job, gk_migrate_row *row, gk_plan *earlie
 static gk_status revise(const gk_migrate_job *job, gk_migrate_row *row, gk_error *err) {
     gk_plan *plan;
     gk_revision revision;
-    GK_TRY(gk_file_open_with(row->output, &(gk_open_options){GK_FORM_GGUF}, &plan, err));
+    GK_TRY(gk_file_open_with(row->output, &(gk_open_options){.form = GK_FORM_GGUF}, &plan, err));
     gk_status status = gk_migration_revise(plan, row->input, &job->options, job->gqa, &revision, err);
     row->outcome = revision == GK_REVISION_NONE ? GK_DONE : job->dry_run ? GK_PLANNED : GK_EDITED;
     if (status == GK_OK && revision == GK_REVISION_EDIT && !job->dry_run) {

@@ -24,7 +24,7 @@ static gk_finding *add_finding(verifier *v, const char *check, gk_verdict verdic
     gk_finding *finding = GK_NEW(&v->plan->arena, gk_finding, 1);
     if (!finding)
         return &v->spare;
-    *finding = (gk_finding){NULL, check, verdict, gk_cstr(""), text};
+    *finding = (gk_finding){.check = check, .verdict = verdict, .tensor = gk_cstr(""), .text = text};
     *v->end = finding;
     v->end = &finding->next;
     return finding;
@@ -225,7 +225,7 @@ gk_status gk_file_verify(gk_file *plan, int threads, const gk_progress *progress
     GK_TRY(gk_scan(plan, threads, progress ? *progress : (gk_progress){0}, scanned, err));
 
     gk_finding *first = NULL;
-    verifier v = {plan, &first};
+    verifier v = {.plan = plan, .end = &first};
     bool stale = check_structure(&v);
     bool faulty = check_model(&v);
     faulty |= check_tokenizer(&v);

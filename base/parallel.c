@@ -227,5 +227,5 @@ static void take_items(void *opaque, int worker) {
 }
 
 void gk_parallel_for(int threads, int64_t count, gk_item_fn *work, void *state) {
-    gk_parallel((int)GK_MIN(threads, count), take_items, &(loop){work, state, count, 0});
+    gk_parallel((int)GK_MIN(threads, count), take_items, &(loop){.work = work, .state = state, .count = count});
 }

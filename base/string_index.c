@@ -43,7 +43,8 @@ bool gk_string_index_build(gk_string_index *index, gk_arena *arena, const gk_str
     size_t capacity = 2;
     while (capacity < count + count / 2 + 1)
         capacity *= 2;
-    *index = (gk_string_index){strings, GK_NEW(arena, uint32_t, capacity), (uint32_t)capacity - 1};
+    *index = (gk_string_index){
+        .strings = strings, .slots = GK_NEW(arena, uint32_t, capacity), .mask = (uint32_t)capacity - 1};
     if (!index->slots)
         return false;
     memset(index->slots, 0, capacity * sizeof *index->slots); /* A fresh page that is read first faults twice. */

@@ -70,8 +70,10 @@ static void multiply_strip(void *state, int64_t number, int worker) {
 /* dst += src · matrix if `transposed` is false, or src · its transpose. Each thread takes whole strips of `dst`. */
 static void multiply(const gk_backward *pass, const gk_matrix *matrix, bool transposed, gk_view src, float *dst,
                      int64_t stride) {
-    gk_parallel_for(pass->threads, ((transposed ? matrix->rows : matrix->cols) + SIDE - 1) / SIDE, multiply_strip,
-                    &(product_job){pass, matrix, transposed, src, dst, stride});
+    gk_parallel_for(
+        pass->threads, ((transposed ? matrix->rows : matrix->cols) + SIDE - 1) / SIDE, multiply_strip,
+        &(product_job){
+            .pass = pass, .matrix = matrix, .transposed = transposed, .src = src, .dst = dst, .stride = stride});
 }
 
 typedef struct step_job {
@@ -162,7 +164,11 @@ static void linear_backward(step_job *job, int index, gk_gradient_fn *visit, voi
     for (int which = 0; which < step->matrix_count; which++) {
         clear(pass->normed_gradient, pass->tokens * cols);
         multiply(pass, &step->matrix[which], false, gradient, pass->normed_gradient, cols);
-        visit(state, &(gk_matrix_gradient){index, which, pass->normed, pass->normed_gradient, gradient});
+        visit(state, &(gk_matrix_gradient){.step = index,
+                                           .which = which,
+                                           .input = pass->normed,
+                                           .input_gradient = pass->normed_gradient,
+                                           .output_gradient = gradient});
         gradient.data += step->matrix[which].rows;
         for_each_token(job, add_input_gradient);
     }
@@ -255,7 +261,10 @@ void gk_backward_run(const gk_backward *pass, gk_gradient_fn *visit, void *state
 
 gk_status gk_backward_init(gk_arena *arena, const gk_program *program, int tokens, int threads, gk_backward *out,
                            gk_error *err) {
-    *out = (gk_backward){program, tokens, threads, GK_NEW(arena, float *, (size_t)program->step_count)};
+    *out = (gk_backward){.program = program,
+                         .tokens = tokens,
+                         .threads = threads,
+                         .inputs = GK_NEW(arena, float *, (size_t)program->step_count)};
     for (int i = 0; out->inputs && i < program->step_count; i++)
         if (program->steps[i].kind != GK_STEP_EMBED)
             out->inputs[i] = GK_NEW(arena, float, (size_t)(tokens * program->width[gk_step_input(&program->steps[i])]));

@@ -80,7 +80,7 @@ static gk_status observe(void *state, gk_context *context, int index, gk_error *
     const gk_linear_step *step = &c->program->steps[index].linear;
     int64_t cols = step->matrix[0].cols;
     GK_TRY(gk_context_read(context, index, step->input, c->input, err));
-    step_job job = {c, &step->norm, &c->sums[index], cols};
+    step_job job = {.c = c, .norm = &step->norm, .sums = &c->sums[index], .cols = cols};
     if (step->norm.kind != GK_NORM_NONE)
         gk_parallel_for(c->threads, c->tokens, norm_token, &job);
     for (int64_t i = 0; c->position == 0 && c->sums[index].first && i < cols; i++)
@@ -116,7 +116,13 @@ static gk_status add_entries(collector *c, gk_imatrix *imatrix, float tokens, gk
         c->sums[i].first = c->band > 0 && step->linear.output == GK_BUF_QKV ? GK_NEW(arena, float, (size_t)cols) : NULL;
         for (int which = 0; which < step->linear.matrix_count; which++) {
             gk_str name = gk_arena_str(arena, step->linear.matrix[which].name);
-            gk_imatrix_entry entry = {name, cols, 1, c->sums[i].squares, count, c->sums[i].products, c->sums[i].first};
+            gk_imatrix_entry entry = {.name = name,
+                                      .columns = cols,
+                                      .experts = 1,
+                                      .sums = c->sums[i].squares,
+                                      .counts = count,
+                                      .products = c->sums[i].products,
+                                      .first = c->sums[i].first};
             GK_TRY(gk_arena_check(arena, err));
             GK_TRY(gk_imatrix_add(imatrix, &entry, err));
         }

@@ -70,7 +70,7 @@ static gk_status tokenize_file(gk_arena *arena, gk_corpus *corpus, const gk_toke
 
 gk_status gk_corpus_read(const char *path, const gk_tokenizer *tokenizer, int chunk_size, int least, int most,
                          gk_corpus *out, gk_error *err) {
-    *out = (gk_corpus){path, .chunk_size = chunk_size};
+    *out = (gk_corpus){.path = path, .chunk_size = chunk_size};
     if (gk_corpus_scored_count(out) < 1)
         return gk_fail(err, GK_ERR_ARGUMENT, "a chunk of %d tokens has nothing to score; use a longer context length",
                        chunk_size);

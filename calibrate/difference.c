@@ -32,7 +32,7 @@ static void measure(gk_difference *sums, const char *base, const char *other, in
 
 static gk_status compare_chunk(void *user, const gk_chunk *chunk, gk_error *err) {
     walk_state *state = user;
-    gk_difference *pair = state->pairs[chunk->index], part = {pair->base, pair->other};
+    gk_difference *pair = state->pairs[chunk->index], part = {.base = pair->base, .other = pair->other};
     void *rows = malloc((size_t)chunk->count * gk_tensor_row_bytes(part.other));
     if (!rows)
         return gk_fail_memory(err);
@@ -64,11 +64,11 @@ static gk_status pair_up(const gk_plan *base, gk_plan *other, gk_difference *pai
         gk_likeness likeness = at < 0                               ? GK_ONLY_IN_BASE
                                : gk_tensor_same_shape(tensor, twin) ? GK_IDENTICAL
                                                                     : GK_OTHER_SHAPE;
-        pairs[(*count)++] = (gk_difference){tensor, twin, likeness};
+        pairs[(*count)++] = (gk_difference){.base = tensor, .other = twin, .likeness = likeness};
     }
     for (size_t i = 0; i < other->tensor_count; i++)
         if (gk_strmap_get(in_base, other->tensors[i].name) < 0)
-            pairs[(*count)++] = (gk_difference){NULL, &other->tensors[i], GK_ONLY_IN_OTHER};
+            pairs[(*count)++] = (gk_difference){.other = &other->tensors[i], .likeness = GK_ONLY_IN_OTHER};
     return GK_OK;
 }
 
@@ -87,6 +87,7 @@ gk_status gk_compare_tensors(const gk_plan *base, gk_plan *other, int threads, c
             state.pairs[walked_count] = pair;
             walked[walked_count++] = *pair->base;
         }
-    gk_walk walk = {compare_chunk, NULL, &state, threads, "comparing", *progress};
+    gk_walk walk = {
+        .parallel = compare_chunk, .state = &state, .threads = threads, .stage = "comparing", .progress = *progress};
     return gk_tensors_walk(walked, walked_count, &walk, err);
 }

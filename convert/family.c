@@ -2,7 +2,7 @@
 #include "convert/family.h"
 
 /* clang-format off */
-static const gk_naming llama = {"model.", "layers.", {
+static const gk_naming llama = {.prefix = "model.", .layers = "layers.", .roles = {
     [GK_ROLE_TOKEN_EMBD] = "embed_tokens",
     [GK_ROLE_OUTPUT_NORM] = "norm",
     [GK_ROLE_OUTPUT] = "lm_head",
@@ -19,7 +19,7 @@ static const gk_naming llama = {"model.", "layers.", {
     [GK_ROLE_FFN_DOWN] = "mlp.down_proj",
 }};
 
-static const gk_naming phi = {"model.", "layers.", {
+static const gk_naming phi = {.prefix = "model.", .layers = "layers.", .roles = {
     [GK_ROLE_TOKEN_EMBD] = "embed_tokens",
     [GK_ROLE_OUTPUT_NORM] = "final_layernorm",
     [GK_ROLE_OUTPUT] = "lm_head",
@@ -32,7 +32,7 @@ static const gk_naming phi = {"model.", "layers.", {
     [GK_ROLE_FFN_DOWN] = "mlp.fc2",
 }};
 
-static const gk_naming early_phi = {"transformer.", "h.", {
+static const gk_naming early_phi = {.prefix = "transformer.", .layers = "h.", .roles = {
     [GK_ROLE_TOKEN_EMBD] = "embd.wte",
     [GK_ROLE_OUTPUT_NORM] = "lm_head.ln",
     [GK_ROLE_OUTPUT] = "lm_head.linear",
@@ -43,7 +43,7 @@ static const gk_naming early_phi = {"transformer.", "h.", {
     [GK_ROLE_FFN_DOWN] = "mlp.fc2",
 }};
 
-static const gk_naming gpt2 = {"transformer.", "h.", {
+static const gk_naming gpt2 = {.prefix = "transformer.", .layers = "h.", .roles = {
     [GK_ROLE_TOKEN_EMBD] = "wte",
     [GK_ROLE_POSITION_EMBD] = "wpe",
     [GK_ROLE_OUTPUT_NORM] = "ln_f",
@@ -97,7 +97,8 @@ static const gk_checkpoint_family families[] = {
 };
 /* clang-format on */
 
-const gk_checkpoint_family gk_meta_family = {"llama", "llama", &gk_meta_naming, &meta_keys, .eps = 1e-5f};
+const gk_checkpoint_family gk_meta_family = {
+    .model_type = "llama", .arch = "llama", .naming = &gk_meta_naming, .keys = &meta_keys, .eps = 1e-5f};
 
 const gk_checkpoint_family *gk_checkpoint_family_by_type(gk_str model_type) {
     for (size_t i = 0; i < GK_COUNT(families); i++)

@@ -176,7 +176,11 @@ static void reduce(machine *m) {
         return;
     }
     gk_pickle *call = push(m, GK_PICKLE_CALL);
-    *call = (gk_pickle){GK_PICKLE_CALL, 0, function->text, arguments->items, arguments->count, arguments->count};
+    *call = (gk_pickle){.kind = GK_PICKLE_CALL,
+                        .text = function->text,
+                        .items = arguments->items,
+                        .count = arguments->count,
+                        .capacity = arguments->count};
 }
 
 static gk_str take_line(machine *m) {

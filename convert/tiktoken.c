@@ -51,7 +51,7 @@ gk_status gk_draft_tiktoken(gk_draft *draft, gk_error *err) {
             return gk_fail(err, GK_ERR_FORMAT, "%s: line %zu is not a token in Base64 and its rank; download it again",
                            draft->path, number);
         gk_str text = gk_spell_bytes(&draft->scratch, (gk_str){bytes, len});
-        GK_TRY(gk_draft_put(draft, rank, (gk_draft_token){text, 0, GK_TOKEN_NORMAL}, err));
+        GK_TRY(gk_draft_put(draft, rank, (gk_draft_token){.text = text, .type = GK_TOKEN_NORMAL}, err));
     }
     derive_merges(draft);
     return GK_OK;
@@ -67,7 +67,7 @@ gk_status gk_draft_llama3_controls(gk_draft *draft, gk_error *err) {
     for (int32_t i = 0, reserved = 0; i < (int32_t)GK_COUNT(names); i++) {
         gk_str text = names[i] ? gk_arena_printf(&draft->scratch, "<|%s|>", names[i])
                                : gk_arena_printf(&draft->scratch, "<|reserved_special_token_%d|>", reserved++);
-        GK_TRY(gk_draft_put(draft, first + i, (gk_draft_token){text, 0, GK_TOKEN_CONTROL}, err));
+        GK_TRY(gk_draft_put(draft, first + i, (gk_draft_token){.text = text, .type = GK_TOKEN_CONTROL}, err));
     }
     draft->vocab.bos = first + BOS;
     draft->vocab.eos = first + EOS;

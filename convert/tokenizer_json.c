@@ -13,7 +13,8 @@ static gk_status put(gk_draft *draft, int64_t id, gk_str text, float score, gk_e
                        GK_STR_ARG(text));
     bool byte = draft->vocab.kind != GK_VOCAB_BPE && text.len == 6 && gk_str_starts(text, "<0x") &&
                 strspn(text.ptr + 3, "0123456789ABCDEF") == 2 && gk_str_ends(text, ">");
-    return gk_draft_put(draft, id, (gk_draft_token){text, score, byte ? GK_TOKEN_BYTE : GK_TOKEN_NORMAL}, err);
+    return gk_draft_put(
+        draft, id, (gk_draft_token){.text = text, .score = score, .type = byte ? GK_TOKEN_BYTE : GK_TOKEN_NORMAL}, err);
 }
 
 static gk_status read_ids(gk_draft *draft, json_object *ids, gk_error *err) {

@@ -28,7 +28,10 @@ static gk_status add_token(gk_draft *draft, int64_t id, gk_str text, bool specia
         old->sets = (uint8_t)sets;
         return GK_OK;
     }
-    gk_draft_token token = {text, old ? old->score : 0, special ? GK_TOKEN_CONTROL : GK_TOKEN_USER, (uint8_t)sets};
+    gk_draft_token token = {.text = text,
+                            .score = old ? old->score : 0,
+                            .type = special ? GK_TOKEN_CONTROL : GK_TOKEN_USER,
+                            .sets = (uint8_t)sets};
     return gk_draft_put(draft, id, token, err);
 }
 

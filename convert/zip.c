@@ -155,7 +155,7 @@ static gk_status list(lister *l, gk_member **members, size_t *count, gk_error *e
 }
 
 gk_status gk_zip_list(gk_arena *arena, const gk_source *archive, gk_member **members, size_t *count, gk_error *err) {
-    lister l = {arena, archive, unzOpen64(archive->path)};
+    lister l = {.arena = arena, .archive = archive, .zip = unzOpen64(archive->path)};
     gk_status status = list(&l, members, count, err);
     unzClose(l.zip);
     if (l.inflated)

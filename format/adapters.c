@@ -253,7 +253,9 @@ static gk_status read_stacked(const gk_tensor *tensor, int64_t row, int64_t coun
 
 gk_status gk_tensor_join(gk_arena *arena, const gk_tensor *parts, size_t count, int axis, gk_tensor *out,
                          gk_error *err) {
-    gk_tensor whole = {parts[0].name, parts[0].type, GK_MAX(parts[0].rank, axis + 1),
+    gk_tensor whole = {.name = parts[0].name,
+                       .type = parts[0].type,
+                       .rank = GK_MAX(parts[0].rank, axis + 1),
                        .read = axis == 0 ? read_side_by_side : read_stacked};
     memcpy(whole.dim, parts[0].dim, sizeof whole.dim);
     whole.dim[axis] = 0;

@@ -231,7 +231,10 @@ static gk_status place_data(parser *p) {
 }
 
 gk_status gk_gguf_parse_header(gk_plan *plan, const gk_source *source, const gk_gguf_options *options, gk_error *err) {
-    parser p = {plan, source, {source->data, GK_MIN(source->size, GK_MAX_METADATA_BYTES)}, .err = err};
+    parser p = {.plan = plan,
+                .source = source,
+                .cursor = {.data = source->data, .size = GK_MIN(source->size, GK_MAX_METADATA_BYTES)},
+                .err = err};
     plan->origin = (gk_origin){.container = "gguf", .parts = 1, .bytes = source->size};
     size_t tensor_count, key_count;
     GK_TRY(read_version(&p));

@@ -105,7 +105,7 @@ gk_status gk_declare_stored_hashes(gk_plan *plan, gk_error *err) {
         return gk_fail_memory(err);
     for (size_t i = 0, first = 0; i < plan->tensor_count; i++) {
         const gk_tensor *tensor = &plan->tensors[i];
-        list[i] = (gk_checksum){tensor->offset, gk_tensor_bytes(tensor), tensor->name};
+        list[i] = (gk_checksum){.offset = tensor->offset, .size = gk_tensor_bytes(tensor), .name = tensor->name};
         memcpy(list[i].expected, &stored[i], sizeof *stored);
         if (i + 1 == plan->tensor_count || tensor[1].source != tensor->source) {
             GK_TRY(gk_checksums_declare(&plan->arena, tensor->source, &kind, list + first, i + 1 - first, err));

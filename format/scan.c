@@ -42,7 +42,13 @@ gk_status gk_scan(const gk_plan *plan, int threads, gk_progress progress, gk_sca
     for (size_t i = 0; i < plan->tensor_count; i++)
         results[i] = (gk_scanned){GK_EMPTY_HASH, -1};
     scanner s = {.results = results, .check_values = !plan->origin.big_endian};
-    gk_walk walk = {check_chunk, add_chunk, &s, threads, "reading", progress, .hash = true};
+    gk_walk walk = {.parallel = check_chunk,
+                    .ordered = add_chunk,
+                    .state = &s,
+                    .threads = threads,
+                    .stage = "reading",
+                    .progress = progress,
+                    .hash = true};
     return gk_tensors_walk(plan->tensors, plan->tensor_count, &walk, err);
 }
 

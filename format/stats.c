@@ -66,7 +66,8 @@ gk_status gk_plan_stats(const gk_plan *plan, const bool *wanted, gk_progress pro
         if (!stats[i].known)
             tensors[i].dim[1] = 0;
     }
-    gk_walk walk = {measure_chunk, add_chunk, stats, .stage = "reading", .progress = progress};
+    gk_walk walk = {
+        .parallel = measure_chunk, .ordered = add_chunk, .state = stats, .stage = "reading", .progress = progress};
     gk_status status = gk_tensors_walk(tensors, plan->tensor_count, &walk, err);
     free(tensors);
     return status;

@@ -44,7 +44,11 @@ static gk_chunk locate_chunk(const walker *w, int64_t number) {
     const gk_tensor *tensor = &w->tensors[low];
     int64_t rows = rows_per_chunk(tensor), row = (number - w->first_chunk[low]) * rows;
     int64_t count = GK_MIN(rows, gk_tensor_rows(tensor) - row);
-    return (gk_chunk){tensor, low, row, count, NULL, (size_t)count * gk_tensor_row_bytes(tensor)};
+    return (gk_chunk){.tensor = tensor,
+                      .index = low,
+                      .row = row,
+                      .count = count,
+                      .size = (size_t)count * gk_tensor_row_bytes(tensor)};
 }
 
 static gk_status parallel_stage(const walker *w, gk_chunk *chunk, gk_buf *memory, gk_error *err) {
@@ -189,8 +193,13 @@ gk_status gk_tensors_write(gk_outfile *file, const gk_plan *plan, size_t first, 
         hashes[i] = GK_EMPTY_HASH;
     sink s = {
         .file = file, .source = plan->path, .first = first, .offsets = offsets, .options = options, .hashes = hashes};
-    gk_walk walk = {write_chunk,       hashes ? keep_hash : NULL, &s, options->threads, "writing",
-                    options->progress, .hash = hashes != NULL};
+    gk_walk walk = {.parallel = write_chunk,
+                    .ordered = hashes ? keep_hash : NULL,
+                    .state = &s,
+                    .threads = options->threads,
+                    .stage = "writing",
+                    .progress = options->progress,
+                    .hash = hashes != NULL};
     return walk_part(plan->tensors + first, count, &walk, bytes_of(plan->tensors, first), gk_plan_tensor_bytes(plan),
                      err);
 }

@@ -86,8 +86,10 @@ static void account_for_trial(gk_migration *m) {
         if (gk_was_measured(m, f))
             add_measurement(m, f);
         else if (factors[f].values[0] && (m->doubts.count[f] > 1 || (f == GK_FACTOR_PARTS && m->doubts_parts)))
-            gk_assumed(m, (gk_assumption){factors[f].name, factors[f].values[0],
-                                          tried ? "the trial could not tell" : "only a trial can tell", ""});
+            gk_assumed(m, (gk_assumption){.what = factors[f].name,
+                                          .value = factors[f].values[0],
+                                          .reason = tried ? "the trial could not tell" : "only a trial can tell",
+                                          .flag = ""});
     if (tried && !m->request.trial.predicts_text)
         gk_plan_note(m->plan, GK_PREDICTS_NO_TEXT "; it may be damaged, or need other settings or another vocabulary");
 }

@@ -94,7 +94,10 @@ static gk_status add_factor(const old_adapter *adapter, gk_tensor tensor, gk_err
 gk_status gk_plan_old_adapter(gk_migration *m, const gk_legacy *legacy, const gk_plan *base, gk_error *err) {
     gk_meta *meta = &m->plan->meta;
     const gk_plan *old = legacy->plan;
-    old_adapter adapter = {m, base, gk_meta_int(&old->meta, "rank", 0), covers_norms(old) ? 0 : head_size_of(base)};
+    old_adapter adapter = {.migration = m,
+                           .base = base,
+                           .rank = gk_meta_int(&old->meta, "rank", 0),
+                           .head_size = covers_norms(old) ? 0 : head_size_of(base)};
     if (adapter.rank == 0)
         return gk_fail(err, GK_ERR_FORMAT, "%s: its rank is 0; the file is damaged, so fetch it again", old->path);
     gk_meta_set_string(meta, "general.architecture", gk_arch_name(&base->meta));
@@ -150,7 +153,7 @@ gk_status gk_check_adapter(gk_plan *adapter, const gk_plan *base, gk_error *err)
     if (!gk_str_equal(made_for, arch))
         return gk_fail(err, GK_ERR_FORMAT, "%s: it is for a %.*s model, but %s is a %.*s" WRONG_BASE, adapter->path,
                        GK_STR_ARG(made_for), base->path, GK_STR_ARG(arch));
-    pairing p = {adapter, base};
+    pairing p = {.adapter = adapter, .base = base};
     GK_TRY(gk_plan_names(adapter, &adapter->arena, &p.factors, err));
     GK_TRY(gk_plan_names(base, &adapter->arena, &p.weights, err));
     for (size_t i = 0; i < adapter->tensor_count; i++)

@@ -2,7 +2,7 @@
 #include "migrate/family.h"
 
 // clang-format off
-static const gk_naming gpt2 = {"model/", "h", {
+static const gk_naming gpt2 = {.prefix = "model/", .layers = "h", .roles = {
     [GK_ROLE_TOKEN_EMBD]    = "wte",
     [GK_ROLE_POSITION_EMBD] = "wpe",
     [GK_ROLE_OUTPUT_NORM]   = "ln_f",

@@ -122,7 +122,7 @@ gk_status gk_gunzip_opener(gk_arena *arena, const char *folder, gk_progress prog
     gunzip *g = malloc(sizeof *g);
     if (!g)
         return gk_fail_memory(err);
-    *g = (gunzip){{open_content}, .folder = folder, .progress = progress};
+    *g = (gunzip){.opener = {open_content}, .folder = folder, .progress = progress};
     *out = &g->opener;
     return retain(g, arena, err);
 }

@@ -55,7 +55,10 @@ static gk_status add_zero_biases(gk_plan *plan, int64_t width, gk_error *err) {
             slot.role > GK_ROLE_ATTN_OUTPUT)
             continue;
         slot.bias = true;
-        gk_tensor bias = {gk_slot_name(&plan->arena, slot), gk_type_by_id(GK_TYPE_F32), 1, {width, 1, 1, 1}};
+        gk_tensor bias = {.name = gk_slot_name(&plan->arena, slot),
+                          .type = gk_type_by_id(GK_TYPE_F32),
+                          .rank = 1,
+                          .dim = {width, 1, 1, 1}};
         bias.state = zeros;
         GK_TRY(gk_plan_add(plan, &bias, err));
     }
@@ -145,7 +148,7 @@ static gk_status add_vocab(gk_migration *m, const gk_legacy *legacy, const gk_fa
 
 static gk_status add_weights(gk_migration *m, const gk_legacy *legacy, const gk_family_rules *rules, gk_error *err) {
     gk_plan *plan = m->plan;
-    gk_hparams hp = {gk_arch_by_name(gk_cstr(rules->arch))};
+    gk_hparams hp = {.arch = gk_arch_by_name(gk_cstr(rules->arch))};
     GK_TRY(add_renamed(plan, legacy->plan, rules->names, err));
     if (legacy->family != GK_FAMILY_LLAMA && legacy->generation == 1)
         GK_TRY(check_not_blank(plan, err));
@@ -172,7 +175,10 @@ gk_status gk_plan_old_model(gk_migration *m, const gk_legacy *legacy, gk_error *
     if (!m->request.options.name) {
         gk_str name = gk_model_stem(gk_path_name(plan->path));
         gk_meta_set_string(&plan->meta, "general.name", name);
-        gk_assumed(m, (gk_assumption){"name", gk_arena_str(&plan->arena, name).ptr, "the file's", "--name"});
+        gk_assumed(m, (gk_assumption){.what = "name",
+                                      .value = gk_arena_str(&plan->arena, name).ptr,
+                                      .reason = "the file's",
+                                      .flag = "--name"});
     }
     /* No quantizer wrote vocabulary-only files. */
     if (legacy->plan->tensor_count || gk_meta_int(&legacy->plan->meta, "ftype", 0) > GK_TYPE_F16)

@@ -164,7 +164,10 @@ static float chosen(const gk_migration *m, gk_factor factor) {
 }
 
 static void assume_number(gk_migration *m, const char *what, double value, const char *reason, const char *flag) {
-    gk_assumed(m, (gk_assumption){what, gk_arena_printf(&m->plan->arena, "%.7g", value).ptr, reason, flag});
+    gk_assumed(m, (gk_assumption){.what = what,
+                                  .value = gk_arena_printf(&m->plan->arena, "%.7g", value).ptr,
+                                  .reason = reason,
+                                  .flag = flag});
 }
 
 /* Returns the model that the settings are those of. */
@@ -219,7 +222,9 @@ static void choose_template(const clues *c, const known_model *model) {
         gk_meta_get(&m->plan->meta, "tokenizer.chat_template"))
         return;
     gk_meta_set_string(&m->plan->meta, "tokenizer.chat_template", gk_cstr(gk_chat_template_named(name)));
-    gk_assumed(m, (gk_assumption){"chat template", name, "by the file's name", "--chat-template"});
+    gk_assumed(m,
+               (gk_assumption){
+                   .what = "chat template", .value = name, .reason = "by the file's name", .flag = "--chat-template"});
 }
 
 static void choose_all(clues *c) {

@@ -188,8 +188,10 @@ static gk_status rank_flat_scores(gk_stale_vocab *v, gk_error *err) {
     gk_repaired(v->migration, "token scores, which were %s, %s", stored ? "all equal" : "missing",
                 exact ? "restored exactly, as this is LLaMA's vocabulary" : "rebuilt from the tokens' order");
     if (!exact)
-        gk_assumed(v->migration,
-                   (gk_assumption){"token scores", "by rank", "SentencePiece lists its pieces so", "--vocab-dir"});
+        gk_assumed(v->migration, (gk_assumption){.what = "token scores",
+                                                 .value = "by rank",
+                                                 .reason = "SentencePiece lists its pieces so",
+                                                 .flag = "--vocab-dir"});
     return GK_OK;
 }
 

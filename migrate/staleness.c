@@ -46,7 +46,7 @@ static bool is_suspect(const gk_plan *plan, gk_plan *copy) {
 
 gk_status gk_find_staleness(gk_plan *plan, gk_staleness *out, gk_error *err) {
     bool is_gguf = strcmp(plan->origin.container, "gguf") == 0;
-    *out = (gk_staleness){is_gguf ? gk_gguf_why_stale(plan) : "it is from before GGUF"};
+    *out = (gk_staleness){.why_stale = is_gguf ? gk_gguf_why_stale(plan) : "it is from before GGUF"};
     gk_plan *copy;
     GK_TRY(gk_plan_create(plan->path, &copy, err));
     bool suspect = !is_gguf || is_suspect(plan, copy);

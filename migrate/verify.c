@@ -137,7 +137,10 @@ static gk_status compare_rows(const gk_tensor *from, const uint8_t *src, int64_t
 gk_status gk_migration_check(void *migration, const gk_chunk *chunk, gk_error *err) {
     const gk_migration *m = migration;
     const gk_reference *reference = &m->references[chunk->index];
-    comparison c = {m->plan->path, reference->change->treatment, chunk->tensor->type, chunk->data};
+    comparison c = {.path = m->plan->path,
+                    .treatment = reference->change->treatment,
+                    .type = chunk->tensor->type,
+                    .written = chunk->data};
     GK_TRY(gk_for_strips(&reference->tensor, chunk->row, chunk->count, compare_rows, &c, err));
     float seen = atomic_load(&reference->change->largest_error);
     while (c.largest_error > seen &&

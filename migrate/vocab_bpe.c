@@ -171,7 +171,10 @@ static void choose_pre_tokenizer(gk_migration *m, gk_vocab *out) {
     const char *known = gk_pre_tokenizer_of(out->merges, out->merge_count);
     out->pre = gk_cstr(known ? known : "gpt-2");
     if (!known)
-        gk_assumed(m, (gk_assumption){"pre-tokenizer", "gpt-2", "the usual one for byte-level BPE", "--vocab-dir"});
+        gk_assumed(m, (gk_assumption){.what = "pre-tokenizer",
+                                      .value = "gpt-2",
+                                      .reason = "the usual one for byte-level BPE",
+                                      .flag = "--vocab-dir"});
 }
 
 static gk_status rebuild(bpe *v, gk_vocab *out, gk_error *err) {
@@ -181,7 +184,8 @@ static gk_status rebuild(bpe *v, gk_vocab *out, gk_error *err) {
     GK_TRY(recover_bytes(v, err));
     GK_TRY(classify(v, err));
     gk_rebuild_merges(v->tokens, v->count, &v->ids, splits);
-    *out = (gk_vocab){GK_VOCAB_BPE, .count = v->count, .tokens = v->tokens, .types = v->types, .merges = merges};
+    *out =
+        (gk_vocab){.kind = GK_VOCAB_BPE, .count = v->count, .tokens = v->tokens, .types = v->types, .merges = merges};
     out->bos = out->eos = out->eot = out->unknown = out->padding = -1;
     for (size_t id = 0; id < v->count; id++) {
         if (splits[id])
@@ -194,7 +198,7 @@ static gk_status rebuild(bpe *v, gk_vocab *out, gk_error *err) {
 }
 
 gk_status gk_vocab_from_bpe(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err) {
-    bpe v = {m, &m->plan->arena, .count = legacy->token_count};
+    bpe v = {.migration = m, .arena = &m->plan->arena, .count = legacy->token_count};
     v.tokens = gk_arena_copy(v.arena, legacy->tokens, v.count * sizeof *v.tokens);
     v.types = GK_NEW(v.arena, int32_t, v.count);
     v.first_added = v.count;

@@ -72,8 +72,10 @@ static const float *rebuild_scores(gk_migration *m, const gk_legacy *legacy, siz
     if (llama)
         gk_repaired(m, "missing token scores restored exactly, as this is LLaMA's vocabulary");
     else
-        gk_assumed(m, (gk_assumption){"token scores", "by rank",
-                                      "the file has none, and SentencePiece's BPE gives these", "--vocab-dir"});
+        gk_assumed(m, (gk_assumption){.what = "token scores",
+                                      .value = "by rank",
+                                      .reason = "the file has none, and SentencePiece's BPE gives these",
+                                      .flag = "--vocab-dir"});
     return scores;
 }
 
@@ -128,7 +130,8 @@ gk_status gk_vocab_from_unigram(gk_migration *m, const gk_legacy *legacy, gk_voc
     gk_str *tokens = gk_arena_copy(arena, legacy->tokens, count * sizeof *tokens);
     int32_t *types = GK_NEW(arena, int32_t, count);
     GK_TRY(gk_arena_check(arena, err));
-    *out = (gk_vocab){GK_VOCAB_UNIGRAM, .count = count, .tokens = tokens, .scores = legacy->scores, .types = types};
+    *out = (gk_vocab){
+        .kind = GK_VOCAB_UNIGRAM, .count = count, .tokens = tokens, .scores = legacy->scores, .types = types};
     out->bos = out->eos = out->eot = out->unknown = out->padding = -1;
     for (size_t id = 0; id < count; id++) {
         types[id] = GK_TOKEN_NORMAL;

@@ -123,7 +123,7 @@ gk_status gk_hparams_read(const gk_plan *plan, gk_hparams *out, gk_error *err) {
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: its architecture is %.*s, and ggkit runs %s", plan->path,
                        GK_STR_ARG(name), gk_arch_names());
 
-    reader r = {plan, arch, GK_OK, err};
+    reader r = {.plan = plan, .arch = arch, .status = GK_OK, .err = err};
     const gk_value *tokens = gk_meta_get(&plan->meta, "tokenizer.ggml.tokens");
     gk_hparams h = {.arch = arch, .rope_factor = 1, .parallel_residual = !(arch->weights >> GK_ROLE_FFN_NORM & 1)};
     refuse_other_features(&r);

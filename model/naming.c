@@ -4,7 +4,7 @@
 #include "format/limits.h"
 
 /* clang-format off */
-const gk_naming gk_meta_naming = {"", "layers.", {
+const gk_naming gk_meta_naming = {.prefix = "", .layers = "layers.", .roles = {
     [GK_ROLE_TOKEN_EMBD] = "tok_embeddings",
     [GK_ROLE_OUTPUT_NORM] = "norm",
     [GK_ROLE_OUTPUT] = "output",
@@ -19,7 +19,7 @@ const gk_naming gk_meta_naming = {"", "layers.", {
     [GK_ROLE_FFN_DOWN] = "feed_forward.w2",
 }};
 
-const gk_naming gk_gptj_naming = {"transformer.", "h.", {
+const gk_naming gk_gptj_naming = {.prefix = "transformer.", .layers = "h.", .roles = {
     [GK_ROLE_TOKEN_EMBD] = "wte",
     [GK_ROLE_OUTPUT_NORM] = "ln_f",
     [GK_ROLE_OUTPUT] = "lm_head",
@@ -32,7 +32,7 @@ const gk_naming gk_gptj_naming = {"transformer.", "h.", {
     [GK_ROLE_FFN_DOWN] = "mlp.fc_out",
 }};
 
-const gk_naming gk_neox_naming = {"gpt_neox.", "layers.", {
+const gk_naming gk_neox_naming = {.prefix = "gpt_neox.", .layers = "layers.", .roles = {
     [GK_ROLE_TOKEN_EMBD] = "embed_in",
     [GK_ROLE_OUTPUT_NORM] = "final_layer_norm",
     [GK_ROLE_OUTPUT] = "embed_out",
@@ -44,7 +44,7 @@ const gk_naming gk_neox_naming = {"gpt_neox.", "layers.", {
     [GK_ROLE_FFN_DOWN] = "mlp.dense_4h_to_h",
 }};
 
-const gk_naming gk_mpt_naming = {"transformer.", "blocks.", {
+const gk_naming gk_mpt_naming = {.prefix = "transformer.", .layers = "blocks.", .roles = {
     [GK_ROLE_TOKEN_EMBD] = "wte",
     [GK_ROLE_OUTPUT_NORM] = "norm_f",
     [GK_ROLE_OUTPUT] = "lm_head",

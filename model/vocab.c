@@ -57,8 +57,14 @@ gk_prepend gk_prepend_named(gk_str name) {
 }
 
 gk_vocab gk_vocab_defaults(gk_vocab_kind kind) {
-    gk_vocab vocab = {kind,      gk_cstr(""),   .bos = -1,     .eos = -1,
-                      .eot = -1, .unknown = -1, .padding = -1, .chat_template = gk_cstr("")};
+    gk_vocab vocab = {.kind = kind,
+                      .pre = gk_cstr(""),
+                      .bos = -1,
+                      .eos = -1,
+                      .eot = -1,
+                      .unknown = -1,
+                      .padding = -1,
+                      .chat_template = gk_cstr("")};
     if (kind == GK_VOCAB_SPM) {
         vocab.unknown = 0, vocab.bos = 1, vocab.eos = 2;
         vocab.add_bos = vocab.add_space_prefix = true;

@@ -138,7 +138,12 @@ gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band_width, int6
     if (!band)
         return NULL;
     float *lower = (float *)((char *)band + header), *cost = lower + width * stride;
-    *band = (gk_band){first, (int)width, (int)stride, (int *)(cost + width), cost, lower};
+    *band = (gk_band){.first = first,
+                      .width = (int)width,
+                      .stride = (int)stride,
+                      .order = (int *)(cost + width),
+                      .cost = cost,
+                      .lower = lower};
     const float *sums = inputs->sums + first, *products = inputs->products + gk_products_row(band_width, first);
     choose_order(band, scheme, sums);
     float unit = 1 / GK_MAX(typical_sum(sums, band->width, band->cost), 1e-30f);

@@ -102,5 +102,6 @@ gk_encode_error gk_encode(const gk_encode_job *job) {
 
 void gk_encode_row(const gk_type *type, const float *src, void *dst, int64_t count) {
     /* As rows of their own, the blocks fill the lanes. */
-    gk_encode(&(gk_encode_job){type, src, dst, count / type->block_len, type->block_len});
+    gk_encode(&(gk_encode_job){
+        .type = type, .src = src, .dst = dst, .rows = count / type->block_len, .columns = type->block_len});
 }

@@ -11,7 +11,8 @@ gk_status gk_rules_add(gk_rules *rules, gk_str pattern, gk_str type, const char 
         return gk_fail(err, GK_ERR_LIMIT, "%s: more than %d rules; let one pattern match several tensors", origin,
                        GK_MAX_RULES);
     const char *type_name = gk_arena_str(rules->arena, type).ptr;
-    gk_rule parsed = {gk_arena_str(rules->arena, pattern).ptr, gk_type_by_name(type_name), origin};
+    gk_rule parsed = {
+        .pattern = gk_arena_str(rules->arena, pattern).ptr, .type = gk_type_by_name(type_name), .origin = origin};
     gk_rule *rule = gk_arena_copy(rules->arena, &parsed, sizeof parsed);
     GK_TRY(gk_arena_check(rules->arena, err));
     if (parsed.type ? !gk_can_encode(parsed.type) : strcasecmp(type_name, "COPY") != 0)

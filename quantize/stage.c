@@ -101,7 +101,7 @@ static gk_status encode_slab(const gk_tensor *tensor, int64_t row, int64_t count
     if (peak > 0)
         return gk_fail(err, GK_ERR_LIMIT, "%s: tensor %.*s has a weight of %g, beyond the range of %s; keep its type",
                        self->path, GK_STR_ARG(view->inner.name), peak, tensor->type->name);
-    gk_encode_job job = {tensor->type, floats, dst, count, tensor->dim[0]};
+    gk_encode_job job = {.type = tensor->type, .src = floats, .dst = dst, .rows = count, .columns = tensor->dim[0]};
     if (self->inputs)
         job.importance = self->inputs->sums + row / tensor->dim[1] % tensor->dim[2] * tensor->dim[0];
     gk_encode_error error = {0};

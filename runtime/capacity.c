@@ -32,7 +32,8 @@ gk_status gk_model_capacity(const gk_model *model, const gk_context_options *opt
     int batch = GK_MIN(wanted.batch ? wanted.batch : last->batch, length);
     int rows = (int)((last->memory_needed ? GPU_SLICE_BYTES : HOST_SLICE_BYTES) / sizeof(float) / h->vocab);
     rows = GK_MAX(rows - rows % SLICE_ROW_MULTIPLE, LEAST_SLICE_ROWS);
-    *out = (gk_capacity){length, batch, GK_MIN(rows, batch), gk_thread_count(wanted.threads)};
+    *out = (gk_capacity){
+        .context = length, .batch = batch, .outputs = GK_MIN(rows, batch), .threads = gk_thread_count(wanted.threads)};
     return GK_OK;
 }
 
@@ -68,7 +69,10 @@ static int longest_that_fits(const gk_model *model, const gk_piece *piece, const
     int fits = 0;
     for (int too_long = wanted->context; too_long - fits > 1;) {
         int length = fits + (too_long - fits) / 2;
-        gk_capacity trial = {length, GK_MIN(wanted->batch, length), GK_MIN(wanted->outputs, length), wanted->threads};
+        gk_capacity trial = {.context = length,
+                             .batch = GK_MIN(wanted->batch, length),
+                             .outputs = GK_MIN(wanted->outputs, length),
+                             .threads = wanted->threads};
         *(gk_piece_fits(model, piece, &trial) ? &fits : &too_long) = length;
     }
     return fits;

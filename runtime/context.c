@@ -123,7 +123,11 @@ static gk_status append(gk_context *context, const gk_token *tokens, int count, 
                         const gk_observer *observer, gk_error *err) {
     gk_token *stored = memmove(context->tokens + context->count, tokens, (size_t)count * sizeof *tokens);
     int outputs = count - first_output;
-    context->latest = (gk_batch){stored, count, (int)context->count, outputs ? first_output : 0, outputs};
+    context->latest = (gk_batch){.tokens = stored,
+                                 .count = count,
+                                 .position = (int)context->count,
+                                 .first_output = outputs ? first_output : 0,
+                                 .output_count = outputs};
     for (int i = 0; i < context->model->piece_count; i++)
         GK_TRY(run_piece(context, i, end_step, observer, err));
     context->count += (size_t)count;

@@ -44,16 +44,22 @@ static gk_matrix matrix(const lowering *l, int layer, gk_role role) {
     const gk_tensor *weight = found.weight;
     if (!weight)
         return (gk_matrix){0};
-    return (gk_matrix){weight->name,   weight->type,           weight->dim[1],
-                       weight->dim[0], gk_tensor_data(weight), floats(l, found.bias)};
+    return (gk_matrix){.name = weight->name,
+                       .type = weight->type,
+                       .rows = weight->dim[1],
+                       .cols = weight->dim[0],
+                       .data = gk_tensor_data(weight),
+                       .bias = floats(l, found.bias)};
 }
 
 static gk_norm norm(const lowering *l, int layer, gk_role role) {
     role_tensors found = find(l, layer, role);
     if (!found.weight)
-        return (gk_norm){GK_NORM_NONE};
-    return (gk_norm){l->hparams->arch->rms_norm ? GK_NORM_RMS : GK_NORM_LAYER, l->hparams->eps, floats(l, found.weight),
-                     floats(l, found.bias)};
+        return (gk_norm){.kind = GK_NORM_NONE};
+    return (gk_norm){.kind = l->hparams->arch->rms_norm ? GK_NORM_RMS : GK_NORM_LAYER,
+                     .eps = l->hparams->eps,
+                     .gain = floats(l, found.weight),
+                     .bias = floats(l, found.bias)};
 }
 
 /* Every kind of RoPE scaling that we run comes down to another table of frequencies. */
@@ -108,8 +114,11 @@ static void add_linear(lowering *l, int layer, gk_role first, gk_role last, gk_l
 static void add_attention(lowering *l, int layer) {
     bool fused = has(l, layer, GK_ROLE_ATTN_QKV);
     add_linear(l, layer, fused ? GK_ROLE_ATTN_QKV : GK_ROLE_ATTN_Q, fused ? GK_ROLE_ATTN_QKV : GK_ROLE_ATTN_V,
-               (gk_linear_step){GK_BUF_RESIDUAL, GK_BUF_QKV, norm(l, layer, GK_ROLE_ATTN_NORM),
-                                .finish = GK_FINISH_STORE, .clamp = l->hparams->clamp});
+               (gk_linear_step){.input = GK_BUF_RESIDUAL,
+                                .output = GK_BUF_QKV,
+                                .norm = norm(l, layer, GK_ROLE_ATTN_NORM),
+                                .finish = GK_FINISH_STORE,
+                                .clamp = l->hparams->clamp});
     gk_attend_step attend = l->attention;
     attend.q_norm = norm(l, layer, GK_ROLE_ATTN_Q_NORM);
     attend.k_norm = norm(l, layer, GK_ROLE_ATTN_K_NORM);
@@ -119,12 +128,15 @@ static void add_attention(lowering *l, int layer) {
 static void add_expansion(lowering *l, int layer) {
     gk_role norm_role = has(l, layer, GK_ROLE_FFN_NORM) ? GK_ROLE_FFN_NORM : GK_ROLE_ATTN_NORM;
     add_linear(l, layer, GK_ROLE_FFN_GATE, GK_ROLE_FFN_UP,
-               (gk_linear_step){GK_BUF_RESIDUAL, GK_BUF_HIDDEN, norm(l, layer, norm_role),
+               (gk_linear_step){.input = GK_BUF_RESIDUAL,
+                                .output = GK_BUF_HIDDEN,
+                                .norm = norm(l, layer, norm_role),
                                 .finish = has(l, layer, GK_ROLE_FFN_GATE) ? GK_FINISH_GATE : GK_FINISH_GELU});
 }
 
 static void add_to_residual(lowering *l, int layer, gk_role role, gk_buffer input) {
-    add_linear(l, layer, role, role, (gk_linear_step){input, GK_BUF_RESIDUAL, .finish = GK_FINISH_ADD});
+    add_linear(l, layer, role, role,
+               (gk_linear_step){.input = input, .output = GK_BUF_RESIDUAL, .finish = GK_FINISH_ADD});
 }
 
 /* A parallel residual only means that the feed-forward branch reads its input before attention has added to it. */
@@ -147,7 +159,11 @@ static void add_steps(lowering *l) {
         add_layer(l, layer);
 
     gk_matrix output = has(l, NO_LAYER, GK_ROLE_OUTPUT) ? matrix(l, NO_LAYER, GK_ROLE_OUTPUT) : embed.tokens;
-    gk_linear_step logits = {GK_BUF_RESIDUAL, GK_BUF_LOGITS, norm(l, NO_LAYER, GK_ROLE_OUTPUT_NORM), 1, {output}};
+    gk_linear_step logits = {.input = GK_BUF_RESIDUAL,
+                             .output = GK_BUF_LOGITS,
+                             .norm = norm(l, NO_LAYER, GK_ROLE_OUTPUT_NORM),
+                             .matrix_count = 1,
+                             .matrix = {output}};
     l->steps[l->step_count++] = (gk_step){GK_STEP_LINEAR, layers, .linear = logits};
 
     /* Past the last attention no token looks at another, so only those whose logits are wanted need go on. */
@@ -166,7 +182,7 @@ static void sort_tensors(lowering *l, const gk_plan *plan) {
 }
 
 gk_status gk_lower(gk_plan *plan, const gk_hparams *hparams, gk_program *out, gk_error *err) {
-    lowering l = {&plan->arena, hparams};
+    lowering l = {.arena = &plan->arena, .hparams = hparams};
     l.tensors = gk_arena_alloc(l.arena, hparams->layers + 1, sizeof *l.tensors);
     l.steps = GK_NEW(l.arena, gk_step, STEPS_PER_LAYER * hparams->layers + 2);
     GK_TRY(gk_arena_check(l.arena, err));

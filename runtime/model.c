@@ -27,7 +27,9 @@ static gk_status override_rope(gk_hparams *hparams, const gk_model_options *opti
 static void add_piece(gk_model *model, const gk_target *target, int first_step, int end_step) {
     if (first_step < end_step)
         model->pieces[model->piece_count++] =
-            (gk_piece){*target, gk_program_of(model->program.steps + first_step, end_step - first_step), first_step};
+            (gk_piece){.target = *target,
+                       .program = gk_program_of(model->program.steps + first_step, end_step - first_step),
+                       .first_step = first_step};
 }
 
 /* The embedding joins the GPU only when every layer does. */

@@ -115,7 +115,8 @@ static void linear(const session *s, const gk_linear_step *step, const gk_batch 
 
     float *output = buffer_row(s, step->output, step->output == GK_BUF_LOGITS ? 0 : first);
     for (int which = 0; which < step->matrix_count; which++) {
-        gk_parallel_for(s->threads, s->threads, multiply_share, &(product_job){s, step, which, tokens, output});
+        gk_parallel_for(s->threads, s->threads, multiply_share,
+                        &(product_job){.s = s, .step = step, .which = which, .tokens = tokens, .output = output});
         if (step->finish == GK_FINISH_STORE)
             output += step->matrix[which].rows;
     }
@@ -197,7 +198,8 @@ static void attend(const session *s, const gk_attend_step *step, float *cache, c
         gk_scalar_place(step, qkv, position);
         memcpy(cache + position * cache_width(step), qkv + step->heads * size, cache_width(step) * sizeof *cache);
     }
-    gk_parallel_for(s->threads, step->heads, attend_tokens, &(attend_job){s, step, cache, batch});
+    gk_parallel_for(s->threads, step->heads, attend_tokens,
+                    &(attend_job){.s = s, .step = step, .cache = cache, .batch = batch});
 }
 
 static gk_status run(void *state, const gk_batch *batch, gk_error *err) {
@@ -286,7 +288,8 @@ static int list_devices(gk_device *devices, int capacity, gk_error *err) {
     (void)err;
     if (capacity < 1)
         return 0;
-    devices[0] = (gk_device){"scalar", "the slow reference that defines the answer", .is_software = true};
+    devices[0] =
+        (gk_device){.name = "scalar", .description = "the slow reference that defines the answer", .is_software = true};
     return 1;
 }
 

@@ -351,7 +351,7 @@ jinja_value gk_jinja_builtin(jinja *j, gk_str name, int use, jinja_value subject
         gk_jinja_lacks(j, use == FILTER ? "filter" : use == METHOD ? "method" : "function", name);
     if (args->count > found->max_arguments)
         gk_jinja_lacks(j, "further arguments of", name);
-    return found->run(&(call){j, name, use, subject, args});
+    return found->run(&(call){.j = j, .name = name, .use = use, .subject = subject, .args = args});
 }
 
 #define KIND(name) (1u << JINJA_##name)

@@ -115,7 +115,7 @@ static jinja_node *string(parser *p) {
         }
         p->at++;
     }
-    return node(p, (jinja_node){NODE_TEXT, .text = gk_jinja_capture(p->j, start).text});
+    return node(p, (jinja_node){.kind = NODE_TEXT, .text = gk_jinja_capture(p->j, start).text});
 }
 
 static jinja_node *number(parser *p) {
@@ -125,9 +125,9 @@ static jinja_node *number(parser *p) {
     bool too_large = errno != 0, fraction = end[0] == '.' && isdigit((uint8_t)end[1]);
     p->at = end + (fraction ? 1 + strspn(end + 1, "0123456789") : 0);
     if (too_large || fraction)
-        return node(
-            p, (jinja_node){NODE_UNSUPPORTED, .text = gk_cstr(fraction ? "floating-point number" : "huge number")});
-    return node(p, (jinja_node){NODE_NUMBER, .number = value});
+        return node(p, (jinja_node){.kind = NODE_UNSUPPORTED,
+                                    .text = gk_cstr(fraction ? "floating-point number" : "huge number")});
+    return node(p, (jinja_node){.kind = NODE_NUMBER, .number = value});
 }
 
 /* ---- Expressions */
@@ -164,20 +164,20 @@ static jinja_node *primary(parser *p) {
     if (isdigit((uint8_t)*p->at))
         return number(p);
     if (is_word_char(*p->at))
-        return node(p, (jinja_node){NODE_NAME, .text = name(p)});
+        return node(p, (jinja_node){.kind = NODE_NAME, .text = name(p)});
     if (accept(p, "["))
-        return node(p, (jinja_node){NODE_LIST, .a = items(p, "]")});
+        return node(p, (jinja_node){.kind = NODE_LIST, .a = items(p, "]")});
     if (accept(p, "{"))
-        return node(p, (jinja_node){NODE_DICT, .a = items(p, "}")});
+        return node(p, (jinja_node){.kind = NODE_DICT, .a = items(p, "}")});
     if (!accept(p, "("))
         expected(p, "a value");
     jinja_node *first = looking_at(p, ")") ? NULL : expression(p);
     if (first && accept(p, ",")) {
         first->next = items(p, ")");
-        return node(p, (jinja_node){NODE_LIST, .a = first});
+        return node(p, (jinja_node){.kind = NODE_LIST, .a = first});
     }
     expect(p, ")");
-    return first ? first : node(p, (jinja_node){NODE_LIST});
+    return first ? first : node(p, (jinja_node){.kind = NODE_LIST});
 }
 
 static jinja_node *subscript(parser *p, jinja_node *value) {
@@ -189,19 +189,21 @@ static jinja_node *subscript(parser *p, jinja_node *value) {
     if (count == 1 && !parts[0])
         expected(p, "an index");
     expect(p, "]");
-    return node(p, (jinja_node){count == 1 ? NODE_MEMBER : NODE_SLICE, .a = value, .b = parts[0], .c = parts[1],
-                                .d = parts[2]});
+    return node(
+        p, (jinja_node){
+               .kind = count == 1 ? NODE_MEMBER : NODE_SLICE, .a = value, .b = parts[0], .c = parts[1], .d = parts[2]});
 }
 
 static jinja_node *postfix(parser *p) {
     for (jinja_node *value = primary(p);;) {
         if (accept(p, ".")) {
-            jinja_node *key = isdigit((uint8_t)*p->at) ? number(p) : node(p, (jinja_node){NODE_TEXT, .text = name(p)});
-            value = node(p, (jinja_node){NODE_MEMBER, .text = key->text, .a = value, .b = key});
+            jinja_node *key =
+                isdigit((uint8_t)*p->at) ? number(p) : node(p, (jinja_node){.kind = NODE_TEXT, .text = name(p)});
+            value = node(p, (jinja_node){.kind = NODE_MEMBER, .text = key->text, .a = value, .b = key});
         } else if (accept(p, "[")) {
             value = subscript(p, value);
         } else if (accept(p, "(")) {
-            value = node(p, (jinja_node){NODE_CALL, .a = value, .b = items(p, ")")});
+            value = node(p, (jinja_node){.kind = NODE_CALL, .a = value, .b = items(p, ")")});
         } else {
             return value;
         }
@@ -210,19 +212,19 @@ static jinja_node *postfix(parser *p) {
 
 static jinja_node *test(parser *p, jinja_node *value) {
     bool negated = accept(p, "not");
-    jinja_node *result = node(p, (jinja_node){NODE_TEST, .text = name(p), .a = value});
+    jinja_node *result = node(p, (jinja_node){.kind = NODE_TEST, .text = name(p), .a = value});
     bool keyword = looking_at(p, "and") || looking_at(p, "or") || looking_at(p, "if") || looking_at(p, "else");
     if (accept(p, "("))
         result->b = items(p, ")");
     else if (!keyword && *p->at && (is_word_char(*p->at) || strchr("'\"[", *p->at)))
         result->b = postfix(p);
-    return negated ? node(p, (jinja_node){NODE_NOT, .a = result}) : result;
+    return negated ? node(p, (jinja_node){.kind = NODE_NOT, .a = result}) : result;
 }
 
 static jinja_node *filtered(parser *p, jinja_node *value) {
     for (;;) {
         if (accept(p, "|")) {
-            value = node(p, (jinja_node){NODE_FILTER, .text = name(p), .a = value});
+            value = node(p, (jinja_node){.kind = NODE_FILTER, .text = name(p), .a = value});
             value->b = accept(p, "(") ? items(p, ")") : NULL;
         } else if (accept(p, "is")) {
             value = test(p, value);
@@ -235,8 +237,8 @@ static jinja_node *filtered(parser *p, jinja_node *value) {
 static jinja_node *signed_value(parser *p) {
     if (at_tag_end(p) || !(accept(p, "-") || accept(p, "+")))
         return postfix(p);
-    jinja_node *result =
-        node(p, (jinja_node){NODE_BINARY, .text = {p->at - 1, 1}, .a = node(p, (jinja_node){NODE_NUMBER})});
+    jinja_node *result = node(
+        p, (jinja_node){.kind = NODE_BINARY, .text = {p->at - 1, 1}, .a = node(p, (jinja_node){.kind = NODE_NUMBER})});
     result->b = postfix(p);
     return result;
 }
@@ -267,16 +269,16 @@ static jinja_node *binary(parser *p, size_t level) {
         return filtered(p, signed_value(p));
     if (level == LEVEL_NOT && accept(p, "not")) {
         gk_jinja_enter(p->j);
-        jinja_node *negation = node(p, (jinja_node){NODE_NOT, .a = binary(p, level)});
+        jinja_node *negation = node(p, (jinja_node){.kind = NODE_NOT, .a = binary(p, level)});
         p->j->depth--;
         return negation;
     }
     jinja_node *left = binary(p, level + 1);
     gk_str sign;
     for (int count = 0; (sign = binary_operator(p, level)).len > 0; count++) {
-        left = node(p, (jinja_node){NODE_BINARY, .text = sign, .a = left, .b = binary(p, level + 1)});
+        left = node(p, (jinja_node){.kind = NODE_BINARY, .text = sign, .a = left, .b = binary(p, level + 1)});
         if (level == LEVEL_COMPARE && count > 0)
-            left = node(p, (jinja_node){NODE_UNSUPPORTED, .text = gk_cstr("chained comparison")});
+            left = node(p, (jinja_node){.kind = NODE_UNSUPPORTED, .text = gk_cstr("chained comparison")});
     }
     return left;
 }
@@ -285,7 +287,7 @@ static jinja_node *expression(parser *p) {
     gk_jinja_enter(p->j);
     jinja_node *value = binary(p, 0);
     while (accept(p, "if")) {
-        value = node(p, (jinja_node){NODE_CHOICE, .a = binary(p, 0), .b = value});
+        value = node(p, (jinja_node){.kind = NODE_CHOICE, .a = binary(p, 0), .b = value});
         value->c = accept(p, "else") ? expression(p) : NULL;
     }
     p->j->depth--;
@@ -355,12 +357,12 @@ static jinja_node *target(parser *p) {
     jinja_node *first = postfix(p), *last = first;
     while (accept(p, ","))
         last = last->next = postfix(p);
-    return first == last ? first : node(p, (jinja_node){NODE_LIST, .a = first});
+    return first == last ? first : node(p, (jinja_node){.kind = NODE_LIST, .a = first});
 }
 
 static jinja_node *if_statement(parser *p) {
     gk_jinja_enter(p->j);
-    jinja_node *result = node(p, (jinja_node){NODE_IF, .a = expression(p)});
+    jinja_node *result = node(p, (jinja_node){.kind = NODE_IF, .a = expression(p)});
     result->b = body(p);
     if (gk_str_is(p->ender, "elif")) {
         result->c = if_statement(p);
@@ -373,7 +375,7 @@ static jinja_node *if_statement(parser *p) {
 }
 
 static jinja_node *for_statement(parser *p) {
-    jinja_node *result = node(p, (jinja_node){NODE_FOR, .a = target(p)});
+    jinja_node *result = node(p, (jinja_node){.kind = NODE_FOR, .a = target(p)});
     expect(p, "in");
     result->b = binary(p, 0);
     result->c = accept(p, "if") ? expression(p) : NULL;
@@ -384,13 +386,13 @@ static jinja_node *for_statement(parser *p) {
 }
 
 static jinja_node *captured_body(parser *p, const char *ender) {
-    jinja_node *result = node(p, (jinja_node){NODE_CAPTURE, .a = body(p)});
+    jinja_node *result = node(p, (jinja_node){.kind = NODE_CAPTURE, .a = body(p)});
     end_with(p, ender);
     return result;
 }
 
 static jinja_node *set_statement(parser *p) {
-    jinja_node *result = node(p, (jinja_node){NODE_SET, .a = target(p)});
+    jinja_node *result = node(p, (jinja_node){.kind = NODE_SET, .a = target(p)});
     if (accept(p, "=")) {
         result->b = expression(p);
         close_tag(p, "%}");
@@ -401,7 +403,7 @@ static jinja_node *set_statement(parser *p) {
 }
 
 static jinja_node *macro_statement(parser *p) {
-    jinja_node *result = node(p, (jinja_node){NODE_MACRO, .text = name(p)});
+    jinja_node *result = node(p, (jinja_node){.kind = NODE_MACRO, .text = name(p)});
     expect(p, "(");
     result->a = items(p, ")");
     result->b = captured_body(p, "endmacro");
@@ -418,8 +420,8 @@ static jinja_node *statement(parser *p, gk_str tag) {
     if (gk_str_is(tag, "macro"))
         return macro_statement(p);
     if (gk_str_is(tag, "generation")) /* Marks the assistant's words for training. */
-        return node(p, (jinja_node){NODE_PRINT, .a = captured_body(p, "endgeneration")});
-    jinja_node *jump = node(p, (jinja_node){gk_str_is(tag, "break") ? NODE_BREAK : NODE_CONTINUE});
+        return node(p, (jinja_node){.kind = NODE_PRINT, .a = captured_body(p, "endgeneration")});
+    jinja_node *jump = node(p, (jinja_node){.kind = gk_str_is(tag, "break") ? NODE_BREAK : NODE_CONTINUE});
     if (!gk_str_is(tag, "break") && !gk_str_is(tag, "continue"))
         gk_jinja_lacks(p->j, "tag", tag);
     close_tag(p, "%}");
@@ -433,7 +435,7 @@ static jinja_node *tag(parser *p, char kind) {
         return NULL;
     }
     if (kind == '{') {
-        jinja_node *print = node(p, (jinja_node){NODE_PRINT, .a = expression(p)});
+        jinja_node *print = node(p, (jinja_node){.kind = NODE_PRINT, .a = expression(p)});
         close_tag(p, "}}");
         return print;
     }
@@ -451,7 +453,8 @@ static jinja_node *statements(parser *p) {
     for (char kind = 1; kind && p->ender.len == 0;) {
         gk_str text = text_before_tag(p, &kind);
         if (text.len > 0) {
-            *link = node(p, (jinja_node){NODE_PRINT, .a = node(p, (jinja_node){NODE_TEXT, .text = text})});
+            *link =
+                node(p, (jinja_node){.kind = NODE_PRINT, .a = node(p, (jinja_node){.kind = NODE_TEXT, .text = text})});
             link = &(*link)->next;
         }
         if (kind && (*link = tag(p, kind)))
@@ -473,7 +476,7 @@ const jinja_node *gk_jinja_parse(jinja *j, gk_str source) {
     if (len > 0 && text[len - 1] == '\n')
         text[len - 1] = 0;
 
-    parser p = {j, text, text, text};
+    parser p = {.j = j, .start = text, .at = text, .counted = text};
     const jinja_node *tree = statements(&p);
     count_lines(&p);
     if (p.ender.len > 0)

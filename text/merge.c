@@ -96,8 +96,10 @@ static void join(merger *m, uint32_t start, uint32_t len) {
 static const symbol *merge(gk_encoder *encoder, gk_str word) {
     encoder->nodes.len = encoder->heap.len = encoder->pair.len = 0;
     /* A candidate for each pair at first; then each join takes one and adds at most two. */
-    merger m = {encoder, word, gk_buf_extend(&encoder->nodes, word.len * sizeof(symbol)),
-                gk_buf_extend(&encoder->heap, 2 * word.len * sizeof(candidate))};
+    merger m = {.encoder = encoder,
+                .word = word,
+                .symbols = gk_buf_extend(&encoder->nodes, word.len * sizeof(symbol)),
+                .heap = gk_buf_extend(&encoder->heap, 2 * word.len * sizeof(candidate))};
     if (!m.symbols || !m.heap || !gk_buf_extend(&encoder->pair, word.len + 1))
         return NULL;
 

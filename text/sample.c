@@ -171,13 +171,13 @@ static void pick_best(gk_sampler *s, const float *logits, size_t count) {
     size_t i = 0;
     for (s->count = 0; i < s->vocab_size && s->count < count; i++)
         if (logits[i] > -INFINITY)
-            s->list[s->count++] = (candidate){(gk_token)i, logits[i]};
+            s->list[s->count++] = (candidate){.token = (gk_token)i, .logit = logits[i]};
     for (size_t at = s->count / 2; at-- > 0;)
         sift_down(s->list, s->count, at, s->list[at]);
     while ((i = skip_blocks(logits, i, s->vocab_size, s->list[0].logit)) < s->vocab_size)
         for (size_t end = GK_MIN(i + SCAN_BLOCK, s->vocab_size); i < end; i++)
             if (logits[i] > s->list[0].logit)
-                sift_down(s->list, s->count, 0, (candidate){(gk_token)i, logits[i]});
+                sift_down(s->list, s->count, 0, (candidate){.token = (gk_token)i, .logit = logits[i]});
     sort_by_logit(s);
 }
 
@@ -198,7 +198,7 @@ static void pick_by_weight(gk_sampler *s, const float *logits, float temperature
     float floor = least > 0 ? s->list[0].logit + temperature * (float)log(least) : -FLT_MAX;
     for (size_t i = 0; i < s->vocab_size; i++)
         if (logits[i] >= floor && (gk_token)i != s->list[0].token)
-            s->list[s->count++] = (candidate){(gk_token)i, logits[i]};
+            s->list[s->count++] = (candidate){.token = (gk_token)i, .logit = logits[i]};
 }
 
 /* Sets probabilities as fractions of the weight `total`, or of the list's own if that is 0. */

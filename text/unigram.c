@@ -12,7 +12,7 @@ typedef struct {
 static void consider(node *from, gk_token token, size_t len, float score) {
     node *to = from + len;
     if (to->len == 0 || from->score + score > to->score)
-        *to = (node){from->score + score, token, (uint32_t)len};
+        *to = (node){.score = from->score + score, .token = token, .len = (uint32_t)len};
 }
 
 void gk_unigram_word(gk_encoder *encoder, gk_str word) {
@@ -26,7 +26,7 @@ void gk_unigram_word(gk_encoder *encoder, gk_str word) {
     for (size_t at = 0, len; at < word.len; at += len) {
         len = gk_char_bytes(word, at);
         bool covered = false;
-        gk_prefix_walk walk = {&tokenizer->pieces, {word.ptr + at, word.len - at}};
+        gk_prefix_walk walk = {.set = &tokenizer->pieces, .text = {word.ptr + at, word.len - at}};
         for (const gk_prefix *piece; (piece = gk_prefix_next(&walk));) {
             consider(&nodes[at], piece->token, piece->text.len, scores ? scores[piece->token] : 0);
             covered |= piece->text.len == len;

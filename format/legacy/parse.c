@@ -117,7 +117,7 @@ gk_status gk_reading_tokens(const gk_reading *reading, const gk_source *source, 
     gk_str *tokens = GK_NEW(arena, gk_str, reading->token_count);
     float *scores = is_scored(reading) ? GK_NEW(arena, float, reading->token_count) : NULL;
     GK_TRY(gk_arena_check(arena, err));
-    trial t = {*reading, source};
+    trial t = {.reading = *reading, .source = source};
     GK_TRY(walk_tokens(&t, tokens, scores, err));
     legacy->token_count = reading->token_count;
     legacy->tokens = tokens;
@@ -150,7 +150,7 @@ static bool is_name(gk_str name) {
 /* Reads into `bytes`, where the name stays, and not through the mapping, which would keep pages from all over a large
  * file resident. */
 static gk_status read_record(trial *t, uint64_t at, uint8_t bytes[MAX_RECORD], gk_tensor *out, gk_error *err) {
-    gk_cursor cursor = {bytes, GK_MIN(t->source->size - at, (uint64_t)MAX_RECORD)};
+    gk_cursor cursor = {.data = bytes, .size = GK_MIN(t->source->size - at, (uint64_t)MAX_RECORD)};
     GK_TRY(gk_source_read(t->source, at, cursor.size, bytes, err));
     uint32_t rank = gk_cursor_u32(&cursor), name_len = gk_cursor_u32(&cursor), id = gk_cursor_u32(&cursor);
     *out = (gk_tensor){.type = type_of(&t->reading, id), .rank = rank == 2 ? 2 : 1, .dim = {1, 1, 1, 1}};
@@ -195,7 +195,7 @@ static gk_status walk_records(trial *t, gk_plan *plan, gk_error *err) {
 }
 
 gk_status gk_reading_tensors(const gk_reading *reading, const gk_source *source, gk_legacy *legacy, gk_error *err) {
-    trial t = {*reading, source};
+    trial t = {.reading = *reading, .source = source};
     return gk_error_within(err, walk_records(&t, legacy->plan, err), source->path);
 }
 
@@ -307,7 +307,7 @@ static bool has_likely_vocabulary(const trial *t) {
 /* Looks for a tensor record at every byte, since damage may have hidden where the vocabulary ends. */
 static bool has_likely_tensor(const trial *t) {
     enum { REACH = 16 << 20 }; /* Past any vocabulary. */
-    gk_cursor head = {t->source->data, GK_MIN(t->source->size, (uint64_t)REACH)};
+    gk_cursor head = {.data = t->source->data, .size = GK_MIN(t->source->size, (uint64_t)REACH)};
     for (; head.at < head.size; head.at++) {
         if (head.data[head.at] != 1 && head.data[head.at] != 2)
             continue;

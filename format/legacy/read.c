@@ -179,7 +179,8 @@ static gk_status read_file(gk_legacy *legacy, gk_error *err) {
     GK_TRY(gk_reading_find(source, &reading, err));
     legacy->family = reading.dialect->family;
     legacy->generation = reading.generation;
-    plan->origin = (gk_origin){reading.container->name, reading.container->version, .parts = 1, .bytes = source->size};
+    plan->origin = (gk_origin){
+        .container = reading.container->name, .version = reading.container->version, .parts = 1, .bytes = source->size};
     gk_reading_header(&reading, source, legacy);
     GK_TRY(gk_arena_check(&plan->arena, err));
     if (reading.dialect->marker)

@@ -143,8 +143,13 @@ const gk_retired_type *gk_retired(const gk_type *type) {
 }
 
 /* Each new block takes its weights from as many old grids, so none of the old codes helps it. */
-static const gk_retired_type transposed_blocks = {
-    .type = {GK_TYPE_F32, "transposed blocks", 1, sizeof(float), true, gk_decode_f32}, .successor = GK_TYPE_Q8_0};
+static const gk_retired_type transposed_blocks = {.type = {.id = GK_TYPE_F32,
+                                                           .name = "transposed blocks",
+                                                           .block_len = 1,
+                                                           .block_bytes = sizeof(float),
+                                                           .retired = true,
+                                                           .decode = gk_decode_f32},
+                                                  .successor = GK_TYPE_Q8_0};
 
 gk_status gk_transpose_old_matrix(gk_plan *plan, gk_tensor *matrix, gk_error *err) {
     bool quantized = matrix->type->block_len > 1;

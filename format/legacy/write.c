@@ -47,7 +47,7 @@ static gk_status write_file(ggjt *out, const char *path, const gk_writing *optio
 
 gk_status gk_ggjt_write(const gk_plan *plan, const gk_ggjt_header *header, const gk_str *tokens, const float *scores,
                         const char *path, const gk_writing *options, gk_error *err) {
-    ggjt out = {plan, .offsets = calloc(plan->tensor_count + 1, sizeof(uint64_t))};
+    ggjt out = {.plan = plan, .offsets = calloc(plan->tensor_count + 1, sizeof(uint64_t))};
     put_u32(&out.head, GK_MAGIC_GGJT);
     put_u32(&out.head, 3);
     gk_buf_append(&out.head, header, sizeof *header);

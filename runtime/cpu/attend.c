@@ -48,7 +48,10 @@ void gk_cpu_prepare_attend(gk_cpu_session *session) {
 static gk_cpu_cache cache_of(const attend_job *job, int kv_head) {
     size_t positions = cached_positions(job->session);
     uint16_t *keys = job->cache + kv_head * positions * cached_halves(job->step);
-    return (gk_cpu_cache){keys, keys + positions * job->step->head_size, (int)positions, job->step->head_size};
+    return (gk_cpu_cache){.keys = keys,
+                          .values = keys + positions * job->step->head_size,
+                          .capacity = (int)positions,
+                          .head_size = job->step->head_size};
 }
 
 static float *head_of(const attend_job *job, gk_buffer buffer, int token, int head) {
@@ -185,7 +188,11 @@ static void attend_by_span(const attend_job *job, gk_worker *worker) {
 void gk_cpu_attend(const gk_cpu_session *session, gk_worker *worker, const gk_batch *batch, int step_index,
                    const gk_attend_step *previous) {
     const gk_attend_step *step = &session->program->steps[step_index].attend;
-    attend_job job = {session, batch, step, session->caches[step_index], step->heads / step->kv_heads};
+    attend_job job = {.session = session,
+                      .batch = batch,
+                      .step = step,
+                      .cache = session->caches[step_index],
+                      .group = step->heads / step->kv_heads};
     bool same_rotations = previous && previous->rope != GK_ROPE_NONE && previous->rope_freq == step->rope_freq &&
                           previous->rope_pairs == step->rope_pairs;
     append(&job, worker, step->rope != GK_ROPE_NONE && !same_rotations);

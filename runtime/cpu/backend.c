@@ -188,7 +188,8 @@ static void score_rows(gk_worker *worker, void *argument) {
 static gk_status score(void *opaque, const int32_t *targets, int count, float *loss, gk_error *err) {
     (void)err;
     gk_cpu_session *session = opaque;
-    gk_team_run(&session->team, score_rows, &(score_job){session, targets, count, loss});
+    gk_team_run(&session->team, score_rows,
+                &(score_job){.session = session, .targets = targets, .count = count, .loss = loss});
     return GK_OK;
 }
 

@@ -152,7 +152,7 @@ static int count_tasks(const linear_job *job, int64_t groups) {
 
 void gk_cpu_linear(const gk_cpu_session *session, gk_worker *worker, const gk_batch *batch,
                    const gk_linear_step *step) {
-    linear_job job = {session, step, &session->scratch[worker->id]};
+    linear_job job = {.session = session, .step = step, .scratch = &session->scratch[worker->id]};
     job.first_token = step->outputs_only ? batch->first_output : 0;
     job.tokens = step->outputs_only ? batch->output_count : batch->count;
     if (job.tokens == 0)

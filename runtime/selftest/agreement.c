@@ -36,7 +36,7 @@ typedef struct region {
 } region;
 
 static region output_of(const gk_program *program, const gk_step *step, const gk_batch *batch) {
-    region out = {step->kind == GK_STEP_EMBED ? GK_BUF_RESIDUAL : GK_BUF_ATTN, 0, batch->count};
+    region out = {.buffer = step->kind == GK_STEP_EMBED ? GK_BUF_RESIDUAL : GK_BUF_ATTN, .count = batch->count};
     if (step->kind == GK_STEP_LINEAR) {
         out.buffer = step->linear.output;
         if (step->linear.outputs_only) {
@@ -224,7 +224,11 @@ static gk_batch with_steps(gk_batch batch, int first_step, int end_step) {
 
 static gk_status check_batch(runner *r, const gk_case_batch *shape, gk_error *err) {
     const gk_program *program = r->test_case->program;
-    gk_batch batch = {r->tokens, shape->count, shape->position, shape->first_output, shape->output_count};
+    gk_batch batch = {.tokens = r->tokens,
+                      .count = shape->count,
+                      .position = shape->position,
+                      .first_output = shape->first_output,
+                      .output_count = shape->output_count};
     bool sliced = program->width[GK_BUF_LOGITS] > 0 && batch.output_count > r->capacity.outputs;
     int end = program->step_count - sliced;
     GK_TRY(invent_inputs(r, batch.count, err));
@@ -253,7 +257,8 @@ static gk_status check_batch(runner *r, const gk_case_batch *shape, gk_error *er
 static gk_status allocate(runner *r, gk_error *err) {
     const gk_case *test_case = r->test_case;
     gk_capacity *capacity = &r->capacity;
-    *capacity = (gk_capacity){1, 1, GK_MAX(test_case->slice, 1), test_case->threads};
+    *capacity =
+        (gk_capacity){.context = 1, .batch = 1, .outputs = GK_MAX(test_case->slice, 1), .threads = test_case->threads};
     for (const gk_case_batch *batch = test_case->batches; batch->count; batch++) {
         capacity->batch = GK_MAX(capacity->batch, batch->count);
         capacity->context = GK_MAX(capacity->context, batch->position + batch->count);

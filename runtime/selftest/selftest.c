@@ -64,7 +64,8 @@ static void end_with_step(suite *s, gk_step step, const gk_case_batch *batches, 
     gk_program program = gk_program_of(&step, 1);
     gk_error err;
     float worst = 0;
-    gk_status status = load_and_try(s, (gk_case){&program, batches, input, .slice = 19}, &worst, &err);
+    gk_status status =
+        load_and_try(s, (gk_case){.program = &program, .batches = batches, .input = input, .slice = 19}, &worst, &err);
     report(s, status, worst, &err);
     gk_plan_free(s->synth.plan);
 }
@@ -87,11 +88,14 @@ static gk_matrix biased_matrix(suite *s, const gk_type *type, int64_t rows, int6
 /* The epsilon is large enough to be missed if it is left out. */
 static gk_norm random_norm(suite *s, gk_norm_kind kind, bool bias, int64_t count) {
     const float *gain = gk_synth_vector(&s->synth, count, 0.5f, 1.5f);
-    return (gk_norm){kind, 0.2f, gain, bias ? gk_synth_vector(&s->synth, count, -0.5f, 0.5f) : NULL};
+    return (gk_norm){
+        .kind = kind, .eps = 0.2f, .gain = gain, .bias = bias ? gk_synth_vector(&s->synth, count, -0.5f, 0.5f) : NULL};
 }
 
 static void end_with_product(suite *s, gk_matrix matrix, const gk_case_batch *batches, gk_case_input input) {
-    end_with_linear(s, (gk_linear_step){GK_BUF_RESIDUAL, GK_BUF_QKV, .matrix_count = 1, {matrix}}, batches, input);
+    end_with_linear(
+        s, (gk_linear_step){.input = GK_BUF_RESIDUAL, .output = GK_BUF_QKV, .matrix_count = 1, .matrix = {matrix}},
+        batches, input);
 }
 
 static void test_products(suite *s, const gk_type *type) {
@@ -110,31 +114,42 @@ static void test_products(suite *s, const gk_type *type) {
 static void test_finishes(suite *s, const gk_type *type, const gk_type *other) {
     int64_t cols = odd_length(type, 70);
     if (begin(s, type->name, "add, with a bias")) {
-        gk_linear_step step = {GK_BUF_HIDDEN, GK_BUF_RESIDUAL, .matrix_count = 1, .finish = GK_FINISH_ADD};
+        gk_linear_step step = {
+            .input = GK_BUF_HIDDEN, .output = GK_BUF_RESIDUAL, .matrix_count = 1, .finish = GK_FINISH_ADD};
         step.matrix[0] = biased_matrix(s, type, 19, cols);
         end_with_linear(s, step, three_sizes, GK_INPUT_BYTES);
     }
     if (begin(s, type->name, "LayerNorm and GELU")) {
-        gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_HIDDEN, random_norm(s, GK_NORM_LAYER, true, cols), 1};
+        gk_linear_step step = {.input = GK_BUF_RESIDUAL,
+                               .output = GK_BUF_HIDDEN,
+                               .norm = random_norm(s, GK_NORM_LAYER, true, cols),
+                               .matrix_count = 1};
         step.matrix[0] = biased_matrix(s, type, 21, cols);
         step.finish = GK_FINISH_GELU;
         end_with_linear(s, step, three_sizes, GK_INPUT_RANDOM);
     }
     if (begin(s, type->name, "RMS norm and gate")) {
-        gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_HIDDEN, random_norm(s, GK_NORM_RMS, false, cols), 2};
+        gk_linear_step step = {.input = GK_BUF_RESIDUAL,
+                               .output = GK_BUF_HIDDEN,
+                               .norm = random_norm(s, GK_NORM_RMS, false, cols),
+                               .matrix_count = 2};
         for (int i = 0; i < 2; i++)
             step.matrix[i] = gk_synth_matrix(&s->synth, type, 35, cols);
         step.finish = GK_FINISH_GATE;
         end_with_linear(s, step, three_sizes, GK_INPUT_RANDOM);
     }
     if (begin(s, type->name, "gate of mixed types, with biases")) {
-        gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_HIDDEN, .matrix_count = 2, .finish = GK_FINISH_GATE};
+        gk_linear_step step = {
+            .input = GK_BUF_RESIDUAL, .output = GK_BUF_HIDDEN, .matrix_count = 2, .finish = GK_FINISH_GATE};
         for (int i = 0; i < 2; i++)
             step.matrix[i] = biased_matrix(s, i ? other : type, 9, 256);
         end_with_linear(s, step, three_sizes, GK_INPUT_BYTES);
     }
     if (begin(s, type->name, "three matrices of mixed types, clamped")) {
-        gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_QKV, random_norm(s, GK_NORM_LAYER, false, 256), 3,
+        gk_linear_step step = {.input = GK_BUF_RESIDUAL,
+                               .output = GK_BUF_QKV,
+                               .norm = random_norm(s, GK_NORM_LAYER, false, 256),
+                               .matrix_count = 3,
                                .clamp = 1.5f};
         step.matrix[0] = biased_matrix(s, type, 18, 256);
         step.matrix[1] = gk_synth_matrix(&s->synth, type, 1, 256);
@@ -155,7 +170,10 @@ static void test_ends(suite *s, const gk_type *type, const gk_type *other) {
         end_with_step(s, step, three_sizes, GK_INPUT_RANDOM);
     }
     if (begin(s, type->name, "logits in slices")) {
-        gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_LOGITS, random_norm(s, GK_NORM_RMS, false, cols), 1};
+        gk_linear_step step = {.input = GK_BUF_RESIDUAL,
+                               .output = GK_BUF_LOGITS,
+                               .norm = random_norm(s, GK_NORM_RMS, false, cols),
+                               .matrix_count = 1};
         step.matrix[0] = biased_matrix(s, type, 45, cols);
         step.outputs_only = true;
         end_with_linear(s, step, some_outputs, GK_INPUT_RANDOM);
@@ -165,7 +183,7 @@ static void test_ends(suite *s, const gk_type *type, const gk_type *other) {
 static void test_scoring(suite *s) {
     if (!begin(s, "scoring", "many logits, too large to exponentiate"))
         return;
-    gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_LOGITS, .matrix_count = 1, .outputs_only = true};
+    gk_linear_step step = {.input = GK_BUF_RESIDUAL, .output = GK_BUF_LOGITS, .matrix_count = 1, .outputs_only = true};
     step.matrix[0] = gk_synth_matrix(&s->synth, gk_type_by_id(GK_TYPE_F32), 2503, 8);
     step.matrix[0].bias = gk_synth_vector(&s->synth, 2503, 100, 110);
     end_with_linear(s, step, some_outputs, GK_INPUT_BYTES);
@@ -217,13 +235,13 @@ static void test_model(suite *s, const char *arch, gk_hparams hparams) {
     float worst = 0;
     gk_status status = gk_synth_model(&s->synth, &hparams, &program, &err);
     if (status == GK_OK)
-        status = load_and_try(s, (gk_case){&program, conversation, .slice = 4}, &worst, &err);
+        status = load_and_try(s, (gk_case){.program = &program, .batches = conversation, .slice = 4}, &worst, &err);
     report(s, status, worst, &err);
     gk_plan_free(s->synth.plan);
 }
 
 void gk_selftest_kernels(const gk_selftest *test, const gk_target *target) {
-    suite s = {test, target};
+    suite s = {.test = test, .target = target};
     size_t types = 0;
     while (gk_synth_type(types))
         types++;
@@ -247,9 +265,9 @@ void gk_selftest_model(const gk_selftest *test, const gk_model *model) {
     /* Enough for the kernels of both prompts and generation; the scalar back end is slow on a large model. */
     int prompt = (int)GK_MIN(model->hparams.context - 1, 33);
     const gk_case_batch batches[] = {{prompt, 0, prompt / 2, GK_MIN(prompt, 2)}, {1, prompt, 0, 1}, {0}};
-    suite s = {test};
+    suite s = {.test = test};
     for (const gk_piece *piece = model->pieces; !s.stopped && piece < model->pieces + model->piece_count; piece++) {
-        gk_case test_case = {&piece->program, batches, .slice = 2, .threads = test->threads};
+        gk_case test_case = {.program = &piece->program, .batches = batches, .slice = 2, .threads = test->threads};
         gk_error err;
         float worst;
         gk_status status = gk_case_run(&test_case, piece->target.backend, piece->weights, &worst, &err);

@@ -84,7 +84,7 @@ static gk_matrix fill_matrix(gk_synth *synth, const gk_type *type, int64_t rows,
     float spread = 1 / sqrtf((float)cols);
     for (int64_t i = 0; data && i < rows * blocks; i++)
         fill_block(synth, type, spread, row_bytes ? row_bytes[i / blocks] : -1, data + i * type->block_bytes);
-    return (gk_matrix){gk_cstr("random"), type, rows, cols, data};
+    return (gk_matrix){.name = gk_cstr("random"), .type = type, .rows = rows, .cols = cols, .data = data};
 }
 
 gk_matrix gk_synth_matrix(gk_synth *synth, const gk_type *type, int64_t rows, int64_t cols) {
@@ -97,7 +97,8 @@ gk_matrix gk_synth_extreme_matrix(gk_synth *synth, const gk_type *type, int64_t 
 }
 
 static gk_status add_tensor(gk_synth *synth, const gk_hparams *hparams, gk_slot slot, gk_error *err) {
-    gk_tensor tensor = {gk_slot_name(&synth->plan->arena, slot), gk_type_by_id(GK_TYPE_F32), .dim = {1, 1, 1, 1}};
+    gk_tensor tensor = {
+        .name = gk_slot_name(&synth->plan->arena, slot), .type = gk_type_by_id(GK_TYPE_F32), .dim = {1, 1, 1, 1}};
     tensor.rank = gk_slot_shape(hparams, slot, tensor.dim);
     if (tensor.rank == 1) {
         tensor.state = gk_synth_vector(synth, tensor.dim[0], slot.bias ? -0.3f : 0.5f, slot.bias ? 0.3f : 1.5f);

@@ -132,7 +132,13 @@ bool gk_linear_tolerance(const gk_linear_step *step, const float *input, const f
     float *memory = calloc((size_t)(shared + threads * each), sizeof *memory);
     if (!memory)
         return false;
-    linear_work work = {step, tokens, cols, runs, memory, memory + tokens * cols, memory + tokens * (cols + runs)};
+    linear_work work = {.step = step,
+                        .tokens = tokens,
+                        .cols = cols,
+                        .runs = runs,
+                        .normed = memory,
+                        .sums = memory + tokens * cols,
+                        .noise = memory + tokens * (cols + runs)};
     for (int token = 0; token < tokens; token++) {
         gk_scalar_norm(&step->norm, input + token * cols, work.normed + token * cols, cols);
         input_noise(step, work.normed + token * cols, work.sums + token * runs, work.noise + token * runs);

@@ -105,8 +105,10 @@ static VkResult create_cache(const gk_vk_device *device, gk_vk_kernels *kernels)
 static VkResult create_layout(VkDevice device, gk_vk_kernels *kernels) {
     VkDescriptorSetLayoutBinding bindings[GK_VK_BINDINGS];
     for (uint32_t i = 0; i < GK_VK_BINDINGS; i++)
-        bindings[i] =
-            (VkDescriptorSetLayoutBinding){i, VK_DESCRIPTOR_TYPE_STORAGE_BUFFER, 1, VK_SHADER_STAGE_COMPUTE_BIT};
+        bindings[i] = (VkDescriptorSetLayoutBinding){.binding = i,
+                                                     .descriptorType = VK_DESCRIPTOR_TYPE_STORAGE_BUFFER,
+                                                     .descriptorCount = 1,
+                                                     .stageFlags = VK_SHADER_STAGE_COMPUTE_BIT};
     VkDescriptorSetLayoutCreateInfo set = {.sType = VK_STRUCTURE_TYPE_DESCRIPTOR_SET_LAYOUT_CREATE_INFO,
                                            .bindingCount = GK_VK_BINDINGS,
                                            .pBindings = bindings};
@@ -158,7 +160,10 @@ static VkResult compile(const gk_vk_device *device, const gk_vk_kernel *kernel, 
     VkSpecializationMapEntry entries[GK_COUNT(kernel->constants)];
     for (uint32_t i = 0; i < GK_COUNT(entries); i++)
         entries[i] = (VkSpecializationMapEntry){i, i * (uint32_t)sizeof(uint32_t), sizeof(uint32_t)};
-    VkSpecializationInfo constants = {GK_COUNT(entries), entries, sizeof kernel->constants, kernel->constants};
+    VkSpecializationInfo constants = {.mapEntryCount = GK_COUNT(entries),
+                                      .pMapEntries = entries,
+                                      .dataSize = sizeof kernel->constants,
+                                      .pData = kernel->constants};
     VkComputePipelineCreateInfo info = {.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
                                         .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
                                                   .stage = VK_SHADER_STAGE_COMPUTE_BIT,

@@ -75,7 +75,8 @@ gk_status gk_vk_table_create(gk_vk_pool *pool, uint64_t rows, uint64_t row_bytes
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %s needs %s, but a buffer there holds %s; use another device",
                        pool->device->name, what, gk_format_bytes(stride).text, gk_format_bytes(limit).text);
     uint64_t per_piece = GK_MIN(GK_MAX(limit / stride, 1), MAX_ROWS_PER_PIECE), count = gk_vk_ceil_div(rows, per_piece);
-    *out = (gk_vk_table){stride, rows, per_piece, GK_NEW(pool->arena, gk_vk_view, count)};
+    *out = (gk_vk_table){
+        .stride = stride, .rows = rows, .rows_per_piece = per_piece, .pieces = GK_NEW(pool->arena, gk_vk_view, count)};
     if (!out->pieces)
         return gk_fail_memory(err);
     for (uint64_t i = 0; i < count; i++)

@@ -51,7 +51,10 @@ static inline uint64_t gk_vk_together(const gk_vk_table *table, uint64_t first, 
 }
 
 static inline gk_vk_view gk_vk_part(gk_vk_view view, uint64_t offset, uint64_t size) {
-    return (gk_vk_view){view.buffer, view.offset + offset, size, view.mapped ? view.mapped + offset : NULL};
+    return (gk_vk_view){.buffer = view.buffer,
+                        .offset = view.offset + offset,
+                        .size = size,
+                        .mapped = view.mapped ? view.mapped + offset : NULL};
 }
 
 /* Rows that lie together. */

@@ -210,7 +210,9 @@ static void record_step(const gk_vk_session *session, const gk_vk_shape *shape, 
     const gk_step *source = &session->weights->program->steps[index];
     const gk_vk_step *step = &session->weights->steps[index];
     bool outputs_only = source->kind == GK_STEP_LINEAR && source->linear.outputs_only;
-    slice s = {session, outputs_only ? (uint64_t)shape->first_output : 0, 0, (uint64_t)shape->first_output};
+    slice s = {.session = session,
+               .first = outputs_only ? (uint64_t)shape->first_output : 0,
+               .first_output = (uint64_t)shape->first_output};
     for (uint64_t end = s.first + (uint64_t)(outputs_only ? shape->output_count : shape->count); s.first < end;
          s.first += s.count) {
         s.count = GK_MIN(end - s.first, MAX_TOKENS);
@@ -223,7 +225,7 @@ static void record_step(const gk_vk_session *session, const gk_vk_shape *shape, 
 }
 
 void gk_vk_record(const gk_vk_session *session, const gk_vk_shape *shape) {
-    for (slice s = {session}; s.first < (uint64_t)shape->count; s.first += s.count) {
+    for (slice s = {.session = session}; s.first < (uint64_t)shape->count; s.first += s.count) {
         s.count = (uint64_t)shape->count - s.first;
         record_token_info(&s);
     }

@@ -89,12 +89,13 @@ gk_status gk_vk_session_create(gk_vk_session *session, const gk_vk_weights *weig
     gk_vk_device *device = weights->pool.device;
     session->weights = weights;
     session->capacity = *capacity;
-    session->pool = (gk_vk_pool){device, &session->arena, GK_VK_ON_DEVICE, weights->pool.counts_only};
+    session->pool = (gk_vk_pool){
+        .device = device, .arena = &session->arena, .place = GK_VK_ON_DEVICE, .counts_only = weights->pool.counts_only};
     if (session->pool.counts_only)
         return lay_out(session, err);
     GK_TRY(check_software_limits(session, err));
     GK_TRY(lay_out(session, err));
-    gk_vk_pool host = {device, &session->arena, GK_VK_ON_HOST};
+    gk_vk_pool host = {.device = device, .arena = &session->arena, .place = GK_VK_ON_HOST};
     GK_TRY(connect_host(session, &host, err));
     GK_TRY(gk_vk_stream_create(&host, BATCH_DEPTH, &session->batches, err));
     GK_TRY(gk_vk_stream_create(&host, 1, &session->errands, err));
@@ -127,8 +128,12 @@ gk_status gk_vk_session_run(void *opaque, const gk_batch *batch, gk_error *err) 
     for (int row = 0; row < batch->count; row++)
         write_token_info(session, batch, row);
     int key_tiles = (int)gk_vk_ceil_div((uint64_t)batch->position + (uint64_t)batch->count, GK_VK_KEY_TILE);
-    gk_vk_shape shape = {batch->count,      batch->first_output, batch->output_count,
-                         batch->first_step, batch->end_step,     key_tiles};
+    gk_vk_shape shape = {.count = batch->count,
+                         .first_output = batch->first_output,
+                         .output_count = batch->output_count,
+                         .first_step = batch->first_step,
+                         .end_step = batch->end_step,
+                         .key_tiles = key_tiles};
     if (memcmp(&shape, &session->recorded, sizeof shape) != 0 || !gk_vk_replay(session->batches))
         gk_vk_record(session, &shape);
     session->recorded = shape;

@@ -129,7 +129,7 @@ static gk_status start(uploader *up, const gk_vk_weights *weights, gk_error *err
         return gk_fail_memory(err);
     if (device->limits.unified)
         return GK_OK;
-    gk_vk_pool host = {device, &up->arena, GK_VK_ON_HOST};
+    gk_vk_pool host = {.device = device, .arena = &up->arena, .place = GK_VK_ON_HOST};
     GK_TRY(gk_vk_staging_create(&host, GK_MIN(STAGING_BYTES, weights->pool.bytes), longest, &up->staging, err));
     return gk_vk_stream_create(&host, 1, &up->stream, err);
 }

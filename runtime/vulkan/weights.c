@@ -154,11 +154,15 @@ static gk_status compile(gk_vk_weights *weights, gk_error *err) {
 gk_status gk_vk_weights_load(gk_vk_weights *weights, gk_vk_device *device, const gk_program *program, gk_error *err) {
     GK_TRY(gk_vk_open(device, err));
     GK_TRY(gk_vk_kernels_open(device, err));
-    GK_TRY(lay_out(weights, (gk_vk_pool){device, &weights->arena, GK_VK_ON_DEVICE}, program, err));
+    GK_TRY(lay_out(weights, (gk_vk_pool){.device = device, .arena = &weights->arena, .place = GK_VK_ON_DEVICE}, program,
+                   err));
     GK_TRY(compile(weights, err));
     return gk_vk_upload(weights, err);
 }
 
 gk_status gk_vk_weights_count(gk_vk_weights *weights, gk_vk_device *device, const gk_program *program, gk_error *err) {
-    return lay_out(weights, (gk_vk_pool){device, &weights->arena, GK_VK_ON_DEVICE, .counts_only = true}, program, err);
+    return lay_out(
+        weights,
+        (gk_vk_pool){.device = device, .arena = &weights->arena, .place = GK_VK_ON_DEVICE, .counts_only = true},
+        program, err);
 }

@@ -22,7 +22,12 @@ static int list_devices(gk_device *devices, int capacity, gk_error *err) {
     (void)capacity, (void)err;
     const char *memory = getenv("MOCK_MEMORY");
     uint64_t bytes = memory ? strtoull(memory, NULL, 10) : 1 << 30;
-    devices[0] = (gk_device){"cuda0", "a stand-in", bytes, bytes, true, fault_is("software")};
+    devices[0] = (gk_device){.name = "cuda0",
+                             .description = "a stand-in",
+                             .memory = bytes,
+                             .free_memory = bytes,
+                             .is_gpu = true,
+                             .is_software = fault_is("software")};
     return 1;
 }
 

@@ -38,7 +38,10 @@ int main(int argc, char **argv) {
         gk_str source = next_field(&at);
         const char *named = gk_chat_template_named(source.ptr);
         gk_message messages[64];
-        gk_template_input input = {messages, 0, gk_cstr("<s>"), gk_cstr("</s>"), true};
+        gk_template_input input = {.messages = messages,
+                                   .bos_token = gk_cstr("<s>"),
+                                   .eos_token = gk_cstr("</s>"),
+                                   .add_generation_prompt = true};
         for (gk_str role; (role = next_field(&at)).len > 0 && input.count < GK_COUNT(messages);)
             messages[input.count++] =
                 (gk_message){role.ptr, argc > 1 ? quote_all(&arena, next_field(&at)) : next_field(&at)};

@@ -50,7 +50,10 @@ static double loss(experiment *e, bool keep_inputs) {
     for (int i = 0; i < e->program.step_count; i++) {
         if (keep_inputs && i > 0)
             gk_scalar_backend.read(e->session, gk_step_input(&e->program.steps[i]), 0, TOKENS, e->pass.inputs[i], &err);
-        gk_scalar_backend.run(e->session, &(gk_batch){tokens, TOKENS, 0, 0, TOKENS, i, i + 1}, &err);
+        gk_scalar_backend.run(
+            e->session,
+            &(gk_batch){.tokens = tokens, .count = TOKENS, .output_count = TOKENS, .first_step = i, .end_step = i + 1},
+            &err);
     }
     gk_scalar_backend.read(e->session, GK_BUF_LOGITS, 0, TOKENS, logits, &err);
     double sum = 0;
@@ -97,7 +100,10 @@ static void check_model(const char *arch, gk_hparams hparams) {
     assert_int_equal(gk_synth_model(&synth, &hparams, &e->program, &err), GK_OK);
     assert_int_equal(gk_backward_init(&synth.plan->arena, &e->program, TOKENS, 2, &e->pass, &err), GK_OK);
     assert_int_equal(
-        gk_scalar_backend.prepare(&e->program, &(gk_capacity){TOKENS, TOKENS, TOKENS, 1}, &e->session, &err), GK_OK);
+        gk_scalar_backend.prepare(&e->program,
+                                  &(gk_capacity){.context = TOKENS, .batch = TOKENS, .outputs = TOKENS, .threads = 1},
+                                  &e->session, &err),
+        GK_OK);
 
     e->pass.gradients[GK_BUF_LOGITS] = gk_synth_vector(&synth, TOKENS * VOCAB, -1, 1);
     loss(e, true);

@@ -103,7 +103,12 @@ static gk_matrix random_matrix(gk_type_id id, int64_t rows, int64_t cols, bool b
         for (size_t i = 0; i < stride; i += type->block_bytes)
             set_scales(type, data + row * stride + i, row == 4 ? 5e-5f : 0.05f);
     }
-    return (gk_matrix){{"matrix", 6}, type, rows, cols, data, bias ? random_floats(rows, 1) : NULL};
+    return (gk_matrix){.name = {"matrix", 6},
+                       .type = type,
+                       .rows = rows,
+                       .cols = cols,
+                       .data = data,
+                       .bias = bias ? random_floats(rows, 1) : NULL};
 }
 
 /* ---- Running */
@@ -164,7 +169,9 @@ static const gk_program *linear_program(gk_linear_step linear) {
 
 static float *run_linear(const gk_backend *backend, gk_linear_step step, gk_batch batch, const float *input,
                          const float *output, int threads) {
-    runner r = start(backend, linear_program(step), (gk_capacity){batch.count, batch.count, batch.count, threads});
+    runner r =
+        start(backend, linear_program(step),
+              (gk_capacity){.context = batch.count, .batch = batch.count, .outputs = batch.count, .threads = threads});
     put(r, step.input, batch.count, input);
     if (output)
         put(r, step.output, batch.count, output);
@@ -182,7 +189,7 @@ static float exact_dot(const float *a, const float *b, int64_t count) {
 
 /* A batch times BF16 may be in fixed point, with 12 bits. */
 static void check_product(gk_type_id id, int64_t rows, int64_t cols, int tokens) {
-    gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_HIDDEN, .matrix_count = 1};
+    gk_linear_step step = {.input = GK_BUF_RESIDUAL, .output = GK_BUF_HIDDEN, .matrix_count = 1};
     const gk_matrix *matrix = memcpy(step.matrix, (gk_matrix[]){random_matrix(id, rows, cols, false)}, sizeof *matrix);
     const float *input = exact_activations(tokens, cols);
     const float *got = run_linear(&gk_cpu_backend, step, (gk_batch){.count = tokens}, input, NULL, 1);
@@ -241,16 +248,40 @@ static void linear_steps_norm_and_finish(void **state) {
     (void)state;
     gk_matrix q = random_matrix(GK_TYPE_Q4_0, 45, 64, true), k = random_matrix(GK_TYPE_F16, 7, 64, false);
     gk_matrix up = random_matrix(GK_TYPE_Q5_1, 45, 64, true), odd = random_matrix(GK_TYPE_F32, 45, 51, true);
-    gk_norm rms = {GK_NORM_RMS, 0.1f, random_floats(51, 2)},
-            layer = {GK_NORM_LAYER, 0.1f, rms.gain, random_floats(51, 1)};
+    gk_norm rms = {.kind = GK_NORM_RMS, .eps = 0.1f, .gain = random_floats(51, 2)},
+            layer = {.kind = GK_NORM_LAYER, .eps = 0.1f, .gain = rms.gain, .bias = random_floats(51, 1)};
     gk_buffer in = GK_BUF_RESIDUAL, out = GK_BUF_HIDDEN;
-    check_linear("three types", (gk_linear_step){in, out, {0}, 3, {q, k, up}, GK_FINISH_STORE});
-    check_linear("clamp", (gk_linear_step){in, out, {0}, 3, {k, q, q}, GK_FINISH_STORE, 1.5f});
-    check_linear("add", (gk_linear_step){in, out, {0}, 1, {q}, GK_FINISH_ADD, .outputs_only = true});
-    check_linear("gelu", (gk_linear_step){in, out, {0}, 1, {up}, GK_FINISH_GELU});
-    check_linear("gate", (gk_linear_step){in, out, {0}, 2, {q, up}, GK_FINISH_GATE});
-    check_linear("layer norm", (gk_linear_step){in, out, layer, 1, {odd}, GK_FINISH_STORE});
-    check_linear("logits", (gk_linear_step){in, GK_BUF_LOGITS, rms, 1, {odd}, GK_FINISH_STORE, .outputs_only = true});
+    check_linear("three types",
+                 (gk_linear_step){
+                     .input = in, .output = out, .matrix_count = 3, .matrix = {q, k, up}, .finish = GK_FINISH_STORE});
+    check_linear("clamp", (gk_linear_step){.input = in,
+                                           .output = out,
+                                           .matrix_count = 3,
+                                           .matrix = {k, q, q},
+                                           .finish = GK_FINISH_STORE,
+                                           .clamp = 1.5f});
+    check_linear("add", (gk_linear_step){.input = in,
+                                         .output = out,
+                                         .matrix_count = 1,
+                                         .matrix = {q},
+                                         .finish = GK_FINISH_ADD,
+                                         .outputs_only = true});
+    check_linear("gelu", (gk_linear_step){
+                             .input = in, .output = out, .matrix_count = 1, .matrix = {up}, .finish = GK_FINISH_GELU});
+    check_linear(
+        "gate",
+        (gk_linear_step){.input = in, .output = out, .matrix_count = 2, .matrix = {q, up}, .finish = GK_FINISH_GATE});
+    check_linear(
+        "layer norm",
+        (gk_linear_step){
+            .input = in, .output = out, .norm = layer, .matrix_count = 1, .matrix = {odd}, .finish = GK_FINISH_STORE});
+    check_linear("logits", (gk_linear_step){.input = in,
+                                            .output = GK_BUF_LOGITS,
+                                            .norm = rms,
+                                            .matrix_count = 1,
+                                            .matrix = {odd},
+                                            .finish = GK_FINISH_STORE,
+                                            .outputs_only = true});
 }
 
 static void parallel_vectors_do_not_overflow(void **state) {
@@ -264,14 +295,17 @@ static void parallel_vectors_do_not_overflow(void **state) {
         input[1][i] = i ? 0 : -0x1p-80f;
     }
     gk_matrix matrix = {.type = gk_type_by_id(GK_TYPE_BF16), .rows = 1, .cols = COLS, .data = weights};
-    gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_HIDDEN, {0}, 1, {matrix}};
+    gk_linear_step step = {.input = GK_BUF_RESIDUAL, .output = GK_BUF_HIDDEN, .matrix_count = 1, .matrix = {matrix}};
     const float *got = run_linear(&gk_cpu_backend, step, (gk_batch){.count = 2}, input[0], NULL, 1);
     assert_all_near("BF16", got, (const float[]){COLS, -1}, 2, 0x1p-11f);
 }
 
 static void zeros_stay_zero_and_nans_stay_nan(void **state) {
     (void)state;
-    gk_linear_step step = {GK_BUF_RESIDUAL, GK_BUF_HIDDEN, {0}, 1, {random_matrix(GK_TYPE_Q4_0, 8, 64, false)}};
+    gk_linear_step step = {.input = GK_BUF_RESIDUAL,
+                           .output = GK_BUF_HIDDEN,
+                           .matrix_count = 1,
+                           .matrix = {random_matrix(GK_TYPE_Q4_0, 8, 64, false)}};
     float input[3][64] = {[1][3] = NAN, [2][63] = INFINITY};
     const float *got = run_linear(&gk_cpu_backend, step, (gk_batch){.count = 3}, input[0], NULL, 1);
     for (int row = 0; row < 8; row++)
@@ -307,7 +341,7 @@ static void check_attention(gk_attend_step attend, int context, const int (*batc
 static void attention_has_every_option(void **state) {
     (void)state;
     static const int batches[][2] = {{0, 1}, {1, 29}, {30, 1}, {31, 4}, {5, 2}, {7, 1}};
-    gk_norm norm = {GK_NORM_RMS, 1e-5f, random_floats(64, 1)};
+    gk_norm norm = {.kind = GK_NORM_RMS, .eps = 1e-5f, .gain = random_floats(64, 1)};
     const gk_attend_step steps[] = {
         {8, 1, 64, .rope = GK_ROPE_ADJACENT, .rope_pairs = 32},  {6, 2, 64, norm, norm, GK_ROPE_HALVES, 32},
         {2, 2, 80, .rope = GK_ROPE_HALVES, .rope_pairs = 10},    {7, 1, 6, .rope = GK_ROPE_ADJACENT, .rope_pairs = 1},
@@ -320,8 +354,9 @@ static void attention_has_every_option(void **state) {
 static void attention_spans_a_long_cache(void **state) {
     (void)state;
     static const int batches[][2] = {{0, 250}, {250, 261}, {511, 1}, {512, 1}, {513, 520}, {1033, 1}, {256, 1}};
-    check_attention((gk_attend_step){4, 2, 6, .alibi = (const float[]){0, 0.001f, 0.01f, 0.5f}}, 1034, batches,
-                    GK_COUNT(batches));
+    check_attention(
+        (gk_attend_step){.heads = 4, .kv_heads = 2, .head_size = 6, .alibi = (const float[]){0, 0.001f, 0.01f, 0.5f}},
+        1034, batches, GK_COUNT(batches));
 }
 
 static void embeds_and_scores(void **state) {
@@ -329,9 +364,10 @@ static void embeds_and_scores(void **state) {
     gk_step step = {GK_STEP_EMBED,
                     .embed = {random_matrix(GK_TYPE_Q8_0, 9, 64, false), random_matrix(GK_TYPE_F16, 8, 64, false)}};
     gk_program program = {&step, 1, {[GK_BUF_RESIDUAL] = 64, [GK_BUF_LOGITS] = 1001}};
-    runner cpu = start(&gk_cpu_backend, &program, (gk_capacity){8, 3, 3, 2});
-    runner scalar = start(&gk_scalar_backend, &program, (gk_capacity){8, 3, 3, 1});
-    gk_batch batch = {(const int32_t[]){8, 0, 5}, 3, 5};
+    runner cpu = start(&gk_cpu_backend, &program, (gk_capacity){.context = 8, .batch = 3, .outputs = 3, .threads = 2});
+    runner scalar =
+        start(&gk_scalar_backend, &program, (gk_capacity){.context = 8, .batch = 3, .outputs = 3, .threads = 1});
+    gk_batch batch = {.tokens = (const int32_t[]){8, 0, 5}, .count = 3, .position = 5};
     run(cpu, batch);
     run(scalar, batch);
     assert_all_near("embedding", get(cpu, GK_BUF_RESIDUAL, 3), get(scalar, GK_BUF_RESIDUAL, 3), 3 * 64, 0);
@@ -360,8 +396,14 @@ static void *run_often(void *opaque) {
 /* Both steps add, so a task that ran twice, never or early would show. */
 static void any_team_gives_the_same_bits(void **state) {
     (void)state;
-    gk_linear_step there = {GK_BUF_RESIDUAL, GK_BUF_HIDDEN, {0}, 1, {random_matrix(GK_TYPE_Q4_0, 160, 96, true)}};
-    gk_linear_step back = {GK_BUF_HIDDEN, GK_BUF_RESIDUAL, {0}, 1, {random_matrix(GK_TYPE_F16, 96, 160, true)}};
+    gk_linear_step there = {.input = GK_BUF_RESIDUAL,
+                            .output = GK_BUF_HIDDEN,
+                            .matrix_count = 1,
+                            .matrix = {random_matrix(GK_TYPE_Q4_0, 160, 96, true)}};
+    gk_linear_step back = {.input = GK_BUF_HIDDEN,
+                           .output = GK_BUF_RESIDUAL,
+                           .matrix_count = 1,
+                           .matrix = {random_matrix(GK_TYPE_F16, 96, 160, true)}};
     there.finish = back.finish = GK_FINISH_ADD;
     gk_step steps[] = {{GK_STEP_LINEAR, .linear = there}, {GK_STEP_LINEAR, .linear = back}};
     gk_program program = {steps, 2, {[GK_BUF_RESIDUAL] = 96, [GK_BUF_HIDDEN] = 160}};
@@ -369,7 +411,8 @@ static void any_team_gives_the_same_bits(void **state) {
     runner runners[TEAMS];
     pthread_t threads[TEAMS - 1];
     for (int i = 0; i < TEAMS; i++) {
-        runners[i] = start(&gk_cpu_backend, &program, (gk_capacity){14, 14, 1, 1 + 2 * i});
+        runners[i] = start(&gk_cpu_backend, &program,
+                           (gk_capacity){.context = 14, .batch = 14, .outputs = 1, .threads = 1 + 2 * i});
         ((gk_cpu_session *)runners[i].session)->team.running = 1 + 2 * i; /* However few processors there are. */
     }
     for (int i = 0; i < TEAMS - 1; i++)

@@ -56,9 +56,20 @@ static int make_inputs(void **state) {
 /* Encodes `weights` with the given kernel, or the one that gk_encode picks. */
 static void encode(const gk_type *type, mode how, gk_encode_kernel *kernel, uint16_t *dst) {
     const gk_scheme *scheme = gk_scheme_of(type);
-    gk_imatrix_entry inputs = {{0}, COLUMNS, 1, sums, &(float){1e5f}, products, first_input};
+    gk_imatrix_entry inputs = {.columns = COLUMNS,
+                               .experts = 1,
+                               .sums = sums,
+                               .counts = &(float){1e5f},
+                               .products = products,
+                               .first = first_input};
     gk_band *band = how == FED_BACK && scheme ? gk_band_create(&inputs, COLUMNS, 0, scheme) : NULL;
-    gk_encode_job job = {type, weights, dst, ROWS, COLUMNS, how == PLAIN ? NULL : sums, band};
+    gk_encode_job job = {.type = type,
+                         .src = weights,
+                         .dst = dst,
+                         .rows = ROWS,
+                         .columns = COLUMNS,
+                         .importance = how == PLAIN ? NULL : sums,
+                         .band = band};
     if (kernel && scheme)
         kernel(scheme, &job);
     else

@@ -106,7 +106,8 @@ static gk_tensor numbered(gk_arena *arena, int64_t cols, int64_t rows, int base)
     for (int64_t row = 0; row < rows; row++)
         for (int64_t col = 0; col < cols; col++)
             data[row * cols + col] = (float)(base + 100 * row + col);
-    return (gk_tensor){gk_cstr("t"), gk_type_by_id(GK_TYPE_F32), 2, {cols, rows, 1, 1}, .state = data};
+    return (gk_tensor){
+        .name = gk_cstr("t"), .type = gk_type_by_id(GK_TYPE_F32), .rank = 2, .dim = {cols, rows, 1, 1}, .state = data};
 }
 
 static void assert_rows(const gk_tensor *tensor, int64_t row, int64_t count, const float *expected) {

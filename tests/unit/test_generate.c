@@ -25,7 +25,8 @@ static int set_up(void **state) {
     g.options.sampling.options.temperature = 0;
     assert_int_equal(gk_model_load("tests/data/models/gqa-q4_0.gguf", NULL, &model, NULL), GK_OK);
     assert_in_range(gk_model_vocab_size(model), 320, MOST_VOCAB);
-    assert_int_equal(gk_context_create(model, &(gk_context_options){64, 1, 1}, &context, NULL), GK_OK);
+    assert_int_equal(
+        gk_context_create(model, &(gk_context_options){.length = 64, .batch = 1, .threads = 1}, &context, NULL), GK_OK);
     return gk_generator_open(&g, &context) != GK_OK;
 }
 

@@ -24,7 +24,7 @@ static void notices(void **state) {
         const gk_tensor *tensor = &m.plan->tensors[i];
         if (tensor->rank < 2)
             continue;
-        gk_chunk chunk = {tensor, i, 3, 2, .size = 2 * gk_tensor_row_bytes(tensor)};
+        gk_chunk chunk = {.tensor = tensor, .index = i, .row = 3, .count = 2, .size = 2 * gk_tensor_row_bytes(tensor)};
         uint8_t *bytes = chunk.data = malloc(chunk.size);
         assert_int_equal(gk_tensor_read(tensor, chunk.row, chunk.count, bytes, &err), GK_OK);
         assert_int_equal(gk_migration_check(&m, &chunk, &err), GK_OK);

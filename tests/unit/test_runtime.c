@@ -31,7 +31,9 @@ static gk_model *load(gk_model_options options) {
 
 static gk_context *create(const gk_model *model, int batch) {
     gk_context *context;
-    assert_int_equal(gk_context_create(model, &(gk_context_options){LENGTH, batch, 1}, &context, &err), GK_OK);
+    assert_int_equal(
+        gk_context_create(model, &(gk_context_options){.length = LENGTH, .batch = batch, .threads = 1}, &context, &err),
+        GK_OK);
     return context;
 }
 
@@ -143,7 +145,8 @@ static void *generate(void *state) {
     worker *w = state;
     gk_context *context;
     const float *logits;
-    w->status = gk_context_create(w->model, &(gk_context_options){LENGTH, 0, 1 + w->first % 2}, &context, NULL);
+    w->status = gk_context_create(w->model, &(gk_context_options){.length = LENGTH, .threads = 1 + w->first % 2},
+                                  &context, NULL);
     if (w->status == GK_OK)
         w->status = gk_context_eval(context, text + w->first, LENGTH / 2, &logits, NULL);
     for (gk_token *next = w->generated; w->status == GK_OK && next < w->generated + LENGTH / 2; next++) {
@@ -161,11 +164,11 @@ static void test_threads_share_a_model(void **state) {
     worker workers[THREADS];
     pthread_t threads[THREADS];
     for (int i = 0; i < THREADS; i++) {
-        workers[i] = (worker){model, i};
+        workers[i] = (worker){.model = model, .first = i};
         assert_int_equal(pthread_create(&threads[i], NULL, generate, &workers[i]), 0);
     }
     for (int i = 0; i < THREADS; i++) {
-        worker alone = {model, i};
+        worker alone = {.model = model, .first = i};
         generate(&alone);
         pthread_join(threads[i], NULL);
         assert_int_equal(workers[i].status, GK_OK);

@@ -36,8 +36,8 @@ INLINE void attend_block(const gk_cpu_cache *cache, int first, int count, gk_cpu
     for (int i = 0; i < count; i += PANEL) {
         vf totals[2 * FLOAT_TILE] = {0};
         const uint16_t *keys = cache->keys + (size_t)(first + i) * cache->head_size;
-        multiply_panel((float_rows){(float *)queries, rows, QUERY_FLOATS, 1}, GK_TYPE_F16, keys, cache->head_size,
-                       totals);
+        multiply_panel((float_rows){.first = (float *)queries, .count = rows, .row_stride = QUERY_FLOATS, .stride = 1},
+                       GK_TYPE_F16, keys, cache->head_size, totals);
         store_totals(totals, rows, (float *)scores + i, GK_CPU_KEY_BLOCK);
     }
     float worth[FLOAT_TILE];
@@ -49,7 +49,9 @@ INLINE void attend_block(const gk_cpu_cache *cache, int first, int count, gk_cpu
             totals[j] = v_load(queries[j / 2].out + d + j % 2 * LANES) * worth[j / 2];
         }
         const uint16_t *values = cache->values + (size_t)d * cache->capacity + (size_t)first * PANEL;
-        multiply_panel((float_rows){(float *)scores, rows, GK_CPU_KEY_BLOCK, 1}, GK_TYPE_F16, values, count, totals);
+        multiply_panel(
+            (float_rows){.first = (float *)scores, .count = rows, .row_stride = GK_CPU_KEY_BLOCK, .stride = 1},
+            GK_TYPE_F16, values, count, totals);
         store_totals(totals, rows, queries->out + d, QUERY_FLOATS);
     }
 }

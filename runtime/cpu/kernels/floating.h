@@ -121,7 +121,8 @@ INLINE void fill_float_panel(gk_type_id type, const uint8_t *first, size_t strid
 static void multiply_float_tile(const vu *panel, int depth, const float *x, bool resume, float *corner) {
     vf totals[2 * FLOAT_TILE];
     load_totals(totals, FLOAT_TILE, resume, corner, GK_CPU_STRIP);
-    multiply_panel((float_rows){x, FLOAT_TILE, 1, FLOAT_TILE}, GK_TYPE_F32, panel, depth, totals);
+    multiply_panel((float_rows){.first = x, .count = FLOAT_TILE, .row_stride = 1, .stride = FLOAT_TILE}, GK_TYPE_F32,
+                   panel, depth, totals);
     store_totals(totals, FLOAT_TILE, corner, GK_CPU_STRIP);
 }
 

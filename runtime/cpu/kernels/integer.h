@@ -109,7 +109,7 @@ INLINE void multiply_streams(block_format format, unpack_fn *unpack, const gk_cp
     row_cursor at = rows_at(weights, depth * row_size(format, input));
     const input_run *x = input->data, *end = x + input->cols / RUN * planes(format);
     for (int row = 0, fetched = 0; row < depth; row++) {
-        token_product product = {x, x};
+        token_product product = {.next = x, .last = x};
         while (product.next < end) {
             if (format.bytes > CACHE_LINE / 2 || --fetched <= 0) {
                 prefetch_rows(&at, STREAM_LEAD, format.bytes);
