@@ -95,7 +95,8 @@ static gk_status assign_keys(const quantizer *q, gk_error *err) {
 /* The bytes that the file will hold besides tensor data: exactly, or with room for what calibration will record. */
 static uint64_t header_bytes(const quantizer *q) {
     gk_quantize_describe(q->plan, q->choices, &(gk_encoding){.imatrix = q->imatrix});
-    uint64_t bytes = gk_gguf_size(q->plan) + (q->job->calibration ? 256 + 2 * strlen(q->job->calibration->text) : 0);
+    uint64_t bytes =
+        gk_gguf_size(q->plan) + (q->job->calibration ? 256 + 2 * strlen(q->job->calibration->reading.text) : 0);
     for (size_t i = 0; i < q->plan->tensor_count; i++)
         bytes -= gk_align_up(gk_tensor_bytes(&q->plan->tensors[i]), GK_GGUF_ALIGNMENT);
     return bytes;

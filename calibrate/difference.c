@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <stdlib.h>
 
-#include "format/stream.h"
+#include "format/gguf.h"
 
 enum { SPAN = 1024 }; /* Weights decoded at once: whole blocks of every type. */
 
@@ -72,22 +72,50 @@ static gk_status pair_up(const gk_plan *base, gk_plan *other, gk_difference *pai
     return GK_OK;
 }
 
-gk_status gk_compare_tensors(const gk_plan *base, gk_plan *other, int threads, const gk_progress *progress,
-                             gk_difference **out, size_t *count, gk_error *err) {
-    gk_difference *pairs = *out = GK_NEW(&other->arena, gk_difference, base->tensor_count + other->tensor_count);
+static int64_t first_different_item(const gk_value *a, const gk_value *b) {
+    if (!a || !b || a->type != GK_ARRAY || b->type != GK_ARRAY)
+        return -1;
+    for (size_t i = 0; i < GK_MIN(a->array.count, b->array.count); i++) {
+        gk_value x = gk_value_item(a, i), y = gk_value_item(b, i);
+        if (!gk_value_equal(&x, &y))
+            return (int64_t)i;
+    }
+    return -1;
+}
+
+/* Hashes, padding and the like describe a file and not the model, so they are left out. */
+static void compare_keys(const gk_meta *base, const gk_meta *other, gk_differences *out) {
+    for (size_t i = 0; i < base->count + other->count; i++) {
+        gk_str key = i < base->count ? base->entries[i].key : other->entries[i - base->count].key;
+        const gk_value *a = gk_meta_find(base, key), *b = gk_meta_find(other, key);
+        if (!gk_gguf_is_writer_key(key) && !(a && b && (i >= base->count || gk_value_equal(a, b))))
+            out->keys[out->key_count++] =
+                (gk_key_difference){.key = key, .base = a, .other = b, .item = first_different_item(a, b)};
+    }
+}
+
+gk_status gk_compare_files(const gk_plan *base, gk_plan *other, int threads, const gk_progress *progress,
+                           gk_differences *out, gk_error *err) {
+    gk_difference *pairs = GK_NEW(&other->arena, gk_difference, base->tensor_count + other->tensor_count);
+    *out = (gk_differences){GK_NEW(&other->arena, gk_key_difference, base->meta.count + other->meta.count), pairs};
     gk_tensor *walked = GK_NEW(&other->arena, gk_tensor, base->tensor_count);
     walk_state state = {PTHREAD_MUTEX_INITIALIZER, GK_NEW(&other->arena, gk_difference *, base->tensor_count)};
     GK_TRY(gk_arena_check(&other->arena, err));
-    *count = 0;
-    GK_TRY(pair_up(base, other, pairs, count, err));
+    compare_keys(&base->meta, &other->meta, out);
+    GK_TRY(pair_up(base, other, pairs, &out->tensor_count, err));
 
     size_t walked_count = 0;
-    for (gk_difference *pair = pairs; pair < pairs + *count; pair++)
+    for (gk_difference *pair = pairs; pair < pairs + out->tensor_count; pair++)
         if (pair->likeness == GK_IDENTICAL) {
             state.pairs[walked_count] = pair;
             walked[walked_count++] = *pair->base;
         }
     gk_walk walk = {
         .parallel = compare_chunk, .state = &state, .threads = threads, .stage = "comparing", .progress = *progress};
-    return gk_tensors_walk(walked, walked_count, &walk, err);
+    GK_TRY(gk_tensors_walk(walked, walked_count, &walk, err));
+    for (gk_difference *pair = pairs; pair < pairs + out->tensor_count; pair++) {
+        pair->relative_error = pair->squared_error == 0 ? 0 : sqrt(pair->squared_error / pair->squared_weights);
+        out->different_tensors += pair->likeness != GK_IDENTICAL;
+    }
+    return GK_OK;
 }

@@ -1,4 +1,4 @@
-/* How one model's weights differ from another's. */
+/* How one model's keys and weights differ from another's. */
 #ifndef GK_CALIBRATE_DIFFERENCE_H
 #define GK_CALIBRATE_DIFFERENCE_H
 
@@ -16,11 +16,23 @@ typedef enum gk_likeness {
 typedef struct gk_difference {
     const gk_tensor *base, *other; /* One may be NULL. */
     gk_likeness likeness;
-    double squared_error, squared_weights, largest_error;
+    double squared_error, squared_weights, largest_error, relative_error;
 } gk_difference;
 
-/* Gives one entry for each tensor name in either, the base's first. They live in the other's arena. */
-gk_status gk_compare_tensors(const gk_plan *base, gk_plan *other, int threads, const gk_progress *progress,
-                             gk_difference **out, size_t *count, gk_error *err);
+typedef struct gk_key_difference {
+    gk_str key;
+    const gk_value *base, *other; /* One may be NULL. */
+    int64_t item;                 /* The first in which two arrays differ, or -1. */
+} gk_key_difference;
+
+/* The keys that differ, and every tensor name in either; the base's first. They live in the other's arena. */
+typedef struct gk_differences {
+    gk_key_difference *keys;
+    gk_difference *tensors;
+    size_t key_count, tensor_count, different_tensors;
+} gk_differences;
+
+gk_status gk_compare_files(const gk_plan *base, gk_plan *other, int threads, const gk_progress *progress,
+                           gk_differences *out, gk_error *err);
 
 #endif

@@ -4,17 +4,32 @@
 
 #include "calibrate/corpus.h"
 
-typedef struct gk_speed_test {
-    int prompt, generation; /* Tokens to evaluate at once, or one by one. One of the two is 0. */
+enum { GK_MAX_COUNTS = 64 };
+
+typedef struct gk_counts {
+    int values[GK_MAX_COUNTS], count;
+} gk_counts;
+
+int gk_counts_largest(const gk_counts *counts);
+
+typedef struct gk_speed {
+    int prompt, generation; /* Tokens evaluated at once, or one by one. One of the two is 0. */
     int depth;              /* Tokens already in the cache. */
+    double rate, deviation; /* Tokens per second. */
+    double bandwidth;       /* GB of weights per second; NaN for a prompt. */
+} gk_speed;
+
+typedef struct gk_speed_job {
+    gk_counts prompts, generations, depths, threads, batches;
     int repetitions;
     bool no_warmup;
-} gk_speed_test;
+    gk_model_options loading;
+    void (*on_start)(void *user, const gk_context *context); /* Before the first test. */
+    void (*on_result)(void *user, const gk_context *context, const gk_speed *speed);
+    void *user;
+} gk_speed_job;
 
-/* The context is empty, and has room for the test. */
-gk_status gk_measure_speed(gk_context *context, const gk_speed_test *test, gk_mean *speed, gk_error *err);
-
-/* Of an embedding, a token reads just one row, so that does not count. */
-double gk_weight_bytes_per_token(const gk_program *program);
+/* Times every combination of the job's counts. */
+gk_status gk_measure_speed(const char *path, const gk_speed_job *job, gk_error *err);
 
 #endif

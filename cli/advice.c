@@ -59,6 +59,7 @@ static const struct {
     {"untie the two", "add --untie"},
     {"keep its type, or allow requantizing",
      "keep it (with TYPE COPY or --leave-output-tensor), or pass --allow-requantize"},
+    {"time fewer tokens", "use a smaller -p, -n or -d"},
     {"use narrower bands", "use a smaller --band"},
     {"among the built-in templates:", "with --chat-template:"},
     {"or give a template's file", "or use --chat-template-file"},

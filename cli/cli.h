@@ -4,6 +4,7 @@
 
 #include <stdio.h>
 
+#include "api/json.h"
 #include "format/stream.h"
 #include "ggkit_text.h"
 #include "ggkit_tools.h"
@@ -44,7 +45,7 @@ typedef struct cli_command {
 } cli_command;
 
 /* `name` is any one of an option's names. The last use wins. */
-bool cli_has(const cli_args *args, const char *name);
+bool cli_has(const cli_args *args, const char *names); /* Any of these, with spaces between. */
 const char *cli_text(const cli_args *args, const char *name, const char *fallback);
 int64_t cli_int(const cli_args *args, const char *name, int64_t fallback); /* CLI_INT and CLI_SIZE. */
 double cli_real(const cli_args *args, const char *name, double fallback);
@@ -98,11 +99,15 @@ void cli_print_text(FILE *stream, gk_str text, int width);
 /* A line with the token's id, and its text in quotes or else its name. */
 void cli_print_token(FILE *stream, const gk_tokenizer *tokenizer, gk_token token);
 
-/* Safe to paste into a shell, whatever the file is called. */
+/* Prints to stdout and frees. Returns the exit status. */
+int cli_json_print(json_object *root);
+
+/* A path, name or message that is safe to print; and a path that is safe to paste into a shell. */
 enum { CLI_QUOTED_PATH = 5 * 4096 };
 typedef struct {
     char text[CLI_QUOTED_PATH];
 } cli_quoted;
+cli_quoted cli_escaped(const char *text);
 cli_quoted cli_quote_path(gk_str path);
 
 /* Whether `stream` is a terminal and NO_COLOR is not set. */

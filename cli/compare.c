@@ -1,10 +1,7 @@
 /* ggkit compare: what each of several versions of a model loses against the first. */
-#include "cli/report.h"
-
-#include "calibrate/divergence.h"
-#include "calibrate/plot.h"
-#include "cli/json.h"
+#include "api/measure.h"
 #include "cli/model.h"
+#include "cli/report.h"
 
 static const cli_option options[] = {
     {"--plot", CLI_OUTPUT, "FILE", "draw divergence against size as an SVG chart"},
@@ -13,27 +10,17 @@ static const cli_option options[] = {
     {0},
 };
 
-typedef struct job {
-    const cli_args *args;
-    gk_arena arena;
-    int count;
-    gk_plan **plans;
-    cli_model *models;
-    gk_corpus corpus;
-    gk_divergence *results;
-} job;
-
-static void print_table(const job *j) {
+static void print_table(const gk_comparison *c) {
     int width = (int)strlen("model");
-    for (int i = 0; i < j->count; i++)
-        width = GK_MAX(width, (int)strlen(j->plans[i]->path));
+    for (int i = 0; i < c->count; i++)
+        width = GK_MAX(width, (int)strlen(c->plans[i]->path));
     printf("%-*s %11s %6s %11s %22s %22s %9s %9s\n", width, "model", "size", "bits", "perplexity", "change",
            "mean KL divergence", "99% KL", "same top");
-    for (int i = 0; i < j->count; i++) {
-        const gk_divergence *r = &j->results[i];
-        cli_print_text(stdout, gk_cstr(j->plans[i]->path), width);
-        printf(" %11s %6.2f %11.4f", gk_format_bytes(j->plans[i]->origin.bytes).text,
-               gk_plan_bits_per_weight(j->plans[i]), r->perplexity);
+    for (int i = 0; i < c->count; i++) {
+        const gk_divergence *r = &c->results[i];
+        cli_print_text(stdout, gk_cstr(c->plans[i]->path), width);
+        printf(" %11s %6.2f %11.4f", gk_format_bytes(c->plans[i]->origin.bytes).text,
+               gk_plan_bits_per_weight(c->plans[i]), r->perplexity);
         if (i > 0)
             printf(" %+11.4f +/- %6.4f %9.6f +/- %8.6f %9.5f %8.2f%%", r->change, r->change_error, r->kl, r->kl_error,
                    r->kl_p99, 100 * r->same_top);
@@ -41,103 +28,61 @@ static void print_table(const job *j) {
     }
 }
 
-static int print_json(const job *j) {
-    json_object *root = cli_json_object(NULL, NULL);
-    cli_json_text(root, "text", j->corpus.path);
-    cli_json_int(root, "chunks", j->corpus.chunk_count);
-    cli_json_int(root, "chunk_size", j->corpus.chunk_size);
-    json_object *models = cli_json_array(root, "models");
-    for (int i = 0; models && i < j->count; i++) {
-        const gk_divergence *r = &j->results[i];
-        json_object *model = cli_json_object(models, NULL);
-        cli_json_text(model, "path", j->plans[i]->path);
-        cli_json_int(model, "bytes", (int64_t)j->plans[i]->origin.bytes);
-        cli_json_real(model, "bits_per_weight", gk_plan_bits_per_weight(j->plans[i]));
-        cli_json_real(model, "perplexity", r->perplexity);
-        cli_json_real(model, "perplexity_error", r->perplexity_error);
-        cli_json_real(model, "perplexity_change", r->change);
-        cli_json_real(model, "perplexity_change_error", r->change_error);
-        cli_json_real(model, "kl_mean", r->kl);
-        cli_json_real(model, "kl_mean_error", r->kl_error);
-        cli_json_real(model, "kl_p99", r->kl_p99);
-        cli_json_real(model, "same_top", r->same_top);
+static int print_json(const gk_comparison *c) {
+    json_object *root = json_object_new_object();
+    gk_json_put_text(root, "text", c->corpus.path);
+    gk_json_put_int(root, "chunks", c->corpus.chunk_count);
+    gk_json_put_int(root, "chunk_size", c->corpus.chunk_size);
+    json_object *models = gk_json_put_array(root, "models");
+    for (int i = 0; models && i < c->count; i++) {
+        const gk_divergence *r = &c->results[i];
+        json_object *model = gk_json_put_object(models, NULL);
+        gk_json_put_text(model, "path", c->plans[i]->path);
+        gk_json_put_int(model, "bytes", (int64_t)c->plans[i]->origin.bytes);
+        gk_json_put_real(model, "bits_per_weight", gk_plan_bits_per_weight(c->plans[i]));
+        gk_json_put_real(model, "perplexity", r->perplexity);
+        gk_json_put_real(model, "perplexity_error", r->perplexity_error);
+        gk_json_put_real(model, "perplexity_change", r->change);
+        gk_json_put_real(model, "perplexity_change_error", r->change_error);
+        gk_json_put_real(model, "kl_mean", r->kl);
+        gk_json_put_real(model, "kl_mean_error", r->kl_error);
+        gk_json_put_real(model, "kl_p99", r->kl_p99);
+        gk_json_put_real(model, "same_top", r->same_top);
     }
     return cli_json_print(root);
 }
 
-static gk_status save_plot(job *j, const char *path, gk_error *err) {
-    gk_point *points = GK_NEW(&j->arena, gk_point, (size_t)j->count);
-    GK_TRY(gk_arena_check(&j->arena, err));
-    for (int i = 1; i < j->count; i++)
-        points[i - 1] = (gk_point){j->plans[i]->path, (double)j->plans[i]->origin.bytes, j->results[i].kl};
-    gk_buf svg = {0};
-    gk_plot_divergence(&svg, j->plans[0]->path, j->corpus.path, points, j->count - 1);
-    gk_status status = svg.failed ? gk_fail_memory(err)
-                                  : gk_outfile_save(path, NULL, cli_has(j->args, "--force"), gk_buf_str(&svg), err);
-    gk_buf_free(&svg);
-    return status;
-}
-
-static gk_status measure(job *j, gk_error *err) {
-    const char *text = cli_text(j->args, "-f", NULL), *plot = cli_text(j->args, "--plot", NULL);
-    gk_context **contexts = GK_NEW(&j->arena, gk_context *, (size_t)j->count);
-    j->results = GK_NEW(&j->arena, gk_divergence, (size_t)j->count);
-    GK_TRY(gk_arena_check(&j->arena, err));
-    for (int i = 0; plot && i < j->count; i++) {
-        gk_writing write = cli_write_options(j->args);
-        GK_TRY(gk_check_output(plot, GK_KIND_OTHER, j->plans[i], &write, err));
-    }
-    for (int i = 0; i < j->count; i++) {
-        GK_TRY(cli_model_load(j->args, NULL, j->plans[i], &j->models[i], err));
-        contexts[i] = j->models[i].context;
-    }
-    GK_TRY(cli_read_corpus(j->args, &j->models[0], text, 1, &j->corpus, err));
-    cli_print_model(j->args, contexts[0]);
-    gk_progress progress = cli_progress();
-    GK_TRY(gk_measure_divergence(contexts, j->count, &j->corpus, &progress, j->results, err));
-    cli_progress_clear();
-    return plot ? save_plot(j, plot, err) : GK_OK;
-}
-
-static gk_status open_all(job *j, gk_error *err) {
-    int count = cli_operand_count(j->args);
-    j->plans = GK_NEW(&j->arena, gk_plan *, (size_t)count);
-    j->models = GK_NEW(&j->arena, cli_model, (size_t)count);
-    GK_TRY(gk_arena_check(&j->arena, err));
-    for (; j->count < count; j->count++)
-        GK_TRY(cli_open(j->args, cli_operand(j->args, j->count), GK_FORM_CANONICAL, &j->plans[j->count], err));
-    return GK_OK;
-}
-
-static int compare(job *j) {
+static int compare(const cli_args *args, gk_comparison *c) {
     gk_error err;
-    if (open_all(j, &err) != GK_OK)
+    for (; cli_operand(args, c->count); c->count++)
+        if (cli_open(args, cli_operand(args, c->count), GK_FORM_CANONICAL, &c->plans[c->count], &err) != GK_OK)
+            return cli_fail(&err);
+    if (!c->reading.text)
+        return cli_compare_files(args, c->plans, c->count);
+    if (gk_compare_models(c, &err) != GK_OK)
         return cli_fail(&err);
-    if (!cli_has(j->args, "-f"))
-        return cli_compare_files(j->args, j->plans, j->count);
-    if (measure(j, &err) != GK_OK)
-        return cli_fail(&err);
-    if (cli_has(j->args, "--json"))
-        return print_json(j);
-    print_table(j);
+    cli_progress_clear();
+    if (cli_has(args, "--json"))
+        return print_json(c);
+    print_table(c);
     return CLI_OK;
 }
 
 static int run(const cli_args *args) {
-    if (cli_has(args, "--list-devices"))
-        return cli_list_devices();
     if (cli_operand_count(args) < 2)
         return cli_usage(args, "name a base model and at least one other");
     if (cli_has(args, "--plot") && !cli_has(args, "-f"))
         return cli_usage(args, "--plot draws divergence on a text; name one with -f FILE");
-    job j = {args};
-    int status = compare(&j);
-    for (int i = 0; i < j.count; i++) {
-        cli_model_close(&j.models[i]);
-        gk_plan_free(j.plans[i]);
-    }
-    gk_corpus_free(&j.corpus);
-    gk_arena_free(&j.arena);
+    gk_comparison c = {.plans = GK_NEW(cli_arena(args), gk_plan *, (size_t)cli_operand_count(args)),
+                       .reading = cli_reading(args, cli_text(args, "-f", NULL)),
+                       .plot = cli_text(args, "--plot", NULL),
+                       .write = cli_write_options(args)};
+    if (!c.plans)
+        return cli_failf("out of memory");
+    int status = compare(args, &c);
+    for (int i = 0; i < c.count; i++)
+        gk_plan_free(c.plans[i]);
+    gk_corpus_free(&c.corpus);
     return status;
 }
 

@@ -2,26 +2,12 @@
 #include <math.h>
 
 #include "calibrate/difference.h"
-#include "cli/json.h"
 #include "cli/report.h"
-#include "format/gguf.h"
 
 enum { VALUE_WIDTH = 60, NAME_WIDTH = 32 };
 
 static const char *const likeness_names[] = {"identical",   "measured",     "different",
                                              "other shape", "only in base", "only in other"};
-
-/* The first item in which two arrays differ, since their summaries may look alike; -1 if there is none such. */
-static int64_t first_different_item(const gk_value *a, const gk_value *b) {
-    if (!a || !b || a->type != GK_ARRAY || b->type != GK_ARRAY)
-        return -1;
-    for (size_t i = 0; i < GK_MIN(a->array.count, b->array.count); i++) {
-        gk_value x = gk_value_item(a, i), y = gk_value_item(b, i);
-        if (!gk_value_equal(&x, &y))
-            return (int64_t)i;
-    }
-    return -1;
-}
 
 static void describe(gk_buf *line, const gk_value *value, int64_t item, bool with_type) {
     if (!value) {
@@ -37,62 +23,44 @@ static void describe(gk_buf *line, const gk_value *value, int64_t item, bool wit
 }
 
 /* Adds to `json` if that is set, and otherwise prints. */
-static gk_status report_key(json_object *json, gk_str key, const gk_value *base, const gk_value *other, gk_error *err) {
+static gk_status report_key(json_object *json, const gk_key_difference *d, gk_error *err) {
+    const gk_value *base = d->base, *other = d->other;
     if (json) {
-        json_object *entry = cli_json_object(json, NULL);
-        cli_json_str(entry, "key", key);
+        json_object *entry = gk_json_put_object(json, NULL);
+        gk_json_put_str(entry, "key", d->key);
         if (base)
-            cli_json_value(entry, "base", base);
+            gk_json_put_value(entry, "base", base);
         if (other)
-            cli_json_value(entry, "other", other);
+            gk_json_put_value(entry, "other", other);
         return GK_OK;
     }
     gk_buf line = {0};
-    int64_t item = first_different_item(base, other);
     bool with_type = base && other && base->type != other->type;
-    describe(&line, base, item, with_type);
+    describe(&line, base, d->item, with_type);
     gk_buf_printf(&line, " -> ");
-    describe(&line, other, item, with_type);
+    describe(&line, other, d->item, with_type);
     bool failed = line.failed;
     if (!failed) {
         fputs("  ", stdout);
-        cli_print_text(stdout, key, NAME_WIDTH);
+        cli_print_text(stdout, d->key, NAME_WIDTH);
         printf(" %s\n", line.data);
     }
     gk_buf_free(&line);
     return failed ? gk_fail_memory(err) : GK_OK;
 }
 
-/* Hashes, padding and the like describe a file and not the model, so they are left out. */
-static gk_status report_keys(json_object *json, const gk_meta *base, const gk_meta *other, size_t *count,
-                             gk_error *err) {
-    for (size_t i = 0; i < base->count + other->count; i++) {
-        gk_str key = i < base->count ? base->entries[i].key : other->entries[i - base->count].key;
-        const gk_value *a = gk_meta_find(base, key), *b = gk_meta_find(other, key);
-        if (gk_gguf_is_writer_key(key) || (a && b && (i >= base->count || gk_value_equal(a, b))))
-            continue;
-        GK_TRY(report_key(json, key, a, b, err));
-        ++*count;
-    }
-    return GK_OK;
-}
-
-static double relative_error(const gk_difference *d) {
-    return d->squared_error == 0 ? 0 : sqrt(d->squared_error / d->squared_weights);
-}
-
 static void report_tensor(json_object *json, const gk_difference *d) {
     gk_str name = (d->base ? d->base : d->other)->name;
     const char *base_type = d->base ? d->base->type->name : NULL, *other_type = d->other ? d->other->type->name : NULL;
     if (json) {
-        json_object *entry = cli_json_object(json, NULL);
-        cli_json_str(entry, "name", name);
-        cli_json_text(entry, "status", likeness_names[d->likeness]);
-        cli_json_text(entry, "base_type", base_type);
-        cli_json_text(entry, "other_type", other_type);
+        json_object *entry = gk_json_put_object(json, NULL);
+        gk_json_put_str(entry, "name", name);
+        gk_json_put_text(entry, "status", likeness_names[d->likeness]);
+        gk_json_put_text(entry, "base_type", base_type);
+        gk_json_put_text(entry, "other_type", other_type);
         if (d->likeness == GK_MEASURED) {
-            cli_json_real(entry, "relative_error", (float)relative_error(d));
-            cli_json_real(entry, "largest_error", isfinite(d->squared_error) ? d->largest_error : NAN);
+            gk_json_put_real(entry, "relative_error", (float)d->relative_error);
+            gk_json_put_real(entry, "largest_error", isfinite(d->squared_error) ? d->largest_error : NAN);
         }
         return;
     }
@@ -110,44 +78,37 @@ static void report_tensor(json_object *json, const gk_difference *d) {
     else if (d->squared_error == 0)
         puts("same values");
     else
-        printf("RMS error %.4g%%, largest %.3g\n", 100 * relative_error(d), d->largest_error);
+        printf("RMS error %.4g%%, largest %.3g\n", 100 * d->relative_error, d->largest_error);
 }
 
 static gk_status compare_pair(const cli_args *args, const gk_plan *base, gk_plan *other, json_object *json,
                               gk_error *err) {
     gk_progress progress = cli_progress();
-    gk_difference *tensors;
-    size_t count, keys = 0, different = 0;
-    GK_TRY(gk_compare_tensors(base, other, (int)cli_int(args, "-t", 0), &progress, &tensors, &count, err));
+    gk_differences found;
+    GK_TRY(gk_compare_files(base, other, (int)cli_int(args, "-t", 0), &progress, &found, err));
     cli_progress_clear();
 
-    json_object *entry = json ? cli_json_object(json, NULL) : NULL;
-    if (json) {
-        cli_json_text(entry, "base", base->path);
-        cli_json_text(entry, "other", other->path);
-    } else {
-        cli_print_text(stdout, gk_cstr(base->path), 0);
-        fputs(" -> ", stdout);
-        cli_print_text(stdout, gk_cstr(other->path), 0);
-        putchar('\n');
-    }
-    json_object *key_list = entry ? cli_json_array(entry, "metadata") : NULL;
-    json_object *tensor_list = entry ? cli_json_array(entry, "tensors") : NULL;
-    if (json && (!key_list || !tensor_list))
+    json_object *entry = gk_json_put_object(json, NULL);
+    gk_json_put_text(entry, "base", base->path);
+    gk_json_put_text(entry, "other", other->path);
+    json_object *keys = gk_json_put_array(entry, "metadata"), *tensors = gk_json_put_array(entry, "tensors");
+    if (json && (!keys || !tensors))
         return gk_fail_memory(err);
-    GK_TRY(report_keys(key_list, &base->meta, &other->meta, &keys, err));
-    for (size_t i = 0; i < count; i++) {
-        report_tensor(tensor_list, &tensors[i]);
-        different += tensors[i].likeness != GK_IDENTICAL;
-    }
     if (!json)
-        printf("  differences: %zu key%s, %zu of %zu tensors\n", keys, keys == 1 ? "" : "s", different, count);
+        printf("%s -> %s\n", cli_escaped(base->path).text, cli_escaped(other->path).text);
+    for (size_t i = 0; i < found.key_count; i++)
+        GK_TRY(report_key(keys, &found.keys[i], err));
+    for (size_t i = 0; i < found.tensor_count; i++)
+        report_tensor(tensors, &found.tensors[i]);
+    if (!json)
+        printf("  differences: %zu key%s, %zu of %zu tensors\n", found.key_count, found.key_count == 1 ? "" : "s",
+               found.different_tensors, found.tensor_count);
     return GK_OK;
 }
 
 int cli_compare_files(const cli_args *args, gk_plan *const *plans, int count) {
     json_object *json = NULL;
-    if (cli_has(args, "--json") && !(json = cli_json_array(NULL, NULL)))
+    if (cli_has(args, "--json") && !(json = json_object_new_array()))
         return cli_json_print(NULL);
     for (int i = 1; i < count; i++) {
         gk_error err;

@@ -27,9 +27,9 @@ static void print_tensors(const gk_plan *plan) {
 static void print_summary(const gk_plan *plan, const char *label) {
     const gk_value *tokens = gk_meta_get(&plan->meta, "tokenizer.ggml.tokens");
     gk_str pre = gk_meta_string(&plan->meta, "tokenizer.ggml.pre");
-    cli_print_text(stdout, gk_cstr(label), 0);
-    printf(": %.*s, %zu tokens (%.*s)", GK_STR_ARG(gk_meta_string(&plan->meta, "general.architecture")),
-           tokens->array.count, GK_STR_ARG(pre.len ? pre : gk_cstr("SentencePiece")));
+    printf("%s: %.*s, %zu tokens (%.*s)", cli_escaped(label).text,
+           GK_STR_ARG(gk_meta_string(&plan->meta, "general.architecture")), tokens->array.count,
+           GK_STR_ARG(pre.len ? pre : gk_cstr("SentencePiece")));
     if (plan->tensor_count)
         printf(", %zu tensors, %" PRIu64 " parameters, %s, %s", plan->tensor_count, gk_plan_parameters(plan),
                gk_file_type_name((uint32_t)gk_meta_int(&plan->meta, "general.file_type", 0)),

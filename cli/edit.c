@@ -4,13 +4,7 @@
 #include "model/chat_templates.h"
 
 static int run(const cli_args *args) {
-    static const char *const actions[] = {"--set",           "--remove",         "--chat-template-file",
-                                          "--pre-tokenizer", "--tokenizer-from", "--chat-template",
-                                          "--output"};
-    bool any = false;
-    for (size_t i = 0; i < GK_COUNT(actions); i++)
-        any |= cli_has(args, actions[i]);
-    if (!any)
+    if (!cli_has(args, "--set --remove --chat-template --chat-template-file --pre-tokenizer --tokenizer-from -o"))
         return cli_usage(args, "nothing to change; try --set KEY=VALUE");
     if (gk_hub_is_managed(cli_operand(args, 0)) && !cli_has(args, "--output") && !cli_has(args, "--dry-run"))
         return cli_usage(

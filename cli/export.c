@@ -23,9 +23,8 @@ static int run_export(const cli_args *args) {
     gk_status status = gk_export_ggjt(plan, output, &options, &err);
     if (status == GK_OK) {
         cli_progress_clear();
-        printf("wrote ");
-        cli_print_text(stdout, gk_cstr(output), 0);
-        printf(": ggjt v3, %zu tensors\n", plan->tensor_count + !gk_plan_find(plan, gk_cstr("output.weight")));
+        printf("wrote %s: ggjt v3, %zu tensors\n", cli_escaped(output).text,
+               plan->tensor_count + !gk_plan_find(plan, gk_cstr("output.weight")));
     }
     gk_plan_free(plan);
     return status == GK_OK ? CLI_OK : cli_fail(&err);

@@ -120,8 +120,6 @@ static int print_summary(const gk_generator *g, double load_seconds) {
 }
 
 int cli_generate(const cli_args *args, cli_input input, void (*talk)(cli_session *)) {
-    if (cli_has(args, "--list-devices"))
-        return cli_list_devices();
     int operand = cli_model_operands(args), status = CLI_FAILED, unread = 0;
     int prompts = cli_operand_count(args) - operand + cli_has(args, "-p") + cli_has(args, "-f");
     if (prompts > 1)
@@ -130,7 +128,7 @@ int cli_generate(const cli_args *args, cli_input input, void (*talk)(cli_session
     bool piped = cli_model_path(args) && (whole || input == CLI_INPUT_PROMPT) && is_piped(args);
     bool wanted = whole || prompts == 0; /* Otherwise a shell loop may be reading it. */
     cli_session s = {.args = args, .input = input};
-    cli_model loaded = {0};
+    gk_loaded loaded = {0};
     if (read_options(&s, cli_operand(args, operand), piped && wanted) == GK_OK && gk_generator_ok(&s.g))
         status = cli_model_open(args, cli_model_path(args), 0, &loaded);
     if (status == CLI_OK && piped && !wanted && ioctl(STDIN_FILENO, FIONREAD, &unread) == 0 && unread > 0)
@@ -144,8 +142,8 @@ int cli_generate(const cli_args *args, cli_input input, void (*talk)(cli_session
     if (!gk_generator_ok(&s.g))
         status = cli_fail(&s.g.err);
     else if (status == CLI_OK)
-        status = print_summary(&s.g, loaded.load_seconds);
+        status = print_summary(&s.g, loaded.seconds);
     gk_generator_close(&s.g);
-    cli_model_close(&loaded);
+    gk_unload(&loaded);
     return status;
 }

@@ -6,8 +6,7 @@
 #include "format/scan.h"
 
 static void print_line(uint64_t hash, const char *path, const gk_tensor *tensor) {
-    printf("xxh64     %016" PRIx64 "  ", hash);
-    cli_print_text(stdout, gk_cstr(path), 0);
+    printf("xxh64     %016" PRIx64 "  %s", hash, cli_escaped(path).text);
     if (tensor) {
         putchar(':');
         cli_print_text(stdout, tensor->name, 0);

@@ -14,8 +14,8 @@ void cli_print_overview(FILE *stream) {
 
 /* Prints words from `column` on, going back to HELP_COLUMN on a new line where the page ends. */
 static void print_wrapped(const char *text, int column) {
-    gk_str word;
-    for (bool first = true; cli_next_name(&text, &word); first = false) {
+    for (bool first = true; *text; first = false) {
+        gk_str word = gk_take_word(&text, " ");
         if (first ? column >= HELP_COLUMN - 1 : column + (int)word.len >= PAGE_WIDTH) {
             putchar('\n');
             column = 0;
@@ -36,9 +36,10 @@ void cli_print_help(const cli_command *command) {
     for (int i = 0; (option = cli_option_at(command, i)); i++) {
         fputs(i == 0 ? "\noptions:\n" : "", stdout);
         int column = 0;
-        gk_str name;
-        for (const char *names = option->names; cli_next_name(&names, &name);)
+        for (const char *names = option->names; *names;) {
+            gk_str name = gk_take_word(&names, " ");
             column += printf("%s%.*s", column ? ", " : "  ", (int)name.len, name.ptr);
+        }
         if (option->value)
             column += printf(" %s", option->value);
         print_wrapped(option->help, column);

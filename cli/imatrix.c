@@ -17,21 +17,17 @@ const cli_option cli_calibrate_table[] = {
 };
 
 static void announce(const void *args, const gk_context *context, const gk_corpus *corpus) {
-    cli_note_corpus(corpus);
-    cli_print_model(args, context);
+    cli_announce(args, context, corpus);
     fprintf(stderr, "text:    %d chunks of %d tokens\n", corpus->chunk_count, corpus->chunk_size);
 }
 
 gk_status cli_read_calibration(const cli_args *args, const char *text, gk_calibration *out, gk_error *err) {
-    *out = (gk_calibration){.text = text,
-                            .chunks = (int)cli_int(args, "--chunks", 0),
+    *out = (gk_calibration){.reading = cli_reading(args, text),
                             .band = (int)cli_int(args, "--band", GK_BAND_DEFAULT),
                             .gradient_tokens = (int)cli_int(args, "--gradient-tokens", DEFAULT_GRADIENT_TOKENS),
-                            .loading = cli_model_options(args, (int)cli_int(args, "-ngl", 0)),
-                            .context = cli_context_options(args, CLI_DEFAULT_CHUNK),
-                            .progress = cli_progress(),
-                            .on_start = announce,
-                            .user = args};
+                            .progress = cli_progress()};
+    out->reading.on_start = announce;
+    out->reading.loading.note = NULL;
     return out->band % GK_BAND_MULTIPLE == 0
                ? GK_OK
                : gk_fail(err, GK_ERR_ARGUMENT, "--band must be a multiple of %d", GK_BAND_MULTIPLE);
@@ -61,15 +57,12 @@ static gk_status collect(const cli_args *args, gk_plan **plan, gk_imatrix **imat
     GK_TRY(gk_calibrate(*plan, &calibration, imatrix, err));
     GK_TRY(gk_imatrix_write(*imatrix, output, &write, err));
     cli_progress_clear();
-    fputs("wrote ", stdout);
-    cli_print_text(stdout, gk_cstr(output), 0);
-    printf(": %zu matrices, %.0f tokens\n", (*imatrix)->count, (*imatrix)->entries[0].counts[0]);
+    printf("wrote %s: %zu matrices, %.0f tokens\n", cli_escaped(output).text, (*imatrix)->count,
+           (*imatrix)->entries[0].counts[0]);
     return GK_OK;
 }
 
 static int run(const cli_args *args) {
-    if (cli_has(args, "--list-devices"))
-        return cli_list_devices();
     if (!cli_model_path(args) || !cli_has(args, "-f"))
         return cli_usage(args, "name a model with -m FILE and a text with -f FILE");
     if (strcmp(cli_text(args, "--output-format", "gguf"), "gguf") != 0)

@@ -1,7 +1,7 @@
 /* ggkit inspect */
 #include <unistd.h>
 
-#include "cli/options.h"
+#include "base/spelling.h"
 #include "cli/report.h"
 
 static void print_raw(const gk_value *value, gk_buf *scratch) {
@@ -29,16 +29,16 @@ static void print_raw(const gk_value *value, gk_buf *scratch) {
 static int print_one_value(const gk_plan *plan, const char *key, bool json) {
     const gk_value *value = gk_meta_get(&plan->meta, key);
     if (!value) {
-        cli_guess guess = {gk_cstr(key)};
+        gk_guess guess = {gk_cstr(key)};
         for (size_t i = 0; i < plan->meta.count; i++)
-            cli_consider(&guess, plan->meta.entries[i].key);
+            gk_consider(&guess, plan->meta.entries[i].key);
         if (guess.best.len)
             return cli_failf("%s: it has no key %s; did you mean %.*s?", plan->path, key, GK_STR_ARG(guess.best));
         return cli_failf("%s: it has no key %s; leave out --get to list them", plan->path, key);
     }
     if (json) {
-        json_object *root = cli_json_object(NULL, NULL);
-        cli_json_value(root, key, value);
+        json_object *root = json_object_new_object();
+        gk_json_put_value(root, key, value);
         return cli_json_print(root);
     }
     gk_buf scratch = {0};

@@ -165,15 +165,15 @@ int cli_inspect_print_text(const gk_inspection *found, size_t width) {
 /* An object's keys cannot hold every byte, so odd ones appear as they do on a terminal. */
 static bool add_metadata(json_object *root, const gk_inspection *found) {
     const gk_meta *meta = &found->plan->meta;
-    json_object *values = cli_json_object(root, "metadata"), *types = cli_json_object(root, "metadata_types");
+    json_object *values = gk_json_put_object(root, "metadata"), *types = gk_json_put_object(root, "metadata_types");
     gk_buf key = {0};
     for (size_t i = 0; i < meta->count; i++) {
         if (!found->show_key[i])
             continue;
         key.len = 0;
         gk_escape_terminal(&key, meta->entries[i].key);
-        cli_json_value(values, gk_buf_str(&key).ptr, &meta->entries[i].value);
-        cli_json_text(types, gk_buf_str(&key).ptr, value_type(&meta->entries[i].value).text);
+        gk_json_put_value(values, gk_buf_str(&key).ptr, &meta->entries[i].value);
+        gk_json_put_text(types, gk_buf_str(&key).ptr, value_type(&meta->entries[i].value).text);
     }
     bool complete = !key.failed;
     gk_buf_free(&key);
@@ -181,55 +181,55 @@ static bool add_metadata(json_object *root, const gk_inspection *found) {
 }
 
 static void add_tensor(json_object *list, const gk_tensor *tensor, const gk_tensor_stats *stats) {
-    json_object *entry = cli_json_object(list, NULL);
-    cli_json_str(entry, "name", tensor->name);
-    cli_json_text(entry, "type", tensor->type->name);
-    json_object *shape = cli_json_array(entry, "shape");
+    json_object *entry = gk_json_put_object(list, NULL);
+    gk_json_put_str(entry, "name", tensor->name);
+    gk_json_put_text(entry, "type", tensor->type->name);
+    json_object *shape = gk_json_put_array(entry, "shape");
     for (int i = 0; i < tensor->rank; i++)
-        cli_json_int(shape, NULL, tensor->dim[i]);
-    cli_json_int(entry, "bytes", (int64_t)gk_tensor_bytes(tensor));
+        gk_json_put_int(shape, NULL, tensor->dim[i]);
+    gk_json_put_int(entry, "bytes", (int64_t)gk_tensor_bytes(tensor));
     if (tensor->source && !tensor->read)
-        cli_json_int(entry, "offset", (int64_t)tensor->offset);
+        gk_json_put_int(entry, "offset", (int64_t)tensor->offset);
     if (!stats || !stats->known)
         return;
-    cli_json_real(entry, "min", stats->min);
-    cli_json_real(entry, "max", stats->max);
-    cli_json_real(entry, "mean", stats->finite ? stats->sum / (double)stats->finite : NAN);
-    cli_json_int(entry, "nans", (int64_t)stats->nans);
-    cli_json_int(entry, "infinities", (int64_t)stats->infinities);
+    gk_json_put_real(entry, "min", stats->min);
+    gk_json_put_real(entry, "max", stats->max);
+    gk_json_put_real(entry, "mean", stats->finite ? stats->sum / (double)stats->finite : NAN);
+    gk_json_put_int(entry, "nans", (int64_t)stats->nans);
+    gk_json_put_int(entry, "infinities", (int64_t)stats->infinities);
 }
 
 int cli_inspect_print_json(const gk_inspection *found) {
     const gk_plan *plan = found->plan;
-    json_object *root = cli_json_object(NULL, NULL);
-    cli_json_text(root, "file", plan->path);
-    cli_json_text(root, "format", plan->origin.container);
-    cli_json_int(root, "version", plan->origin.version);
-    cli_json_int(root, "parts", plan->origin.parts);
-    cli_json_int(root, "bytes", (int64_t)plan->origin.bytes);
-    cli_json_str(root, "architecture", found->architecture);
-    cli_json_text(root, "file_type", found->file_type);
-    cli_json_int(root, "parameters", (int64_t)found->parameters);
-    cli_json_real(root, "bits_per_weight", gk_plan_bits_per_weight(found->plan));
+    json_object *root = json_object_new_object();
+    gk_json_put_text(root, "file", plan->path);
+    gk_json_put_text(root, "format", plan->origin.container);
+    gk_json_put_int(root, "version", plan->origin.version);
+    gk_json_put_int(root, "parts", plan->origin.parts);
+    gk_json_put_int(root, "bytes", (int64_t)plan->origin.bytes);
+    gk_json_put_str(root, "architecture", found->architecture);
+    gk_json_put_text(root, "file_type", found->file_type);
+    gk_json_put_int(root, "parameters", (int64_t)found->parameters);
+    gk_json_put_real(root, "bits_per_weight", gk_plan_bits_per_weight(found->plan));
     bool is_gguf = strcmp(plan->origin.container, "gguf") == 0;
-    cli_json_bool(root, "canonical", is_gguf && !found->why_stale);
-    cli_json_text(root, "upgrade", found->can_upgrade ? upgrade_command(found).text : NULL);
-    cli_json_text(root, "obstacle",
-                  found->obstacle ? cli_advise(found->obstacle).text
-                  : is_gguf       ? gk_gguf_why_stale(plan)
-                                  : found->why_stale);
+    gk_json_put_bool(root, "canonical", is_gguf && !found->why_stale);
+    gk_json_put_text(root, "upgrade", found->can_upgrade ? upgrade_command(found).text : NULL);
+    gk_json_put_text(root, "obstacle",
+                     found->obstacle ? cli_advise(found->obstacle).text
+                     : is_gguf       ? gk_gguf_why_stale(plan)
+                                     : found->why_stale);
     if (found->context) {
-        json_object *memory = cli_json_object(root, "memory");
-        cli_json_int(memory, "context", (int64_t)found->context);
-        cli_json_int(memory, "weights", (int64_t)found->weight_bytes);
-        cli_json_int(memory, "cache", (int64_t)found->cache_bytes);
-        cli_json_int(memory, "work", (int64_t)found->work_bytes);
+        json_object *memory = gk_json_put_object(root, "memory");
+        gk_json_put_int(memory, "context", (int64_t)found->context);
+        gk_json_put_int(memory, "weights", (int64_t)found->weight_bytes);
+        gk_json_put_int(memory, "cache", (int64_t)found->cache_bytes);
+        gk_json_put_int(memory, "work", (int64_t)found->work_bytes);
     }
     if (!add_metadata(root, found)) {
         json_object_put(root);
         return cli_failf("out of memory");
     }
-    json_object *tensors = cli_json_array(root, "tensors");
+    json_object *tensors = gk_json_put_array(root, "tensors");
     for (size_t i = 0; i < plan->tensor_count; i++)
         if (found->show_tensor[i])
             add_tensor(tensors, &plan->tensors[i], found->stats ? &found->stats[i] : NULL);

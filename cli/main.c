@@ -31,20 +31,12 @@ static void allow_many_open_files(void) {
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
 }
 
-static bool is_one_of(const char *word, const char *names) {
-    gk_str name;
-    while (cli_next_name(&names, &name))
-        if (gk_str_is(name, word))
-            return true;
-    return false;
-}
-
 static int fail_unknown_command(const char *word) {
-    cli_guess guess = {gk_cstr(word)};
+    gk_guess guess = {gk_cstr(word)};
     for (const cli_command *const *command = cli_commands; *command; command++)
-        cli_consider(&guess, gk_cstr((*command)->name));
-    cli_consider(&guess, gk_cstr("--help"));
-    cli_consider(&guess, gk_cstr("--version"));
+        gk_consider(&guess, gk_cstr((*command)->name));
+    gk_consider(&guess, gk_cstr("--help"));
+    gk_consider(&guess, gk_cstr("--version"));
     if (guess.best.len)
         cli_failf("unknown command '%s'; did you mean %.*s?", word, GK_STR_ARG(guess.best));
     else
@@ -53,12 +45,12 @@ static int fail_unknown_command(const char *word) {
 }
 
 static int dispatch(int count, char **words) {
-    bool help = count > 0 && is_one_of(words[0], "help -h --help");
+    bool help = count > 0 && gk_is_listed("help -h --help", gk_cstr(words[0]));
     if (count == help) {
         cli_print_overview(help ? stdout : stderr);
         return help ? CLI_OK : CLI_USAGE;
     }
-    if (is_one_of(words[0], "version -V --version")) {
+    if (gk_is_listed("version -V --version", gk_cstr(words[0]))) {
         printf("ggkit %s\n", gk_version());
         cli_print_backends();
         return CLI_OK;

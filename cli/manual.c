@@ -36,9 +36,8 @@ static void print_man_command(const cli_command *command) {
     const cli_option *option;
     for (int i = 0; (option = cli_option_at(command, i)); i++) {
         const char *before = ".TP\n\\fB";
-        gk_str name;
-        for (const char *names = option->names; cli_next_name(&names, &name); before = ", \\fB")
-            print_roff(before, name, "\\fR");
+        for (const char *names = option->names; *names; before = ", \\fB")
+            print_roff(before, gk_take_word(&names, " "), "\\fR");
         if (option->value)
             print_roff(" \\fI", gk_cstr(option->value), "\\fR");
         print_roff("\n\\&", gk_cstr(option->help), "\n");
@@ -90,8 +89,8 @@ static void print_zsh_text(const char *text) {
 }
 
 static void print_zsh_option(const cli_option *option) {
-    gk_str name;
-    for (const char *names = option->names; cli_next_name(&names, &name);) {
+    for (const char *names = option->names; *names;) {
+        gk_str name = gk_take_word(&names, " ");
         printf("        '*%.*s[", (int)name.len, name.ptr);
         print_zsh_text(option->help);
         putchar(']');
@@ -132,8 +131,8 @@ static void print_fish_description(const char *text) {
 
 static void print_fish_option(const cli_command *command, const cli_option *option) {
     printf("complete -c ggkit -n '__fish_seen_subcommand_from %s'", command->name);
-    gk_str name;
-    for (const char *names = option->names; cli_next_name(&names, &name);) {
+    for (const char *names = option->names; *names;) {
+        gk_str name = gk_take_word(&names, " ");
         int dashes = gk_str_starts(name, "--") ? 2 : 1;
         printf(" -%c %.*s", dashes == 2 ? 'l' : name.len == 2 ? 's' : 'o', (int)name.len - dashes, name.ptr + dashes);
     }

@@ -32,7 +32,7 @@ static void report_result(void *user, const gk_migration *migration, const char 
     const reporter *r = user;
     cli_progress_clear();
     if (r->as_json)
-        cli_migrate_json(r->many ? cli_json_object(r->json, NULL) : r->json, migration, output, r->dry_run);
+        cli_migrate_json(r->many ? gk_json_put_object(r->json, NULL) : r->json, migration, output, r->dry_run);
     else
         cli_migrate_print(migration, output, r->dry_run);
     fflush(stdout);
@@ -42,10 +42,10 @@ static void report_row(void *user, const gk_migrate_row *row) {
     const reporter *r = user;
     if (!r->as_json || row->reported)
         return;
-    json_object *json = cli_json_object(r->json, NULL);
-    cli_json_text(json, "input", row->input);
-    cli_json_text(json, "status", outcome_names[row->outcome]);
-    cli_json_text(json, row->detail ? "error" : "output", row->detail ? cli_advise(row->detail).text : row->output);
+    json_object *json = gk_json_put_object(r->json, NULL);
+    gk_json_put_text(json, "input", row->input);
+    gk_json_put_text(json, "status", outcome_names[row->outcome]);
+    gk_json_put_text(json, row->detail ? "error" : "output", row->detail ? cli_advise(row->detail).text : row->output);
 }
 
 static void print_table(const gk_migrate_table *table, const size_t *totals) {
@@ -109,7 +109,7 @@ static int migrate(const cli_args *args, const gk_migrate_job *job, reporter *r,
     gk_migrate_table table = {0};
     gk_migrate_row row = {.input = inputs.items[0], .output = output};
     gk_error err;
-    r->json = !r->as_json ? NULL : r->many ? cli_json_array(NULL, NULL) : cli_json_object(NULL, NULL);
+    r->json = !r->as_json ? NULL : r->many ? json_object_new_array() : json_object_new_object();
     if (!r->many && (!output || gk_path_is_folder(output)))
         row.output = gk_migrate_output(&table.arena, gk_hub_output_base(&table.arena, row.input), output);
     gk_status status = gk_arena_check(&table.arena, &err);
@@ -127,10 +127,12 @@ static int migrate(const cli_args *args, const gk_migrate_job *job, reporter *r,
     return result;
 }
 
-/* `names` has room for those of -i and the operands. */
-static int read_request(const cli_args *args, const char **names) {
-    gk_texts named = cli_all(args, "-i"), operands = cli_all(args, NULL),
-             inputs = {names, named.count + operands.count};
+static int run_migrate(const cli_args *args) {
+    gk_texts named = cli_all(args, "-i"), operands = cli_all(args, NULL);
+    const char **names = GK_NEW(cli_arena(args), const char *, named.count + operands.count);
+    if (!names)
+        return cli_failf("out of memory");
+    gk_texts inputs = {names, named.count + operands.count};
     for (size_t i = 0; i < inputs.count; i++)
         names[i] = i < named.count ? named.items[i] : operands.items[i - named.count];
     const char *output = cli_text(args, "-o", NULL);
@@ -172,14 +174,6 @@ static int read_request(const cli_args *args, const char **names) {
         (gk_path_exists(output) || gk_model_stem(output).len < strlen(output)))
         return cli_usage(args, "with a folder or several inputs, the output is a folder, and %s names a file", output);
     return migrate(args, &job, &r, inputs, output);
-}
-
-static int run_migrate(const cli_args *args) {
-    gk_arena arena = {0};
-    const char **names = GK_NEW(&arena, const char *, cli_all(args, "-i").count + cli_all(args, NULL).count);
-    int status = names ? read_request(args, names) : cli_failf("out of memory");
-    gk_arena_free(&arena);
-    return status;
 }
 
 const cli_command cli_migrate = {

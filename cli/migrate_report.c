@@ -47,8 +47,7 @@ static const char *trial_state(const gk_migration *m) {
 
 void cli_migrate_print(const gk_migration *m, const char *output, bool dry_run) {
     const gk_plan *plan = m->plan;
-    cli_print_text(stdout, gk_cstr(plan->path), 0);
-    printf(": %s, %s%s\n", m->source, gk_format_bytes(plan->origin.bytes).text,
+    printf("%s: %s, %s%s\n", cli_escaped(plan->path).text, m->source, gk_format_bytes(plan->origin.bytes).text,
            !m->canonical ? ""
            : output      ? "; already canonical"
                          : "; already canonical, so there is nothing to do");
@@ -71,51 +70,51 @@ void cli_migrate_print(const gk_migration *m, const char *output, bool dry_run) 
 }
 
 static void add_lines(json_object *json, const char *key, const char *const *lines, size_t count) {
-    json_object *list = cli_json_array(json, key);
+    json_object *list = gk_json_put_array(json, key);
     for (size_t i = 0; i < count; i++)
-        cli_json_text(list, NULL, cli_advise(lines[i]).text);
+        gk_json_put_text(list, NULL, cli_advise(lines[i]).text);
 }
 
 void cli_migrate_json(json_object *json, const gk_migration *m, const char *output, bool dry_run) {
     const gk_plan *plan = m->plan;
-    cli_json_text(json, "input", plan->path);
-    cli_json_text(json, "status", m->canonical ? "canonical" : dry_run ? "planned" : "upgraded");
-    cli_json_text(json, "output", output);
-    cli_json_bool(json, "verified", output && !dry_run);
-    cli_json_text(json, "source", m->source);
-    cli_json_str(json, "architecture", gk_meta_string(&plan->meta, "general.architecture"));
-    cli_json_int(json, "input_bytes", (int64_t)plan->origin.bytes);
-    cli_json_int(json, "output_bytes", output ? (int64_t)gk_gguf_size(plan) : 0);
-    json_object *list = cli_json_array(json, "tensors");
+    gk_json_put_text(json, "input", plan->path);
+    gk_json_put_text(json, "status", m->canonical ? "canonical" : dry_run ? "planned" : "upgraded");
+    gk_json_put_text(json, "output", output);
+    gk_json_put_bool(json, "verified", output && !dry_run);
+    gk_json_put_text(json, "source", m->source);
+    gk_json_put_str(json, "architecture", gk_meta_string(&plan->meta, "general.architecture"));
+    gk_json_put_int(json, "input_bytes", (int64_t)plan->origin.bytes);
+    gk_json_put_int(json, "output_bytes", output ? (int64_t)gk_gguf_size(plan) : 0);
+    json_object *list = gk_json_put_array(json, "tensors");
     for (const gk_change *change = m->changes; change < m->changes + m->change_count; change++) {
-        json_object *item = cli_json_object(list, NULL);
-        cli_json_text(item, "treatment", treatments[change->treatment]);
-        cli_json_text(item, "from", change->from->name);
-        cli_json_text(item, "to", change->to->name);
-        cli_json_int(item, "count", (int64_t)change->tensors);
-        cli_json_real(item, "largest_error", dry_run ? NAN : change->largest_error);
+        json_object *item = gk_json_put_object(list, NULL);
+        gk_json_put_text(item, "treatment", treatments[change->treatment]);
+        gk_json_put_text(item, "from", change->from->name);
+        gk_json_put_text(item, "to", change->to->name);
+        gk_json_put_int(item, "count", (int64_t)change->tensors);
+        gk_json_put_real(item, "largest_error", dry_run ? NAN : change->largest_error);
     }
     add_lines(json, "changes", m->repairs, m->repair_count);
-    cli_json_text(json, "trial", trial_state(m));
-    cli_json_int(json, "trial_tokens", m->request.trial.tokens_evaluated);
-    list = cli_json_array(json, "measurements");
+    gk_json_put_text(json, "trial", trial_state(m));
+    gk_json_put_int(json, "trial_tokens", m->request.trial.tokens_evaluated);
+    list = gk_json_put_array(json, "measurements");
     for (const gk_measurement *found = m->measurements; found < m->measurements + m->measurement_count; found++) {
-        json_object *item = cli_json_object(list, NULL);
-        cli_json_text(item, "what", found->what);
-        cli_json_text(item, "value", found->value);
-        cli_json_int(item, "tokens", found->evidence.tokens);
-        cli_json_real(item, "perplexity", found->evidence.perplexity);
-        cli_json_text(item, "rival", found->rival);
-        cli_json_real(item, "rival_perplexity", found->rival ? found->evidence.rival_perplexity : NAN);
-        cli_json_real(item, "standard_errors", found->rival ? found->evidence.standard_errors : NAN);
+        json_object *item = gk_json_put_object(list, NULL);
+        gk_json_put_text(item, "what", found->what);
+        gk_json_put_text(item, "value", found->value);
+        gk_json_put_int(item, "tokens", found->evidence.tokens);
+        gk_json_put_real(item, "perplexity", found->evidence.perplexity);
+        gk_json_put_text(item, "rival", found->rival);
+        gk_json_put_real(item, "rival_perplexity", found->rival ? found->evidence.rival_perplexity : NAN);
+        gk_json_put_real(item, "standard_errors", found->rival ? found->evidence.standard_errors : NAN);
     }
-    list = cli_json_array(json, "assumptions");
+    list = gk_json_put_array(json, "assumptions");
     for (const gk_assumption *a = m->assumptions; a < m->assumptions + m->assumption_count; a++) {
-        json_object *item = cli_json_object(list, NULL);
-        cli_json_text(item, "what", a->what);
-        cli_json_text(item, "value", a->value);
-        cli_json_text(item, "reason", a->reason);
-        cli_json_text(item, "flag", *a->flag ? a->flag : NULL);
+        json_object *item = gk_json_put_object(list, NULL);
+        gk_json_put_text(item, "what", a->what);
+        gk_json_put_text(item, "value", a->value);
+        gk_json_put_text(item, "reason", a->reason);
+        gk_json_put_text(item, "flag", *a->flag ? a->flag : NULL);
     }
     add_lines(json, "warnings", plan->notes, plan->note_count);
 }

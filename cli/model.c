@@ -4,8 +4,7 @@
 #include <limits.h>
 #include <strings.h>
 
-#include "base/system.h"
-#include "runtime/context.h"
+enum { DEFAULT_CHUNK = 512 };
 
 const cli_option cli_model_table[] = {
     CLI_MODEL_OPTIONS("the model: " CLI_MODEL_FORMS),
@@ -94,9 +93,8 @@ void cli_print_model(const cli_args *args, const gk_context *context) {
     cli_print_notes(plan);
 
     double parameters = (double)gk_plan_parameters(plan), unit = parameters < 1e9 ? 1e6 : 1e9;
-    fputs("model:   ", stderr);
-    cli_print_text(stderr, gk_cstr(gk_path_name(plan->path)), 0);
-    fprintf(stderr, ": %s, %.3g%c parameters, ", model->hparams.arch->name, parameters / unit, unit == 1e6 ? 'M' : 'B');
+    fprintf(stderr, "model:   %s: %s, %.3g%c parameters, ", cli_escaped(gk_path_name(plan->path)).text,
+            model->hparams.arch->name, parameters / unit, unit == 1e6 ? 'M' : 'B');
     print_types(plan);
 
     const gk_device *device = &gk_last_piece(model)->target.device;
@@ -113,67 +111,39 @@ void cli_print_model(const cli_args *args, const gk_context *context) {
             gk_format_bytes(gk_model_cache_bytes(model, capacity->context)).text, capacity->context);
 }
 
-/* Learned positions end where they end; other kinds only get worse past the trained length. */
-static void warn_of_length(const cli_model *loaded, const gk_model_options *options) {
-    const gk_model *model = loaded->model;
-    int wanted = options->context->length, held = gk_context_length(loaded->context);
-    if (wanted > held)
-        cli_note("the model has only %d positions, so the context holds that many", held);
-    else if ((uint32_t)held > model->hparams.context && options->rope_freq_base == 0 && options->rope_freq_scale == 0)
-        cli_note("the model was trained on %u tokens of context, and may do badly beyond them", model->hparams.context);
+static gk_loading read_loading(const cli_args *args, int length) {
+    return (gk_loading){.model = cli_model_options(args, (int)cli_int(args, "-ngl", 0)),
+                        .context = cli_context_options(args, length),
+                        .trained_length = cli_int(args, "-c", -1) == 0,
+                        .note = cli_note};
 }
 
-static gk_status load(const cli_args *args, const char *path, const gk_plan *plan, int length, cli_model *out,
-                      gk_error *err) {
-    *out = (cli_model){0};
-    GK_TRY(plan ? GK_OK : cli_find(args, path, GK_NEED_RUNNABLE, &path, err));
-    double start = gk_seconds();
-    gk_context_options context = cli_context_options(args, length);
-    gk_model_options options = cli_model_options(args, (int)cli_int(args, "-ngl", 0));
-    options.context = &context;
-    GK_TRY(plan ? gk_model_load_plan(plan, &options, &out->model, err)
-                : gk_model_load(path, &options, &out->model, err));
-    if (context.length == 0 && cli_has(args, "-c"))
-        context.length = (int)out->model->hparams.context;
-    GK_TRY(gk_context_create(out->model, &context, &out->context, err));
-    out->load_seconds = gk_seconds() - start;
-    warn_of_length(out, &options);
-    return GK_OK;
-}
-
-int cli_model_open(const cli_args *args, const char *path, int length, cli_model *out) {
-    *out = (cli_model){0};
+int cli_model_open(const cli_args *args, const char *path, int length, gk_loaded *out) {
+    *out = (gk_loaded){0};
     gk_error err;
     if (!path)
         return cli_usage(args, "name a model with -m FILE");
-    if (load(args, path, NULL, length, out, &err) != GK_OK)
+    gk_loading loading = read_loading(args, length);
+    if (cli_find(args, path, GK_NEED_RUNNABLE, &path, &err) != GK_OK ||
+        gk_load(path, NULL, &loading, out, &err) != GK_OK)
         return cli_fail(&err);
     cli_print_model(args, out->context);
     return CLI_OK;
 }
 
-gk_status cli_model_load(const cli_args *args, const char *path, const gk_plan *plan, cli_model *out, gk_error *err) {
-    return load(args, path, plan, CLI_DEFAULT_CHUNK, out, err);
-}
-
-gk_status cli_read_corpus(const cli_args *args, const cli_model *model, const char *text, int least, gk_corpus *out,
-                          gk_error *err) {
-    GK_TRY(gk_corpus_read(text, model->model->tokenizer, gk_context_length(model->context), least,
-                          (int)cli_int(args, "--chunks", 0), out, err));
-    cli_note_corpus(out);
-    return GK_OK;
-}
-
-void cli_note_corpus(const gk_corpus *corpus) {
+void cli_announce(const void *args, const gk_context *context, const gk_corpus *corpus) {
     if (corpus->stray_bytes)
         cli_note("note: %s is not all UTF-8: %zu stray bytes, the first in line %zu, are tokenized as they are",
                  corpus->path, corpus->stray_bytes, corpus->first_stray_line);
+    cli_print_model(args, context);
 }
 
-void cli_model_close(cli_model *model) {
-    gk_context_free(model->context);
-    gk_model_free(model->model);
-    *model = (cli_model){0};
+gk_reading cli_reading(const cli_args *args, const char *text) {
+    return (gk_reading){.text = text,
+                        .chunks = (int)cli_int(args, "--chunks", 0),
+                        .loading = read_loading(args, DEFAULT_CHUNK),
+                        .on_start = cli_announce,
+                        .user = args};
 }
 
 int cli_list_devices(void) {
@@ -185,8 +155,7 @@ int cli_list_devices(void) {
             cli_note("no %s device: %s", gk_backend_name(id), why.message);
         for (int i = 0; i < count; i++) {
             const gk_device *device = &targets[i].device;
-            printf("%-9s ", device->name);
-            cli_print_text(stdout, gk_cstr(device->description), 0);
+            printf("%-9s %s", device->name, cli_escaped(device->description).text);
             if (device->memory > 0)
                 printf(", %s free of %s", gk_format_bytes(device->free_memory).text,
                        gk_format_bytes(device->memory).text);

@@ -8,6 +8,8 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "cli/model.h"
+
 typedef struct {
     const cli_option *option; /* NULL for an operand. */
     const char *text;
@@ -32,59 +34,11 @@ const cli_option *cli_option_at(const cli_command *command, int index) {
     return NULL;
 }
 
-bool cli_next_name(const char **names, gk_str *name) {
-    *names += strspn(*names, " ");
-    *name = (gk_str){*names, strcspn(*names, " ")};
-    *names += name->len;
-    return name->len > 0;
-}
-
-static bool same_letter(char a, char b) {
-    return (a == '_' ? '-' : a) == (b == '_' ? '-' : b);
-}
-
 static bool has_name(const cli_option *option, gk_str word) {
-    gk_str name;
-    for (const char *names = option->names; cli_next_name(&names, &name);) {
-        size_t same = 0;
-        while (same < name.len && same < word.len && same_letter(name.ptr[same], word.ptr[same]))
-            same++;
-        if (same == name.len && same == word.len)
+    for (const char *names = option->names; *names;)
+        if (gk_same_spelling(gk_take_word(&names, " "), word))
             return true;
-    }
     return false;
-}
-
-/* Insertions, deletions, changes and swaps of neighbours, ignoring case. */
-static size_t edit_distance(gk_str a, gk_str b) {
-    enum { LONGEST = 48 };
-    if (a.len >= LONGEST || b.len >= LONGEST)
-        return LONGEST;
-    size_t cost[LONGEST][LONGEST] = {{0}};
-    for (size_t i = 0; i <= a.len; i++)
-        for (size_t j = 0; j <= b.len; j++) {
-            if (i == 0 || j == 0) {
-                cost[i][j] = i + j;
-                continue;
-            }
-            size_t best = cost[i - 1][j - 1] + !same_letter((char)tolower((uint8_t)a.ptr[i - 1]), b.ptr[j - 1]);
-            best = GK_MIN(best, GK_MIN(cost[i - 1][j], cost[i][j - 1]) + 1);
-            if (i > 1 && j > 1 && a.ptr[i - 1] == b.ptr[j - 2] && a.ptr[i - 2] == b.ptr[j - 1])
-                best = GK_MIN(best, cost[i - 2][j - 2] + 1);
-            cost[i][j] = best;
-        }
-    return cost[a.len][b.len];
-}
-
-void cli_consider(cli_guess *guess, gk_str candidate) {
-    gk_str typed = guess->typed;
-    bool abbreviates = typed.len >= 4 && typed.len < candidate.len && memcmp(typed.ptr, candidate.ptr, typed.len) == 0;
-    size_t distance = abbreviates ? 1 : edit_distance(typed, candidate);
-    size_t letters = typed.len; /* The dashes of an option are no sign that it was meant. */
-    while (letters > 0 && typed.ptr[typed.len - letters] == '-')
-        letters--;
-    if (distance <= letters / 3 && (guess->best.len == 0 || distance < guess->distance))
-        *guess = (cli_guess){typed, candidate, distance};
 }
 
 int cli_usage(const cli_args *args, const char *format, ...) {
@@ -111,12 +65,11 @@ static const cli_option *find_in_table(const cli_option *table, gk_str name) {
 }
 
 static int fail_unknown(const cli_args *args, gk_str word) {
-    cli_guess guess = {word};
+    gk_guess guess = {word};
     const cli_option *option;
-    gk_str name;
     for (int i = 0; (option = cli_option_at(args->command, i)); i++)
-        for (const char *names = option->names; cli_next_name(&names, &name);)
-            cli_consider(&guess, name);
+        for (const char *names = option->names; *names;)
+            gk_consider(&guess, gk_take_word(&names, " "));
     if (guess.best.len)
         return cli_usage(args, "unknown option %.*s; did you mean %.*s?", GK_STR_ARG(word), GK_STR_ARG(guess.best));
     return cli_usage(args, "unknown option %.*s", GK_STR_ARG(word));
@@ -176,7 +129,7 @@ static int check_value(const cli_args *args, gk_str name, use *u) {
 /* llama.cpp lets a word follow these flags. */
 static bool is_switch(const cli_option *option, const char *word) {
     return (has_name(option, gk_cstr("--color")) || has_name(option, gk_cstr("-fa"))) &&
-           has_name(&(cli_option){"on off auto"}, gk_cstr(word));
+           gk_is_listed("on off auto", gk_cstr(word));
 }
 
 /* Reads the option at **word, and moves past its value if that is the next word. */
@@ -239,7 +192,7 @@ static int parse_and_run(cli_args *args, char **word, char **end) {
                        .text = gk_hub_name(args->arena, u->text, cli_text(args, "-hff", NULL))};
     if (args->arena->failed || (cli_has(args, "--offline") && setenv("HF_HUB_OFFLINE", "1", 1) != 0))
         return cli_failf("out of memory");
-    return command->run(args);
+    return cli_has(args, "--list-devices") ? cli_list_devices() : command->run(args);
 }
 
 int cli_run_command(const cli_command *command, int count, char **words) {
@@ -270,8 +223,14 @@ gk_arena *cli_arena(const cli_args *args) {
     return args->arena;
 }
 
-bool cli_has(const cli_args *args, const char *name) {
-    return find_use(args, name, -1) != NULL;
+bool cli_has(const cli_args *args, const char *names) {
+    while (*names) {
+        gk_str name = gk_take_word(&names, " ");
+        for (const use *u = args->uses; u < args->uses + args->count; u++)
+            if (u->option && has_name(u->option, name))
+                return true;
+    }
+    return false;
 }
 
 const char *cli_text(const cli_args *args, const char *name, const char *fallback) {

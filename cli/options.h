@@ -2,6 +2,7 @@
 #ifndef GK_CLI_OPTIONS_H
 #define GK_CLI_OPTIONS_H
 
+#include "base/spelling.h"
 #include "cli/cli.h"
 
 /* Ends with NULL. */
@@ -12,16 +13,6 @@ int cli_run_command(const cli_command *command, int count, char **words);
 
 /* The command's options through all its tables; NULL past the last. */
 const cli_option *cli_option_at(const cli_command *command, int index);
-
-/* Takes the next name off an option's `names`. False at the end. */
-bool cli_next_name(const char **names, gk_str *name);
-
-/* Keeps the candidate that is nearest to a mistyped word. `best` stays empty if none is near. */
-typedef struct {
-    gk_str typed, best;
-    size_t distance;
-} cli_guess;
-void cli_consider(cli_guess *guess, gk_str candidate);
 
 /* llama_options.c: llama.cpp's other options, for the commands that run a model. Neither appears in --help. */
 extern const cli_option cli_ignored_table[], cli_lacking_table[];

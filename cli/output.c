@@ -27,6 +27,12 @@ void cli_print_text(FILE *stream, gk_str text, int width) {
     fprintf(stream, "%*s", width, "");
 }
 
+cli_quoted cli_escaped(const char *text) {
+    cli_quoted out;
+    gk_escape_terminal_into(out.text, sizeof out.text, gk_cstr(text));
+    return out;
+}
+
 cli_quoted cli_quote_path(gk_str path) {
     cli_quoted out;
     bool plain = strspn(path.ptr, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./+-") >= path.len;
@@ -74,4 +80,12 @@ void cli_print_notes(gk_plan *plan) {
     for (size_t i = 0; !plan->on_note && i < plan->note_count; i++)
         cli_print_note(plan->notes[i]);
     plan->on_note = cli_print_note;
+}
+
+int cli_json_print(json_object *root) {
+    const char *text = gk_json_render(root, true);
+    cli_progress_clear();
+    int status = text ? (puts(text), CLI_OK) : cli_failf("out of memory; close other programs and try again");
+    json_object_put(root);
+    return status;
 }

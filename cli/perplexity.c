@@ -1,9 +1,7 @@
 /* ggkit perplexity: how well a model predicts a text. */
 #include <math.h>
 
-#include "base/system.h"
-#include "calibrate/corpus.h"
-#include "cli/json.h"
+#include "api/measure.h"
 #include "cli/model.h"
 
 static const cli_option options[] = {
@@ -11,52 +9,41 @@ static const cli_option options[] = {
     {0},
 };
 
-static int print_json(const char *model, const gk_corpus *corpus, const gk_mean *loss, double seconds) {
-    json_object *root = cli_json_object(NULL, NULL);
-    cli_json_text(root, "model", model);
-    cli_json_text(root, "text", corpus->path);
-    cli_json_int(root, "chunks", corpus->chunk_count);
-    cli_json_int(root, "chunk_size", corpus->chunk_size);
-    cli_json_real(root, "perplexity", exp(loss->value));
-    cli_json_real(root, "perplexity_error", exp(loss->value) * gk_mean_error(loss));
-    cli_json_real(root, "seconds", seconds);
+static int print_json(const char *model, const gk_perplexity *found) {
+    json_object *root = json_object_new_object();
+    gk_json_put_text(root, "model", model);
+    gk_json_put_text(root, "text", found->corpus.path);
+    gk_json_put_int(root, "chunks", found->chunks);
+    gk_json_put_int(root, "chunk_size", found->corpus.chunk_size);
+    gk_json_put_real(root, "perplexity", found->value);
+    gk_json_put_real(root, "perplexity_error", found->error);
+    gk_json_put_real(root, "seconds", found->seconds);
     return cli_json_print(root);
 }
 
-static int score(const cli_args *args, const gk_corpus *corpus, gk_context *context) {
-    bool json = cli_has(args, "--json");
-    cli_print_model(args, context);
-    gk_mean loss = {0};
-    double start = gk_seconds();
-    for (int chunk = 0; chunk < corpus->chunk_count; chunk++) {
-        gk_error err;
-        if (gk_corpus_score(corpus, chunk, context, &loss, &err) != GK_OK)
-            return cli_fail(&err);
-        if (chunk == 0)
-            fprintf(stderr, "text:    %d chunks of %d tokens, about %.0f s\n", corpus->chunk_count, corpus->chunk_size,
-                    ceil((gk_seconds() - start) * corpus->chunk_count));
-        if (!json && (printf("[%d]%.4f,", chunk + 1, exp(loss.value)) < 0 || fflush(stdout) != 0))
-            return CLI_FAILED;
-    }
-    if (json)
-        return print_json(gk_context_model(context)->plan->path, corpus, &loss, gk_seconds() - start);
-    printf("\nFinal estimate: PPL = %.4f +/- %.5f\n", exp(loss.value), exp(loss.value) * gk_mean_error(&loss));
-    return CLI_OK;
+static bool print_chunk(const void *args, const gk_perplexity *p) {
+    if (p->chunks == 1)
+        fprintf(stderr, "text:    %d chunks of %d tokens, about %.0f s\n", p->corpus.chunk_count, p->corpus.chunk_size,
+                ceil(p->seconds * p->corpus.chunk_count));
+    return cli_has(args, "--json") || (printf("[%d]%.4f,", p->chunks, p->value) >= 0 && fflush(stdout) == 0);
 }
 
 static int run(const cli_args *args) {
-    if (cli_has(args, "--list-devices"))
-        return cli_list_devices();
-    if (!cli_model_path(args) || !cli_has(args, "-f"))
+    const char *path = cli_model_path(args);
+    if (!path || !cli_has(args, "-f"))
         return cli_usage(args, "name a model with -m FILE and a text with -f FILE");
-    cli_model model;
-    gk_corpus corpus = {0};
+    gk_reading reading = cli_reading(args, cli_text(args, "-f", NULL));
+    gk_perplexity found = {0};
     gk_error err;
-    bool ready = cli_model_load(args, cli_model_path(args), NULL, &model, &err) == GK_OK &&
-                 cli_read_corpus(args, &model, cli_text(args, "-f", NULL), 2, &corpus, &err) == GK_OK;
-    int status = ready ? score(args, &corpus, model.context) : cli_fail(&err);
-    gk_corpus_free(&corpus);
-    cli_model_close(&model);
+    int status = CLI_OK;
+    if (cli_find(args, path, GK_NEED_RUNNABLE, &path, &err) != GK_OK ||
+        gk_measure_perplexity(path, &reading, print_chunk, &found, &err) != GK_OK)
+        status = ferror(stdout) ? CLI_FAILED : cli_fail(&err);
+    else if (cli_has(args, "--json"))
+        status = print_json(path, &found);
+    else
+        printf("\nFinal estimate: PPL = %.4f +/- %.5f\n", found.value, found.error);
+    gk_corpus_free(&found.corpus);
     return status;
 }
 

@@ -9,7 +9,7 @@
 
 typedef struct {
     const cli_args *args;
-    gk_arena arena;
+    gk_arena *arena;
     gk_quantize_job job;
     gk_rules rules;
     gk_calibration calibration;
@@ -63,15 +63,8 @@ static const char *default_output(gk_arena *arena, const char *input, const char
         .ptr;
 }
 
-static bool has_any(const cli_args *args, const char *const *names) {
-    while (*names && !cli_has(args, *names))
-        names++;
-    return *names != NULL;
-}
-
 /* IN [OUT] TYPE [THREADS], where other options may say enough to do without TYPE. */
 static gk_status read_operands(request *r, gk_error *err) {
-    static const char *const changes[] = {"--recipe", "--tensor-type-file", "--take", "--lora", NULL};
     const char *first = cli_operand(r->args, 1);
     bool first_is_type = first && gk_recipe_find(first, &r->job.recipe, err) == GK_OK;
     int next = first_is_type ? 2 : 3;
@@ -81,7 +74,7 @@ static gk_status read_operands(request *r, gk_error *err) {
         r->job.output = first;
         if (cli_operand(r->args, 2))
             GK_TRY(gk_recipe_find(cli_operand(r->args, 2), &r->job.recipe, err));
-        else if (!r->job.mix && !has_any(r->args, changes))
+        else if (!r->job.mix && !cli_has(r->args, "--recipe --tensor-type-file --take --lora"))
             return gk_fail(err, GK_ERR_ARGUMENT, "no TYPE given; add one such as Q4_K_M, or COPY to keep the types");
     }
     const char *threads = cli_operand(r->args, next);
@@ -98,11 +91,11 @@ static gk_status read_operands(request *r, gk_error *err) {
     if (cli_has(r->args, "--dry-run"))
         r->job.output = NULL;
     else if (!r->job.output)
-        r->job.output = default_output(&r->arena, cli_operand(r->args, 0),
+        r->job.output = default_output(r->arena, cli_operand(r->args, 0),
                                        r->job.recipe ? r->job.recipe->name
                                        : r->job.mix  ? "MIX"
                                                      : "COPY");
-    return gk_arena_check(&r->arena, err);
+    return gk_arena_check(r->arena, err);
 }
 
 static gk_status check_options(const request *r, gk_error *err) {
@@ -132,7 +125,7 @@ static gk_status check_options(const request *r, gk_error *err) {
             return gk_fail(err, GK_ERR_ARGUMENT, "%s and %s conflict; give one of them", conflicts[i][0],
                            conflicts[i][1]);
     for (size_t i = 0; i < GK_COUNT(need_imatrix); i++)
-        if (cli_has(r->args, need_imatrix[i]) && !cli_has(r->args, "--imatrix") && !cli_has(r->args, "--calibrate"))
+        if (cli_has(r->args, need_imatrix[i]) && !cli_has(r->args, "--imatrix --calibrate"))
             return gk_fail(err, GK_ERR_ARGUMENT, "%s needs calibration; add --calibrate TEXT or --imatrix FILE",
                            need_imatrix[i]);
     if (r->job.mix && r->job.recipe)
@@ -163,14 +156,14 @@ static gk_status add_flag_rule(request *r, const char *flag, const char *pattern
 /* From the most particular option to the least. */
 static gk_status read_rules(request *r, gk_error *err) {
     const char *text;
-    r->rules.arena = &r->arena;
+    r->rules.arena = r->arena;
     GK_TRY(add_flag_rule(r, "--output-tensor-type", "^output\\.weight$", err));
     GK_TRY(add_flag_rule(r, "--leave-output-tensor", "^output\\.weight$", err));
     GK_TRY(add_flag_rule(r, "--token-embedding-type", "^(per_layer_)?token_embd\\.weight$", err));
     gk_texts given = cli_all(r->args, "--tensor-type");
     for (size_t i = 0; i < given.count; i++)
         GK_TRY(gk_rules_parse(&r->rules, gk_cstr(given.items[i]),
-                              gk_arena_printf(&r->arena, "--tensor-type %s", given.items[i]).ptr, err));
+                              gk_arena_printf(r->arena, "--tensor-type %s", given.items[i]).ptr, err));
     for (int i = 0; (text = cli_nth(r->args, "--recipe", i)); i++)
         GK_TRY(gk_rules_read(&r->rules, text, false, err));
     for (int i = 0; (text = cli_nth(r->args, "--tensor-type-file", i)); i++)
@@ -180,7 +173,7 @@ static gk_status read_rules(request *r, gk_error *err) {
 
 static gk_status read_adapters(request *r, gk_error *err) {
     gk_texts given = cli_all(r->args, "--lora");
-    gk_scaled_adapter *adapters = GK_NEW(&r->arena, gk_scaled_adapter, given.count);
+    gk_scaled_adapter *adapters = GK_NEW(r->arena, gk_scaled_adapter, given.count);
     for (size_t i = 0; adapters && i < given.count; i++) {
         const char *text = given.items[i], *colon = gk_path_exists(text) ? NULL : strrchr(text, ':');
         char *end = NULL;
@@ -188,26 +181,26 @@ static gk_status read_adapters(request *r, gk_error *err) {
         if (colon && (end == colon + 1 || *end || !isfinite(adapters[i].scale)))
             return gk_fail(err, GK_ERR_ARGUMENT, "--lora: '%s' is no file, and '%s' no scale; write ADAPTER:0.5", text,
                            colon + 1);
-        adapters[i].path = colon ? gk_arena_str(&r->arena, (gk_str){text, (size_t)(colon - text)}).ptr : text;
+        adapters[i].path = colon ? gk_arena_str(r->arena, (gk_str){text, (size_t)(colon - text)}).ptr : text;
     }
     r->job.adapters = adapters;
     r->job.adapter_count = given.count;
-    return gk_arena_check(&r->arena, err);
+    return gk_arena_check(r->arena, err);
 }
 
 static gk_status read_donors(request *r, gk_error *err) {
     gk_texts given = cli_all(r->args, "--take");
-    gk_donor *donors = GK_NEW(&r->arena, gk_donor, given.count);
+    gk_donor *donors = GK_NEW(r->arena, gk_donor, given.count);
     for (size_t i = 0; donors && i < given.count; i++) {
         const char *text = given.items[i], *equals = strchr(text, '=');
         if (!equals || equals == text || !equals[1])
             return gk_fail(err, GK_ERR_ARGUMENT, "--take: '%s' lacks a pattern or a file; write REGEX=FILE", text);
-        donors[i].pattern = gk_arena_str(&r->arena, (gk_str){text, (size_t)(equals - text)}).ptr;
+        donors[i].pattern = gk_arena_str(r->arena, (gk_str){text, (size_t)(equals - text)}).ptr;
         GK_TRY(cli_find(r->args, equals + 1, GK_NEED_ANY, &donors[i].path, err));
     }
     r->job.donors = donors;
     r->job.donor_count = given.count;
-    return gk_arena_check(&r->arena, err);
+    return gk_arena_check(r->arena, err);
 }
 
 static gk_status read_request(request *r, gk_error *err) {
@@ -217,7 +210,7 @@ static gk_status read_request(request *r, gk_error *err) {
     GK_TRY(read_rules(r, err));
     GK_TRY(cli_read_calibration(r->args, cli_text(r->args, "--calibrate", NULL), &r->calibration, err));
     r->calibration.gradient_tokens *= r->job.mix;
-    r->job.calibration = r->calibration.text ? &r->calibration : NULL;
+    r->job.calibration = r->calibration.reading.text ? &r->calibration : NULL;
     GK_TRY(read_adapters(r, err));
     return read_donors(r, err);
 }
@@ -225,6 +218,7 @@ static gk_status read_request(request *r, gk_error *err) {
 static int run(const cli_args *args) {
     bool include = cli_has(args, "--include-weights");
     request r = {.args = args,
+                 .arena = cli_arena(args),
                  .job = {.rules = &r.rules,
                          .pure = cli_has(args, "--pure"),
                          .allow_requantize = cli_has(args, "--allow-requantize"),
@@ -248,7 +242,6 @@ static int run(const cli_args *args) {
                 gk_quantize(plan, &r.job, &result, &err) == GK_OK;
     int status = done ? cli_report_quantized(plan, &r.job, &result, cli_has(args, "--json")) : cli_fail(&err);
     gk_plan_free(plan);
-    gk_arena_free(&r.arena);
     return status;
 }
 

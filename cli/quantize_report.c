@@ -48,36 +48,36 @@ static double seven_digits(double value) {
 }
 
 static void add_tensor_json(json_object *list, const gk_tensor *tensor, const gk_choice *choice, bool written) {
-    json_object *item = cli_json_object(list, NULL);
-    cli_json_str(item, "name", tensor->name);
-    json_object *shape = cli_json_array(item, "shape");
+    json_object *item = gk_json_put_object(list, NULL);
+    gk_json_put_str(item, "name", tensor->name);
+    json_object *shape = gk_json_put_array(item, "shape");
     for (int d = 0; d < tensor->rank; d++)
-        cli_json_int(shape, NULL, tensor->dim[d]);
-    cli_json_text(item, "from", choice->from->name);
-    cli_json_text(item, "wanted", choice->wanted->name);
-    cli_json_text(item, "type", tensor->type->name);
-    cli_json_int(item, "bytes", (int64_t)gk_tensor_bytes(tensor));
-    cli_json_bool(item, "copied", !choice->error);
+        gk_json_put_int(shape, NULL, tensor->dim[d]);
+    gk_json_put_text(item, "from", choice->from->name);
+    gk_json_put_text(item, "wanted", choice->wanted->name);
+    gk_json_put_text(item, "type", tensor->type->name);
+    gk_json_put_int(item, "bytes", (int64_t)gk_tensor_bytes(tensor));
+    gk_json_put_bool(item, "copied", !choice->error);
     if (choice->peak > 0)
-        cli_json_real(item, "out_of_range", choice->peak);
+        gk_json_put_real(item, "out_of_range", choice->peak);
     if (written) {
         gk_encode_error error = choice->error ? *choice->error : (gk_encode_error){0};
         double weights = (double)GK_MAX(gk_tensor_elements(tensor), 1);
-        cli_json_real(item, "rms_error", seven_digits(sqrt(error.squared_error / weights)));
-        cli_json_real(item, "relative_error", seven_digits(relative_error(error)));
+        gk_json_put_real(item, "rms_error", seven_digits(sqrt(error.squared_error / weights)));
+        gk_json_put_real(item, "relative_error", seven_digits(relative_error(error)));
     }
 }
 
 static int print_json(const gk_plan *plan, const gk_quantize_job *job, const gk_quantized *result) {
-    json_object *root = cli_json_object(NULL, NULL);
-    cli_json_text(root, "input", plan->path);
-    cli_json_text(root, "output", job->output);
-    cli_json_text(root, "file_type", gk_file_type_name((uint32_t)gk_meta_int(&plan->meta, "general.file_type", -1)));
-    cli_json_int(root, "bytes", (int64_t)result->bytes);
-    cli_json_real(root, "bits_per_weight", gk_plan_bits_per_weight(plan));
+    json_object *root = json_object_new_object();
+    gk_json_put_text(root, "input", plan->path);
+    gk_json_put_text(root, "output", job->output);
+    gk_json_put_text(root, "file_type", gk_file_type_name((uint32_t)gk_meta_int(&plan->meta, "general.file_type", -1)));
+    gk_json_put_int(root, "bytes", (int64_t)result->bytes);
+    gk_json_put_real(root, "bits_per_weight", gk_plan_bits_per_weight(plan));
     if (job->mix)
-        cli_json_real(root, "estimated_divergence", result->divergence);
-    json_object *tensors = cli_json_array(root, "tensors");
+        gk_json_put_real(root, "estimated_divergence", result->divergence);
+    json_object *tensors = gk_json_put_array(root, "tensors");
     for (size_t i = 0; i < plan->tensor_count; i++)
         add_tensor_json(tensors, &plan->tensors[i], &result->choices[i], job->output != NULL);
     return cli_json_print(root);
@@ -89,9 +89,7 @@ int cli_report_quantized(const gk_plan *plan, const gk_quantize_job *job, const 
         return print_json(plan, job, result);
     if (job->output) {
         print_groups(result);
-        printf("\nwrote ");
-        cli_print_text(stdout, gk_cstr(job->output), 0);
-        printf(": ");
+        printf("\nwrote %s: ", cli_escaped(job->output).text);
     } else {
         print_tensors(plan, result->choices);
         printf("\nwould write ");

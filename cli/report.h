@@ -6,7 +6,6 @@
 #include "api/migrate.h"
 #include "api/quantize.h"
 #include "cli/cli.h"
-#include "cli/json.h"
 
 /* `width` is that of gk_value_describe. */
 int cli_inspect_print_text(const gk_inspection *found, size_t width);

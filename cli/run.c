@@ -46,12 +46,8 @@ static bool take_reply(gk_generator *g) {
     return true;
 }
 
-static bool has_system(const cli_args *args) {
-    return cli_has(args, "-sys") || cli_has(args, "-sysf");
-}
-
 static void continue_text(cli_session *s) {
-    if (has_system(s->args))
+    if (cli_has(s->args, "-sys -sysf"))
         cli_note("with -no-cnv there is no conversation, so the system message has no effect");
     gk_str prompt = s->piped.len > 0 ? s->piped : s->prompt;
     gk_str prefix = cli_expand(s, cli_text(s->args, "--in-prefix", ""));
@@ -75,7 +71,7 @@ static void chat(cli_session *s) {
     if (cli_has(s->args, "--in-prefix") || cli_has(s->args, "--in-suffix"))
         cli_note("the chat template frames each input, so --in-prefix and --in-suffix have no effect");
     s->template = cli_has(s->args, "--chatml") ? "chatml" : cli_has(s->args, "--instruct") ? "alpaca" : NULL;
-    if (s->template && !has_system(s->args)) {
+    if (s->template && !cli_has(s->args, "-sys -sysf")) {
         s->system = s->prompt;
         s->prompt.len = 0;
     }
@@ -83,12 +79,10 @@ static void chat(cli_session *s) {
 }
 
 static int run(const cli_args *args) {
-    bool chats = has_system(args) || cli_has(args, "-cnv") || cli_has(args, "-st") || cli_has(args, "-cml") ||
-                 cli_has(args, "-ins") || cli_has(args, "--chat-template") || cli_has(args, "--chat-template-file");
+    bool chats = cli_has(args, "-sys -sysf -cnv -st -cml -ins --chat-template --chat-template-file");
     if (chats && !cli_has(args, "-no-cnv"))
         return cli_generate(args, CLI_INPUT_CHAT, chat);
-    return cli_generate(args, cli_has(args, "-i") || cli_has(args, "-if") ? CLI_INPUT_TURNS : CLI_INPUT_PROMPT,
-                        continue_text);
+    return cli_generate(args, cli_has(args, "-i -if") ? CLI_INPUT_TURNS : CLI_INPUT_PROMPT, continue_text);
 }
 
 const cli_command cli_run = {

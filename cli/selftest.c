@@ -50,9 +50,7 @@ static int test_model(const cli_args *args, const gk_selftest *test, const gk_ta
 }
 
 static int test_device(const cli_args *args, const gk_target *target) {
-    printf("%s (", target->device.name);
-    cli_print_text(stdout, gk_cstr(target->device.description), 0);
-    puts(")");
+    printf("%s (%s)\n", target->device.name, cli_escaped(target->device.description).text);
     fflush(stdout);
 
     tally t = {cli_has(args, "--verbose")};
@@ -71,8 +69,6 @@ static int test_device(const cli_args *args, const gk_target *target) {
 }
 
 static int run(const cli_args *args) {
-    if (cli_has(args, "--list-devices"))
-        return cli_list_devices();
     gk_target targets[GK_MAX_DEVICES];
     gk_error err;
     if (cli_has(args, "--device"))

@@ -4,7 +4,6 @@
 
 #include "base/source.h"
 #include "cli/console.h"
-#include "cli/json.h"
 #include "text/tokenizer.h"
 
 static const cli_option options[] = {
@@ -23,11 +22,11 @@ static const cli_option options[] = {
 };
 
 static int print_json(const gk_tokenizer *tokenizer, const gk_token *tokens, size_t count) {
-    json_object *root = cli_json_array(NULL, NULL);
+    json_object *root = json_object_new_array();
     for (size_t i = 0; i < count; i++) {
-        json_object *item = cli_json_object(root, NULL);
-        cli_json_int(item, "id", tokens[i]);
-        cli_json_str(item, "name", tokenizer->vocab.tokens[tokens[i]]);
+        json_object *item = gk_json_put_object(root, NULL);
+        gk_json_put_int(item, "id", tokens[i]);
+        gk_json_put_str(item, "name", tokenizer->vocab.tokens[tokens[i]]);
     }
     return cli_json_print(root);
 }
@@ -116,22 +115,20 @@ static int run(const cli_args *args) {
         (cli_has(args, "--no-bos") ? 0 : GK_TOKENIZE_BOS) | (cli_has(args, "--special") ? GK_TOKENIZE_SPECIAL : 0);
 
     gk_error err;
-    gk_arena arena = {0};
     gk_file *file = NULL;
     gk_tokenizer *tokenizer = NULL;
     gk_str text = gk_cstr(prompt ? prompt : "");
     int status;
     if (cli_find(args, model, GK_NEED_VOCAB, &model, &err) != GK_OK || gk_file_open(model, &file, &err) != GK_OK ||
         gk_tokenizer_create(file, &tokenizer, &err) != GK_OK ||
-        (!prompt && gk_read_text(&arena, cli_text(args, "-f", "-"), GK_MAX_TEXT_BYTES, &text, &err) != GK_OK))
+        (!prompt && gk_read_text(cli_arena(args), cli_text(args, "-f", "-"), GK_MAX_TEXT_BYTES, &text, &err) != GK_OK))
         status = cli_fail(&err);
     else if (cli_has(args, "--decode"))
-        status = decode(&arena, tokenizer, text, flags);
+        status = decode(cli_arena(args), tokenizer, text, flags);
     else
         status = encode(args, tokenizer, text, flags);
     gk_tokenizer_free(tokenizer);
     gk_file_close(file);
-    gk_arena_free(&arena);
     return status;
 }
 

@@ -1,6 +1,5 @@
 /* ggkit verify */
 #include "cli/cli.h"
-#include "cli/json.h"
 
 static const char *const verdict_names[] = {"ok", "skipped", "warning", "failed"};
 
@@ -12,27 +11,24 @@ static bool all_pass(const gk_finding *findings) {
 
 static void print_findings(const char *path, const gk_finding *findings) {
     cli_progress_clear();
-    cli_print_text(stdout, gk_cstr(path), 0);
-    puts(all_pass(findings) ? ": OK" : ": FAILED");
-    for (const gk_finding *finding = findings; finding; finding = finding->next) {
-        printf("  %-10s %-8s ", finding->check, verdict_names[finding->verdict]);
-        cli_print_text(stdout, gk_cstr(cli_advise(finding->text.ptr).text), 0);
-        putchar('\n');
-    }
+    printf("%s: %s\n", cli_escaped(path).text, all_pass(findings) ? "OK" : "FAILED");
+    for (const gk_finding *finding = findings; finding; finding = finding->next)
+        printf("  %-10s %-8s %s\n", finding->check, verdict_names[finding->verdict],
+               cli_escaped(cli_advise(finding->text.ptr).text).text);
 }
 
 static void add_findings(json_object *files, const char *path, const gk_finding *findings) {
-    json_object *file = cli_json_object(files, NULL);
-    cli_json_text(file, "file", path);
-    cli_json_bool(file, "ok", all_pass(findings));
-    json_object *list = cli_json_array(file, "findings");
+    json_object *file = gk_json_put_object(files, NULL);
+    gk_json_put_text(file, "file", path);
+    gk_json_put_bool(file, "ok", all_pass(findings));
+    json_object *list = gk_json_put_array(file, "findings");
     for (const gk_finding *finding = findings; finding; finding = finding->next) {
-        json_object *entry = cli_json_object(list, NULL);
-        cli_json_text(entry, "check", finding->check);
-        cli_json_text(entry, "verdict", verdict_names[finding->verdict]);
-        cli_json_text(entry, "text", cli_advise(finding->text.ptr).text);
+        json_object *entry = gk_json_put_object(list, NULL);
+        gk_json_put_text(entry, "check", finding->check);
+        gk_json_put_text(entry, "verdict", verdict_names[finding->verdict]);
+        gk_json_put_text(entry, "text", cli_advise(finding->text.ptr).text);
         if (finding->tensor.len)
-            cli_json_str(entry, "tensor", finding->tensor);
+            gk_json_put_str(entry, "tensor", finding->tensor);
     }
 }
 
@@ -58,7 +54,7 @@ static bool verify_file(const cli_args *args, const char *path, json_object *fil
 }
 
 static int run(const cli_args *args) {
-    json_object *files = cli_has(args, "--json") ? cli_json_array(NULL, NULL) : NULL;
+    json_object *files = cli_has(args, "--json") ? json_object_new_array() : NULL;
     bool passed = true;
     const char *path;
     for (int i = 0; (path = cli_operand(args, i)); i++)
