@@ -13,16 +13,15 @@
 #include "text/template.h"
 
 static gk_status set_pretokenizer(gk_plan *plan, const char *name, gk_error *err) {
-    gk_buf known = {0};
-    const gk_pretokenizer *pre;
-    for (size_t i = 0; (pre = gk_pretokenizer_at(i)) && strcasecmp(pre->name, name) != 0; i++)
-        gk_buf_printf(&known, " %s", pre->name);
-    if (pre)
-        gk_meta_set_string(&plan->meta, "tokenizer.ggml.pre", gk_cstr(pre->name));
-    else
-        gk_error_set(err, GK_ERR_ARGUMENT, "unknown pre-tokenizer '%s'; choose from:%s", name, gk_buf_str(&known).ptr);
-    gk_buf_free(&known);
-    return pre ? GK_OK : GK_ERR_ARGUMENT;
+    for (size_t i = 0; gk_pretokenizer_at(i); i++)
+        for (gk_str names = gk_cstr(gk_pretokenizer_at(i)->names); names.len;) {
+            gk_str known = gk_pretokenizer_next_name(&names);
+            if (known.len == strlen(name) && strncasecmp(known.ptr, name, known.len) == 0) {
+                gk_meta_set_string(&plan->meta, "tokenizer.ggml.pre", known);
+                return GK_OK;
+            }
+        }
+    return gk_fail(err, GK_ERR_ARGUMENT, "unknown pre-tokenizer '%s'; choose from " GK_USUAL_PRETOKENIZERS, name);
 }
 
 static gk_status set_named_template(gk_plan *plan, const char *name, gk_error *err) {

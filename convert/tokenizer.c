@@ -167,12 +167,10 @@ static gk_status choose_pre_tokenizer(gk_draft *draft, gk_error *err) {
     if (name && draft->vocab.kind != GK_VOCAB_BPE)
         return gk_fail(err, GK_ERR_ARGUMENT, "%s: SentencePiece has no pre-tokenizer; name no pre-tokenizer",
                        draft->path);
-    if (name && !gk_pretokenizer_by_name(gk_cstr(name))) {
-        const char *names = gk_pretokenizer_at(0)->name;
-        for (size_t i = 1; gk_pretokenizer_at(i); i++)
-            names = gk_arena_printf(&draft->scratch, "%s, %s", names, gk_pretokenizer_at(i)->name).ptr;
-        return gk_fail(err, GK_ERR_ARGUMENT, "unknown pre-tokenizer \"%s\"; choose one of %s", name, names);
-    }
+    const gk_pretokenizer *named = name ? gk_pretokenizer_by_name(gk_cstr(name)) : NULL;
+    if (name && (!named || named->on_characters))
+        return gk_fail(err, GK_ERR_ARGUMENT, "unknown pre-tokenizer \"%s\"; choose one of " GK_USUAL_PRETOKENIZERS,
+                       name);
     if (!name && draft->vocab.kind == GK_VOCAB_BPE && !draft->vocab.pre.len) {
         name = draft->tiktoken ? "llama-bpe" : draft->request->family_pre ? draft->request->family_pre : "gpt-2";
         gk_plan_note(draft->plan, "%s does not define a pre-tokenizer: assumed %s; another can be named",

@@ -5,29 +5,18 @@
 #include "convert/tokenizer.h"
 #include "model/pretokenizer.h"
 
-#define SPACES "|\\s*[\\r\\n]+|\\s+(?!\\S)|\\s+\n"
-#define CLITICS "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
-#define LEAD "[^\\r\\n\\p{L}\\p{N}]?"
-#define UPPER "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
-#define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
 #define GPT2 "'s|'t|'re|'ve|'m|'ll|'d| ?\\p{L}+| ?\\p{N}+| ?[^\\s\\p{L}\\p{N}]+|\\s+(?!\\S)|\\s+\n"
-#define WORDS(digits) CLITICS "|" LEAD "\\p{L}+|\\p{N}" digits "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n]*" SPACES
-#define CASED(tail, digits)                                                                                            \
-    LEAD UPPER "*" LOWER "+" tail "|" LEAD UPPER "+" LOWER "*" tail "|\\p{N}" digits                                   \
-               "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*" SPACES
+#define BLOOM " ?[^(\\s|[.,!?\u2026\u3002\uff0c\u3001\u0964\u06d4\u060c])]+\n"
 
-/* A line to a component. Where names share a definition, the model's ignore_merges decides. */
+/* Those that checkpoints write otherwise than model/pretokenizer.c does, with a line to a component. */
 static const struct {
     const char *name, *components;
 } definitions[] = {
     {"gpt-2", GPT2},
     {"smollm", "\\p{N}\n" GPT2},
-    {"llama-bpe", WORDS("{1,3}")},
-    {"smaug-bpe", WORDS("{1,3}")},
-    {"qwen2", WORDS("")},
-    {"tekken", CASED("", "")},
-    {"gpt-4o", CASED(CLITICS "?", "{1,3}")},
     {"falcon", "Punctuation Contiguous\n" GPT2 "\\p{N}+\n[0-9][0-9][0-9]\n"},
+    {"bloom", BLOOM},
+    {"viking", BLOOM "\\p{N}\n"},
 };
 
 /* Calls `visit` for a component, or for each of a sequence of them. */
@@ -157,6 +146,16 @@ static void describe_byte_level(pipeline *p, json_object *component) {
     gk_buf_printf(&p->components, "%s", gk_json_flag(component, "use_regex", true) ? GPT2 : "");
 }
 
+/* A pattern may hold line ends as they are, or as escapes. */
+static void describe_pattern(pipeline *p, gk_str regex) {
+    for (size_t i = 0; i < regex.len; i++)
+        if (regex.ptr[i] == '\r' || regex.ptr[i] == '\n')
+            gk_buf_printf(&p->components, "\\%c", regex.ptr[i] == '\r' ? 'r' : 'n');
+        else
+            gk_buf_append(&p->components, regex.ptr + i, 1);
+    gk_buf_append(&p->components, "\n", 1);
+}
+
 static void describe(json_object *component, gk_str type, void *state) {
     pipeline *p = state;
     gk_str behavior = gk_json_text(component, "behavior"), regex = gk_json_text(component, "pattern.Regex");
@@ -168,24 +167,37 @@ static void describe(json_object *component, gk_str type, void *state) {
         gk_buf_printf(&p->components, "\\p{N}%s\n", gk_json_flag(component, "individual_digits", false) ? "" : "+");
     else if (gk_str_is(type, "Split") && regex.len &&
              gk_str_is(behavior, gk_json_flag(component, "invert", false) ? "Removed" : "Isolated"))
-        gk_buf_printf(&p->components, "%s\n", regex.ptr);
+        describe_pattern(p, regex);
     else
         gk_buf_printf(&p->components, "%s%s%s\n", type.ptr, behavior.len ? " " : "", behavior.ptr);
 }
 
-static bool cut_alike(const gk_pretokenizer *a, const gk_pretokenizer *b) {
-    size_t i = 0;
-    while (a->patterns[i] && b->patterns[i] && strcmp(a->patterns[i], b->patterns[i]) == 0)
-        i++;
-    return !a->patterns[i] && !b->patterns[i] && a->whole_pieces == b->whole_pieces;
+/* Whether the components are the pre-tokenizer's patterns, as it writes them or as checkpoints do. */
+static bool defines(gk_str components, const gk_pretokenizer *pre) {
+    for (size_t i = 0; i < GK_COUNT(definitions); i++)
+        if (gk_str_is(components, definitions[i].components) &&
+            gk_pretokenizer_by_name(gk_cstr(definitions[i].name)) == pre)
+            return true;
+    for (const char *const *pattern = pre->patterns; *pattern; pattern++) {
+        gk_str line;
+        if (!gk_str_next_line(&components, &line) || !gk_str_is(line, *pattern))
+            return false;
+    }
+    return !components.len && pre->patterns[0];
 }
 
-static const gk_pretokenizer *recognise(gk_str components, bool whole_pieces, const char *usual_name) {
+/* Of the names that cut alike, one that agrees about whole pieces; and of those, the family's usual one. */
+static gk_str recognise(gk_str components, bool whole_pieces, const char *usual_name) {
     const gk_pretokenizer *found = NULL, *usual = usual_name ? gk_pretokenizer_by_name(gk_cstr(usual_name)) : NULL;
-    for (size_t i = 0; i < GK_COUNT(definitions); i++)
-        if (gk_str_is(components, definitions[i].components) && (!found || found->whole_pieces != whole_pieces))
-            found = gk_pretokenizer_by_name(gk_cstr(definitions[i].name));
-    return found && usual && cut_alike(found, usual) ? usual : found;
+    for (size_t i = 0; gk_pretokenizer_at(i); i++) {
+        const gk_pretokenizer *pre = gk_pretokenizer_at(i);
+        if (defines(components, pre) &&
+            (!found || (found->whole_pieces != whole_pieces && pre->whole_pieces == whole_pieces)))
+            found = pre;
+    }
+    if (found && usual && defines(components, usual) && found->whole_pieces == usual->whole_pieces)
+        return gk_cstr(usual_name);
+    return gk_pretokenizer_next_name(&(gk_str){found ? found->names : "", found ? strlen(found->names) : 0});
 }
 
 static gk_status name_components(gk_draft *draft, gk_str components, bool whole_pieces, gk_error *err) {
@@ -196,13 +208,11 @@ static gk_status name_components(gk_draft *draft, gk_str components, bool whole_
                              "%s: GGUF's SentencePiece cannot do the component \"%.*s\"; if the model has a "
                              "tokenizer.model that does without it, remove tokenizer.json",
                              draft->path, GK_STR_ARG(gk_str_trim(components)));
-    const gk_pretokenizer *pre = recognise(components, whole_pieces, draft->request->family_pre);
-    if (pre)
-        draft->vocab.pre = gk_cstr(pre->name);
-    else if (!draft->request->pre)
+    draft->vocab.pre = recognise(components, whole_pieces, draft->request->family_pre);
+    if (!draft->vocab.pre.len && !draft->request->pre)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: its pre-tokenizer (%.*s) is none of gpt-2, smollm, llama-bpe, qwen2, tekken, gpt-4o and "
-                       "falcon; if one cuts text alike, name that pre-tokenizer",
+                       "%s: its pre-tokenizer (%.*s) is none that ggkit recognises; if one cuts text alike, name that "
+                       "pre-tokenizer",
                        draft->path, GK_STR_ARG(gk_str_trim(components)));
     return GK_OK;
 }

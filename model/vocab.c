@@ -8,8 +8,15 @@
 #define OUR_KEY(name) "ggkit.tokenizer." name
 #define PREPEND_KEY KEY("metaspace.prepend_scheme")
 #define CHARSMAP_KEY KEY("precompiled_charsmap")
+#define MAX_WORD_KEY OUR_KEY("max_word_chars")
 
-static const char *const model_names[] = {[GK_VOCAB_SPM] = "llama", [GK_VOCAB_BPE] = "gpt2", [GK_VOCAB_UNIGRAM] = "t5"};
+static const char *const model_names[] = {[GK_VOCAB_SPM] = "llama",
+                                          [GK_VOCAB_BPE] = "gpt2",
+                                          [GK_VOCAB_UNIGRAM] = "t5",
+                                          [GK_VOCAB_CHAR_BPE] = "gemma4",
+                                          [GK_VOCAB_WORDPIECE] = "bert"};
+
+enum { USUAL_MAX_WORD_CHARS = 100 };
 
 static const struct {
     const char *key;
@@ -36,11 +43,14 @@ static const struct {
     {OUR_KEY("ignore_merges"), GK_VOCAB_IGNORE_MERGES, GK_VOCAB_APPLY_MERGES},
     {OUR_KEY("emit_unk"), GK_VOCAB_EMIT_UNKNOWN},
     {OUR_KEY("fuse_unk"), GK_VOCAB_FUSE_UNKNOWN},
+    {KEY("normalizer.lowercase"), GK_VOCAB_LOWERCASE, GK_VOCAB_KEEP_CASE},
+    {KEY("normalizer.strip_accents"), GK_VOCAB_STRIP_ACCENTS, GK_VOCAB_KEEP_ACCENTS},
+    {OUR_KEY("join_ideographs"), GK_VOCAB_JOIN_IDEOGRAPHS},
 };
 
 static const char *const set_keys[GK_SET_COUNT] = {
     [GK_SET_LSTRIP] = OUR_KEY("lstrip_ids"),
-    [GK_SET_RSTRIP] = OUR_KEY("rstrip_ids"),
+    [GK_SET_RSTRIP] = GK_RSTRIP_KEY,
     [GK_SET_SINGLE_WORD] = OUR_KEY("single_word_ids"),
     [GK_SET_NORMALIZED] = OUR_KEY("normalized_ids"),
     [GK_SET_END] = OUR_KEY("end_ids"),
@@ -71,6 +81,12 @@ gk_vocab gk_vocab_defaults(gk_vocab_kind kind) {
     } else if (kind == GK_VOCAB_UNIGRAM) {
         vocab.padding = 0, vocab.eos = 1, vocab.unknown = 2;
         vocab.add_eos = true;
+    } else if (kind == GK_VOCAB_CHAR_BPE) {
+        vocab.add_bos = true;
+    } else if (kind == GK_VOCAB_WORDPIECE) {
+        vocab.padding = 0, vocab.unknown = 100, vocab.bos = 101, vocab.eos = 102;
+        vocab.add_bos = vocab.add_eos = true;
+        vocab.max_word_chars = USUAL_MAX_WORD_CHARS;
     }
     return vocab;
 }
@@ -104,25 +120,43 @@ static gk_status read_lists(const gk_plan *plan, gk_vocab *vocab, gk_error *err)
     GK_TRY(read_list(plan, KEY("scores"), GK_F32, &scores, &vocab->count, err));
     GK_TRY(read_list(plan, KEY("token_type"), GK_I32, &types, &vocab->count, err));
     GK_TRY(read_list(plan, KEY("merges"), GK_STRING, &merges, &vocab->merge_count, err));
-    if (vocab->kind == GK_VOCAB_BPE && !merges)
+    if (gk_vocab_has_merges(vocab) && !merges)
         return fail_key(plan, KEY("merges"), "is missing", err);
     vocab->tokens = tokens, vocab->scores = scores, vocab->types = types, vocab->merges = merges;
     return GK_OK;
 }
 
 /* An id that is out of range counts as absent, as it does for llama.cpp. */
-static gk_status read_special_ids(const gk_plan *plan, gk_vocab *vocab, gk_error *err) {
-    for (size_t i = 0; i < GK_COUNT(special_ids); i++) {
-        int32_t *id = (int32_t *)((char *)vocab + special_ids[i].offset);
-        const gk_value *value = gk_meta_get(&plan->meta, special_ids[i].key);
-        if (value && value->type != GK_U32)
-            return fail_key(plan, special_ids[i].key, "is not a u32", err);
-        if (value && value->u < vocab->count)
-            *id = (int32_t)value->u;
-        else if (*id >= (int64_t)vocab->count)
-            *id = -1;
-    }
+static gk_status read_id(const gk_plan *plan, const char *key, size_t count, int32_t *id, gk_error *err) {
+    const gk_value *value = gk_meta_get(&plan->meta, key);
+    if (value && value->type != GK_U32)
+        return fail_key(plan, key, "is not a u32", err);
+    if (value && value->u < count)
+        *id = (int32_t)value->u;
+    else if (*id >= (int64_t)count)
+        *id = -1;
     return GK_OK;
+}
+
+static gk_status read_special_ids(const gk_plan *plan, gk_vocab *vocab, gk_error *err) {
+    for (size_t i = 0; i < GK_COUNT(special_ids); i++)
+        GK_TRY(
+            read_id(plan, special_ids[i].key, vocab->count, (int32_t *)((char *)vocab + special_ids[i].offset), err));
+    return GK_OK;
+}
+
+/* WordPiece puts [CLS] before every text and [SEP] after it, whatever the keys that ask for start and end tokens say.
+ */
+static gk_status read_wordpiece(const gk_plan *plan, gk_vocab *vocab, gk_error *err) {
+    const gk_value *limit = gk_meta_get(&plan->meta, MAX_WORD_KEY);
+    if (limit && limit->type != GK_U32)
+        return fail_key(plan, MAX_WORD_KEY, "is not a u32", err);
+    if (limit)
+        vocab->max_word_chars = (uint32_t)limit->u;
+    vocab->add_bos = vocab->add_eos = true;
+    vocab->add_space_prefix = false;
+    GK_TRY(read_id(plan, KEY("cls_token_id"), vocab->count, &vocab->bos, err));
+    return read_id(plan, KEY("seperator_token_id"), vocab->count, &vocab->eos, err);
 }
 
 static gk_status read_flag(const gk_plan *plan, const char *key, bool *flag, gk_error *err) {
@@ -174,7 +208,8 @@ gk_status gk_vocab_read(const gk_plan *plan, gk_vocab *out, gk_error *err) {
         kind++;
     if (kind == GK_COUNT(model_names))
         return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: its tokenizer is '%.*s', and ggkit has llama (SentencePiece), gpt2 (BPE) and t5 (unigram)",
+                       "%s: its tokenizer is '%.*s', and ggkit has llama (SentencePiece), gpt2 and gemma4 (BPE), t5 "
+                       "(unigram) and bert (WordPiece)",
                        plan->path, GK_STR_ARG(model));
 
     *out = gk_vocab_defaults((gk_vocab_kind)kind);
@@ -183,6 +218,8 @@ gk_status gk_vocab_read(const gk_plan *plan, gk_vocab *out, gk_error *err) {
     const gk_pretokenizer *pre = out->kind == GK_VOCAB_BPE ? gk_pretokenizer_by_name(out->pre) : NULL;
     if (pre)
         out->add_bos = pre->add_bos;
+    if (pre && pre->on_characters)
+        out->kind = GK_VOCAB_CHAR_BPE;
     GK_TRY(read_lists(plan, out, err));
     GK_TRY(read_special_ids(plan, out, err));
     GK_TRY(read_flags(plan, out, err));
@@ -190,7 +227,8 @@ gk_status gk_vocab_read(const gk_plan *plan, gk_vocab *out, gk_error *err) {
     GK_TRY(read_flag(plan, KEY("add_bos_token"), &out->add_bos, err));
     GK_TRY(read_flag(plan, KEY("add_eos_token"), &out->add_eos, err));
     GK_TRY(read_flag(plan, KEY("add_space_prefix"), &out->add_space_prefix, err));
-    return read_flag(plan, KEY("remove_extra_whitespaces"), &out->remove_extra_whitespaces, err);
+    GK_TRY(read_flag(plan, KEY("remove_extra_whitespaces"), &out->remove_extra_whitespaces, err));
+    return out->kind == GK_VOCAB_WORDPIECE ? read_wordpiece(plan, out, err) : GK_OK;
 }
 
 gk_status gk_vocab_check_unique(const gk_vocab *vocab, const char *path, gk_error *err) {
@@ -249,7 +287,7 @@ void gk_vocab_write(gk_meta *meta, const gk_vocab *vocab) {
         gk_meta_set_array(meta, KEY("scores"), GK_F32, vocab->scores, vocab->count);
     if (vocab->types)
         gk_meta_set_array(meta, KEY("token_type"), GK_I32, vocab->types, vocab->count);
-    if (vocab->kind == GK_VOCAB_BPE)
+    if (gk_vocab_has_merges(vocab))
         gk_meta_set_array(meta, KEY("merges"), GK_STRING, vocab->merges, vocab->merge_count);
     for (size_t i = 0; i < GK_COUNT(special_ids); i++) {
         int32_t id = *(const int32_t *)((const char *)vocab + special_ids[i].offset);
@@ -258,7 +296,9 @@ void gk_vocab_write(gk_meta *meta, const gk_vocab *vocab) {
     }
     gk_meta_set_bool(meta, KEY("add_bos_token"), vocab->add_bos);
     gk_meta_set_bool(meta, KEY("add_eos_token"), vocab->add_eos);
-    if (vocab->kind != GK_VOCAB_BPE)
+    if (vocab->kind == GK_VOCAB_WORDPIECE && vocab->max_word_chars != USUAL_MAX_WORD_CHARS)
+        gk_meta_set_u32(meta, MAX_WORD_KEY, vocab->max_word_chars);
+    if (vocab->kind != GK_VOCAB_BPE && vocab->kind != GK_VOCAB_WORDPIECE)
         gk_meta_set_bool(meta, KEY("add_space_prefix"), vocab->add_space_prefix);
     if (vocab->kind == GK_VOCAB_UNIGRAM || vocab->remove_extra_whitespaces)
         gk_meta_set_bool(meta, KEY("remove_extra_whitespaces"), vocab->remove_extra_whitespaces);

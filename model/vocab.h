@@ -8,6 +8,9 @@
 #define GK_UNKNOWN_TEXT " \xe2\x81\x87 "
 #define GK_SPACE_MARK "\xe2\x96\x81"
 
+/* A file that has this key, even as an empty list, says for itself which tokens take the white space after them. */
+#define GK_RSTRIP_KEY "ggkit.tokenizer.rstrip_ids"
+
 /* What llama.cpp's converters gave a token that has no score of its own. */
 enum { GK_ADDED_TOKEN_SCORE = -1000 };
 
@@ -15,9 +18,11 @@ enum { GK_ADDED_TOKEN_SCORE = -1000 };
 enum { GK_LLAMA_FIRST_PIECE = 259, GK_LLAMA_TOKENS = 32000 };
 
 typedef enum gk_vocab_kind {
-    GK_VOCAB_SPM,     /* "llama" */
-    GK_VOCAB_BPE,     /* "gpt2" */
-    GK_VOCAB_UNIGRAM, /* "t5" */
+    GK_VOCAB_SPM,       /* "llama" */
+    GK_VOCAB_BPE,       /* "gpt2" */
+    GK_VOCAB_UNIGRAM,   /* "t5" */
+    GK_VOCAB_CHAR_BPE,  /* "gemma4": merges as in "gpt2", on text that is spelled as in "llama". */
+    GK_VOCAB_WORDPIECE, /* "bert" */
 } gk_vocab_kind;
 
 enum { GK_TOKEN_NORMAL = 1, GK_TOKEN_UNKNOWN, GK_TOKEN_CONTROL, GK_TOKEN_USER, GK_TOKEN_UNUSED, GK_TOKEN_BYTE };
@@ -37,6 +42,11 @@ enum {
     GK_VOCAB_APPLY_MERGES = 1 << 10,
     GK_VOCAB_EMIT_UNKNOWN = 1 << 11,
     GK_VOCAB_FUSE_UNKNOWN = 1 << 12,
+    GK_VOCAB_LOWERCASE = 1 << 13, /* The rest are WordPiece's. It lowers the case unless told to keep it, */
+    GK_VOCAB_KEEP_CASE = 1 << 14,
+    GK_VOCAB_STRIP_ACCENTS = 1 << 15, /* and does to accents what it does to case. */
+    GK_VOCAB_KEEP_ACCENTS = 1 << 16,
+    GK_VOCAB_JOIN_IDEOGRAPHS = 1 << 17,
     GK_VOCAB_UNICODE_FORMS = GK_VOCAB_NFC | GK_VOCAB_NFD | GK_VOCAB_NFKC | GK_VOCAB_NFKD,
 };
 
@@ -67,12 +77,17 @@ typedef struct gk_vocab {
     bool add_bos, add_eos, add_space_prefix, remove_extra_whitespaces;
     unsigned flags;
     gk_prepend prepend;
-    gk_str charsmap; /* SentencePiece's compiled normalization rules. */
+    uint32_t max_word_chars; /* WordPiece takes a longer word for unknown. */
+    gk_str charsmap;         /* SentencePiece's compiled normalization rules. */
     gk_token_set sets[GK_SET_COUNT];
     gk_str chat_template;
     const gk_entry *other_keys; /* Written as they are, and not filled by gk_vocab_read. */
     size_t other_key_count;
 } gk_vocab;
+
+static inline bool gk_vocab_has_merges(const gk_vocab *vocab) {
+    return vocab->kind == GK_VOCAB_BPE || vocab->kind == GK_VOCAB_CHAR_BPE;
+}
 
 /* No tokens, and the ids and flags that a reader assumes where keys are absent. */
 gk_vocab gk_vocab_defaults(gk_vocab_kind kind);

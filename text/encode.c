@@ -116,7 +116,7 @@ static bool is_word_char(uint32_t c) {
 static void encode_round(gk_encoder *encoder, gk_str text, unsigned flags) {
     const gk_tokenizer *tokenizer = encoder->tokenizer;
     size_t start = 0, space_end = 0; /* A run of white space is measured once, however many tokens are in it. */
-    bool marked = (flags & SECOND_ROUND) && tokenizer->vocab.kind != GK_VOCAB_BPE && !tokenizer->vocab.prepend;
+    bool marked = (flags & SECOND_ROUND) && gk_normalizer_marks_spaces(&tokenizer->vocab);
     const gk_prefixes *set = flags & SECOND_ROUND ? &tokenizer->normalized_specials : &tokenizer->specials;
     for (size_t at = 0, end; set->count > 0 && at < text.len; at = end) {
         uint8_t byte = (uint8_t)text.ptr[at];

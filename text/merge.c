@@ -75,8 +75,8 @@ static void offer(merger *m, uint32_t start) {
     gk_str joined = {m->word.ptr + start, pair_bytes(m, start)};
     if (joined.len == 0)
         return;
-    uint32_t rank = tokenizer->vocab.kind == GK_VOCAB_BPE ? rank_by_merge(m->encoder, joined, m->symbols[start].len)
-                                                          : rank_by_score(tokenizer, joined);
+    uint32_t rank = gk_vocab_has_merges(&tokenizer->vocab) ? rank_by_merge(m->encoder, joined, m->symbols[start].len)
+                                                           : rank_by_score(tokenizer, joined);
     if (rank != NO_RANK)
         push(m, (candidate){(uint64_t)rank << 32 | start, (uint32_t)joined.len});
 }

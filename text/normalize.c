@@ -115,14 +115,12 @@ gk_status gk_normalize_prepare(const gk_tokenizer *tokenizer, gk_error *err) {
         return gk_fail(err, GK_ERR_FORMAT,
                        "%s: tokenizer.ggml.precompiled_charsmap is cut off; take another file's tokenizer",
                        tokenizer->path);
-    static const char *const lacking[] = {"tokenizer.ggml.normalizer.lowercase",
-                                          "tokenizer.ggml.normalizer.strip_accents"};
-    for (size_t i = 0; i < GK_COUNT(lacking); i++) {
-        const gk_value *value = gk_meta_get(tokenizer->meta, lacking[i]);
-        if (value && value->type == GK_BOOL && value->u)
-            return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: ggkit cannot apply %s; to do without, remove that key",
-                           tokenizer->path, lacking[i]);
-    }
+    unsigned flags = tokenizer->vocab.flags;
+    if (tokenizer->vocab.kind != GK_VOCAB_WORDPIECE && (flags & (GK_VOCAB_LOWERCASE | GK_VOCAB_STRIP_ACCENTS)))
+        return gk_fail(
+            err, GK_ERR_UNSUPPORTED,
+            "%s: ggkit cannot apply tokenizer.ggml.normalizer.%s, except in WordPiece; to do without, remove that key",
+            tokenizer->path, flags & GK_VOCAB_LOWERCASE ? "lowercase" : "strip_accents");
     return GK_OK;
 }
 
@@ -156,11 +154,7 @@ static void append_in_form(gk_buf *out, gk_buf *scratch, gk_str run, utf8proc_op
     gk_buf_append(out, len < 0 ? run.ptr : (const char *)chars, len < 0 ? run.len : (size_t)len);
 }
 
-gk_str gk_normalize_unicode(const gk_vocab *vocab, gk_arena *arena, gk_str text) {
-    if (!(vocab->flags & GK_VOCAB_UNICODE_FORMS))
-        return text;
-    utf8proc_option_t form = UTF8PROC_STABLE | (vocab->flags & (GK_VOCAB_NFKC | GK_VOCAB_NFKD) ? UTF8PROC_COMPAT : 0) |
-                             (vocab->flags & (GK_VOCAB_NFC | GK_VOCAB_NFKC) ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE);
+static gk_str in_form(gk_arena *arena, gk_str text, utf8proc_option_t form) {
     gk_buf out = {0}, scratch = {0};
     size_t done = 0;
     for (size_t at = 0; at < text.len; at = GK_MAX(at + 1, done)) {
@@ -177,6 +171,44 @@ gk_str gk_normalize_unicode(const gk_vocab *vocab, gk_arena *arena, gk_str text)
     gk_buf_append(&out, text.ptr + done, text.len - done);
     out.failed |= scratch.failed;
     gk_buf_free(&scratch);
+    return keep(arena, &out);
+}
+
+gk_str gk_normalize_unicode(const gk_vocab *vocab, gk_arena *arena, gk_str text) {
+    if (!(vocab->flags & GK_VOCAB_UNICODE_FORMS))
+        return text;
+    return in_form(arena, text,
+                   UTF8PROC_STABLE | (vocab->flags & (GK_VOCAB_NFKC | GK_VOCAB_NFKD) ? UTF8PROC_COMPAT : 0) |
+                       (vocab->flags & (GK_VOCAB_NFC | GK_VOCAB_NFKC) ? UTF8PROC_COMPOSE : UTF8PROC_DECOMPOSE));
+}
+
+/* ---- BERT's normalizer: controls go, white space becomes U+0020, and accents and capitals go if it is set so. */
+
+static bool is_dropped(uint32_t c, bool strip_accents) {
+    utf8proc_category_t category = utf8proc_category((utf8proc_int32_t)c);
+    return c == 0xfffd || (category >= UTF8PROC_CATEGORY_CC && c != '\t' && c != '\n' && c != '\r') ||
+           (strip_accents && category == UTF8PROC_CATEGORY_MN);
+}
+
+static gk_str clean_for_wordpiece(const gk_vocab *vocab, gk_arena *arena, gk_str text) {
+    bool lower = !(vocab->flags & GK_VOCAB_KEEP_CASE);
+    bool strip = (vocab->flags & GK_VOCAB_STRIP_ACCENTS) || (lower && !(vocab->flags & GK_VOCAB_KEEP_ACCENTS));
+    if (strip)
+        text = in_form(arena, text, UTF8PROC_STABLE | UTF8PROC_DECOMPOSE);
+    gk_buf out = {0};
+    for (size_t at = 0, len; at < text.len; at += len) {
+        len = gk_char_bytes(text, at);
+        uint32_t c = gk_first_char((gk_str){text.ptr + at, len});
+        utf8proc_uint8_t bytes[4];
+        if (len == 1 && (uint8_t)text.ptr[at] >= 0x80) {
+            gk_buf_append(&out, text.ptr + at, 1);
+        } else if (lower && c == 0x130) { /* The one letter whose small form is two characters. */
+            gk_buf_append(&out, "i\xcc\x87", 3);
+        } else if (!is_dropped(c, strip)) {
+            utf8proc_int32_t kept = is_space(c, false) ? ' ' : (utf8proc_int32_t)c;
+            gk_buf_append(&out, bytes, (size_t)utf8proc_encode_char(lower ? utf8proc_tolower(kept) : kept, bytes));
+        }
+    }
     return keep(arena, &out);
 }
 
@@ -209,6 +241,8 @@ gk_str gk_normalize(const gk_vocab *vocab, gk_arena *arena, gk_str text, bool ma
     if (vocab->charsmap.len)
         text = apply_rules(vocab->charsmap, arena, text);
     text = gk_normalize_unicode(vocab, arena, text);
+    if (vocab->kind == GK_VOCAB_WORDPIECE)
+        return clean_for_wordpiece(vocab, arena, text);
     text = without(text, vocab->flags & GK_VOCAB_STRIP_LEFT ? gk_leading_space(text, false) : 0,
                    vocab->flags & GK_VOCAB_STRIP_RIGHT ? gk_trailing_space(text, false) : 0);
     if (vocab->flags & GK_VOCAB_COLLAPSE_SPACES) {

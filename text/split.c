@@ -16,13 +16,10 @@ static void free_pattern(void *pattern) {
 
 gk_status gk_split_prepare(gk_tokenizer *tokenizer, gk_error *err) {
     tokenizer->pre = gk_pretokenizer_by_name(tokenizer->vocab.pre);
-    if (!tokenizer->pre) {
-        gk_str known = gk_cstr(gk_pretokenizer_at(0)->name);
-        for (size_t i = 1; gk_pretokenizer_at(i); i++)
-            known = gk_arena_printf(&tokenizer->arena, "%s, %s", known.ptr, gk_pretokenizer_at(i)->name);
-        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: the pre-tokenizer '%.*s' is not supported; ggkit has %s",
-                       tokenizer->path, GK_STR_ARG(tokenizer->vocab.pre), known.ptr);
-    }
+    if (!tokenizer->pre)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: the pre-tokenizer '%.*s' is not supported; ggkit has " GK_USUAL_PRETOKENIZERS,
+                       tokenizer->path, GK_STR_ARG(tokenizer->vocab.pre));
     tokenizer->whole_pieces |= tokenizer->pre->whole_pieces && !(tokenizer->vocab.flags & GK_VOCAB_APPLY_MERGES);
     for (size_t i = 0; tokenizer->pre->patterns[i]; i++) {
         int code;
@@ -41,7 +38,9 @@ gk_status gk_split_prepare(gk_tokenizer *tokenizer, gk_error *err) {
 static gk_str spell(gk_encoder *encoder, gk_str word) {
     const gk_tokenizer *tokenizer = encoder->tokenizer;
     encoder->spelled.len = 0;
-    char *start = gk_buf_extend(&encoder->spelled, word.len * GK_SPACE_MARK_BYTES), *out = start;
+    char *start = gk_buf_extend(&encoder->spelled, (word.len + 1) * GK_SPACE_MARK_BYTES + 1), *out = start;
+    if (start && tokenizer->vocab.kind == GK_VOCAB_WORDPIECE)
+        out = stpcpy(out, GK_SPACE_MARK);
     for (size_t i = 0; start && i < word.len; i++) {
         if (tokenizer->vocab.kind == GK_VOCAB_BPE)
             out = stpcpy(out, tokenizer->spellings[(uint8_t)word.ptr[i]]);
@@ -64,6 +63,8 @@ static void encode_new_word(gk_encoder *encoder, gk_str word) {
         gk_encoder_emit(encoder, whole);
     else if (tokenizer->vocab.kind == GK_VOCAB_UNIGRAM)
         gk_unigram_word(encoder, spelled);
+    else if (tokenizer->vocab.kind == GK_VOCAB_WORDPIECE)
+        gk_wordpiece_word(encoder, spelled);
     else
         gk_merge_word(encoder, spelled);
 }
@@ -166,11 +167,18 @@ static void split_at_spaces(gk_encoder *encoder, gk_str text) {
     }
 }
 
+static void split_for_wordpiece(gk_encoder *encoder, gk_str text) {
+    for (gk_str word; (word = gk_wordpiece_next_word(&encoder->tokenizer->vocab, &text)).len;)
+        encode_word(encoder, word);
+}
+
 void gk_split(gk_encoder *encoder, gk_str text) {
     if (text.len == 0)
         return;
     if (encoder->tokenizer->vocab.kind == GK_VOCAB_BPE)
         split_by_patterns(encoder, text);
+    else if (encoder->tokenizer->vocab.kind == GK_VOCAB_WORDPIECE)
+        split_for_wordpiece(encoder, text);
     else
         split_at_spaces(encoder, text);
 }

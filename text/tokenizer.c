@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <strings.h>
 
 #include <utf8proc.h>
 
@@ -14,7 +15,7 @@ static int type_of(const gk_tokenizer *tokenizer, size_t token) {
 
 static gk_status index_strings(gk_tokenizer *tokenizer, gk_error *err) {
     const gk_vocab *vocab = &tokenizer->vocab;
-    size_t merges = vocab->kind == GK_VOCAB_BPE ? vocab->merge_count : 0;
+    size_t merges = gk_vocab_has_merges(vocab) ? vocab->merge_count : 0;
     if (!gk_string_index_build(&tokenizer->ids, &tokenizer->arena, vocab->tokens, vocab->count) ||
         !gk_string_index_build(&tokenizer->merge_ranks, &tokenizer->arena, vocab->merges, merges))
         return gk_fail_memory(err);
@@ -33,6 +34,22 @@ static uint8_t traits_of_type(int type, gk_str name) {
     }
 }
 
+/* Phi-3's special tokens take the white space after them. llama.cpp's files do not say so, and it goes by the name. */
+static void strip_as_phi3(gk_tokenizer *tokenizer) {
+    const gk_vocab *vocab = &tokenizer->vocab;
+    gk_str name = gk_meta_string(tokenizer->meta, "general.name");
+    bool phi3 = false;
+    for (size_t at = 0; at + 4 <= name.len; at++)
+        phi3 |= strncasecmp(name.ptr + at, "phi3", 4) == 0 ||
+                (at + 5 <= name.len && strncasecmp(name.ptr + at, "phi-3", 5) == 0);
+    if (!phi3 || gk_meta_get(tokenizer->meta, GK_RSTRIP_KEY))
+        return;
+    for (size_t i = 0; i < vocab->count; i++)
+        if ((tokenizer->traits[i] & (GK_TRAIT_CONTROL | GK_TRAIT_ADDED)) && !gk_str_is(vocab->tokens[i], "<unk>") &&
+            !gk_str_is(vocab->tokens[i], "<s>") && !gk_str_is(vocab->tokens[i], "<|endoftext|>"))
+            tokenizer->traits[i] |= GK_TRAIT_RSTRIP;
+}
+
 static void assign_traits(gk_tokenizer *tokenizer) {
     const gk_vocab *vocab = &tokenizer->vocab;
     for (size_t i = 0; i < vocab->count; i++)
@@ -42,6 +59,7 @@ static void assign_traits(gk_tokenizer *tokenizer) {
         if (named[i] >= 0 && gk_str_starts(vocab->tokens[named[i]], "<") && gk_str_ends(vocab->tokens[named[i]], ">"))
             tokenizer->traits[named[i]] = GK_TRAIT_CONTROL;
     gk_mark_end_tokens(tokenizer);
+    strip_as_phi3(tokenizer);
     static const uint8_t of_set[GK_SET_COUNT] = {[GK_SET_LSTRIP] = GK_TRAIT_LSTRIP,
                                                  [GK_SET_RSTRIP] = GK_TRAIT_RSTRIP,
                                                  [GK_SET_SINGLE_WORD] = GK_TRAIT_SINGLE_WORD,
@@ -139,7 +157,7 @@ static gk_status collect_prefixes(gk_tokenizer *tokenizer, unsigned traits, gk_p
 static gk_str normalized_name(gk_tokenizer *tokenizer, gk_token token) {
     const gk_vocab *vocab = &tokenizer->vocab;
     gk_str name = gk_normalize(vocab, &tokenizer->arena, vocab->tokens[token], true);
-    char *plain = vocab->kind != GK_VOCAB_BPE && !vocab->prepend ? GK_NEW(&tokenizer->arena, char, name.len) : NULL;
+    char *plain = gk_normalizer_marks_spaces(vocab) ? GK_NEW(&tokenizer->arena, char, name.len) : NULL;
     return plain ? (gk_str){plain, (size_t)(write_unmarked(plain, name, &(bool){false}) - plain)} : name;
 }
 
@@ -194,6 +212,8 @@ static gk_status prepare(gk_tokenizer *tokenizer, const gk_file *file, gk_error 
     tokenizer->whole_pieces = vocab->flags & GK_VOCAB_IGNORE_MERGES;
     if (vocab->kind == GK_VOCAB_UNIGRAM)
         return prepare_unigram(tokenizer, err);
+    if (vocab->kind == GK_VOCAB_WORDPIECE)
+        return collect_prefixes(tokenizer, GK_TRAIT_ORDINARY, &tokenizer->pieces, err);
     return vocab->kind == GK_VOCAB_BPE ? gk_split_prepare(tokenizer, err) : GK_OK;
 }
 
@@ -247,7 +267,8 @@ gk_status gk_detokenize(const gk_tokenizer *tokenizer, const gk_token *tokens, s
                            tokens[i], tokenizer->vocab.count - 1);
     gk_buf out = {0};
     const gk_vocab *vocab = &tokenizer->vocab;
-    bool adds_space = vocab->add_space_prefix && vocab->kind != GK_VOCAB_BPE && vocab->prepend != GK_PREPEND_NEVER;
+    bool adds_space = vocab->kind == GK_VOCAB_WORDPIECE ||
+                      (vocab->add_space_prefix && vocab->kind != GK_VOCAB_BPE && vocab->prepend != GK_PREPEND_NEVER);
     bool at_start = true;
     for (size_t i = 0; i < count; i++) {
         bool special = tokenizer->traits[tokens[i]] & (GK_TRAIT_CONTROL | GK_TRAIT_ADDED);

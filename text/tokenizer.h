@@ -1,5 +1,5 @@
 /* Inside the tokenizer. Encoding cuts out special tokens (encode.c), normalizes the rest (normalize.c), cuts it into
- * words (split.c), and turns each word into tokens (merge.c or unigram.c). */
+ * words (split.c), and turns each word into tokens (merge.c, unigram.c or wordpiece.c). */
 #ifndef GK_TEXT_TOKENIZER_H
 #define GK_TEXT_TOKENIZER_H
 
@@ -49,14 +49,14 @@ struct gk_tokenizer {
     gk_prefixes normalized_specials; /* Those with GK_TRAIT_NORMALIZED, by their normalized names. */
     bool whole_pieces;               /* A word that is a token skips merging. */
 
-    /* SentencePiece and unigram: */
+    /* SentencePiece, unigram and WordPiece: */
     bool spans_words; /* Some token has a space after another character, so the text cannot be cut at spaces. */
     gk_prefixes pieces;
     float unknown_score;
 
     /* Byte-level BPE: */
     const gk_pretokenizer *pre;
-    struct pcre2_real_code_8 *patterns[5];
+    struct pcre2_real_code_8 *patterns[GK_MAX_PATTERNS + 1];
     gk_string_index merge_ranks;
     char spellings[256][3]; /* Each byte as the vocabulary writes it, NUL-terminated. */
 };
@@ -108,6 +108,11 @@ gk_str gk_normalize(const gk_vocab *vocab, gk_arena *arena, gk_str text, bool ma
 gk_str gk_normalize_unicode(const gk_vocab *vocab, gk_arena *arena, gk_str text);
 gk_str gk_with_space_first(gk_arena *arena, gk_str text);
 
+/* Whether spaces count as GK_SPACE_MARK once text is normalized. Metaspace marks them later, and the others never. */
+static inline bool gk_normalizer_marks_spaces(const gk_vocab *vocab) {
+    return vocab->kind != GK_VOCAB_BPE && vocab->kind != GK_VOCAB_WORDPIECE && !vocab->prepend;
+}
+
 /* The bytes of Unicode white space, and of GK_QUOTE after it, at either end of the text. With `marked`,
  * U+0020 stands for GK_SPACE_MARK, which is none. */
 size_t gk_leading_space(gk_str text, bool marked);
@@ -116,6 +121,9 @@ size_t gk_trailing_space(gk_str text, bool marked);
 /* The character at either end of the text, looking past GK_QUOTE; 0 if there is no valid one. */
 uint32_t gk_first_char(gk_str text);
 uint32_t gk_last_char(gk_str text);
+
+/* wordpiece.c. Takes the first word off normalized text. The word may be empty. */
+gk_str gk_wordpiece_next_word(const gk_vocab *vocab, gk_str *text);
 
 /* ends.c. Gives GK_TRAIT_END to each token that ends a reply. */
 void gk_mark_end_tokens(gk_tokenizer *tokenizer);
@@ -128,6 +136,7 @@ void gk_split_finish(gk_encoder *encoder);
 /* Each encodes one word, written as the vocabulary writes it. */
 void gk_merge_word(gk_encoder *encoder, gk_str word);
 void gk_unigram_word(gk_encoder *encoder, gk_str word);
+void gk_wordpiece_word(gk_encoder *encoder, gk_str word);
 
 /* Emits what stands for characters that the vocabulary lacks. */
 void gk_encode_leftover(gk_encoder *encoder, gk_str text);
