@@ -65,7 +65,7 @@ $(BUILD)/obj/calibrate/gemm.o: FILE_CFLAGS = -ffp-contract=fast
 
 objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard $(addsuffix /*.c,$1)))
 FORMAT_OBJECTS := $(call objects,base format format/legacy model) $(filter $(BUILD)/obj/api/file_%,$(call objects,api))
-RUN_OBJECTS    := $(call objects,text runtime runtime/cpu)
+RUN_OBJECTS    := $(call objects,text runtime runtime/lower runtime/reference runtime/cpu)
 TOOLS_OBJECTS  := $(filter-out $(FORMAT_OBJECTS),$(call objects,quantize convert migrate runtime/selftest calibrate api))
 CLI_OBJECTS    := $(call objects,hub cli)
 FORMAT_LIB := $(BUILD)/libggkit-format.a

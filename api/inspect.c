@@ -27,7 +27,7 @@ static gk_status select_names(gk_plan *plan, const char *pattern, bool otherwise
 static void estimate_memory(const gk_hparams *h, int64_t context, gk_inspection *found) {
     enum { BATCH = 512 };
     found->context = gk_context_length_for(h, context == 0 ? h->context : (uint64_t)GK_MAX(context, 0));
-    found->cache_bytes = gk_cache_bytes(h, h->layers, found->context);
+    found->cache_bytes = gk_cache_bytes(h, found->context);
     uint64_t row = (uint64_t)h->width + h->ffn + 2 * (uint64_t)(h->heads + h->kv_heads) * h->head_size;
     found->work_bytes = sizeof(float) * (GK_MIN(found->context, BATCH) * row + h->vocab);
 }

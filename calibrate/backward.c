@@ -7,7 +7,7 @@
 
 #include "base/parallel.h"
 #include "runtime/lower.h"
-#include "runtime/scalar.h"
+#include "runtime/reference/reference.h"
 
 /* Weights are decoded a square at a time. Its side is whole blocks of every type. */
 enum { SIDE = 256 };
@@ -121,7 +121,7 @@ static void finish_backward(void *state, int64_t token, int worker) {
             float s = sigmoid(x);
             products[i] = gradient[i] * products[width + i] * s * (1 + x * (1 - s));
             products[width + i] = gradient[i] * x * s;
-        } else if (step->finish == GK_FINISH_GELU) {
+        } else if (step->finish == GK_FINISH_ACTIVATE) {
             float a = 1.5957691216f, b = a * 0.044715f, s = sigmoid(x * (a + b * x * x));
             products[i] = gradient[i] * s * (1 + x * (1 - s) * (a + 3 * b * x * x));
         } else {

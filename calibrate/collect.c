@@ -7,7 +7,7 @@
 #include "base/parallel.h"
 #include "base/system.h"
 #include "calibrate/gemm.h"
-#include "runtime/scalar.h"
+#include "runtime/reference/reference.h"
 
 /* The triangle of products is covered by strips of this many rows, which never cross a band. */
 enum { STRIP = 128 };
@@ -144,6 +144,9 @@ static gk_status collect(collector *c, gk_context *context, const gk_corpus *cor
                          gk_imatrix *imatrix, gk_error *err) {
     int batch = gk_context_capacity(context)->batch;
     int64_t total = (int64_t)corpus->chunk_count * corpus->chunk_size;
+    if (c->program->needs)
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: a model with %s cannot be calibrated; use llama.cpp",
+                       gk_context_model(context)->plan->path, gk_feature_name(c->program->needs));
     GK_TRY(check_room(c, err));
     c->sums = GK_NEW(&c->arena, step_sums, (size_t)c->program->step_count);
     c->input = GK_NEW(&c->arena, float, (size_t)(batch * gk_program_widest(c->program)));

@@ -9,7 +9,7 @@
 #include "base/parallel.h"
 #include "base/random.h"
 #include "calibrate/backward.h"
-#include "runtime/scalar.h"
+#include "runtime/reference/reference.h"
 #include "runtime/selftest/tolerance.h"
 
 enum { WINDOW = 256 }; /* Tokens in one pass, whose inputs to every step are held at once. */

@@ -66,7 +66,7 @@ static void print_result(void *user, const gk_context *context, const gk_speed *
     const bench *b = user;
     const gk_model *model = gk_context_model(context);
     const gk_capacity *capacity = gk_context_capacity(context);
-    const gk_device *device = &gk_last_piece(model)->target.device;
+    const gk_device *device = &gk_model_target(model)->device;
     if (!b->json) {
         printf("%-8s %7d %6d %7d %6d %11.2f +/- %-8.2f", t->prompt ? "prompt" : "generate", t->prompt + t->generation,
                t->depth, capacity->threads, t->prompt ? GK_MIN(capacity->batch, t->prompt) : 1, t->rate, t->deviation);

@@ -97,7 +97,7 @@ void cli_print_model(const cli_args *args, const gk_context *context) {
             model->hparams.arch->name, parameters / unit, unit == 1e6 ? 'M' : 'B');
     print_types(plan);
 
-    const gk_device *device = &gk_last_piece(model)->target.device;
+    const gk_device *device = &gk_model_target(model)->device;
     fprintf(stderr, "\ndevice:  %s (", device->name);
     cli_print_text(stderr, gk_cstr(device->description), 0);
     fputs(")", stderr);
@@ -108,7 +108,7 @@ void cli_print_model(const cli_args *args, const gk_context *context) {
                 capacity->threads == 1 ? "" : "s");
     fprintf(stderr, "\nmemory:  %s of weights, %s of cache for %d tokens\n",
             gk_format_bytes(gk_plan_tensor_bytes(plan)).text,
-            gk_format_bytes(gk_model_cache_bytes(model, capacity->context)).text, capacity->context);
+            gk_format_bytes(gk_model_cache_bytes(model, capacity)).text, capacity->context);
 }
 
 static gk_loading read_loading(const cli_args *args, int length) {

@@ -103,7 +103,7 @@ static gk_status join(const gk_config *config, gk_plan *plan, const gk_weight_sh
     GK_TRY(gk_shards_check(slices, shards->paths, count, shared_heads, err));
     if (out->rank == 1)
         return GK_OK;
-    int64_t dim[2];
+    int64_t dim[3];
     gk_slot_shape(&config->hparams, pieces->slot, dim);
     int axis = out->dim[0] == dim[0] ? 1 : 0;
     int64_t slice = out->dim[axis];
@@ -119,7 +119,8 @@ static gk_status check_shape(const gk_config *config, gk_plan *plan, gk_slot slo
                              gk_error *err) {
     gk_tensor wanted = {.dim = {1, 1, 1, 1}};
     wanted.rank = gk_slot_shape(&config->hparams, slot, wanted.dim);
-    if (wanted.rank == tensor->rank && gk_tensor_same_shape(tensor, &wanted))
+    /* One that has no place in the model is refused by name once all are added. */
+    if (wanted.rank == 0 || (wanted.rank == tensor->rank && gk_tensor_same_shape(tensor, &wanted)))
         return GK_OK;
     return gk_fail(err, GK_ERR_FORMAT, "%s: tensor %.*s is %s, but %s makes it %s; check that the two belong together",
                    plan->path, GK_STR_ARG(tensor->name), gk_tensor_shape(tensor).text, gk_path_name(config->path),
@@ -193,7 +194,7 @@ static gk_status tie(const gk_config *config, gk_plan *plan, gk_error *err) {
         GK_TRY(gk_arena_check(&plan->arena, err));
     }
     bool same = false;
-    if (config->hparams.arch->optional_weights & 1u << GK_ROLE_OUTPUT)
+    if (!config->hparams.arch->untied)
         GK_TRY(gk_tensors_equal(embedding, output, &same, err));
     if (same)
         memmove(output, output + 1, (size_t)(plan->tensors + --plan->tensor_count - output) * sizeof *output);

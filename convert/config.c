@@ -63,7 +63,7 @@ static void check_settings(reader *r) {
 
 static void check_activation(reader *r) {
     const char *own = r->family->keys->activation, *keys = has(r, own) ? own : "hidden_act|activation_function";
-    bool gated = r->h->arch->weights & 1u << GK_ROLE_FFN_GATE;
+    bool gated = gk_arch_is_gated(r->h->arch);
     gk_setting_require(&r->s, keys,
                        gated ? "\"silu\"|\"swish\""
                              : "\"gelu_new\"|\"gelu_pytorch_tanh\"|\"gelu_python_tanh\"|\"gelu_fast\"|"
@@ -231,7 +231,7 @@ static void read_rope_scaling(reader *r, const char *group) {
     gk_str type = has(r, "yarn") ? gk_cstr("yarn") : gk_json_str(gk_setting_typed(s, type_keys, json_type_string));
     if (gk_str_is(type, "linear")) {
         r->h->rope_factor = (float)scaling_number(r, group, "factor", GK_REQUIRED);
-    } else if (gk_str_is(type, "llama3") && r->h->arch->optional_weights & 1u << GK_ROLE_ROPE_FREQS) {
+    } else if (gk_str_is(type, "llama3") && r->h->arch->rope_freqs) {
         double factor = scaling_number(r, group, "factor", GK_REQUIRED);
         double low = scaling_number(r, group, "low_freq_factor", GK_REQUIRED);
         double high = scaling_number(r, group, "high_freq_factor", GK_REQUIRED);

@@ -68,10 +68,21 @@ GK_API gk_status gk_context_eval(gk_context *context, const gk_token *tokens, si
 GK_API gk_status gk_context_eval_all(gk_context *context, const gk_token *tokens, size_t count, float *logits,
                                      gk_error *err);
 
+typedef struct gk_sequence {
+    gk_context *context;
+    const gk_token *tokens;
+    size_t count;
+    const float *logits; /* Set as by gk_context_eval. */
+} gk_sequence;
+
+/* gk_context_eval for several contexts of one model. On the CPU they share each pass over the weights. */
+GK_API gk_status gk_context_eval_many(gk_sequence *sequences, size_t count, gk_error *err);
+
 /* The tokens now in the cache. */
 GK_API const gk_token *gk_context_tokens(const gk_context *context, size_t *count);
 
-/* Forgets all but the first `count` tokens. */
+/* Forgets all but the first `count` tokens. With windows or recurrent layers, the next call may have to evaluate some
+ * of the others again. */
 GK_API void gk_context_truncate(gk_context *context, size_t count);
 
 /* Makes room by dropping `discard` tokens after the first `keep`; those that follow move up. */

@@ -1,40 +1,89 @@
-/* Architectures and their tensors. */
+/* The architectures. spec/architectures.md has the arithmetic of each field. */
 #include "model/arch.h"
 
-#include <stdio.h>
-#include <stdlib.h>
+#define HAS(role) GK_ROLE_BIT(GK_ROLE_##role)
+#define QKV (HAS(ATTN_Q) | HAS(ATTN_K) | HAS(ATTN_V) | HAS(ATTN_QKV))
+#define FFN (HAS(FFN_GATE) | HAS(FFN_UP) | HAS(FFN_DOWN))
+#define NORMS                                                                                                          \
+    (HAS(OUTPUT_NORM) | HAS(TOKEN_EMBD_NORM) | HAS(ATTN_NORM) | HAS(ATTN_NORM_2) | HAS(FFN_NORM) |                     \
+     HAS(ATTN_OUTPUT_NORM) | HAS(LAYER_OUTPUT_NORM))
+#define EXPERTS (HAS(FFN_GATE_INP) | HAS(FFN_GATE_EXPS) | HAS(FFN_UP_EXPS) | HAS(FFN_DOWN_EXPS))
+#define THROUGHOUT (NORMS | QKV | HAS(ATTN_OUTPUT) | FFN)
 
-#include "format/limits.h"
-
-#define HAS(role) (1u << GK_ROLE_##role)
-
-enum {
-    NORMS = HAS(OUTPUT_NORM) | HAS(ATTN_NORM),
-    COMMON = HAS(TOKEN_EMBD) | NORMS | HAS(ATTN_OUTPUT) | HAS(FFN_UP) | HAS(FFN_DOWN),
-    APART = HAS(ATTN_Q) | HAS(ATTN_K) | HAS(ATTN_V),
-    GATED = COMMON | APART | HAS(FFN_NORM) | HAS(FFN_GATE),
-    FUSED = COMMON | HAS(ATTN_QKV) | HAS(FFN_NORM),
-    FUSED_BIASES = FUSED & ~HAS(TOKEN_EMBD),
-};
+// clang-format off
+#define LLAMA .positions = GK_POSITIONS_ROPE_ADJACENT, .rope_freqs = true, .optional_biases = QKV | HAS(ATTN_OUTPUT) | FFN
+#define GPT .layer_norm = true, .feed_forward = GK_FFN_GELU, .partial_rope = true
+#define GEMMA .norms = GK_NORMS_SANDWICH, .feed_forward = GK_FFN_GEGLU, .embedding.scaled = true, .caps = true
+#define QWEN35 .late_name = true, .partial_rope = true, .qk_norm = GK_QK_NORM_BY_HEAD, .output_gate = GK_GATE_IN_QUERY, \
+               .mixer = GK_MIXER_DELTA_NET
+#define ENCODER .layer_norm = true, .norms = GK_NORMS_AFTER, .encoder = true, .embedding = {.normed = true, .token_types = true}
+#define SOFTMAX_EXPERTS .experts.gating = GK_GATING_SOFTMAX, .experts.fixed_gating = true, .experts.always_normed = true
+#define GATED_SHARED_EXPERT .experts.shared = true, .experts.shared_gate = true
+#define SIGMOID_EXPERTS .experts.gating = GK_GATING_SIGMOID, .experts.biased = true
 
 static const gk_arch architectures[] = {
-    {"llama", true, GK_POSITIONS_ROPE_ADJACENT, GATED, HAS(OUTPUT) | HAS(ROPE_FREQS), 0,
-     APART | HAS(ATTN_OUTPUT) | HAS(FFN_GATE) | HAS(FFN_UP) | HAS(FFN_DOWN)},
-    {"qwen2", true, GK_POSITIONS_ROPE_HALVES, GATED, HAS(OUTPUT), 0, APART | HAS(OUTPUT)},
-    {"qwen3", true, GK_POSITIONS_ROPE_HALVES, GATED | HAS(ATTN_Q_NORM) | HAS(ATTN_K_NORM), HAS(OUTPUT), 0, 0},
-    {"phi2", false, GK_POSITIONS_ROPE_HALVES, COMMON | APART | HAS(OUTPUT), HAS(ATTN_QKV),
-     (COMMON & ~HAS(TOKEN_EMBD)) | HAS(OUTPUT), APART | HAS(ATTN_QKV)},
-    {"gpt2", false, GK_POSITIONS_LEARNED, FUSED | HAS(POSITION_EMBD), HAS(OUTPUT), FUSED_BIASES, 0},
-    {"starcoder", false, GK_POSITIONS_LEARNED, FUSED | HAS(POSITION_EMBD), HAS(OUTPUT), FUSED_BIASES, 0},
-    {"gptneox", false, GK_POSITIONS_ROPE_HALVES, FUSED | HAS(OUTPUT), 0, FUSED_BIASES, 0},
-    {"mpt", false, GK_POSITIONS_ALIBI, FUSED, HAS(OUTPUT), 0, FUSED_BIASES},
-};
+    {"llama", LLAMA, SOFTMAX_EXPERTS},
+    {"mistral3", LLAMA},
+    {"smollm3", LLAMA, .nope = GK_NOPE_EVERY_FOURTH},
+    {"granite", LLAMA, .keyed_scales = true, .nope = GK_NOPE_UNLESS_FINETUNED},
+    {"granitemoe", LLAMA, .keyed_scales = true, .nope = GK_NOPE_UNLESS_FINETUNED, SOFTMAX_EXPERTS, .experts.shared = true},
+    {"granitehybrid", LLAMA, .keyed_scales = true, .nope = GK_NOPE_UNLESS_FINETUNED, SOFTMAX_EXPERTS, .experts.shared = true,
+     .mixer = GK_MIXER_MAMBA2},
 
-static const char *const role_names[GK_ROLE_COUNT] = {
-    "token_embd",  "position_embd", "output_norm", "output",   "rope_freqs",  "attn_norm",
-    "attn_q",      "attn_k",        "attn_v",      "attn_qkv", "attn_q_norm", "attn_k_norm",
-    "attn_output", "ffn_norm",      "ffn_gate",    "ffn_up",   "ffn_down",
+    {"qwen2", .optional_biases = QKV | HAS(OUTPUT)},
+    {"qwen2moe", .optional_biases = QKV, .experts.gating = GK_GATING_SOFTMAX, .experts.fixed_gating = true, GATED_SHARED_EXPERT},
+    {"qwen3", .qk_norm = GK_QK_NORM_BY_HEAD},
+    {"qwen3moe", .qk_norm = GK_QK_NORM_BY_HEAD, SOFTMAX_EXPERTS},
+    {"qwen3vl", .qk_norm = GK_QK_NORM_BY_HEAD},
+    {"qwen3vlmoe", .qk_norm = GK_QK_NORM_BY_HEAD, SOFTMAX_EXPERTS},
+    {"qwen3next", QWEN35, .grouped_value_heads = true, SOFTMAX_EXPERTS, GATED_SHARED_EXPERT},
+    {"qwen35", QWEN35},
+    {"qwen35moe", QWEN35, SOFTMAX_EXPERTS, GATED_SHARED_EXPERT},
+
+    {"gemma2", GEMMA, .wide_scale_at = 46, .window = {.period = 2, .size = 4096}},
+    {"gemma3", GEMMA, .wide_scale_at = 62, .qk_norm = GK_QK_NORM_BY_HEAD,
+     .window = {.period = 6, .unscaled = true, .rope_base = 10000}},
+    {"gemma4", GEMMA, .embedding.per_layer = true, .layer_scales = true, .rope_freqs = true, .qk_norm = GK_QK_NORM_BY_HEAD,
+     .value_norm = true, .unscaled_scores = true, .shared_caches = true,
+     .window = {.period = 6, .unscaled = true, .rope_base = 10000}, SOFTMAX_EXPERTS, .experts.beside_dense = true},
+
+    {"gpt-oss", .late_name = true, .biases = QKV | HAS(ATTN_OUTPUT) | EXPERTS, .untied = true, .sinks = true,
+     .window.period = 2, .feed_forward = GK_FFN_CLAMPED_SWIGLU, SOFTMAX_EXPERTS},
+    {"phi3", .partial_rope = true, .fused_qkv = true, .fused_up = true},
+    {"olmo2", .norms = GK_NORMS_RESULTS, .qk_norm = GK_QK_NORM_FULL_WIDTH, .window = {.period = 4, .unscaled = true}},
+    {"muse-glimmer", .norms = GK_NORMS_SANDWICH, .result_eps = 1e-8f, .embedding.normed_without_gain = true,
+     .logit_factor = true, .caps = true, .positions = GK_POSITIONS_ROPE_ADJACENT, .nope = GK_NOPE_GLOBAL_LAYERS,
+     .qk_norm = GK_QK_NORM_BY_HEAD, .output_gate = GK_GATE_SIGMOID, .window.period = 4},
+    {"laguna", .partial_rope = true, .qk_norm = GK_QK_NORM_BY_HEAD, .output_gate = GK_GATE_SOFTPLUS,
+     .window = {.period = 4, .global_first = true, .unscaled = true}, SIGMOID_EXPERTS, .experts.shared = true},
+    {"deepseek2", .positions = GK_POSITIONS_ROPE_ADJACENT, .partial_rope = true, .mixer = GK_MIXER_LATENT,
+     .experts = {.gating = GK_GATING_SOFTMAX, .biased = true, .shared = true}},
+    {"glm4", .norms = GK_NORMS_SANDWICH, .optional_biases = QKV, .positions = GK_POSITIONS_ROPE_ADJACENT,
+     .partial_rope = true, .fused_up = true},
+    {"glm4moe", .late_name = true, .optional_biases = QKV, .partial_rope = true, .qk_norm = GK_QK_NORM_BY_HEAD_IF_STORED,
+     SIGMOID_EXPERTS, .experts.shared = true},
+    {"minimax-m2", .partial_rope = true, .qk_norm = GK_QK_NORM_FULL_WIDTH, SIGMOID_EXPERTS, .experts.always_normed = true},
+    {"lfm2", .final_norm_misnamed = true, .qk_norm = GK_QK_NORM_BY_HEAD, .mixer = GK_MIXER_SHORT_CONV},
+    {"lfm2moe", .final_norm_misnamed = true, .qk_norm = GK_QK_NORM_BY_HEAD, .mixer = GK_MIXER_SHORT_CONV, SIGMOID_EXPERTS,
+     .experts.always_normed = true},
+    {"nemotron_h_moe", .one_branch = true, .positions = GK_POSITIONS_NONE, .mixer = GK_MIXER_MAMBA2,
+     .feed_forward = GK_FFN_RELU_SQUARED, SIGMOID_EXPERTS, .experts.fixed_gating = true, .experts.shared = true},
+
+    {"phi2", GPT, .norms = GK_NORMS_SHARED, .biases = (THROUGHOUT & ~QKV) | HAS(OUTPUT), .optional_biases = QKV, .untied = true},
+    {"gpt2", GPT, .biases = THROUGHOUT, .positions = GK_POSITIONS_LEARNED, .fused_qkv = true},
+    {"starcoder", GPT, .biases = THROUGHOUT, .positions = GK_POSITIONS_LEARNED, .fused_qkv = true},
+    {"starcoder2", GPT, .biases = THROUGHOUT},
+    {"gptneox", GPT, .keyed_residual = true, .biases = THROUGHOUT, .untied = true, .fused_qkv = true},
+    {"mpt", GPT, .optional_biases = THROUGHOUT, .positions = GK_POSITIONS_ALIBI, .fused_qkv = true},
+    {"bloom", GPT, .biases = THROUGHOUT, .embedding.normed = true, .positions = GK_POSITIONS_ALIBI, .alibi_max = 8,
+     .fused_qkv = true},
+    {"falcon", GPT, .norms = GK_NORMS_SHARED, .biases = NORMS, .fused_qkv = true},
+    {"stablelm", .layer_norm = true, .biases = NORMS, .optional_biases = QKV, .untied = true, .partial_rope = true},
+
+    {"bert", ENCODER, .biases = THROUGHOUT, .positions = GK_POSITIONS_LEARNED, .feed_forward = GK_FFN_GELU},
+    {"nomic-bert", ENCODER, .biases = NORMS, .fused_qkv = true},
 };
+// clang-format on
 
 const gk_arch *gk_arch_by_name(gk_str name) {
     for (size_t i = 0; i < GK_COUNT(architectures); i++)
@@ -43,153 +92,47 @@ const gk_arch *gk_arch_by_name(gk_str name) {
     return NULL;
 }
 
-const char *gk_arch_names(void) {
-    return "llama, qwen2, qwen3, phi2, gpt2, starcoder, gptneox and mpt";
+static uint32_t at_layer(gk_by_layer values, int layer, uint32_t otherwise) {
+    gk_value array = {.type = GK_ARRAY, .array = {values.type, (size_t)layer + 1, values.items}};
+    return values.items ? (uint32_t)gk_value_item(&array, (size_t)layer).u : otherwise;
 }
 
-static bool is_per_layer(gk_role role) {
-    return role >= GK_ROLE_ATTN_NORM;
+static bool is_local(const gk_hparams *h, int layer) {
+    uint32_t period = h->window.period, global = h->arch->window.global_first ? 0 : period - 1;
+    return h->window.size && at_layer(h->by_layer.is_local, layer, period == 0 || layer % period != global);
 }
 
-typedef struct {
-    char text[GK_MAX_TENSOR_NAME + 1];
-} slot_text;
-
-static slot_text spell_slot(gk_slot slot) {
-    slot_text name;
-    int len = is_per_layer(slot.role) ? snprintf(name.text, sizeof name.text, "blk.%d.", slot.layer) : 0;
-    snprintf(name.text + len, sizeof name.text - (size_t)len, "%s.%s", role_names[slot.role],
-             slot.bias ? "bias" : "weight");
-    return name;
+static gk_mixer mixer_of(const gk_hparams *h, int layer, const gk_layer *sizes) {
+    gk_mixer other = h->arch->mixer;
+    if (h->arch->one_branch && sizes->ffn)
+        return GK_MIXER_NONE;
+    if (other == GK_MIXER_DELTA_NET)
+        return at_layer(h->by_layer.is_recurrent, layer, (layer + 1) % h->attention_interval != 0) ? other
+                                                                                                   : GK_MIXER_ATTENTION;
+    return other == GK_MIXER_LATENT || sizes->kv_heads == 0 ? other : GK_MIXER_ATTENTION;
 }
 
-gk_str gk_slot_name(gk_arena *arena, gk_slot slot) {
-    slot_text name = spell_slot(slot);
-    return gk_arena_str(arena, gk_cstr(name.text));
-}
-
-gk_str gk_tensor_kind(gk_str name, int *layer) {
-    int number = -1;
-    if (gk_str_starts(name, "blk.")) {
-        size_t at = strlen("blk.");
-        int value = 0;
-        for (; at < name.len && name.ptr[at] >= '0' && name.ptr[at] <= '9' && value < GK_MAX_LAYERS; at++)
-            value = value * 10 + (name.ptr[at] - '0');
-        if (at > strlen("blk.") && at < name.len && name.ptr[at] == '.' && value < GK_MAX_LAYERS) {
-            name = (gk_str){name.ptr + at + 1, name.len - at - 1};
-            number = value;
-        }
-    }
-    if (layer)
-        *layer = number;
-    return gk_str_ends(name, ".weight") ? (gk_str){name.ptr, name.len - strlen(".weight")} : name;
-}
-
-bool gk_is_weight_matrix(const gk_tensor *tensor) {
-    return tensor->dim[0] > 0 && gk_tensor_rows(tensor) > 1 && gk_str_ends(tensor->name, "weight") &&
-           !gk_str_ends(tensor->name, "_norm.weight");
-}
-
-gk_tensor *gk_output_tensor(const gk_plan *plan) {
-    gk_tensor *output = gk_plan_find(plan, gk_cstr(GK_OUTPUT_NAME));
-    return output ? output : gk_plan_find(plan, gk_cstr(GK_EMBEDDING_NAME));
-}
-
-bool gk_slot_parse(gk_str name, gk_slot *out) {
-    gk_slot slot = {.bias = gk_str_ends(name, ".bias")};
-    gk_str kind = gk_tensor_kind(name, &slot.layer);
-    /* Spelling the guess again leaves only one accepted form of each name. */
-    for (slot.role = 0; slot.role < GK_ROLE_COUNT; slot.role++)
-        if (gk_str_starts(kind, role_names[slot.role]) && is_per_layer(slot.role) == (slot.layer >= 0) &&
-            gk_str_is(name, spell_slot(slot).text)) {
-            *out = slot;
-            return true;
-        }
-    return false;
-}
-
-int gk_slot_shape(const gk_hparams *hparams, gk_slot slot, int64_t dim[2]) {
-    int64_t width = hparams->width, head = hparams->head_size, q = hparams->heads * head, kv = hparams->kv_heads * head;
-    /* Row length and rows; a vector has no rows. */
-    const int64_t shapes[GK_ROLE_COUNT][2] = {
-        [GK_ROLE_TOKEN_EMBD] = {width, hparams->vocab},
-        [GK_ROLE_POSITION_EMBD] = {width, hparams->context},
-        [GK_ROLE_OUTPUT_NORM] = {width},
-        [GK_ROLE_OUTPUT] = {width, hparams->vocab},
-        [GK_ROLE_ROPE_FREQS] = {hparams->rope_dims / 2},
-        [GK_ROLE_ATTN_NORM] = {width},
-        [GK_ROLE_ATTN_Q] = {width, q},
-        [GK_ROLE_ATTN_K] = {width, kv},
-        [GK_ROLE_ATTN_V] = {width, kv},
-        [GK_ROLE_ATTN_QKV] = {width, q + 2 * kv},
-        [GK_ROLE_ATTN_Q_NORM] = {head},
-        [GK_ROLE_ATTN_K_NORM] = {head},
-        [GK_ROLE_ATTN_OUTPUT] = {q, width},
-        [GK_ROLE_FFN_NORM] = {width},
-        [GK_ROLE_FFN_GATE] = {width, hparams->ffn},
-        [GK_ROLE_FFN_UP] = {width, hparams->ffn},
-        [GK_ROLE_FFN_DOWN] = {hparams->ffn, width},
-    };
-    const int64_t *shape = shapes[slot.role];
-    bool matrix = shape[1] && !slot.bias;
-    dim[0] = slot.bias && shape[1] ? shape[1] : shape[0];
-    dim[1] = matrix ? shape[1] : 1;
-    return matrix ? 2 : 1;
-}
-
-/* The roles that a layer has, as weights and as biases. */
-typedef struct {
-    uint32_t weights, biases;
-} role_set;
-
-static gk_status check_tensor(const gk_plan *plan, const gk_hparams *hparams, const gk_tensor *tensor, role_set *found,
-                              gk_error *err) {
-    const gk_arch *arch = hparams->arch;
-    gk_slot slot;
-    if (!gk_slot_parse(tensor->name, &slot) || slot.layer >= (int)hparams->layers ||
-        !((slot.bias ? arch->biases | arch->optional_biases : arch->weights | arch->optional_weights) >> slot.role & 1))
-        return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: tensor %.*s has no place in a %s model of %u layers; this variant is not supported",
-                       plan->path, GK_STR_ARG(tensor->name), arch->name, hparams->layers);
-    gk_tensor expected = {.dim = {1, 1, 1, 1}};
-    expected.rank = gk_slot_shape(hparams, slot, expected.dim);
-    if (!gk_tensor_same_shape(tensor, &expected))
-        return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: tensor %.*s is %s, but the model's settings and vocabulary call for %s; check them, or get "
-                       "the model again",
-                       plan->path, GK_STR_ARG(tensor->name), gk_tensor_shape(tensor).text,
-                       gk_tensor_shape(&expected).text);
-    role_set *set = &found[slot.layer + 1];
-    *(slot.bias ? &set->biases : &set->weights) |= 1u << slot.role;
-    return GK_OK;
-}
-
-static gk_status check_layer(const gk_plan *plan, const gk_arch *arch, int layer, role_set found, gk_error *err) {
-    uint32_t per_layer = ~(HAS(ATTN_NORM) - 1), scope = layer < 0 ? ~per_layer : per_layer;
-    uint32_t weights = arch->weights & scope;
-    if (found.weights & HAS(ATTN_QKV)) {
-        if (found.weights & APART)
-            return gk_fail(err, GK_ERR_FORMAT, "%s: layer %d has both attn_qkv and its parts; get the model again",
-                           plan->path, layer);
-        weights &= ~APART;
-    }
-    uint32_t missing_weights = (weights | found.biases) & ~found.weights;
-    uint32_t missing = missing_weights ? missing_weights : arch->biases & scope & ~found.biases;
-    if (missing)
-        return gk_fail(err, GK_ERR_FORMAT, "%s: tensor %s is missing; check that the model is complete", plan->path,
-                       spell_slot((gk_slot){(gk_role)__builtin_ctz(missing), layer, !missing_weights}).text);
-    return GK_OK;
-}
-
-gk_status gk_arch_check_tensors(const gk_plan *plan, const gk_hparams *hparams, gk_error *err) {
-    role_set *found = calloc((size_t)hparams->layers + 1, sizeof *found);
-    if (!found)
-        return gk_fail_memory(err);
-    gk_status status = GK_OK;
-    for (size_t i = 0; status == GK_OK && i < plan->tensor_count; i++)
-        status = check_tensor(plan, hparams, &plan->tensors[i], found, err);
-    for (int layer = -1; status == GK_OK && layer < (int)hparams->layers; layer++)
-        status = check_layer(plan, hparams->arch, layer, found[layer + 1], err);
-    free(found);
-    return status;
+gk_layer gk_layer_at(const gk_hparams *h, int layer) {
+    const gk_arch *arch = h->arch;
+    bool local = is_local(h, layer);
+    gk_layer l = {.heads = at_layer(h->by_layer.heads, layer, h->heads),
+                  .kv_heads = at_layer(h->by_layer.kv_heads, layer, h->kv_heads),
+                  .head_size = local ? h->window.head_size : h->head_size,
+                  .rope_dims = local ? h->window.rope_dims : h->rope_dims,
+                  .window = local ? h->window.size : 0,
+                  .rope_base = local ? h->window.rope_base : h->rope_base,
+                  .scales_rope = !local || !arch->window.unscaled,
+                  .cache_layer = layer,
+                  .ffn = at_layer(h->by_layer.ffn, layer, h->ffn)};
+    l.mixer = mixer_of(h, layer, &l);
+    if ((arch->nope == GK_NOPE_GLOBAL_LAYERS && !local) ||
+        (arch->nope == GK_NOPE_EVERY_FOURTH && !at_layer(h->by_layer.rotates, layer, (layer + 1) % 4 != 0)))
+        l.rope_dims = 0;
+    /* The latest layer of the same kind that has a cache of its own. */
+    for (int last = (int)(h->layers - h->shared_cache_layers) - 1; layer > last && l.cache_layer > 0;)
+        if (--l.cache_layer <= last && is_local(h, l.cache_layer) == local)
+            break;
+    l.experts = h->experts.count && (uint32_t)layer >= h->experts.dense_layers && (!arch->one_branch || l.ffn);
+    l.ffn = l.experts && !arch->experts.beside_dense ? 0 : l.ffn;
+    return l;
 }

@@ -4,6 +4,7 @@
 
 enum {
     DEFAULT_LENGTH = 4096,
+    EXPERT_BATCH = 512,
     /* Logits come a slice at a time: enough rows to multiply at full speed, in a bounded size. */
     HOST_SLICE_BYTES = 16 << 20,
     GPU_SLICE_BYTES = 64 << 20,
@@ -16,8 +17,31 @@ uint64_t gk_context_length_for(const gk_hparams *h, uint64_t wanted) {
     return h->arch->positions == GK_POSITIONS_LEARNED ? GK_MIN(length, h->context) : length;
 }
 
-uint64_t gk_cache_bytes(const gk_hparams *h, uint32_t layers, uint64_t length) {
-    double bytes = 2.0 * sizeof(uint16_t) * layers * h->kv_heads * h->head_size * (double)length;
+/* An expert gets few of a batch's tokens, and products with few tokens are slow. */
+static int default_batch(const gk_hparams *h, const gk_backend *backend) {
+    return h->experts.count ? GK_MAX(backend->batch, EXPERT_BATCH) : backend->batch;
+}
+
+/* Those that cannot be rewound count once more for each snapshot. */
+static double state_bytes(const gk_program *program, const gk_capacity *capacity, size_t cache_value, int snapshots) {
+    double bytes = 0;
+    for (int i = 0; i < program->step_count; i++) {
+        gk_state state = gk_step_state(&program->steps[i], capacity);
+        size_t value = state.kind == GK_STATE_RECURRENT ? sizeof(float) : cache_value;
+        bytes += (double)state.width * (double)state.length * (double)value *
+                 (state.kind == GK_STATE_CACHE ? 1 : 1 + snapshots);
+    }
+    return bytes;
+}
+
+uint64_t gk_cache_bytes(const gk_hparams *h, uint64_t length) {
+    gk_arena arena = {0};
+    gk_program program = {0};
+    gk_error err;
+    gk_capacity capacity = {.context = (int)GK_MIN(length, INT32_MAX), .batch = default_batch(h, &gk_cpu_backend)};
+    double bytes =
+        gk_lower_states(&arena, h, &program, &err) == GK_OK ? state_bytes(&program, &capacity, sizeof(uint16_t), 0) : 0;
+    gk_arena_free(&arena);
     return (uint64_t)GK_MIN(bytes, 0x1p62);
 }
 
@@ -29,7 +53,8 @@ gk_status gk_model_capacity(const gk_model *model, const gk_context_options *opt
     int length = (int)gk_context_length_for(h, (uint64_t)wanted.length);
 
     const gk_backend *last = gk_last_piece(model)->target.backend;
-    int batch = GK_MIN(wanted.batch ? wanted.batch : last->batch, length);
+    int batch = GK_MIN(wanted.batch ? wanted.batch : default_batch(h, gk_model_target(model)->backend), length);
+    batch = h->arch->encoder ? length : batch; /* Its tokens see later ones, so a text cannot be cut. */
     int rows = (int)((last->memory_needed ? GPU_SLICE_BYTES : HOST_SLICE_BYTES) / sizeof(float) / h->vocab);
     rows = GK_MAX(rows - rows % SLICE_ROW_MULTIPLE, LEAST_SLICE_ROWS);
     *out = (gk_capacity){
@@ -38,30 +63,42 @@ gk_status gk_model_capacity(const gk_model *model, const gk_context_options *opt
 }
 
 /* The scalar back end caches F32, and the others F16. */
-static double cache_bytes(const gk_model *model, const gk_piece *piece, int length) {
-    uint32_t layers = 0;
-    for (int i = 0; i < piece->program.step_count; i++)
-        layers += piece->program.steps[i].kind == GK_STEP_ATTEND;
-    return (double)gk_cache_bytes(&model->hparams, layers, (uint64_t)length) *
-           (piece->target.backend == &gk_scalar_backend ? 2 : 1);
+static double piece_state_bytes(const gk_piece *piece, const gk_capacity *capacity, int snapshots) {
+    return state_bytes(&piece->program, capacity,
+                       piece->target.backend == &gk_scalar_backend ? sizeof(float) : sizeof(uint16_t), snapshots);
 }
 
-uint64_t gk_model_cache_bytes(const gk_model *model, int length) {
+uint64_t gk_model_cache_bytes(const gk_model *model, const gk_capacity *capacity) {
     double bytes = 0;
     for (int i = 0; i < model->piece_count; i++)
-        bytes += cache_bytes(model, &model->pieces[i], length);
+        bytes += piece_state_bytes(&model->pieces[i], capacity, 0);
     return (uint64_t)GK_MIN(bytes, 0x1p63);
 }
 
-bool gk_piece_fits(const gk_model *model, const gk_piece *piece, const gk_capacity *capacity) {
-    const gk_target *target = &piece->target;
-    if (target->backend->memory_needed && target->device.memory > 0)
-        return target->backend->memory_needed(target->index, &piece->program, capacity) <= target->device.free_memory;
+static bool has_own_memory(const gk_target *target) {
+    return target->backend->memory_needed && target->device.memory > 0;
+}
+
+uint64_t gk_model_needs(const gk_model *model, const gk_target *target, const gk_capacity *capacity) {
     /* Mapped weights are not counted: they can be paged out, so a model larger than memory is only slow. */
-    double bytes = (double)model->pinned_bytes + cache_bytes(model, piece, capacity->context);
-    for (int i = 0; i < GK_BUF_COUNT; i++)
-        bytes += 4.0 * (double)piece->program.width[i] * (i == GK_BUF_LOGITS ? capacity->outputs : capacity->batch);
-    return bytes <= (double)gk_usable_memory();
+    double bytes = has_own_memory(target) ? 0 : (double)model->pinned_bytes;
+    for (const gk_piece *piece = model->pieces; piece < model->pieces + model->piece_count; piece++) {
+        if (has_own_memory(&piece->target) != has_own_memory(target))
+            continue;
+        if (has_own_memory(target)) {
+            bytes += (double)target->backend->memory_needed(target->index, &piece->program, capacity);
+            continue;
+        }
+        bytes += piece_state_bytes(piece, capacity, GK_SNAPSHOTS);
+        for (int i = 0; i < GK_BUF_COUNT; i++)
+            bytes += 4.0 * (double)piece->program.width[i] * (i == GK_BUF_LOGITS ? capacity->outputs : capacity->batch);
+    }
+    return (uint64_t)GK_MIN(bytes, 0x1p63);
+}
+
+bool gk_model_fits(const gk_model *model, const gk_target *target, const gk_capacity *capacity) {
+    return gk_model_needs(model, target, capacity) <=
+           (has_own_memory(target) ? target->device.free_memory : gk_usable_memory());
 }
 
 /* 0 if none fits. */
@@ -73,14 +110,14 @@ static int longest_that_fits(const gk_model *model, const gk_piece *piece, const
                              .batch = GK_MIN(wanted->batch, length),
                              .outputs = GK_MIN(wanted->outputs, length),
                              .threads = wanted->threads};
-        *(gk_piece_fits(model, piece, &trial) ? &fits : &too_long) = length;
+        *(gk_model_fits(model, &piece->target, &trial) ? &fits : &too_long) = length;
     }
     return fits;
 }
 
 gk_status gk_model_check_room(const gk_model *model, const gk_capacity *capacity, gk_error *err) {
     for (const gk_piece *piece = model->pieces; piece < model->pieces + model->piece_count; piece++) {
-        if (gk_piece_fits(model, piece, capacity))
+        if (gk_model_fits(model, &piece->target, capacity))
             continue;
         int longest = longest_that_fits(model, piece, capacity);
         if (longest == 0)
@@ -90,7 +127,7 @@ gk_status gk_model_check_room(const gk_model *model, const gk_capacity *capacity
         return gk_fail(
             err, GK_ERR_MEMORY,
             "%s: a context of %d tokens, with %s of cache, does not fit in memory on %s; a context length of %d would",
-            model->plan->path, capacity->context, gk_format_bytes(gk_model_cache_bytes(model, capacity->context)).text,
+            model->plan->path, capacity->context, gk_format_bytes(gk_model_cache_bytes(model, capacity)).text,
             piece->target.device.name, longest);
     }
     return GK_OK;

@@ -8,6 +8,15 @@
 const gk_model *gk_context_model(const gk_context *context);
 const gk_capacity *gk_context_capacity(const gk_context *context);
 
+/* All the tokens that have gone through the model, counting those that were evaluated again. */
+uint64_t gk_context_evaluated(const gk_context *context);
+
+/* Empties the context, evaluates each text by itself, and shows what the last layer makes of each token. It may
+ * change the row. No text is empty. */
+typedef void gk_residual_fn(void *state, size_t text, size_t position, float *row);
+gk_status gk_context_residuals(gk_context *context, const gk_token *const *texts, const size_t *lengths, size_t count,
+                               gk_residual_fn *visit, void *state, gk_error *err);
+
 /* Called before each step of the model's program, the last included. */
 typedef struct gk_observer {
     gk_status (*before)(void *state, gk_context *context, int step, gk_error *err);

@@ -24,23 +24,62 @@ static gk_status override_rope(gk_hparams *hparams, const gk_model_options *opti
     return GK_OK;
 }
 
-static void add_piece(gk_model *model, const gk_target *target, int first_step, int end_step) {
-    if (first_step < end_step)
-        model->pieces[model->piece_count++] =
-            (gk_piece){.target = *target,
-                       .program = gk_program_of(model->program.steps + first_step, end_step - first_step),
-                       .first_step = first_step};
+static gk_program part_of(const gk_model *model, int first_step, int end_step) {
+    return gk_program_of(model->program.steps + first_step, end_step - first_step);
 }
 
-/* The embedding joins the GPU only when every layer does. */
-static void cut(gk_model *model, const gk_target *host, const gk_target *gpu, int gpu_layers) {
-    int host_layers = (int)model->hparams.layers - gpu_layers, at = gpu_layers ? 0 : model->program.step_count;
-    while (gpu_layers && host_layers && model->program.steps[at].layer < host_layers)
-        at++;
-    model->gpu_layers = gpu_layers;
-    model->piece_count = 0;
-    add_piece(model, host, 0, at);
-    add_piece(model, gpu, at, model->program.step_count);
+/* Gives the steps to the last piece if it can take them too. */
+static void place(gk_model *model, const gk_target *target, int first_step, int end_step) {
+    gk_piece *last = model->piece_count ? &model->pieces[model->piece_count - 1] : NULL;
+    if (last && last->target.backend == target->backend) {
+        gk_program longer = part_of(model, last->first_step, end_step);
+        if (!(longer.needs & ~target->backend->features)) {
+            last->program = longer;
+            return;
+        }
+    }
+    model->pieces[model->piece_count++] =
+        (gk_piece){.target = *target, .program = part_of(model, first_step, end_step), .first_step = first_step};
+}
+
+static int end_of_layer(const gk_program *program, int step) {
+    int layer = program->steps[step].layer;
+    while (step < program->step_count && program->steps[step].layer == layer)
+        step++;
+    return step;
+}
+
+static bool can_run(const gk_model *model, const gk_target *gpu, int first_step, unsigned *lacking) {
+    unsigned more =
+        part_of(model, first_step, end_of_layer(&model->program, first_step)).needs & ~gpu->backend->features;
+    *lacking |= more;
+    return !more;
+}
+
+/* Gives the GPU those of the last `wanted` layers that it can run, and returns the features that kept any from it.
+ * The embedding joins the GPU only when the first layer does. */
+static unsigned cut(gk_model *model, const gk_target *host, const gk_target *gpu, int wanted) {
+    const gk_program *program = &model->program;
+    int layers = (int)model->hparams.layers;
+    unsigned lacking = 0;
+    bool on_gpu = wanted == layers && can_run(model, gpu, end_of_layer(program, 0), &lacking);
+    model->gpu_layers = model->piece_count = 0;
+    for (int first = 0, end; first < program->step_count; first = end) {
+        int layer = program->steps[first].layer;
+        bool is_layer = layer >= 0 && layer < layers;
+        end = wanted ? end_of_layer(program, first) : program->step_count;
+        on_gpu = (is_layer ? layer >= layers - wanted : on_gpu) && can_run(model, gpu, first, &lacking);
+        model->gpu_layers += is_layer && on_gpu;
+        place(model, on_gpu ? gpu : host, first, end);
+    }
+    return lacking;
+}
+
+const gk_target *gk_model_target(const gk_model *model) {
+    const gk_piece *piece = gk_last_piece(model);
+    while (piece > model->pieces && !piece->target.backend->memory_needed)
+        piece--;
+    return &piece->target;
 }
 
 /* Leaves `gpu` without a back end if none is to be used. */
@@ -59,13 +98,13 @@ static gk_status choose_devices(gk_plan *plan, const gk_model_options *options, 
     return GK_OK;
 }
 
-static gk_status refuse_offload(gk_model *model, const gk_target *host, const gk_target *gpu,
+static gk_status refuse_offload(gk_model *model, const gk_target *host, const gk_target *gpu, int wanted,
                                 const gk_capacity *capacity, gk_error *err) {
-    int wanted = model->gpu_layers, fits = wanted;
-    uint64_t needed = gpu->backend->memory_needed(gpu->index, &gk_last_piece(model)->program, capacity);
+    int fits = wanted;
+    uint64_t needed = gk_model_needs(model, gpu, capacity);
     do
         cut(model, host, gpu, --fits);
-    while (fits > 0 && !gk_piece_fits(model, gk_last_piece(model), capacity));
+    while (fits > 0 && !gk_model_fits(model, gpu, capacity));
     return gk_fail(err, GK_ERR_MEMORY,
                    "%s: %d layers and a context of %d tokens need %s on %s, which has %s free; use a GPU layer count "
                    "of %d, or a shorter context length",
@@ -77,10 +116,12 @@ typedef bool tensor_filter(const gk_model *model, const gk_tensor *tensor);
 
 static bool host_reads(const gk_model *model, const gk_tensor *tensor) {
     gk_slot slot;
-    int host_layers = (int)model->hparams.layers - model->gpu_layers;
-    if (!gk_slot_parse(tensor->name, &slot) || host_layers == 0)
+    if (!gk_slot_parse(tensor->name, &slot) || slot.layer >= (int)model->hparams.layers)
         return false;
-    return slot.role == GK_ROLE_OUTPUT ? model->gpu_layers == 0 : slot.layer < host_layers;
+    const gk_piece *piece = gk_last_piece(model);
+    while (slot.role != GK_ROLE_OUTPUT && piece->program.steps[0].layer > slot.layer)
+        piece--;
+    return !piece->target.backend->memory_needed;
 }
 
 static bool needs_reading(const gk_model *model, const gk_tensor *tensor) {
@@ -146,13 +187,18 @@ static gk_status place_weights(gk_model *model, const gk_model_options *options,
     GK_TRY(choose_devices(model->plan, options, &host, &gpu, err));
     int layers = (int)model->hparams.layers;
     int gpu_layers = !gpu.backend ? 0 : options->gpu_layers > 0 ? GK_MIN(options->gpu_layers, layers) : layers;
-    cut(model, &host, &gpu, gpu_layers);
+    model->pieces = GK_NEW(&model->plan->arena, gk_piece, (size_t)layers + 2);
+    GK_TRY(gk_arena_check(&model->plan->arena, err));
+    unsigned lacking = cut(model, &host, &gpu, gpu_layers);
+    if (lacking && model->gpu_layers < gpu_layers)
+        gk_plan_note(model->plan, "%s has no kernels for %s, so %d of the %d layers meant for it run on the CPU",
+                     gpu.device.name, gk_feature_name(lacking), gpu_layers - model->gpu_layers, gpu_layers);
 
     gk_capacity capacity;
-    if (gpu_layers > 0) {
+    if (model->gpu_layers > 0) {
         GK_TRY(gk_model_capacity(model, options->context, &capacity, err));
-        if (gpu.device.memory > 0 && !gk_piece_fits(model, gk_last_piece(model), &capacity))
-            return refuse_offload(model, &host, &gpu, &capacity, err);
+        if (gpu.device.memory > 0 && !gk_model_fits(model, &gpu, &capacity))
+            return refuse_offload(model, &host, &gpu, gpu_layers, &capacity, err);
     }
     if (options->no_mmap || options->mlock)
         GK_TRY(pin(model, bytes_of(model, host_reads), "let them be mapped and unlocked", err));

@@ -1,4 +1,4 @@
-/* Inside a gk_model: one program, cut between two layers into a piece for the host and a piece for a GPU. */
+/* Inside a gk_model: one program, cut between layers into pieces for the host and for a GPU. */
 #ifndef GK_RUNTIME_MODEL_H
 #define GK_RUNTIME_MODEL_H
 
@@ -6,7 +6,7 @@
 #include "runtime/device.h"
 #include "runtime/lower.h"
 
-enum { GK_MAX_PIECES = 2 };
+enum { GK_SNAPSHOTS = 2 }; /* Copies that a context keeps of the states that cannot be rewound. */
 
 typedef struct gk_piece {
     gk_target target;
@@ -20,9 +20,9 @@ struct gk_model {
     gk_hparams hparams;
     gk_tokenizer *tokenizer;
     gk_program program;
-    gk_piece pieces[GK_MAX_PIECES];
+    gk_piece *pieces;
     int piece_count;
-    int gpu_layers;        /* The last layers; the output goes with them. */
+    int gpu_layers;        /* Of the last layers, those that the GPU can run. The output goes with the last. */
     uint64_t pinned_bytes; /* Weights that the system cannot page out. */
 };
 
@@ -41,6 +41,9 @@ static inline const gk_piece *gk_last_piece(const gk_model *model) {
     return &model->pieces[model->piece_count - 1];
 }
 
+/* The device that a user would say it runs on: the GPU, if that has any of it. */
+const gk_target *gk_model_target(const gk_model *model);
+
 /* The longest context that it can hold at all. */
 static inline uint32_t gk_model_positions(const gk_model *model) {
     return model->hparams.arch->positions == GK_POSITIONS_LEARNED ? model->hparams.context : INT32_MAX;
@@ -49,19 +52,20 @@ static inline uint32_t gk_model_positions(const gk_model *model) {
 /* The length of a context, given the one asked for, or 0 for the default. */
 uint64_t gk_context_length_for(const gk_hparams *hparams, uint64_t wanted);
 
-/* Bytes of F16 keys and values for `length` positions in `layers` layers. */
-uint64_t gk_cache_bytes(const gk_hparams *hparams, uint32_t layers, uint64_t length);
+/* Bytes of F16 caches and of recurrent states in a context of this length, by default. */
+uint64_t gk_cache_bytes(const gk_hparams *hparams, uint64_t length);
 
 /* Fills in the defaults of `options`, which may be NULL. */
 gk_status gk_model_capacity(const gk_model *model, const gk_context_options *options, gk_capacity *out, gk_error *err);
 
-/* Whether the piece's device has room for its weights and one context. */
-bool gk_piece_fits(const gk_model *model, const gk_piece *piece, const gk_capacity *capacity);
+/* What a device needs for its weights and one context, and whether it has room for that. */
+uint64_t gk_model_needs(const gk_model *model, const gk_target *target, const gk_capacity *capacity);
+bool gk_model_fits(const gk_model *model, const gk_target *target, const gk_capacity *capacity);
 
 /* Fails, with the length that would fit, if a context of this capacity would not. */
 gk_status gk_model_check_room(const gk_model *model, const gk_capacity *capacity, gk_error *err);
 
 /* The size of all caches of one context. */
-uint64_t gk_model_cache_bytes(const gk_model *model, int length);
+uint64_t gk_model_cache_bytes(const gk_model *model, const gk_capacity *capacity);
 
 #endif

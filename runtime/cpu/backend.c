@@ -2,13 +2,10 @@
 #include "runtime/cpu/session.h"
 
 #include "base/system.h"
-#include "runtime/lower.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-enum { ALIGNMENT = _Alignof(gk_counter) };
 
 static int list_devices(gk_device *devices, int capacity, gk_error *err) {
     const gk_cpu_kernels *kernels;
@@ -48,124 +45,53 @@ static gk_status load(int device, const gk_program *program, void **out, gk_erro
 
 /* ---- Sessions */
 
-static void *alloc_aligned(gk_arena *arena, size_t count, size_t size) {
-    size_t bytes;
-    if (__builtin_mul_overflow(count, size, &bytes) || __builtin_add_overflow(bytes, ALIGNMENT, &bytes))
-        bytes = SIZE_MAX;
-    uint8_t *block = gk_arena_alloc(arena, bytes, 1);
-    return block ? block + -(uintptr_t)block % ALIGNMENT : NULL;
-}
-
-void *gk_cpu_alloc(gk_cpu_session *session, size_t count, size_t size) {
-    return alloc_aligned(&session->arena, count, size);
-}
-
-static void release(void *opaque) {
-    if (!opaque)
-        return;
-    gk_arena arena = ((gk_cpu_session *)opaque)->arena; /* The session lives in it. */
-    gk_arena_free(&arena);
-}
-
-static void prepare_buffers(gk_cpu_session *session) {
-    size_t widest = 0;
-    for (int b = 0; b < GK_BUF_COUNT; b++) {
-        size_t width = (size_t)session->program->width[b];
-        int rows = b == GK_BUF_LOGITS ? session->capacity.outputs : session->capacity.batch;
-        session->buffers[b] = gk_cpu_alloc(session, (size_t)rows, width * sizeof(float));
-        widest = GK_MAX(widest, width);
-    }
-    for (int i = 0; i < session->team.size; i++)
-        session->scratch[i].row = gk_cpu_alloc(session, widest, sizeof(float));
+static double state_size(const gk_step *step, gk_state state) {
+    if (step->kind == GK_STEP_ATTEND)
+        return gk_cpu_cache_size(&step->attend, state);
+    return (double)gk_round_up(state.width, GK_CPU_ROW_GROUP) * (double)state.length * sizeof(float);
 }
 
 static gk_status prepare(void *opaque, const gk_capacity *capacity, void **out, gk_error *err) {
     const gk_cpu_weights *weights = opaque;
-    gk_arena arena = {0};
-    gk_cpu_session *session = alloc_aligned(&arena, 1, sizeof *session);
+    gk_cpu_session *session = gk_frame_create(sizeof *session, weights->program, capacity, state_size);
     if (!session)
         return gk_fail_memory(err);
-    session->arena = arena;
-    session->program = weights->program;
-    session->kernels = weights->kernels;
-    session->capacity = *capacity;
-    session->team.size = GK_MAX(1, capacity->threads);
+    gk_frame *frame = &session->frame;
     int processors = gk_usable_processors();
-    session->team.running = GK_MIN(session->team.size, processors);
-    session->team.shares = gk_cpu_alloc(session, (size_t)session->team.size, sizeof(gk_counter));
-    session->scratch = gk_cpu_alloc(session, (size_t)session->team.size, sizeof(gk_cpu_scratch));
+    session->kernels = weights->kernels;
+    session->team.running = GK_MIN(frame->capacity.threads, processors);
+    session->team.shares = gk_frame_alloc(frame, (size_t)session->team.running, sizeof(gk_counter));
+    session->scratch = gk_frame_alloc(frame, (size_t)session->team.running, sizeof(gk_cpu_scratch));
     if (session->scratch) {
-        prepare_buffers(session);
+        for (int i = 0; i < session->team.running; i++) {
+            session->scratch[i].row = gk_frame_alloc(frame, (size_t)gk_program_widest(frame->program), sizeof(float));
+            session->scratch[i].rates = gk_frame_alloc(frame, (size_t)capacity->batch, sizeof(gk_scan_rates));
+        }
         gk_cpu_prepare_linear(session);
         gk_cpu_prepare_attend(session);
     }
-    if (session->arena.failed) {
-        release(session);
-        return gk_fail_memory(err);
-    }
-    *out = session;
-    return GK_OK;
+    return gk_frame_finish(frame, out, err);
 }
 
 /* ---- Running */
 
-typedef struct run_job {
-    const gk_cpu_session *session;
-    const gk_batch *batch;
-} run_job;
-
-static void embed(const run_job *job, gk_worker *worker, const gk_embed_step *step) {
-    for (int token = gk_first_task(worker, job->batch->count); token >= 0; token = gk_next_task(worker)) {
-        float *row = gk_cpu_row(job->session, GK_BUF_RESIDUAL, token),
-              *position = job->session->scratch[worker->id].row;
-        gk_decode_row(&step->tokens, job->batch->tokens[token], row);
-        if (!step->positions.data)
-            continue;
-        gk_decode_row(&step->positions, job->batch->position + token, position);
-        for (int64_t i = 0; i < step->positions.cols; i++)
-            row[i] += position[i];
-    }
-}
-
 static void run_steps(gk_worker *worker, void *argument) {
-    const run_job *job = argument;
-    const gk_attend_step *previous = NULL;
-    for (int i = job->batch->first_step; i < job->batch->end_step; i++) {
-        const gk_step *step = &job->session->program->steps[i];
-        switch (step->kind) {
-        case GK_STEP_EMBED: embed(job, worker, &step->embed); break;
-        case GK_STEP_LINEAR: gk_cpu_linear(job->session, worker, job->batch, &step->linear); break;
-        case GK_STEP_ATTEND:
-            gk_cpu_attend(job->session, worker, job->batch, i, previous);
-            previous = &step->attend;
-            break;
-        }
-    }
+    static gk_cpu_step *const kinds[GK_STEP_KINDS] = {
+        [GK_STEP_EMBED] = gk_cpu_rowwise,     [GK_STEP_LINEAR] = gk_cpu_linear,  [GK_STEP_MAP] = gk_cpu_rowwise,
+        [GK_STEP_ROUTE] = gk_cpu_rowwise,     [GK_STEP_MIX] = gk_cpu_rowwise,    [GK_STEP_ATTEND] = gk_cpu_attend,
+        [GK_STEP_CONVOLVE] = gk_cpu_convolve, [GK_STEP_SCAN] = gk_cpu_scan_heads};
+    gk_cpu_run run = *(const gk_cpu_run *)argument;
+    run.worker = worker;
+    run.scratch = &run.session->scratch[worker->id];
+    const gk_step *steps = run.session->frame.program->steps;
+    for (const gk_step *step = steps + run.batch->first_step; step < steps + run.batch->end_step; step++)
+        kinds[step->kind](&run, step);
 }
 
 static gk_status run(void *opaque, const gk_batch *batch, gk_error *err) {
     (void)err;
     gk_cpu_session *session = opaque;
-    gk_team_run(&session->team, run_steps, &(run_job){session, batch});
-    return GK_OK;
-}
-
-static size_t rows_bytes(const gk_cpu_session *session, gk_buffer buffer, int count) {
-    return (size_t)count * (size_t)session->program->width[buffer] * sizeof(float);
-}
-
-static gk_status read_rows(void *session, gk_buffer buffer, int first_row, int count, float *dst, gk_error *err) {
-    (void)err;
-    if (count > 0)
-        memcpy(dst, gk_cpu_row(session, buffer, first_row), rows_bytes(session, buffer, count));
-    return GK_OK;
-}
-
-static gk_status write_rows(void *session, gk_buffer buffer, int first_row, int count, const float *src,
-                            gk_error *err) {
-    (void)err;
-    if (count > 0)
-        memcpy(gk_cpu_row(session, buffer, first_row), src, rows_bytes(session, buffer, count));
+    gk_team_run(&session->team, run_steps, &(gk_cpu_run){.session = session, .batch = batch});
     return GK_OK;
 }
 
@@ -178,9 +104,9 @@ typedef struct score_job {
 
 static void score_rows(gk_worker *worker, void *argument) {
     const score_job *job = argument;
-    int64_t width = job->session->program->width[GK_BUF_LOGITS];
+    int64_t width = job->session->frame.program->width[GK_BUF_LOGITS];
     for (int i = gk_first_task(worker, job->count); i >= 0; i = gk_next_task(worker)) {
-        const float *logits = gk_cpu_row(job->session, GK_BUF_LOGITS, i);
+        const float *logits = gk_frame_row(&job->session->frame, GK_BUF_LOGITS, i);
         job->loss[i] = job->session->kernels->log_sum_exp(logits, width) - logits[job->targets[i]];
     }
 }
@@ -201,9 +127,12 @@ const gk_backend gk_cpu_backend = {
     .load = load,
     .unload = free,
     .prepare = prepare,
-    .release = release,
+    .release = gk_frame_release,
     .run = run,
-    .read = read_rows,
-    .write = write_rows,
+    .read = gk_frame_read,
+    .write = gk_frame_write,
+    .features = GK_ALL_FEATURES,
+    .save = gk_frame_save,
+    .restore = gk_frame_restore,
     .score = score,
 };

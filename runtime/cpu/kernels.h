@@ -3,7 +3,7 @@
 #ifndef GK_RUNTIME_CPU_KERNELS_H
 #define GK_RUNTIME_CPU_KERNELS_H
 
-#include "runtime/backend.h"
+#include "runtime/reference/reference.h"
 
 enum {
     GK_CPU_ROW_GROUP = 32,   /* Matrix rows, cached positions and cached head sizes come in multiples of this. */
@@ -39,7 +39,9 @@ typedef struct gk_cpu_product {
 typedef struct gk_cpu_cache {
     uint16_t *keys;   /* [position / panel][dimension][position % panel] */
     uint16_t *values; /* [dimension / panel][position][dimension % panel] */
-    int capacity, head_size;
+    int capacity;     /* Position p is at p % capacity. If that can wrap, it is a multiple of GK_CPU_KEY_BLOCK. */
+    int head_size, value_size;
+    float softcap;
 } gk_cpu_cache;
 
 /* One head of one token, and its softmax so far: the answer is out / sum. */
@@ -47,8 +49,19 @@ typedef struct gk_cpu_query {
     _Alignas(64) float q[GK_MAX_HEAD_SIZE];
     float out[GK_MAX_HEAD_SIZE];
     float max, sum, slope;
-    int position;
+    int first, position; /* The first and last that it sees. */
 } gk_cpu_query;
+
+/* One head's part in a SCAN, for consecutive tokens. */
+typedef struct gk_cpu_scan {
+    float *state; /* [column / panel][key dimension][column % panel] */
+    const float *queries, *keys, *values;
+    float *results;
+    int64_t stride, result_stride; /* From one token to the next. */
+    const gk_scan_rates *rates;
+    int tokens;
+    float skip;
+} gk_cpu_scan;
 
 typedef struct gk_cpu_kernels {
     int panel;
@@ -62,8 +75,16 @@ typedef struct gk_cpu_kernels {
                    int count);
     /* Takes in positions first to end - 1. `first` is a multiple of GK_CPU_KEY_BLOCK; queries are in position order. */
     void (*attend)(const gk_cpu_cache *cache, int first, int end, gk_cpu_query *queries, int count);
+    /* One piece of a MAP, after its norm. `dst` may be `src`. */
+    void (*map)(const gk_map_step *step, const float *src, const float *gate, float *dst);
+    void (*mix)(const gk_mix_step *step, const float *routes, const float *parts, float *dst);
+    /* One token's channels from `first` to `end` - 1. */
+    void (*convolve)(const gk_convolve_step *step, float *history, float *x, int64_t first, int64_t end);
+    void (*scan)(const gk_scan_step *step, const gk_cpu_scan *head);
     float (*log_sum_exp)(const float *row, int64_t count);
 } gk_cpu_kernels;
+
+_Static_assert(GK_RING_MULTIPLE % GK_CPU_KEY_BLOCK == 0, "a block of keys never wraps");
 
 extern const gk_cpu_kernels gk_cpu_portable, gk_cpu_avx2, gk_cpu_avxvnni, gk_cpu_avx512, gk_cpu_neon;
 

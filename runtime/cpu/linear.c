@@ -1,14 +1,21 @@
 /* The LINEAR step: norm and encode the input, then share out strips of matrix rows. */
 #include "runtime/cpu/session.h"
 
-#include "runtime/lower.h"
-
 #include <assert.h>
 #include <string.h>
 
-enum { OUTPUT_LEAD = 8 }; /* Tokens. */
+enum {
+    OUTPUT_LEAD = 8,                       /* Tokens. */
+    STACK_TOKENS = 8 * GK_CPU_TOKEN_GROUP, /* The most that go through one matrix of a stack together. */
+    FEWEST_TOGETHER = 3,                   /* Fewer are quicker one by one, with the matrix in the cache. */
+};
 
 _Static_assert(GK_CPU_LONG_STRIP <= GK_CPU_TOKEN_GROUP * GK_CPU_STRIP, "room for a single token's products");
+
+/* A token's use of a matrix in a stack. */
+typedef struct stack_use {
+    int row, use;
+} stack_use;
 
 typedef struct linear_job {
     const gk_cpu_session *session;
@@ -16,6 +23,8 @@ typedef struct linear_job {
     const gk_cpu_scratch *scratch;
     int first_token, tokens;
     gk_cpu_input inputs[3];
+    int choice;            /* The matrix of a stack. */
+    const stack_use *uses; /* With a stack, in place of consecutive tokens. */
 } linear_job;
 
 static size_t row_bytes(const gk_matrix *matrix) {
@@ -31,28 +40,38 @@ static int input_of(const gk_linear_step *step, int matrix) {
 }
 
 void gk_cpu_prepare_linear(gk_cpu_session *session) {
-    size_t input[3] = {0}, last_row = 0;
-    for (int i = 0; i < session->program->step_count; i++) {
-        const gk_step *step = &session->program->steps[i];
+    gk_frame *frame = &session->frame;
+    size_t input[3] = {0}, own_input[3] = {0}, last_row = 0;
+    size_t tokens = (size_t)gk_round_up(frame->capacity.batch, GK_CPU_TOKEN_GROUP);
+    for (const gk_step *step = frame->program->steps; step < frame->program->steps + frame->program->step_count;
+         step++) {
         for (int m = 0; step->kind == GK_STEP_LINEAR && m < step->linear.matrix_count; m++) {
             const gk_matrix *matrix = &step->linear.matrix[m];
             int slot = input_of(&step->linear, m);
-            input[slot] = GK_MAX(input[slot], session->kernels->products[matrix->type->id]->input_size(matrix->cols));
+            size_t size = session->kernels->products[matrix->type->id]->input_size(matrix->cols);
+            input[slot] = GK_MAX(input[slot], size);
+            own_input[slot] = GK_MAX(own_input[slot], step->linear.stack.matrices ? size * STACK_TOKENS : size);
             if (matrix->rows % GK_CPU_ROW_GROUP)
                 last_row = GK_MAX(last_row, row_bytes(matrix));
         }
     }
-    size_t tokens = (size_t)gk_round_up(session->capacity.batch, GK_CPU_TOKEN_GROUP);
     for (int m = 0; m < 3; m++)
-        session->inputs[m] = gk_cpu_alloc(session, tokens, input[m]);
-    for (int i = 0; i < session->team.size; i++) {
+        session->inputs[m] = gk_frame_alloc(frame, tokens, input[m]);
+    for (int i = 0; i < session->team.running; i++) {
         gk_cpu_scratch *scratch = &session->scratch[i];
-        scratch->last_rows = gk_cpu_alloc(session, GK_CPU_ROW_GROUP, last_row);
+        scratch->last_rows = gk_frame_alloc(frame, GK_CPU_ROW_GROUP, last_row);
         for (int m = 0; m < 3; m++)
-            scratch->inputs[m] = gk_cpu_alloc(session, 1, input[m]);
+            scratch->inputs[m] = gk_frame_alloc(frame, 1, own_input[m]);
         for (int m = 0; m < 2; m++)
-            scratch->products[m] = gk_cpu_alloc(session, tokens, GK_CPU_STRIP * sizeof(float));
+            scratch->products[m] = gk_frame_alloc(frame, GK_MAX(tokens, STACK_TOKENS), GK_CPU_STRIP * sizeof(float));
     }
+}
+
+static float *token_row(const linear_job *job, gk_buffer buffer, int64_t use_stride, int token) {
+    const gk_frame *frame = &job->session->frame;
+    if (job->uses)
+        return gk_frame_row(frame, buffer, job->uses[token].row) + job->uses[token].use * use_stride;
+    return gk_frame_row(frame, buffer, buffer == GK_BUF_LOGITS ? token : job->first_token + token);
 }
 
 static const gk_cpu_product *product_of(const linear_job *job, int matrix) {
@@ -61,7 +80,7 @@ static const gk_cpu_product *product_of(const linear_job *job, int matrix) {
 
 static void encode_token(const linear_job *job, int token) {
     const gk_linear_step *step = job->step;
-    const float *row = gk_cpu_row(job->session, step->input, job->first_token + token);
+    const float *row = token_row(job, step->input, step->stack.input_stride, token);
     if (step->norm.kind != GK_NORM_NONE) {
         job->session->kernels->norm(&step->norm, row, job->scratch->row, step->matrix[0].cols);
         row = job->scratch->row;
@@ -83,7 +102,7 @@ static void encode_batch(const linear_job *job, gk_worker *worker) {
 /* `rows` is whole groups, or else the part of a group that ends the matrix. */
 static void multiply_strip(const linear_job *job, int m, int64_t first, int rows, float *out) {
     const gk_matrix *matrix = &job->step->matrix[m];
-    const uint8_t *weights = gk_matrix_row(matrix, first);
+    const uint8_t *weights = gk_matrix_row(matrix, job->choice * matrix->stride + first);
     if (rows < GK_CPU_ROW_GROUP) {
         size_t stride = row_bytes(matrix);
         weights = memcpy(job->scratch->last_rows, weights, rows * stride);
@@ -91,6 +110,9 @@ static void multiply_strip(const linear_job *job, int m, int64_t first, int rows
         rows = GK_CPU_ROW_GROUP;
     }
     product_of(job, m)->multiply(&job->inputs[m], weights, rows, out);
+    for (int token = 0; matrix->scale && token < job->tokens; token++)
+        job->session->kernels->scale(out + token * GK_CPU_STRIP, matrix->scale[job->choice], out + token * GK_CPU_STRIP,
+                                     rows);
 }
 
 /* Tokens' rows are too far apart for the hardware to foresee. */
@@ -105,19 +127,18 @@ static void run_strip(const linear_job *job, int m, int64_t first, int rows) {
     const float *bias[2] = {0};
     for (int i = 0; i < (step->finish == GK_FINISH_GATE ? 2 : 1); i++) {
         multiply_strip(job, m + i, first, rows, job->scratch->products[i]);
-        bias[i] = step->matrix[m + i].bias ? step->matrix[m + i].bias + first : NULL;
+        bias[i] = step->matrix[m + i].bias ? step->matrix[m + i].bias + job->choice * step->matrix[m + i].stride + first
+                                           : NULL;
     }
-    int64_t column = first;
+    int64_t column = step->output_first + first, stride = step->stack.output_stride;
     for (int i = 0; i < m; i++)
         column += step->matrix[i].rows;
-    int64_t width = job->session->program->width[step->output];
-    float *dst = gk_cpu_row(job->session, step->output, step->output == GK_BUF_LOGITS ? 0 : job->first_token) + column;
     for (int token = 0; token < job->tokens; token++) {
         const float *product[2] = {job->scratch->products[0] + token * GK_CPU_STRIP,
                                    job->scratch->products[1] + token * GK_CPU_STRIP};
         if (token + OUTPUT_LEAD < job->tokens)
-            prefetch_output(dst + (token + OUTPUT_LEAD) * width, rows);
-        job->session->kernels->finish(step, product, bias, dst + token * width, rows);
+            prefetch_output(token_row(job, step->output, stride, token + OUTPUT_LEAD) + column, rows);
+        job->session->kernels->finish(step, product, bias, token_row(job, step->output, stride, token) + column, rows);
     }
 }
 
@@ -150,29 +171,77 @@ static int count_tasks(const linear_job *job, int64_t groups) {
     return (int)(wide >= 8 * threads ? wide : groups);
 }
 
-void gk_cpu_linear(const gk_cpu_session *session, gk_worker *worker, const gk_batch *batch,
-                   const gk_linear_step *step) {
-    linear_job job = {.session = session, .step = step, .scratch = &session->scratch[worker->id]};
-    job.first_token = step->outputs_only ? batch->first_output : 0;
-    job.tokens = step->outputs_only ? batch->output_count : batch->count;
-    if (job.tokens == 0)
-        return;
+static void point_inputs(linear_job *job, void *const memory[3]) {
+    for (int m = 0; m < job->step->matrix_count; m++)
+        job->inputs[m] = (gk_cpu_input){memory[input_of(job->step, m)], job->step->matrix[m].cols, job->tokens};
+}
 
-    bool encoded = job.tokens > 1; /* One token is quicker for each worker to encode than to wait for. */
-    int64_t groups = 0;
-    for (int m = 0; m < step->matrix_count; m++) {
-        void *data = (encoded ? session->inputs : job.scratch->inputs)[input_of(step, m)];
-        job.inputs[m] = (gk_cpu_input){data, step->matrix[m].cols, job.tokens};
-        groups += groups_in(step, m);
-    }
+static void run_matrices(linear_job *job, gk_worker *worker, int64_t groups) {
+    bool encoded = job->tokens > 1; /* One token is quicker for each worker to encode than to wait for. */
+    point_inputs(job, encoded ? job->session->inputs : job->scratch->inputs);
     if (encoded)
-        encode_batch(&job, worker);
-    int tasks = count_tasks(&job, groups);
+        encode_batch(job, worker);
+    int tasks = count_tasks(job, groups);
     assert(tasks > 0);
     for (int task = gk_first_task(worker, tasks); task >= 0; task = gk_next_task(worker)) {
         if (!encoded)
-            encode_token(&job, 0);
+            encode_token(job, 0);
         encoded = true;
-        run_groups(&job, groups * task / tasks, groups * (task + 1) / tasks);
+        run_groups(job, groups * task / tasks, groups * (task + 1) / tasks);
     }
+}
+
+/* ---- Stacks */
+
+static void run_uses(linear_job job, const stack_use *uses, int count, int64_t first_group, int64_t end_group) {
+    job.tokens = count < FEWEST_TOGETHER ? 1 : count;
+    int64_t strip = (job.tokens == 1 ? GK_CPU_LONG_STRIP : GK_CPU_STRIP) / GK_CPU_ROW_GROUP;
+    point_inputs(&job, job.scratch->inputs);
+    for (job.uses = uses; job.uses < uses + count; job.uses += job.tokens) {
+        for (int token = 0; token < job.tokens; token++)
+            encode_token(&job, token);
+        for (int64_t group = first_group; group < end_group; group += strip)
+            run_groups(&job, group, GK_MIN(group + strip, end_group));
+    }
+}
+
+/* A task is some rows of one matrix, and finds its own tokens: that costs far less than multiplying them, and spares
+ * the workers a wait. With one token, the tasks go by its uses, so that each worker's share is as heavy. */
+static void run_stack(linear_job *job, gk_worker *worker, int64_t groups) {
+    const gk_frame *frame = &job->session->frame;
+    const gk_stack *stack = &job->step->stack;
+    int choices = job->tokens == 1 ? stack->uses : stack->matrices, threads = job->session->team.running;
+    int parts =
+        (int)GK_MIN(groups, stack->uses % threads ? gk_ceil_div(4 * threads, (int64_t)job->tokens * stack->uses) : 1);
+    for (int task = gk_first_task(worker, choices * parts); task >= 0; task = gk_next_task(worker)) {
+        int64_t first_group = groups * (task % parts) / parts, end_group = groups * (task % parts + 1) / parts;
+        job->choice = job->tokens == 1 ? gk_stack_choice(frame, stack, job->first_token, task / parts) : task / parts;
+        stack_use uses[STACK_TOKENS];
+        int count = 0;
+        for (int row = job->first_token; row < job->first_token + job->tokens; row++) {
+            for (int use = 0; use < stack->uses; use++) {
+                if (job->tokens == 1 ? use == task / parts : gk_stack_choice(frame, stack, row, use) == job->choice)
+                    uses[count++] = (stack_use){row, use};
+                if (count == STACK_TOKENS) {
+                    run_uses(*job, uses, count, first_group, end_group);
+                    count = 0;
+                }
+            }
+        }
+        run_uses(*job, uses, count, first_group, end_group);
+    }
+}
+
+void gk_cpu_linear(gk_cpu_run *run, const gk_step *step) {
+    gk_batch_rows rows = gk_step_rows(step, run->batch);
+    linear_job job = {.session = run->session,
+                      .step = &step->linear,
+                      .scratch = run->scratch,
+                      .first_token = rows.first,
+                      .tokens = rows.count};
+    int64_t groups = 0;
+    for (int m = 0; m < job.step->matrix_count; m++)
+        groups += groups_in(job.step, m);
+    if (job.tokens > 0)
+        (job.step->stack.matrices ? run_stack : run_matrices)(&job, run->worker, groups);
 }

@@ -2,7 +2,6 @@
 #ifndef GK_RUNTIME_CPU_SESSION_H
 #define GK_RUNTIME_CPU_SESSION_H
 
-#include "base/arena.h"
 #include "runtime/cpu/kernels.h"
 #include "runtime/cpu/team.h"
 
@@ -14,43 +13,43 @@ typedef struct gk_cpu_weights {
 /* What one worker has to itself. */
 typedef struct gk_cpu_scratch {
     float *row;      /* Room for a row of any buffer. */
-    void *inputs[3]; /* A single token's inputs. */
+    void *inputs[3]; /* The inputs of a single token, or of those that use one matrix of a stack. */
     float *products[2];
     uint8_t *last_rows; /* The end of a matrix, padded to a whole group of rows. */
     gk_cpu_query *queries;
+    gk_scan_rates *rates;
 } gk_cpu_scratch;
 
 typedef struct gk_cpu_session {
+    gk_frame frame;
     gk_team team;
-    gk_arena arena;
-    const gk_program *program;
     const gk_cpu_kernels *kernels;
-    gk_capacity capacity;
-    float *buffers[GK_BUF_COUNT];
     gk_cpu_scratch *scratch; /* By worker. */
 
     void *inputs[3]; /* A batch's inputs, for each type of matrix in the current step. */
 
-    uint16_t **caches;   /* By step. */
     float *rotations;    /* For each token of the batch, RoPE's cosines and sines. */
     gk_cpu_query *spans; /* A single token's attention to each span of a long cache. */
 } gk_cpu_session;
 
-/* Zeroed and aligned to a cache line. A failure is left in the arena. */
-void *gk_cpu_alloc(gk_cpu_session *session, size_t count, size_t size);
+/* Where a worker is in a batch. Every worker calls a step's function for every step of that kind. */
+typedef struct gk_cpu_run {
+    const gk_cpu_session *session;
+    const gk_batch *batch;
+    gk_worker *worker;
+    const gk_cpu_scratch *scratch;
+    const gk_attend_step *rotated; /* The step that the session's rotations were last computed for. */
+} gk_cpu_run;
 
-static inline float *gk_cpu_row(const gk_cpu_session *session, gk_buffer buffer, int row) {
-    return session->buffers[buffer] + row * session->program->width[buffer];
-}
+typedef void gk_cpu_step(gk_cpu_run *run, const gk_step *step);
 
-/* Each kind of step allocates what it needs; then every worker calls it for every such step. */
+gk_cpu_step gk_cpu_linear, gk_cpu_rowwise, gk_cpu_attend, gk_cpu_convolve, gk_cpu_scan_heads;
+
+/* They allocate what those steps need. A failure is left in the frame. */
 void gk_cpu_prepare_linear(gk_cpu_session *session);
-void gk_cpu_linear(const gk_cpu_session *session, gk_worker *worker, const gk_batch *batch, const gk_linear_step *step);
-
 void gk_cpu_prepare_attend(gk_cpu_session *session);
-/* `previous` is the batch's last such step, if any. */
-void gk_cpu_attend(const gk_cpu_session *session, gk_worker *worker, const gk_batch *batch, int step_index,
-                   const gk_attend_step *previous);
+
+double gk_cpu_cache_size(const gk_attend_step *step, gk_state state);
 
 /* The best kernels that this processor runs, or those that the variable GGKIT_CPU names. */
 gk_status gk_cpu_choose(const gk_cpu_kernels **kernels, const char **name, gk_error *err);

@@ -16,8 +16,7 @@ typedef struct gk_counter {
 } gk_counter;
 
 typedef struct gk_team {
-    int size;
-    int running;        /* At most `size`. More threads than processors would only wait for each other. */
+    int running;        /* More threads than processors would only wait for each other. */
     gk_counter *shares; /* One per worker: the phase, and how many tasks of that worker's share are taken. */
     gk_counter done;    /* Tasks finished in all phases. */
 } gk_team;

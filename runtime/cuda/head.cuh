@@ -7,7 +7,7 @@
 namespace gk_cuda {
 
 constexpr int MAX_HEAD = 8 * WARP;
-static_assert(MAX_HEAD == GK_MAX_HEAD_SIZE, "a warp holds a head, eight values to a lane");
+static_assert(MAX_HEAD == GK_BASIC_HEAD_SIZE, "a warp holds a head, eight values to a lane");
 
 DEVICE_FN size_t cache_offset(const gk_attend_step &step, const Cache &cache, int kv_head, int position) {
     return ((size_t)kv_head * cache.context + position) * padded(step.head_size);

@@ -110,9 +110,10 @@ void Session::close() {
     free(host_cursor);
 }
 
-void Session::run_linear(const gk_linear_step &source, const Linear &step, const gk_batch &batch) {
-    int first = source.outputs_only ? batch.first_output : 0;
-    int count = source.outputs_only ? batch.output_count : batch.count;
+void Session::run_linear(const gk_step &whole, const Linear &step, const gk_batch &batch) {
+    const gk_linear_step &source = whole.linear;
+    int first = whole.outputs_only ? batch.first_output : 0;
+    int count = whole.outputs_only ? batch.output_count : batch.count;
     if (count == 0)
         return;
     Rows input = buffers[source.input].from(first);
@@ -131,7 +132,7 @@ void Session::run_steps(const gk_batch &batch) {
         if (source.kind == GK_STEP_EMBED)
             embed(queue, step.embed, cursor, buffers[GK_BUF_RESIDUAL], batch.count);
         else if (source.kind == GK_STEP_LINEAR)
-            run_linear(source.linear, step.linear, batch);
+            run_linear(source, step.linear, batch);
         else if (batch.count == 1)
             attend_one(queue, step.attend, caches[i], split_scratch, cursor, qkv[0], attn[0]);
         else

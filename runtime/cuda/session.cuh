@@ -32,7 +32,7 @@ class Session {
     void allocate_matmul(const gk_capacity &capacity);
     void allocate_attention(int context);
     void record_decode();
-    void run_linear(const gk_linear_step &source, const Linear &step, const gk_batch &batch);
+    void run_linear(const gk_step &whole, const Linear &step, const gk_batch &batch);
     void run_steps(const gk_batch &batch);
 
     const Weights *weights;

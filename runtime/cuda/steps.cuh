@@ -51,7 +51,7 @@ DEVICE_FN float finish(const Linear &step, float x, float other) {
     switch (step.finish) {
     case GK_FINISH_ADD: return x + other;
     case GK_FINISH_GATE: return __fdividef(x, 1 + __expf(-x)) * other;
-    case GK_FINISH_GELU: return __fdividef(x, 1 + __expf(-1.5957691216f * (x + 0.044715f * x * x * x)));
+    case GK_FINISH_ACTIVATE: return __fdividef(x, 1 + __expf(-1.5957691216f * (x + 0.044715f * x * x * x)));
     default: return step.clamp > 0 && fabsf(x) > step.clamp ? copysignf(step.clamp, x) : x;
     }
 }

@@ -266,6 +266,8 @@ gk_status check_matrix(const gk_matrix &matrix, gk_error *err) {
 
 gk_status check_program(const gk_program &program, gk_error *err) {
     for (const gk_step *step = program.steps; step < program.steps + program.step_count; step++) {
+        if (step->kind != GK_STEP_EMBED && step->kind != GK_STEP_LINEAR && step->kind != GK_STEP_ATTEND)
+            return gk_fail(err, GK_ERR_UNSUPPORTED, "CUDA has no kernel for a step of layer %d", step->layer);
         if (step->kind == GK_STEP_EMBED)
             GK_TRY(check_matrix(step->embed.tokens, err));
         if (step->kind == GK_STEP_EMBED && step->embed.positions.data)
@@ -284,6 +286,7 @@ void upload_program(Queue &queue, const gk_program &program, Step *steps) {
         case GK_STEP_EMBED: steps[i].embed = uploader.embed(source.embed); break;
         case GK_STEP_LINEAR: steps[i].linear = uploader.linear(source.linear); break;
         case GK_STEP_ATTEND: steps[i].attend = uploader.attend(source.attend); break;
+        default: break; /* check_program refused it. */
         }
     }
 }

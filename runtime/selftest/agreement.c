@@ -8,12 +8,15 @@
 #include "base/random.h"
 #include "base/str.h"
 #include "runtime/lower.h"
-#include "runtime/scalar.h"
+#include "runtime/reference/reference.h"
 #include "runtime/selftest/tolerance.h"
 
 /* Rounding errors feed on each other through a whole model, so this only tells a working program from a broken one. */
 #define WHOLE_PROGRAM_TOLERANCE 0.25
 #define LOSS_TOLERANCE 2e-4f
+#define ROUNDED_INPUT_FRACTION 0.05f
+#define F16_CACHE_FRACTION 0.01f
+#define F32_FRACTION 1e-4f
 
 typedef struct runner {
     gk_arena arena;
@@ -36,13 +39,10 @@ typedef struct region {
 } region;
 
 static region output_of(const gk_program *program, const gk_step *step, const gk_batch *batch) {
-    region out = {.buffer = step->kind == GK_STEP_EMBED ? GK_BUF_RESIDUAL : GK_BUF_ATTN, .count = batch->count};
-    if (step->kind == GK_STEP_LINEAR) {
-        out.buffer = step->linear.output;
-        if (step->linear.outputs_only) {
-            out.first = out.buffer == GK_BUF_LOGITS ? 0 : batch->first_output;
-            out.count = batch->output_count;
-        }
+    region out = {.buffer = gk_step_output(step), .count = batch->count};
+    if (step->outputs_only) {
+        out.first = out.buffer == GK_BUF_LOGITS ? 0 : batch->first_output;
+        out.count = batch->output_count;
     }
     out.width = program->width[out.buffer];
     return out;
@@ -104,7 +104,7 @@ static gk_status copy_to_device(runner *r, gk_buffer buffer, int count, gk_error
 static gk_status find_tolerance(runner *r, const gk_batch *batch, region out, gk_error *err) {
     const gk_step *step = &r->test_case->program->steps[batch->first_step];
     if (step->kind == GK_STEP_LINEAR) {
-        int first = step->linear.outputs_only ? batch->first_output : 0;
+        int first = step->outputs_only ? batch->first_output : 0;
         if (!gk_linear_tolerance(&step->linear, r->input + first * step->linear.matrix[0].cols, r->expected, out.count,
                                  r->capacity.threads, r->tolerance))
             return gk_fail_memory(err);
@@ -141,8 +141,43 @@ static gk_status check_losses(runner *r, region logits, gk_error *err) {
     return compare(r, logits.count, 1, "loss", err);
 }
 
+/* Compares a buffer after a step, given what it held before in r->input. What the reference left alone must be
+ * untouched, and the rest within `fraction` of the largest value that was written in its row. */
+static gk_status compare_changes(runner *r, int rows, int64_t width, float fraction, gk_error *err) {
+    for (int64_t first = 0; first < rows * width; first += width) {
+        float top = 0;
+        for (int64_t i = first; i < first + width; i++)
+            top = r->expected[i] != r->input[i] ? GK_MAX(top, fabsf(r->expected[i])) : top;
+        for (int64_t i = first; i < first + width; i++)
+            r->tolerance[i] = fraction * top;
+    }
+    return compare(r, rows, width, "value", err);
+}
+
+/* For steps beyond the basics, whose operands may be any columns of any buffers. */
+static gk_status check_any_step(runner *r, const gk_batch *batch, gk_error *err) {
+    const gk_program *program = r->test_case->program;
+    const gk_step *step = &program->steps[batch->first_step];
+    gk_buffer output = gk_step_output(step);
+    int rows = output == GK_BUF_LOGITS ? batch->output_count : batch->count;
+    for (gk_buffer buffer = 0; buffer < GK_BUF_LOGITS; buffer++)
+        if (program->width[buffer] > 0)
+            GK_TRY(copy_to_device(r, buffer, batch->count, err));
+    GK_TRY(copy_to_device(r, output, rows, err));
+    GK_TRY(gk_scalar_backend.run(r->reference, batch, err));
+    GK_TRY(r->backend->run(r->stepwise, batch, err));
+    GK_TRY(read_reference(r, output, 0, rows, r->expected, err));
+    GK_TRY(r->backend->read(r->stepwise, output, 0, rows, r->actual, err));
+    float fraction = step->kind == GK_STEP_LINEAR   ? ROUNDED_INPUT_FRACTION
+                     : step->kind == GK_STEP_ATTEND ? F16_CACHE_FRACTION
+                                                    : F32_FRACTION;
+    return compare_changes(r, rows, program->width[output], fraction, err);
+}
+
 static gk_status check_step(runner *r, const gk_batch *batch, gk_error *err) {
     const gk_step *step = &r->test_case->program->steps[batch->first_step];
+    if (r->test_case->program->needs)
+        return check_any_step(r, batch, err);
     region out = output_of(r->test_case->program, step, batch);
     if (step->kind == GK_STEP_LINEAR && step->linear.finish == GK_FINISH_ADD)
         GK_TRY(copy_to_device(r, out.buffer, batch->count, err));
@@ -163,8 +198,12 @@ static gk_status check_step(runner *r, const gk_batch *batch, gk_error *err) {
 }
 
 static const char *describe_step(gk_arena *arena, const gk_step *step) {
-    if (step->kind == GK_STEP_ATTEND)
-        return gk_arena_printf(arena, "attention of layer %d", step->layer).ptr;
+    static const char *const names[GK_STEP_KINDS] = {
+        [GK_STEP_MAP] = "a norm or gate",       [GK_STEP_ROUTE] = "routing",
+        [GK_STEP_MIX] = "the sum of experts",   [GK_STEP_ATTEND] = "attention",
+        [GK_STEP_CONVOLVE] = "the convolution", [GK_STEP_SCAN] = "the recurrence"};
+    if (names[step->kind])
+        return gk_arena_printf(arena, "%s of layer %d", names[step->kind], step->layer).ptr;
     const gk_matrix *matrices = step->kind == GK_STEP_EMBED ? &step->embed.tokens : step->linear.matrix;
     const char *text = "";
     for (int i = 0; i < (step->kind == GK_STEP_EMBED ? 1 : step->linear.matrix_count); i++)

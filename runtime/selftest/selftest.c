@@ -71,7 +71,9 @@ static void end_with_step(suite *s, gk_step step, const gk_case_batch *batches, 
 }
 
 static void end_with_linear(suite *s, gk_linear_step linear, const gk_case_batch *batches, gk_case_input input) {
-    end_with_step(s, (gk_step){GK_STEP_LINEAR, .linear = linear}, batches, input);
+    end_with_step(s,
+                  (gk_step){.kind = GK_STEP_LINEAR, .outputs_only = linear.output == GK_BUF_LOGITS, .linear = linear},
+                  batches, input);
 }
 
 /* The first row length from `least` that is an odd number of blocks. */
@@ -125,7 +127,8 @@ static void test_finishes(suite *s, const gk_type *type, const gk_type *other) {
                                .norm = random_norm(s, GK_NORM_LAYER, true, cols),
                                .matrix_count = 1};
         step.matrix[0] = biased_matrix(s, type, 21, cols);
-        step.finish = GK_FINISH_GELU;
+        step.finish = GK_FINISH_ACTIVATE;
+        step.activation = GK_GELU;
         end_with_linear(s, step, three_sizes, GK_INPUT_RANDOM);
     }
     if (begin(s, type->name, "RMS norm and gate")) {
@@ -136,11 +139,15 @@ static void test_finishes(suite *s, const gk_type *type, const gk_type *other) {
         for (int i = 0; i < 2; i++)
             step.matrix[i] = gk_synth_matrix(&s->synth, type, 35, cols);
         step.finish = GK_FINISH_GATE;
+        step.activation = GK_SILU;
         end_with_linear(s, step, three_sizes, GK_INPUT_RANDOM);
     }
     if (begin(s, type->name, "gate of mixed types, with biases")) {
-        gk_linear_step step = {
-            .input = GK_BUF_RESIDUAL, .output = GK_BUF_HIDDEN, .matrix_count = 2, .finish = GK_FINISH_GATE};
+        gk_linear_step step = {.input = GK_BUF_RESIDUAL,
+                               .output = GK_BUF_HIDDEN,
+                               .matrix_count = 2,
+                               .finish = GK_FINISH_GATE,
+                               .activation = GK_SILU};
         for (int i = 0; i < 2; i++)
             step.matrix[i] = biased_matrix(s, i ? other : type, 9, 256);
         end_with_linear(s, step, three_sizes, GK_INPUT_BYTES);
@@ -175,7 +182,6 @@ static void test_ends(suite *s, const gk_type *type, const gk_type *other) {
                                .norm = random_norm(s, GK_NORM_RMS, false, cols),
                                .matrix_count = 1};
         step.matrix[0] = biased_matrix(s, type, 45, cols);
-        step.outputs_only = true;
         end_with_linear(s, step, some_outputs, GK_INPUT_RANDOM);
     }
 }
@@ -183,7 +189,7 @@ static void test_ends(suite *s, const gk_type *type, const gk_type *other) {
 static void test_scoring(suite *s) {
     if (!begin(s, "scoring", "many logits, too large to exponentiate"))
         return;
-    gk_linear_step step = {.input = GK_BUF_RESIDUAL, .output = GK_BUF_LOGITS, .matrix_count = 1, .outputs_only = true};
+    gk_linear_step step = {.input = GK_BUF_RESIDUAL, .output = GK_BUF_LOGITS, .matrix_count = 1};
     step.matrix[0] = gk_synth_matrix(&s->synth, gk_type_by_id(GK_TYPE_F32), 2503, 8);
     step.matrix[0].bias = gk_synth_vector(&s->synth, 2503, 100, 110);
     end_with_linear(s, step, some_outputs, GK_INPUT_BYTES);
@@ -229,6 +235,7 @@ static void test_model(suite *s, const char *arch, gk_hparams hparams) {
         return;
     hparams.arch = gk_arch_by_name(gk_cstr(arch));
     hparams.vocab = 101, hparams.context = 44, hparams.layers = 2, hparams.width = 64, hparams.ffn = 96;
+    hparams.parallel_residual = hparams.arch->norms == GK_NORMS_SHARED;
     hparams.eps = 1e-5f, hparams.rope_base = 10000;
     gk_program program;
     gk_error err;

@@ -113,14 +113,11 @@ static gk_status add_tensor(gk_synth *synth, const gk_hparams *hparams, gk_slot 
 }
 
 gk_status gk_synth_model(gk_synth *synth, const gk_hparams *hparams, gk_program *out, gk_error *err) {
-    const gk_arch *arch = hparams->arch;
-    for (gk_role role = 0; role < GK_ROLE_COUNT; role++) {
-        int layers = role < GK_ROLE_ATTN_NORM ? 1 : (int)hparams->layers;
-        for (int layer = 0; layer < layers && arch->weights >> role & 1; layer++) {
-            GK_TRY(add_tensor(synth, hparams, (gk_slot){role, layer, false}, err));
-            if (arch->biases >> role & 1)
-                GK_TRY(add_tensor(synth, hparams, (gk_slot){role, layer, true}, err));
-        }
+    for (int i = 0; i < 2 * GK_ROLE_COUNT; i++) {
+        gk_slot slot = {.role = (gk_role)(i / 2), .bias = i % 2};
+        for (; slot.layer < (slot.role < GK_ROLE_ATTN_NORM ? 1 : (int)hparams->layers); slot.layer++)
+            if (gk_slot_is_required(hparams, slot))
+                GK_TRY(add_tensor(synth, hparams, slot, err));
     }
     return gk_lower(synth->plan, hparams, out, err);
 }

@@ -8,7 +8,7 @@
 
 #include "base/parallel.h"
 #include "runtime/lower.h"
-#include "runtime/scalar.h"
+#include "runtime/reference/reference.h"
 
 enum { RUN = 32, SCALE_SPAN = 256 };
 
@@ -92,7 +92,7 @@ static float product_size(const linear_work *work, const weight_row *row, int to
 
 static float output_tolerance(const linear_work *work, const weight_row rows[2], int token) {
     float first = product_tolerance(work, &rows[0], token);
-    if (work->step->finish == GK_FINISH_GELU)
+    if (work->step->finish == GK_FINISH_ACTIVATE)
         return STEEPEST_SLOPE * first + F16_ERROR * fabsf(rows[0].bias);
     if (work->step->finish != GK_FINISH_GATE)
         return first;

@@ -209,7 +209,7 @@ static void record_attend(slice *s, const gk_vk_shape *shape, int index) {
 static void record_step(const gk_vk_session *session, const gk_vk_shape *shape, int index) {
     const gk_step *source = &session->weights->program->steps[index];
     const gk_vk_step *step = &session->weights->steps[index];
-    bool outputs_only = source->kind == GK_STEP_LINEAR && source->linear.outputs_only;
+    bool outputs_only = source->outputs_only;
     slice s = {.session = session,
                .first = outputs_only ? (uint64_t)shape->first_output : 0,
                .first_output = (uint64_t)shape->first_output};
@@ -220,6 +220,7 @@ static void record_step(const gk_vk_session *session, const gk_vk_shape *shape, 
         case GK_STEP_EMBED: record_embed(&s, step); break;
         case GK_STEP_LINEAR: record_linear(&s, &source->linear, step); break;
         case GK_STEP_ATTEND: record_attend(&s, shape, index); break;
+        default: break; /* Loading refused it. */
         }
     }
 }

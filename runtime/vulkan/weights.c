@@ -3,7 +3,7 @@
 
 #include "base/str.h"
 
-_Static_assert(GK_VK_MAX_HEAD == GK_MAX_HEAD_SIZE && GK_VK_MAX_HEAD <= 8 * GK_VK_TEAM, "a team spans a head");
+_Static_assert(GK_VK_MAX_HEAD == GK_BASIC_HEAD_SIZE && GK_VK_MAX_HEAD <= 8 * GK_VK_TEAM, "a team spans a head");
 _Static_assert(GK_VK_NORM_NONE == GK_NORM_NONE && GK_VK_NORM_RMS == GK_NORM_RMS && GK_VK_NORM_LAYER == GK_NORM_LAYER,
                "the shaders take a gk_norm_kind");
 
@@ -52,7 +52,7 @@ static gk_status lay_out_linear(gk_vk_weights *weights, const gk_linear_step *li
     if (linear->finish == GK_FINISH_GATE)
         return lay_out_gate(weights, matrix, step, err);
     static const uint32_t finishes[] = {
-        [GK_FINISH_STORE] = GK_VK_STORE, [GK_FINISH_ADD] = GK_VK_ADD, [GK_FINISH_GELU] = GK_VK_GELU};
+        [GK_FINISH_STORE] = GK_VK_STORE, [GK_FINISH_ADD] = GK_VK_ADD, [GK_FINISH_ACTIVATE] = GK_VK_GELU};
     for (uint32_t out_at = 0; matrix < end;) {
         gk_vk_stack stack = {matrix};
         for (; matrix < end && matrix->type->id == stack.matrices->type->id; matrix++)
@@ -79,6 +79,7 @@ static gk_status lay_out(gk_vk_weights *weights, gk_vk_pool pool, const gk_progr
             GK_TRY(gk_vk_table_create(&weights->pool, 1, (GK_VK_SLOPES_AT + source->attend.heads) * sizeof(float),
                                       "a step's constants", &step->constants, err));
             break;
+        default: return gk_fail(err, GK_ERR_UNSUPPORTED, "Vulkan has no kernel for a step of layer %d", source->layer);
         }
     }
     return GK_OK;
@@ -142,6 +143,7 @@ static gk_status compile(gk_vk_weights *weights, gk_error *err) {
         case GK_STEP_EMBED: GK_TRY(compile_embed(device, &weights->steps[i], err)); break;
         case GK_STEP_LINEAR: GK_TRY(compile_linear(weights, &source->linear, &weights->steps[i], err)); break;
         case GK_STEP_ATTEND: GK_TRY(compile_attend(device, &source->attend, &weights->steps[i], err)); break;
+        default: break; /* Laying out refused it. */
         }
     }
     gk_vk_kernel score = {GK_VK_SCORE, {threads_for(device, (uint64_t)program->width[GK_BUF_LOGITS] / 16)}};

@@ -159,7 +159,8 @@ static void assert_all_near(const char *what, const float *got, const float *wan
 static const gk_program *linear_program(gk_linear_step linear) {
     gk_step *step = GK_NEW(&arena, gk_step, 1);
     gk_program *program = GK_NEW(&arena, gk_program, 1);
-    *step = (gk_step){.kind = GK_STEP_LINEAR, .linear = linear};
+    bool outputs_only = linear.output == GK_BUF_LOGITS || linear.finish == GK_FINISH_ADD;
+    *step = (gk_step){.kind = GK_STEP_LINEAR, .outputs_only = outputs_only, .linear = linear};
     *program = (gk_program){step, 1};
     program->width[linear.input] = linear.matrix[0].cols;
     for (int m = 0; m < (linear.finish == GK_FINISH_STORE ? linear.matrix_count : 1); m++)
@@ -260,17 +261,20 @@ static void linear_steps_norm_and_finish(void **state) {
                                            .matrix = {k, q, q},
                                            .finish = GK_FINISH_STORE,
                                            .clamp = 1.5f});
-    check_linear("add", (gk_linear_step){.input = in,
-                                         .output = out,
-                                         .matrix_count = 1,
-                                         .matrix = {q},
-                                         .finish = GK_FINISH_ADD,
-                                         .outputs_only = true});
-    check_linear("gelu", (gk_linear_step){
-                             .input = in, .output = out, .matrix_count = 1, .matrix = {up}, .finish = GK_FINISH_GELU});
     check_linear(
-        "gate",
-        (gk_linear_step){.input = in, .output = out, .matrix_count = 2, .matrix = {q, up}, .finish = GK_FINISH_GATE});
+        "add", (gk_linear_step){.input = in, .output = out, .matrix_count = 1, .matrix = {q}, .finish = GK_FINISH_ADD});
+    check_linear("gelu", (gk_linear_step){.input = in,
+                                          .output = out,
+                                          .matrix_count = 1,
+                                          .matrix = {up},
+                                          .finish = GK_FINISH_ACTIVATE,
+                                          .activation = GK_GELU});
+    check_linear("gate", (gk_linear_step){.input = in,
+                                          .output = out,
+                                          .matrix_count = 2,
+                                          .matrix = {q, up},
+                                          .finish = GK_FINISH_GATE,
+                                          .activation = GK_SILU});
     check_linear(
         "layer norm",
         (gk_linear_step){
@@ -280,8 +284,7 @@ static void linear_steps_norm_and_finish(void **state) {
                                             .norm = rms,
                                             .matrix_count = 1,
                                             .matrix = {odd},
-                                            .finish = GK_FINISH_STORE,
-                                            .outputs_only = true});
+                                            .finish = GK_FINISH_STORE});
 }
 
 static void parallel_vectors_do_not_overflow(void **state) {
@@ -345,7 +348,7 @@ static void attention_has_every_option(void **state) {
     const gk_attend_step steps[] = {
         {8, 1, 64, .rope = GK_ROPE_ADJACENT, .rope_pairs = 32},  {6, 2, 64, norm, norm, GK_ROPE_HALVES, 32},
         {2, 2, 80, .rope = GK_ROPE_HALVES, .rope_pairs = 10},    {7, 1, 6, .rope = GK_ROPE_ADJACENT, .rope_pairs = 1},
-        {3, 3, 50, .alibi = (const float[]){0.5f, 0.1f, 0.01f}}, {2, 1, GK_MAX_HEAD_SIZE},
+        {3, 3, 50, .alibi = (const float[]){0.5f, 0.1f, 0.01f}}, {2, 1, GK_BASIC_HEAD_SIZE},
     };
     for (size_t i = 0; i < GK_COUNT(steps); i++)
         check_attention(steps[i], 35, batches, GK_COUNT(batches));

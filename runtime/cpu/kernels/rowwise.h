@@ -34,24 +34,77 @@ INLINE vf gelu(vf x) {
     return times_sigmoid(x, x * 1.59576912f * v_fma(x * x, v_splat(0.044715f), v_splat(1))); /* 2 * sqrt(2 / pi) */
 }
 
+INLINE vf limit(vf x, float bound) {
+    return v_max(v_splat(-bound), v_min(v_splat(bound), x));
+}
+
+/* cap * tanh(x / cap) */
+INLINE vf soft_cap(vf x, float cap) {
+    return times_sigmoid(v_splat(2 * cap), x * (2 / cap)) - cap;
+}
+
+INLINE vf activate(gk_activation activation, vf x) {
+    switch (activation) {
+    case GK_SILU: return times_sigmoid(x, x);
+    case GK_GELU: return gelu(x);
+    case GK_SIGMOID: return times_sigmoid(v_splat(1), x);
+    case GK_RELU_SQUARED: return v_max((vf){0}, x) * x;
+    case GK_CLAMPED_SILU: x = v_min(v_splat(7), x); return times_sigmoid(x, x * 1.702f);
+    case GK_SOFTPLUS: /* Published models take it once for a whole head. */
+        for (int lane = 0; lane < LANES; lane++)
+            x[lane] = gk_scalar_activate(GK_SOFTPLUS, x[lane]);
+        break;
+    case GK_IDENTITY: break;
+    }
+    return x;
+}
+
 INLINE vf biased(const float *product, const float *bias, int i, int count) {
     return bias ? v_load(product + i) + v_load_some(bias + i, count - i, 0) : v_load(product + i);
 }
 
 static void finish_row(const gk_linear_step *step, const float *const product[2], const float *const bias[2],
                        float *dst, int count) {
+    const float scale = gk_or_one(step->scale), clamp = step->clamp, softcap = step->softcap;
+    const gk_finish finish = step->finish;
+    const gk_activation activation = step->activation;
     for (int i = 0; i < count; i += LANES) {
-        vf x = biased(product[0], bias[0], i, count);
-        switch (step->finish) {
-        case GK_FINISH_ADD: x += v_load_some(dst + i, count - i, 0); break;
-        case GK_FINISH_GELU: x = gelu(x); break;
-        case GK_FINISH_GATE: x = times_sigmoid(x, x) * biased(product[1], bias[1], i, count); break;
-        case GK_FINISH_STORE:
-            if (step->clamp > 0)
-                x = v_max(v_splat(-step->clamp), v_min(v_splat(step->clamp), x));
-            break;
+        vf x = biased(product[0], bias[0], i, count) * scale;
+        if (finish == GK_FINISH_ADD)
+            x += v_load_some(dst + i, count - i, 0);
+        else if (finish == GK_FINISH_STORE)
+            x = softcap > 0 ? soft_cap(x, softcap) : clamp > 0 ? limit(x, clamp) : x;
+        else
+            x = activate(activation, x);
+        if (finish == GK_FINISH_GATE) {
+            vf up = biased(product[1], bias[1], i, count) * scale;
+            x *= activation == GK_CLAMPED_SILU ? limit(up, 7) + 1 : up;
         }
         v_store_some(dst + i, count - i, x);
+    }
+}
+
+static void map_row(const gk_map_step *step, const float *src, const float *gate, float *dst) {
+    const int64_t count = step->width;
+    const bool gated = step->gate_width > 1, add = step->add;
+    const float scale =
+        gk_or_one(step->scale) * (step->gate_width == 1 ? gk_scalar_activate(step->activation, *gate) : 1);
+    for (int64_t i = 0; i < count; i += LANES) {
+        vf x = v_load_some(src + i, count - i, 0) * scale;
+        if (gated)
+            x *= activate(step->activation, v_load_some(gate + i, count - i, 0));
+        v_store_some(dst + i, count - i, add ? x + v_load_some(dst + i, count - i, 0) : x);
+    }
+}
+
+static void mix_row(const gk_mix_step *step, const float *routes, const float *parts, float *dst) {
+    const int64_t count = step->width;
+    for (int64_t i = 0; i < count; i += LANES) {
+        vf sum = {0};
+        for (int use = 0; use < step->used; use++)
+            sum = v_fma(v_load_some(parts + use * count + i, count - i, 0), v_splat(routes[2 * use + 1]), sum);
+        sum *= gk_or_one(step->scale);
+        v_store_some(dst + i, count - i, step->add ? sum + v_load_some(dst + i, count - i, 0) : sum);
     }
 }
 

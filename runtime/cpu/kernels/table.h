@@ -2,6 +2,7 @@
 #include "runtime/cpu/kernels/attention.h"
 #include "runtime/cpu/kernels/fixed.h"
 #include "runtime/cpu/kernels/floating.h"
+#include "runtime/cpu/kernels/recurrent.h"
 #include "runtime/cpu/kernels/rowwise.h"
 #include "runtime/cpu/kernels/unpack.h"
 
@@ -26,5 +27,9 @@ const gk_cpu_kernels KERNELS = {
     .norm = norm_row,
     .finish = finish_row,
     .attend = attend,
+    .map = map_row,
+    .mix = mix_row,
+    .convolve = convolve,
+    .scan = scan,
     .log_sum_exp = log_sum_exp,
 };
