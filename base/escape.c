@@ -3,8 +3,9 @@
 #include <ctype.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 #include <utf8proc.h>
+
+#include "base/str.h"
 
 enum { LONGEST_ESCAPE = 16 };
 
@@ -90,4 +91,14 @@ gk_str gk_unescape(gk_arena *arena, gk_str text) {
         }
     }
     return (gk_str){start, (size_t)(out - start)};
+}
+
+gk_quoted gk_quote_path(gk_str path) {
+    gk_quoted out;
+    bool plain = strspn(path.ptr, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./+-") >= path.len;
+    char *at = out.text + sprintf(out.text, "%s%s", plain ? "" : "'", gk_str_starts(path, "-") ? "./" : "");
+    for (size_t i = 0; i < path.len && at < out.text + sizeof out.text - 8; i++)
+        at += sprintf(at, path.ptr[i] == '\'' ? "'\"%c\"'" : "%c", path.ptr[i]);
+    sprintf(at, "%s", plain ? "" : "'");
+    return out;
 }

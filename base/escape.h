@@ -11,6 +11,13 @@ void gk_escape_terminal(gk_buf *out, gk_str text);
 /* The same into a fixed array, ending in "..." if cut. `size` is at least 4. */
 void gk_escape_terminal_into(char *out, size_t size, gk_str text);
 
+/* Safe to paste into a shell, whatever the file is called. */
+enum { GK_QUOTED_PATH = 5 * 4096 };
+typedef struct {
+    char text[GK_QUOTED_PATH];
+} gk_quoted;
+gk_quoted gk_quote_path(gk_str path);
+
 /* Expands \n, \r, \t, \', \", \\ and \xNN, and leaves any other backslash. */
 gk_str gk_unescape(gk_arena *arena, gk_str text);
 

@@ -24,7 +24,9 @@ static const struct {
     {"converting it downloads them", "ggkit convert downloads them"},
     {"quantize a GGUF file instead", "give a GGUF file to ggkit quantize"},
     {"give it as the system prompt", "give it with -sys"},
-    {"merge the adapter while quantizing", "merge the adapter with `ggkit quantize --lora`"},
+    {"merge the two by quantizing", "merge the two with: ggkit quantize"},
+    {"into a merged file", "merged.gguf Q8_0 --allow-requantize"},
+    {"with the adapter's blob", "--lora"},
     {"name that pre-tokenizer", "name it with --pre-tokenizer"},
     {"name no pre-tokenizer", "leave out --pre-tokenizer"},
     {"another can be named", "--pre-tokenizer chooses another"},
@@ -90,7 +92,7 @@ static const struct {
 
 /* A message starts with its file's name and a colon, but a name may hold colons too. */
 static gk_str subject_of(const char *message) {
-    char path[CLI_QUOTED_PATH / 5];
+    char path[GK_QUOTED_PATH / 5];
     for (const char *end = message; (end = strstr(end, ": ")); end++)
         if (snprintf(path, sizeof path, "%.*s", (int)(end - message), message) > 0 && gk_path_exists(path))
             return (gk_str){message, (size_t)(end - message)};
@@ -110,7 +112,7 @@ cli_message cli_advise(const char *message) {
         }
         const char *text = advice[i].in_program, *slot = strstr(text, "%s");
         len += (size_t)snprintf(out.text + len, sizeof out.text - len, "%.*s%s", slot ? (int)(slot - text) : -1, text,
-                                slot ? cli_quote_path(subject_of(message)).text : "");
+                                slot ? gk_quote_path(subject_of(message)).text : "");
         at += strlen(advice[i].words);
     }
     return out;

@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "api/json.h"
+#include "base/escape.h"
 #include "format/stream.h"
 #include "ggkit_text.h"
 #include "ggkit_tools.h"
@@ -102,13 +103,8 @@ void cli_print_token(FILE *stream, const gk_tokenizer *tokenizer, gk_token token
 /* Prints to stdout and frees. Returns the exit status. */
 int cli_json_print(json_object *root);
 
-/* A path, name or message that is safe to print; and a path that is safe to paste into a shell. */
-enum { CLI_QUOTED_PATH = 5 * 4096 };
-typedef struct {
-    char text[CLI_QUOTED_PATH];
-} cli_quoted;
-cli_quoted cli_escaped(const char *text);
-cli_quoted cli_quote_path(gk_str path);
+/* A path, name or message, safe to print. */
+gk_quoted cli_escaped(const char *text);
 
 /* Whether `stream` is a terminal and NO_COLOR is not set. */
 bool cli_use_color(FILE *stream);

@@ -11,7 +11,6 @@
 #include <unistd.h>
 #include <utf8proc.h>
 
-#include "base/escape.h"
 #include "text/tokenizer.h"
 
 enum { HISTORY_LINES = 1000, TAB_COLUMNS = 8, IMPATIENT = 3 };

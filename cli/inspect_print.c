@@ -2,7 +2,6 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "base/escape.h"
 #include "cli/report.h"
 #include "format/gguf.h"
 #include "format/hashes.h"
@@ -10,14 +9,14 @@
 enum { WIDEST_NAME = 56 };
 
 typedef struct {
-    char text[CLI_QUOTED_PATH + 32];
+    char text[GK_QUOTED_PATH + 32];
 } command_text;
 
 static command_text upgrade_command(const gk_inspection *found) {
     command_text command = {""};
     if (found->can_upgrade)
         snprintf(command.text, sizeof command.text, "ggkit migrate %s%s",
-                 cli_quote_path(gk_cstr(found->plan->path)).text,
+                 gk_quote_path(gk_cstr(found->plan->path)).text,
                  strcmp(found->plan->origin.container, "ggla") == 0 ? " --base MODEL" : "");
     return command;
 }

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "base/escape.h"
 #include "cli/cli.h"
 
 bool cli_use_color(FILE *stream) {
@@ -27,19 +26,9 @@ void cli_print_text(FILE *stream, gk_str text, int width) {
     fprintf(stream, "%*s", width, "");
 }
 
-cli_quoted cli_escaped(const char *text) {
-    cli_quoted out;
+gk_quoted cli_escaped(const char *text) {
+    gk_quoted out;
     gk_escape_terminal_into(out.text, sizeof out.text, gk_cstr(text));
-    return out;
-}
-
-cli_quoted cli_quote_path(gk_str path) {
-    cli_quoted out;
-    bool plain = strspn(path.ptr, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_./+-") >= path.len;
-    char *at = out.text + sprintf(out.text, "%s%s", plain ? "" : "'", gk_str_starts(path, "-") ? "./" : "");
-    for (size_t i = 0; i < path.len && at < out.text + sizeof out.text - 8; i++)
-        at += sprintf(at, path.ptr[i] == '\'' ? "'\"%c\"'" : "%c", path.ptr[i]);
-    sprintf(at, "%s", plain ? "" : "'");
     return out;
 }
 

@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/escape.h"
 #include "base/io.h"
 #include "convert/cache.h"
 #include "format/journal.h"
@@ -139,7 +140,6 @@ static gk_status note_layer(const lookup *l, json_object *layer, gk_str kind, gk
         {"messages", "the messages that start its chats are not applied", true},
         {"template", "its Go template is not applied, and chats use the GGUF file's own template"},
         {"prompt", "its Go template is not applied, and chats use the GGUF file's own template"},
-        {"adapter", "its adapter is NOT applied, so this is only the base model; merge the adapter while quantizing"},
         {"projector", "its projector is not applied, so it takes only text"},
     };
     size_t i = 0;
@@ -192,19 +192,31 @@ static gk_status read_manifest(const lookup *l, const char *file, const char **p
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %s; pull a tag that is one GGUF file", l->name,
                        count ? "its weights are in several layers" : "the store has no GGUF weights for it");
     json_object *layers = gk_json_get(manifest, "layers");
+    const char *adapters = "", *adapter;
     for (size_t i = 0; i < gk_json_length(layers); i++) {
         json_object *layer = gk_json_at(layers, i);
         gk_str kind = kind_of(l, layer);
-        if (gk_str_is(kind, "model"))
+        if (gk_str_is(kind, "model")) {
             GK_TRY(find_blob(l, layer, path, err));
-        else if (!gk_str_is(kind, "license") && !gk_str_contains(kind, "manifest"))
+        } else if (gk_str_is(kind, "adapter")) {
+            GK_TRY(find_blob(l, layer, &adapter, err));
+            adapters = gk_arena_printf(l->arena, "%s with the adapter's blob %s", adapters,
+                                       gk_quote_path(gk_cstr(adapter)).text)
+                           .ptr;
+        } else if (!gk_str_is(kind, "license") && !gk_str_contains(kind, "manifest")) {
             GK_TRY(note_layer(l, layer, kind, err));
+        }
     }
     note_renderer(l, manifest);
     GK_TRY(gk_arena_check(l->arena, err));
     if (awaits_change(*path))
         return gk_fail(err, GK_ERR_FORMAT, "%s: its blob %s was left half changed; pull the model again", l->name,
                        *path);
+    if (*adapters)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: it has a LoRA adapter, and its weights alone are another model; merge the two by "
+                       "quantizing %s into a merged file%s",
+                       l->name, gk_quote_path(gk_cstr(*path)).text, adapters);
     return GK_OK;
 }
 

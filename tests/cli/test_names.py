@@ -4,11 +4,12 @@ import fcntl
 import hashlib
 import json
 import os
+import shlex
 import subprocess
 
 import pytest
 from mock_hub import SOURCE
-from support import GGKIT, TINY_MODEL, ggkit, read_gguf, refusal
+from support import DATA, GGKIT, TINY_MODEL, ggkit, read_gguf, refusal
 
 GREEDY = ["-p", "a b", "-n", 6, "--temp", 0]
 
@@ -95,6 +96,19 @@ def test_a_split_set_in_a_folder(hub, tmp_path):
     hub.files = {f"Q4_0/{path.name}": path.read_bytes() for path in tmp_path.glob("m-*")}
     assert run(SOURCE + ":q4_0", env=hub.env).stdout == run(TINY_MODEL, env={}).stdout
     assert len(hub.files) > 1 and hub.downloads() == set(hub.files)
+
+
+@pytest.mark.parametrize("suffix", [":Q4_0", "/m-Q4_0-00001-of-00003.gguf"])
+def test_merging_and_exporting_a_split_set(hub, tmp_path, suffix):
+    ggkit("split", TINY_MODEL, tmp_path / "m-Q4_0", "--split-max-tensors", 8)
+    hub.files = {path.name: path.read_bytes() for path in tmp_path.glob("m-*")}
+    here = tmp_path / "here"
+    here.mkdir()
+    ggkit("merge", SOURCE + suffix, env=hub.env, cwd=here)
+    assert [read_gguf(path).tensors for path in here.iterdir()] == [read_gguf(TINY_MODEL).tensors]
+    for source, name in (SOURCE + suffix, "a.bin"), (TINY_MODEL, "b.bin"):
+        ggkit("export", "--format", "ggjt3", source, here / name, env=hub.env)
+    assert (here / "a.bin").read_bytes() == (here / "b.bin").read_bytes()
 
 
 def test_a_name_means_the_same_offline_after_the_revision_has_moved(hub):
@@ -261,13 +275,27 @@ def test_a_list_of_manifests(store):
 
 
 def test_layers_that_change_the_answer_are_named(store):
-    extras = dict(system=b"Be brief.", params=b'{"temperature":0.1}', template=b"{{ .Prompt }}", adapter=b"a", new=b"b")
+    extras = dict(system=b"Be brief.", params=b'{"temperature":0.1}', template=b"{{ .Prompt }}", new=b"b")
     layers = {kind: store.layer(kind, data) for kind, data in (extras | dict(license=b"MIT")).items()}
     config = store.layer("", b'{"renderer": "qwen3-coder"}')
     store.add(*layers.values(), store.layer("model", TINY_MODEL.read_bytes()), config=config)
     notes = [line for line in run("ollama:tiny", env=store.env).stderr.splitlines() if "note: ollama:" in line]
-    words = ["-sys: Be brief.", '"temperature":0.1', "Go template", layers["adapter"]["digest"][7:], "new", "qwen3"]
+    words = ["-sys: Be brief.", '"temperature":0.1', "Go template", layers["new"]["digest"][7:], "qwen3"]
     assert all(word in note for word, note in zip(words, notes, strict=True))
+
+
+def test_a_model_with_an_adapter_is_refused_with_the_command_that_merges_it(tmp_path):
+    store, base, adapter = Store(tmp_path / "Ann's store"), tmp_path / "base.gguf", tmp_path / "adapter.gguf"
+    ggkit("migrate", DATA / "legacy/small-ggjt1-q4_0.bin", base, "--no-trial")
+    ggkit("migrate", DATA / "legacy/small-ggla.bin", adapter, "--base", base)
+    store.add(store.layer("adapter", adapter.read_bytes()), store.layer("model", base.read_bytes()))
+    message = refusal("run", "ollama:tiny", *GREEDY, env=store.env)
+    assert "LoRA adapter" in message and refusal("quantize", "ollama:tiny", "COPY", env=store.env) == message
+    ggkit(*shlex.split(message.split("with: ggkit ")[1]), env=store.env, cwd=tmp_path)
+    for name, *options in [["direct.gguf", "--lora", adapter], ["bare.gguf"]]:
+        ggkit("quantize", base, tmp_path / name, "Q8_0", "--allow-requantize", *options)
+    merged, direct, bare = (read_gguf(tmp_path / f"{name}.gguf").tensors for name in ["merged", "direct", "bare"])
+    assert merged == direct != bare
 
 
 @pytest.mark.parametrize(
