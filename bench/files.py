@@ -61,12 +61,17 @@ def uncached(path: Path, measure: Callable[[], float]) -> Callable[[], float]:
     return drop_and_measure
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def begin(description: str | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--folder", type=Path, help="where to put about 8 GB of temporary files")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     print(processor())
+    return args
+
+
+def main() -> None:
+    args = begin(__doc__)
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
         folder = Path(name)
         for scale in 1, 10:

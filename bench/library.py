@@ -1,13 +1,12 @@
 """The library against the gguf package at listing a model, and against cp and sync at copying one."""
 
-import argparse
 import os
 import sys
 import tempfile
 from pathlib import Path
 
-from common import GGKIT, alternate, copy_and_sync, processor, ratio, run, summary
-from files import generate, milliseconds
+from common import GGKIT, alternate, copy_and_sync, ratio, run, summary
+from files import begin, generate, milliseconds
 
 # The package's time is taken inside the process, so that starting Python does not count against it.
 LIST_WITH_GGUF = """
@@ -20,11 +19,7 @@ print(time.perf_counter() - start)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--folder", type=Path, help="where to put about 8 GB of temporary files")
-    parser.add_argument("--rounds", type=int, default=5)
-    args = parser.parse_args()
-    print(processor())
+    args = begin(__doc__)
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
         model, copy = generate(Path(name) / "model.gguf", 50, 425, 150_000, 4096), Path(name) / "copy.gguf"
         listers = {
