@@ -23,6 +23,8 @@ static gk_status copy_value(gk_arena *arena, gk_value *value, int depth, gk_erro
 static gk_status copy_string(gk_arena *arena, gk_str *text, gk_error *err) {
     if (text->len > GK_MAX_STRING_BYTES)
         return gk_fail(err, GK_ERR_LIMIT, "a string is past the limit of 64 MiB; shorten it");
+    if (text->len && !text->ptr)
+        return gk_fail(err, GK_ERR_ARGUMENT, "a string has a length but no bytes; give them");
     *text = gk_arena_str(arena, text->len ? *text : gk_cstr(""));
     return gk_arena_check(arena, err);
 }
@@ -31,6 +33,8 @@ static gk_status copy_items(gk_arena *arena, gk_array *array, int depth, gk_erro
     if (array->count > GK_MAX_ARRAY_ITEMS || depth >= GK_MAX_ARRAY_DEPTH)
         return gk_fail(err, GK_ERR_LIMIT, "an array is past the limit of %d items or %d levels; make it smaller",
                        GK_MAX_ARRAY_ITEMS, GK_MAX_ARRAY_DEPTH);
+    if (array->count && !array->items)
+        return gk_fail(err, GK_ERR_ARGUMENT, "an array has a count but no items; give them");
     size_t size = array->type == GK_STRING  ? sizeof(gk_str)
                   : array->type == GK_ARRAY ? sizeof(gk_value)
                                             : gk_value_type_size(array->type);
@@ -65,33 +69,43 @@ static gk_status copy_value(gk_arena *arena, gk_value *value, int depth, gk_erro
 }
 
 gk_status gk_file_set(gk_file *file, const char *key, const gk_value *value, gk_error *err) {
+    GK_REQUIRE(key);
+    GK_REQUIRE(value);
     gk_value copy = *value;
     GK_TRY(gk_error_within(err, copy_value(&file->arena, &copy, 0, err), key));
     return gk_meta_set_checked(&file->meta, gk_cstr(key), copy, err);
 }
 
 gk_status gk_file_remove(gk_file *file, const char *key, gk_error *err) {
+    GK_REQUIRE(key);
     return gk_edit_remove(file, gk_cstr(key), err);
 }
 
 /* ---- Tensors */
 
 static gk_status describe_tensor(gk_file *file, const gk_tensor_info *info, gk_tensor *out, gk_error *err) {
-    if (info->name.len == 0 || info->name.len > GK_MAX_TENSOR_NAME || memchr(info->name.ptr, 0, info->name.len))
+    if (!info->name.ptr || info->name.len == 0 || info->name.len > GK_MAX_TENSOR_NAME ||
+        memchr(info->name.ptr, 0, info->name.len))
         return gk_fail(err, GK_ERR_ARGUMENT, "%s: a tensor's name has 1 to %d bytes and no NUL; choose another",
                        file->path, GK_MAX_TENSOR_NAME);
     *out = (gk_tensor){.name = gk_arena_str(&file->arena, info->name),
                        .type = info->type ? gk_type_by_name(info->type) : NULL,
                        .rank = info->rank};
-    for (int axis = 0; axis < 4; axis++)
+    bool fits_rank = info->rank >= 1 && info->rank <= 4;
+    for (int axis = 0; axis < 4; axis++) {
         out->dim[axis] = axis < info->rank ? info->dim[axis] : 1;
+        fits_rank &= axis < info->rank ? info->dim[axis] > 0 : info->dim[axis] == 0 || info->dim[axis] == 1;
+    }
     if (!out->type)
         return gk_fail(err, GK_ERR_ARGUMENT, "tensor %.*s: '%s' is no type of today's GGUF; choose another",
                        GK_STR_ARG(info->name), info->type ? info->type : "");
-    if (info->rank < 1 || info->rank > 4 || !gk_tensor_shape_is_valid(out) || gk_tensor_rows(out) == 0)
+    if (fits_rank && out->dim[0] % out->type->block_len != 0)
+        return gk_fail(err, GK_ERR_ARGUMENT, "tensor %.*s: %s needs rows of a multiple of %u; choose another type",
+                       GK_STR_ARG(info->name), out->type->name, out->type->block_len);
+    if (!fits_rank || !gk_tensor_shape_is_valid(out))
         return gk_fail(err, GK_ERR_ARGUMENT,
-                       "tensor %.*s: its shape is not valid; give 1 to 4 dimensions, the first a multiple of %u",
-                       GK_STR_ARG(info->name), out->type->block_len);
+                       "tensor %.*s: its shape is not valid; give 1 to 4 positive dimensions, as many as its rank",
+                       GK_STR_ARG(info->name));
     return gk_arena_check(&file->arena, err);
 }
 
@@ -105,6 +119,7 @@ static gk_status put(gk_file *file, const gk_tensor *tensor, gk_error *err) {
 }
 
 gk_status gk_file_put_tensor(gk_file *file, const gk_tensor_info *info, const void *data, gk_error *err) {
+    GK_REQUIRE(info);
     gk_tensor tensor;
     GK_TRY(describe_tensor(file, info, &tensor, err));
     if (!data || info->bytes != gk_tensor_bytes(&tensor))
@@ -155,6 +170,7 @@ static gk_status make_lock(gk_file *file, gk_error *err) {
 }
 
 gk_status gk_file_put_rows(gk_file *file, const gk_tensor_info *info, const gk_row_source *rows, gk_error *err) {
+    GK_REQUIRE(info);
     gk_tensor tensor;
     GK_TRY(describe_tensor(file, info, &tensor, err));
     if (!rows || !rows->read)
@@ -167,6 +183,7 @@ gk_status gk_file_put_rows(gk_file *file, const gk_tensor_info *info, const gk_r
 }
 
 gk_status gk_file_drop_tensor(gk_file *file, const char *name, gk_error *err) {
+    GK_REQUIRE(name);
     gk_tensor *tensor = gk_plan_find(file, gk_cstr(name));
     if (!tensor)
         return gk_fail(err, GK_ERR_ARGUMENT, "%s: it has no tensor %s; check the name", file->path, name);

@@ -108,6 +108,7 @@ static gk_status check_rows(const gk_file *file, size_t index, int64_t first, in
 
 gk_status gk_file_read_rows(const gk_file *file, size_t index, int64_t first, int64_t count, void *dst, gk_error *err) {
     GK_TRY(check_rows(file, index, first, count, err));
+    GK_REQUIRE(dst);
     return count ? gk_tensor_read(&file->tensors[index], first, count, dst, err) : GK_OK;
 }
 
@@ -115,5 +116,6 @@ gk_status gk_file_read_floats(const gk_file *file, size_t index, int64_t first, 
                               gk_error *err) {
     GK_TRY(check_rows(file, index, first, count, err));
     GK_TRY(gk_gguf_require_little_endian(file, err));
+    GK_REQUIRE(dst);
     return count ? gk_tensor_read_f32(&file->tensors[index], first, count, dst, err) : GK_OK;
 }

@@ -43,6 +43,7 @@ static gk_status write_stored_ggjt(const gk_file *file, const char *path, const 
 }
 
 gk_status gk_file_write(gk_file *file, const char *path, const gk_write_options *options, gk_error *err) {
+    GK_REQUIRE(path);
     static const gk_write_options defaults;
     options = options ? options : &defaults;
     gk_writing writing = {.threads = options->threads,

@@ -66,6 +66,8 @@ gk_status gk_migrate_file(const gk_migrate_job *job, gk_migrate_row *row, bool c
 }
 
 gk_status gk_migrate(const char *input, const char *output, const gk_migrate_options *options, gk_error *err) {
+    GK_REQUIRE(input);
+    GK_REQUIRE(output);
     gk_migrate_job job = {.options = options ? *options : (gk_migrate_options){0}};
     job.write = (gk_writing){.threads = job.options.threads,
                              .overwrite = job.options.overwrite ? GK_OVERWRITE_NAMED : GK_OVERWRITE_NEVER,

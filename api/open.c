@@ -22,8 +22,11 @@ static gk_status open_as_canonical(const char *path, const gk_open_options *opti
 }
 
 gk_status gk_file_open_with(const char *path, const gk_open_options *options, gk_file **out, gk_error *err) {
+    GK_REQUIRE(path);
     static const gk_open_options defaults;
     options = options ? options : &defaults;
+    if ((unsigned)options->form > GK_FORM_GGUF)
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: %u is no gk_form; correct it", path, (unsigned)options->form);
     gk_file_kind kind;
     GK_TRY(gk_sniff_path(path, &kind, err));
     bool is_checkpoint = kind == GK_KIND_FOLDER || kind == GK_KIND_SAFETENSORS || kind == GK_KIND_PYTORCH;

@@ -281,7 +281,10 @@ gk_status gk_file_quantize(gk_file *file, const gk_quantize_options *options, gk
                            .imatrix = options->imatrix,
                            .write = {.threads = options->threads, .progress = options->progress}};
     GK_TRY(options->recipe ? gk_recipe_find(options->recipe, &job.recipe, err) : GK_OK);
-    for (size_t i = 0; i < options->rule_count; i++)
+    for (size_t i = 0; i < options->rule_count; i++) {
+        GK_REQUIRE(options->rules);
+        GK_REQUIRE(options->rules[i]);
         GK_TRY(gk_rules_parse(&rules, gk_cstr(options->rules[i]), options->rules[i], err));
+    }
     return gk_quantize(file, &job, &(gk_quantized){0}, err);
 }

@@ -26,6 +26,10 @@ void gk_error_set(gk_error *err, gk_status status, const char *format, ...) GK_P
 #define gk_fail_memory(err) gk_fail(err, GK_ERR_MEMORY, "out of memory; close other programs and try again")
 #define gk_fail_cancelled(err) gk_fail(err, GK_ERR_CANCELLED, "interrupted")
 
+/* For public functions: returns an error that names the pointer if it is NULL. */
+#define GK_REQUIRE(pointer)                                                                                            \
+    GK_TRY((pointer) ? GK_OK : gk_fail(err, GK_ERR_ARGUMENT, "%s: %s is NULL; give one", __func__, #pointer))
+
 /* "PATH: cannot VERB: <errno's text>; <advice>". Call it straight after the failure. */
 void gk_error_set_errno(gk_error *err, const char *path, const char *verb);
 #define gk_fail_errno(err, path, verb) (gk_error_set_errno(err, path, verb), GK_ERR_IO)

@@ -57,10 +57,12 @@ static gk_status list_old_file(const char *path, gk_plan **out, gk_error *err) {
 }
 
 gk_status gk_file_open(const char *path, gk_file **out, gk_error *err) {
+    GK_REQUIRE(path);
     return gk_gguf_open_stored(path, NULL, out, err);
 }
 
 gk_status gk_file_open_stored(const char *path, gk_file **out, gk_error *err) {
+    GK_REQUIRE(path);
     gk_file_kind kind;
     GK_TRY(gk_sniff_path(path, &kind, err));
     return kind == GK_KIND_LEGACY ? list_old_file(path, out, err) : gk_file_open(path, out, err);
