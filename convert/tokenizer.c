@@ -78,6 +78,8 @@ static gk_status read_model_file(gk_draft *draft, gk_error *err) {
 }
 
 static gk_status read_named_file(gk_draft *draft, json_object **tokenizer_json, gk_error *err) {
+    if (gk_str_ends(gk_cstr(draft->path), "vocab.txt"))
+        return gk_draft_vocab_txt(draft, err);
     if (!gk_str_ends(gk_cstr(draft->path), ".json") || !gk_path_exists(draft->path))
         return read_model_file(draft, err);
     json_object *root;
@@ -118,7 +120,8 @@ static bool restates_draft(const gk_draft *draft, json_object *vocab) {
 static gk_status read_folder(gk_draft *draft, json_object **tokenizer_json, gk_error *err) {
     const char *json = gk_path_join(&draft->plan->arena, draft->folder, "tokenizer.json");
     GK_TRY(gk_json_load(draft->plan, &draft->scratch, json, tokenizer_json, err));
-    if (!gk_pipeline_is_byte_level(*tokenizer_json) && (draft->path = find_model_file(draft))) {
+    bool has_merges = gk_pipeline_is_byte_level(*tokenizer_json) || (*tokenizer_json && gk_draft_is_gemma4(draft));
+    if (!has_merges && (draft->path = find_model_file(draft))) {
         GK_TRY(read_model_file(draft, err));
         if (restates_draft(draft, gk_json_get(*tokenizer_json, "model.vocab"))) {
             if (!*tokenizer_json || draft->tiktoken)
@@ -136,11 +139,12 @@ static gk_status read_folder(gk_draft *draft, json_object **tokenizer_json, gk_e
         draft->path = json;
         return gk_draft_tokenizer_json(draft, *tokenizer_json, err);
     }
-    if (!(draft->path = FIND_FILE(draft, "vocab.json")))
-        return gk_fail(err, GK_ERR_IO,
-                       "%s: it has no tokenizer.json, tokenizer.model, spiece.model or vocab.json; copy the model's "
-                       "tokenizer into it",
-                       draft->folder);
+    if (!(draft->path = FIND_FILE(draft, "vocab.json", "vocab.txt")))
+        return gk_fail(
+            err, GK_ERR_IO,
+            "%s: it has no tokenizer.json, tokenizer.model, spiece.model, vocab.json or vocab.txt; copy the model's "
+            "tokenizer into it",
+            draft->folder);
     return read_named_file(draft, tokenizer_json, err);
 }
 
@@ -165,8 +169,8 @@ static gk_status check_complete(const gk_draft *draft, size_t base_count, gk_err
 static gk_status choose_pre_tokenizer(gk_draft *draft, gk_error *err) {
     const char *name = draft->request->pre;
     if (name && draft->vocab.kind != GK_VOCAB_BPE)
-        return gk_fail(err, GK_ERR_ARGUMENT, "%s: SentencePiece has no pre-tokenizer; name no pre-tokenizer",
-                       draft->path);
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: %s has no pre-tokenizer; name no pre-tokenizer", draft->path,
+                       draft->vocab.kind == GK_VOCAB_WORDPIECE ? "WordPiece" : "SentencePiece");
     const gk_pretokenizer *named = name ? gk_pretokenizer_by_name(gk_cstr(name)) : NULL;
     if (name && (!named || named->on_characters))
         return gk_fail(err, GK_ERR_ARGUMENT, "unknown pre-tokenizer \"%s\"; choose one of " GK_USUAL_PRETOKENIZERS,
@@ -235,7 +239,9 @@ static gk_status finish(gk_draft *draft, gk_vocab *out, gk_error *err) {
     for (size_t id = 0; id < count; id++) {
         const gk_draft_token *token = gk_draft_token_at(draft, (int64_t)id);
         texts[id] = token ? token->text : gk_arena_printf(arena, "[PAD%zu]", id);
-        scores[id] = token ? token->score : -10000;
+        if (token && token->type == GK_TOKEN_NORMAL && draft->vocab.kind == GK_VOCAB_WORDPIECE)
+            texts[id] = gk_wordpiece_spelling(arena, token->text);
+        scores[id] = draft->vocab.kind == GK_VOCAB_CHAR_BPE ? GK_ADDED_TOKEN_SCORE : token ? token->score : -10000;
         types[id] = token ? token->type : GK_TOKEN_UNUSED;
     }
     if (known > count)
@@ -249,7 +255,7 @@ static gk_status finish(gk_draft *draft, gk_vocab *out, gk_error *err) {
     *out = draft->vocab;
     out->count = count;
     out->tokens = texts;
-    out->scores = out->kind == GK_VOCAB_BPE ? NULL : scores;
+    out->scores = out->kind == GK_VOCAB_BPE || out->kind == GK_VOCAB_WORDPIECE ? NULL : scores;
     out->types = types;
     out->merge_count = draft->merges.len / sizeof(gk_str);
     out->merges = out->merge_count ? gk_arena_copy(arena, draft->merges.data, draft->merges.len) : NULL;
@@ -272,6 +278,10 @@ static gk_status read_all(gk_draft *draft, const char *path, gk_vocab *out, gk_e
     bool folder = gk_path_is_folder(path);
     draft->path = path;
     draft->folder = folder ? path : gk_path_folder(&draft->plan->arena, path);
+    const char *config = gk_path_join(&draft->plan->arena, draft->folder, "config.json");
+    GK_TRY(gk_json_load(draft->plan, &draft->scratch, config, &draft->config, err));
+    draft->model_type =
+        draft->request->model_type ? gk_cstr(draft->request->model_type) : gk_json_text(draft->config, "model_type");
     GK_TRY(folder ? read_folder(draft, &tokenizer_json, err) : read_named_file(draft, &tokenizer_json, err));
     size_t base_count = gk_draft_count(draft);
     GK_TRY(gk_draft_settings(draft, tokenizer_json, err));

@@ -38,6 +38,8 @@ typedef struct gk_draft {
     gk_buf tokens, merges;     /* Arrays of gk_draft_token and of gk_str. */
     gk_buf joined;             /* The token that a merge makes. */
     gk_strmap ids;
+    json_object *config; /* The model's config.json; may be NULL. */
+    gk_str model_type;
     bool tiktoken;     /* The vocabulary is from such a file. */
     bool has_scores;   /* They are from a SentencePiece file, though `path` is the tokenizer.json beside it. */
     gk_buf other_keys; /* Array of gk_entry. */
@@ -59,6 +61,22 @@ gk_status gk_draft_sentencepiece(gk_draft *draft, const gk_source *source, gk_er
 gk_status gk_draft_tiktoken(gk_draft *draft, gk_error *err);
 gk_status gk_draft_tokenizer_json(gk_draft *draft, json_object *root, gk_error *err);
 gk_status gk_draft_vocab_json(gk_draft *draft, json_object *root, gk_error *err);
+gk_status gk_draft_vocab_txt(gk_draft *draft, gk_error *err);
+gk_status gk_draft_wordpiece_json(gk_draft *draft, json_object *root, gk_error *err);
+
+/* The tokens of an object of ids. */
+gk_status gk_draft_ids(gk_draft *draft, json_object *ids, gk_error *err);
+
+/* Gemma 4's tokenizer.json looks like any that was made from SentencePiece, but GGUF keeps its merges. */
+static inline bool gk_draft_is_gemma4(const gk_draft *draft) {
+    return gk_str_starts(draft->model_type, "gemma4");
+}
+
+/* Applies the settings of BERT's normalizer that the object has. */
+void gk_draft_bert_normalizer(gk_draft *draft, json_object *root);
+
+/* An ordinary token of WordPiece as GGUF has it. */
+gk_str gk_wordpiece_spelling(gk_arena *arena, gk_str text);
 
 /* Llama 3's control tokens, which its tiktoken file leaves to the code that reads it. */
 gk_status gk_draft_llama3_controls(gk_draft *draft, gk_error *err);

@@ -11,13 +11,13 @@ static gk_status put(gk_draft *draft, int64_t id, gk_str text, float score, gk_e
     if (gk_draft_token_at(draft, id))
         return gk_fail(err, GK_ERR_FORMAT, "%s: token \"%.*s\" has the id of another; download it again", draft->path,
                        GK_STR_ARG(text));
-    bool byte = draft->vocab.kind != GK_VOCAB_BPE && text.len == 6 && gk_str_starts(text, "<0x") &&
-                strspn(text.ptr + 3, "0123456789ABCDEF") == 2 && gk_str_ends(text, ">");
+    bool byte = draft->vocab.kind != GK_VOCAB_BPE && draft->vocab.kind != GK_VOCAB_WORDPIECE && text.len == 6 &&
+                gk_str_starts(text, "<0x") && strspn(text.ptr + 3, "0123456789ABCDEF") == 2 && gk_str_ends(text, ">");
     return gk_draft_put(
         draft, id, (gk_draft_token){.text = text, .score = score, .type = byte ? GK_TOKEN_BYTE : GK_TOKEN_NORMAL}, err);
 }
 
-static gk_status read_ids(gk_draft *draft, json_object *ids, gk_error *err) {
+gk_status gk_draft_ids(gk_draft *draft, json_object *ids, gk_error *err) {
     if (!gk_strmap_reserve(&draft->ids, gk_json_size(ids)))
         return gk_fail_memory(err);
     for (gk_json_member m = gk_json_members(ids); gk_json_next(&m);)
@@ -25,7 +25,8 @@ static gk_status read_ids(gk_draft *draft, json_object *ids, gk_error *err) {
     return GK_OK;
 }
 
-/* Byte-level BPE keeps its merges. SentencePiece's form has scores instead: a token's first merge gives it one. */
+/* Byte-level BPE and Gemma 4's keep their merges. SentencePiece's form has scores instead: a token's first merge gives
+ * it one. */
 static gk_status add_merge(gk_draft *draft, const char *path, size_t rank, gk_str left, gk_str right, gk_error *err) {
     draft->joined.len = 0;
     gk_buf_append(&draft->joined, left.ptr, left.len);
@@ -37,7 +38,7 @@ static gk_status add_merge(gk_draft *draft, const char *path, size_t rank, gk_st
             err, GK_ERR_FORMAT,
             "%s: the merge \"%.*s %.*s\" does not join two parts into a token; use the files of one tokenizer", path,
             GK_STR_ARG(left), GK_STR_ARG(right));
-    if (draft->vocab.kind == GK_VOCAB_BPE)
+    if (gk_vocab_has_merges(&draft->vocab))
         gk_draft_merge(draft, left, right);
     else if (token->score == GK_SCORE_UNMERGED)
         token->score = -(float)rank;
@@ -52,7 +53,7 @@ static gk_status add_merge_line(gk_draft *draft, const char *path, size_t rank, 
 }
 
 static gk_status check_merges(const gk_draft *draft, const char *path, size_t count, gk_error *err) {
-    if (count == 0 && draft->vocab.kind == GK_VOCAB_BPE)
+    if (count == 0 && gk_vocab_has_merges(&draft->vocab))
         return gk_fail(err, GK_ERR_FORMAT, "%s: it has no merges; download it again", path);
     return GK_OK;
 }
@@ -88,7 +89,7 @@ static gk_status read_bpe(gk_draft *draft, json_object *model, gk_error *err) {
         return gk_fail(err, GK_ERR_UNSUPPORTED,
                        "%s: its BPE marks the parts of words; supported: byte-level and SentencePiece BPE",
                        draft->path);
-    GK_TRY(read_ids(draft, gk_json_get(model, "vocab"), err));
+    GK_TRY(gk_draft_ids(draft, gk_json_get(model, "vocab"), err));
     json_object *merges = gk_json_get(model, "merges");
     for (size_t rank = 0; rank < gk_json_length(merges); rank++) {
         json_object *merge = gk_json_at(merges, rank);
@@ -97,7 +98,7 @@ static gk_status read_bpe(gk_draft *draft, json_object *model, gk_error *err) {
                                      : add_merge_line(draft, draft->path, rank, gk_json_str(merge), err));
     }
     draft->vocab.unknown = gk_strmap_get(&draft->ids, gk_json_text(model, "unk_token"));
-    if (draft->vocab.unknown < 0 && draft->vocab.kind == GK_VOCAB_SPM)
+    if (draft->vocab.unknown < 0 && draft->vocab.kind != GK_VOCAB_BPE)
         draft->vocab.unknown = gk_strmap_get(&draft->ids, gk_cstr("<unk>"));
     GK_TRY(read_unknown_rules(draft, model, err));
     return check_merges(draft, draft->path, gk_json_length(merges), err);
@@ -121,17 +122,19 @@ static gk_status read_unigram(gk_draft *draft, json_object *model, gk_error *err
 gk_status gk_draft_tokenizer_json(gk_draft *draft, json_object *root, gk_error *err) {
     json_object *model = gk_json_get(root, "model");
     gk_str type = gk_json_text(model, "type");
+    if (type.len ? gk_str_is(type, "WordPiece") : gk_json_get(model, "max_input_chars_per_word") != NULL)
+        return gk_draft_wordpiece_json(draft, root, err);
     bool bpe = type.len ? gk_str_is(type, "BPE") : gk_json_get(model, "merges") != NULL;
     if (bpe && gk_pipeline_is_byte_level(root))
         start(draft, GK_VOCAB_BPE);
     else if (bpe && gk_json_flag(model, "byte_fallback", false))
-        start(draft, GK_VOCAB_SPM);
+        start(draft, gk_draft_is_gemma4(draft) ? GK_VOCAB_CHAR_BPE : GK_VOCAB_SPM);
     else if (gk_str_is(type, "Unigram") && !gk_pipeline_is_byte_level(root))
         start(draft, GK_VOCAB_UNIGRAM);
     else
         return gk_fail(err, GK_ERR_UNSUPPORTED,
                        "%s: its \"%.*s\" tokenizer is not supported; supported: BPE with a ByteLevel component or with "
-                       "byte_fallback, and Unigram",
+                       "byte_fallback, Unigram and WordPiece",
                        draft->path, GK_STR_ARG(type));
     GK_TRY(bpe ? read_bpe(draft, model, err) : read_unigram(draft, model, err));
     gk_draft_token *unknown = gk_draft_token_at(draft, draft->vocab.unknown);
@@ -142,7 +145,7 @@ gk_status gk_draft_tokenizer_json(gk_draft *draft, json_object *root, gk_error *
 
 gk_status gk_draft_vocab_json(gk_draft *draft, json_object *root, gk_error *err) {
     start(draft, GK_VOCAB_BPE);
-    GK_TRY(read_ids(draft, root, err));
+    GK_TRY(gk_draft_ids(draft, root, err));
     const char *path = gk_path_join(&draft->plan->arena, draft->folder, "merges.txt");
     gk_str rest, line;
     size_t count = 0;

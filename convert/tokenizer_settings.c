@@ -259,24 +259,30 @@ static void find_ends(gk_draft *draft, const files *f, int32_t named_eos) {
     add_end(draft, named_eos, &eom);
     add_ends(draft, generation, false, &eom);
     /* transformers takes config.json's only for want of the other, so it often holds a default that nobody meant. */
-    add_ends(draft, gk_json_get(f->model, "eos_token_id"), generation != NULL, &eom);
+    add_ends(draft, gk_json_get(f->model, "eos_token_id|text_config.eos_token_id"), generation != NULL, &eom);
     add_end(draft, gk_strmap_get(&draft->ids, content(special_setting(f, "eom_token"))), &eom);
     add_ends(draft, gk_json_get(f->generation, "eom_token_id"), false, &eom);
     add_ends(draft, gk_json_get(f->model, "eom_token_id"), false, &eom);
+    if (gk_str_starts(f->model_type, "glm4")) { /* A reply ends where the next turn begins. */
+        add_end(draft, gk_strmap_get(&draft->ids, gk_cstr("<|user|>")), &eom);
+        add_end(draft, gk_strmap_get(&draft->ids, gk_cstr("<|observation|>")), &eom);
+    }
     if (eom >= 0)
         gk_draft_key(draft, "tokenizer.ggml.eom_token_id", (gk_value){.type = GK_U32, .u = (uint64_t)eom});
 }
 
 /* ---- What the tokenizer's class does */
 
-/* The class that transformers would load. For two families it follows tokenizer.json, whatever class is named. */
+/* The class that transformers would load. For three families it passes over the class that is named. */
 static gk_str tokenizer_class(const files *f) {
     gk_str family = f->model_type, named = gk_json_text(f->settings, "tokenizer_class");
     if (f->tokenizer && (gk_str_is(family, "mistral") || gk_str_is(family, "gpt_bigcode")))
         return gk_cstr("");
+    if (gk_str_starts(family, "qwen3_5"))
+        return gk_cstr("Qwen3_5Tokenizer");
     if (named.len || (named = gk_json_text(f->model, "tokenizer_class")).len)
         return named;
-    if (gk_str_is(family, "qwen2") || gk_str_is(family, "qwen3"))
+    if (gk_str_starts(family, "qwen2") || gk_str_starts(family, "qwen3"))
         return gk_cstr("Qwen2Tokenizer");
     if (gk_str_is(family, "gpt2") || gk_str_is(family, "gptj") || gk_str_is(family, "phi"))
         return gk_cstr("GPT2Tokenizer");
@@ -303,9 +309,10 @@ static void use_llama_components(gk_draft *draft, const files *f) {
 
 static gk_status read_byte_level_class(gk_draft *draft, const files *f, gk_error *err) {
     gk_vocab *vocab = &draft->vocab;
-    bool qwen = is_class(f, "Qwen2Tokenizer"), composes = qwen || is_class(f, "GPTNeoXTokenizer");
+    bool qwen35 = is_class(f, "Qwen3_5Tokenizer"), qwen = qwen35 || is_class(f, "Qwen2Tokenizer");
+    bool composes = qwen || is_class(f, "GPTNeoXTokenizer");
     if (!f->tokenizer && qwen && !vocab->pre.len)
-        vocab->pre = gk_cstr("qwen2");
+        vocab->pre = gk_cstr(qwen35 ? "qwen35" : "qwen2");
     if (composes && !(vocab->flags & GK_VOCAB_UNICODE_FORMS))
         vocab->flags |= GK_VOCAB_NFC;
     bool reads_setting = !f->tokenizer || composes || is_class(f, "GPT2Tokenizer");
@@ -336,22 +343,82 @@ static gk_status read_class(gk_draft *draft, const files *f, gk_error *err) {
     return GK_OK;
 }
 
+/* ---- Families */
+
+/* BERT's classes have a default name for each special token. */
+static int32_t find_bert_special(gk_draft *draft, const files *f, const char *name_key, const char *usual,
+                                 const char *key) {
+    gk_str name = content(special_setting(f, name_key));
+    int32_t id = gk_strmap_get(&draft->ids, name.len ? name : gk_cstr(usual));
+    if (!has_row(draft, id))
+        return -1;
+    gk_draft_token_at(draft, id)->type = GK_TOKEN_CONTROL;
+    if (key)
+        gk_draft_key(draft, key, (gk_value){.type = GK_U32, .u = (uint64_t)id});
+    return id;
+}
+
+static gk_status read_bert_settings(gk_draft *draft, const files *f, gk_error *err) {
+    gk_vocab *vocab = &draft->vocab;
+    const gk_draft_token *unknown = gk_draft_token_at(draft, vocab->unknown);
+    vocab->unknown = find_bert_special(draft, f, "unk_token", unknown ? unknown->text.ptr : "[UNK]", NULL);
+    vocab->padding = find_bert_special(draft, f, "pad_token", "[PAD]", NULL);
+    vocab->bos = find_bert_special(draft, f, "cls_token", "[CLS]", NULL);
+    vocab->eos = find_bert_special(draft, f, "sep_token", "[SEP]", NULL);
+    find_bert_special(draft, f, "mask_token", "[MASK]", "tokenizer.ggml.mask_token_id");
+    if (f->tokenizer && gk_json_get(f->tokenizer, "post_processor"))
+        GK_TRY(read_wrapping(draft, f, err));
+    if (vocab->unknown < 0 || vocab->bos < 0 || vocab->eos < 0 || !vocab->add_bos || !vocab->add_eos)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: GGUF's WordPiece needs an unknown token, and one before and one after each text; check "
+                       "unk_token, cls_token and sep_token, and the post_processor",
+                       draft->path);
+    int64_t segments = gk_json_index(gk_json_get(f->model, "type_vocab_size"));
+    gk_draft_key(draft, "tokenizer.ggml.seperator_token_id", (gk_value){.type = GK_U32, .u = (uint64_t)vocab->eos});
+    gk_draft_key(draft, "tokenizer.ggml.token_type_count",
+                 (gk_value){.type = GK_U32, .u = segments < 0 ? 2 : (uint32_t)segments});
+    if (!f->tokenizer || is_class(f, "BertTokenizer"))
+        gk_draft_bert_normalizer(draft, f->settings);
+    return read_class(draft, f, err);
+}
+
+static void suit_family(gk_draft *draft) {
+    /* Gemma 4 needs its start token. Programs find its thoughts and tool calls by these tags, so they must print. */
+    static const char *const tags[] = {"<|channel>",       "<channel|>",       "<|tool_call>", "<tool_call|>",
+                                       "<|tool_response>", "<tool_response|>", "<|\"|>"};
+    bool gemma4 = draft->vocab.kind == GK_VOCAB_CHAR_BPE;
+    draft->vocab.add_bos |= gemma4;
+    if (gemma4 && gk_draft_token_at(draft, draft->vocab.unknown))
+        gk_draft_token_at(draft, draft->vocab.unknown)->type = GK_TOKEN_CONTROL;
+    for (size_t i = 0; gemma4 && i < GK_COUNT(tags); i++) {
+        gk_draft_token *tag = gk_draft_token_at(draft, gk_strmap_get(&draft->ids, gk_cstr(tags[i])));
+        if (tag)
+            tag->type = GK_TOKEN_USER;
+    }
+    /* Without the key, a Phi-3 would be taken to strip white space after its special tokens. */
+    bool strips = false;
+    for (size_t id = 0; id < gk_draft_count(draft); id++)
+        strips |= ((gk_draft_token *)draft->tokens.data)[id].sets >> GK_SET_RSTRIP & 1;
+    if (!strips && gk_str_is(draft->model_type, "phi3"))
+        gk_draft_key(draft, GK_RSTRIP_KEY, (gk_value){.type = GK_ARRAY, .array = {.type = GK_I32}});
+}
+
 gk_status gk_draft_settings(gk_draft *draft, json_object *tokenizer_json, gk_error *err) {
-    files f = {.tokenizer = tokenizer_json};
+    files f = {.tokenizer = tokenizer_json, .model = draft->config, .model_type = draft->model_type};
     GK_TRY(load(draft, "tokenizer_config.json", &f.settings, err));
     GK_TRY(load(draft, "special_tokens_map.json", &f.special, err));
     GK_TRY(load(draft, "added_tokens.json", &f.added, err));
-    GK_TRY(load(draft, "config.json", &f.model, err));
     GK_TRY(load(draft, "generation_config.json", &f.generation, err));
-    f.model_type =
-        draft->request->model_type ? gk_cstr(draft->request->model_type) : gk_json_text(f.model, "model_type");
     GK_TRY(check_ends(draft, f.model, "config.json", err));
     GK_TRY(check_ends(draft, f.generation, "generation_config.json", err));
     GK_TRY(add_tokens(draft, &f, err));
+    if (draft->vocab.kind == GK_VOCAB_WORDPIECE)
+        return read_bert_settings(draft, &f, err);
     find_specials(draft, &f);
     int32_t named_eos = draft->vocab.eos;
     GK_TRY(read_wrapping(draft, &f, err));
     find_ends(draft, &f, named_eos);
     GK_TRY(read_class(draft, &f, err));
+    suit_family(draft);
     return gk_draft_templates(draft, f.settings, err);
 }

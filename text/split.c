@@ -92,7 +92,7 @@ static void encode_word(gk_encoder *encoder, gk_str word) {
 /* ---- Byte-level BPE: words are what the pre-tokenizer's patterns cut. */
 
 /* The patterns run over a stand-in of the same length, which is valid UTF-8 and so needs no checking by PCRE2. An
- * invalid byte counts as a sign, and so does U+180E, which PCRE2 alone still takes for a space. */
+ * invalid byte counts as a sign, and U+180E, which PCRE2 alone still takes for a space, as another format character. */
 static const char *stand_in(gk_encoder *encoder, gk_str text) {
     encoder->plain.len = 0;
     gk_buf_append(&encoder->plain, text.ptr, text.len);
@@ -101,8 +101,10 @@ static const char *stand_in(gk_encoder *encoder, gk_str text) {
     char *plain = encoder->plain.data;
     for (size_t at = 0, len; at < text.len; at += len) {
         len = gk_char_bytes(text, at);
-        if ((len == 1 && (uint8_t)plain[at] >= 0x80) || (len == 3 && memcmp(plain + at, "\xe1\xa0\x8e", 3) == 0))
-            memset(plain + at, '\x01', len);
+        if (len == 1 && (uint8_t)plain[at] >= 0x80)
+            plain[at] = '\x01';
+        else if (len == 3 && memcmp(plain + at, "\u180e", 3) == 0)
+            memcpy(plain + at, (char[]){"\u200b"}, 3);
     }
     return plain;
 }

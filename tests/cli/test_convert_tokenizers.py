@@ -222,6 +222,7 @@ def test_an_end_token_that_is_no_id_is_refused(file, ids, model):
     [
         (["<|end|>", "<|eot|>", "[EOS]", "<end_of_utterance>", "<|file_sep|>"], ["<|start|>"]),
         (["<|return|>", "<|call|>"], ["<|end|>"]),
+        (["<turn|>", "<|tool_response>"], ["<|turn>", "<channel|>"]),
     ],
 )
 def test_end_tokens_are_known_by_name(model, ends, others):
@@ -344,7 +345,8 @@ def with_vocab(**changes):
 @pytest.mark.parametrize(
     "change, cause",
     [
-        (dict(model=dict(type="WordPiece", vocab={"a": 0})), '"WordPiece" tokenizer is not supported'),
+        (dict(model=dict(type="WordLevel", vocab={"a": 0})), '"WordLevel" tokenizer is not supported'),
+        (dict(model=dict(type="WordPiece", vocab={"a": 0})), "normalizer is not supported in WordPiece"),
         (dict(normalizer=dict(type="Lowercase")), "Lowercase"),
         (dict(normalizer=dict(type="Sequence", normalizers=[dict(type="Strip"), dict(type="NFKC")])), "NFKC"),
         (dict(model=dict(BYTE_LEVEL["model"], dropout=0.1)), "dropout"),

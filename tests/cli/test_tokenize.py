@@ -1,14 +1,16 @@
 """The tokenizers, against the ids that tokenizers and sentencepiece give (tests/data/text/make.py)."""
 
 import json
+import os
 import random
 from itertools import pairwise
+from pathlib import Path
 
 import pytest
 from support import DATA, TINY_MODEL, Gguf, ggkit, read_gguf, refusal
 
 FIXTURE = json.loads((DATA / "text" / "tokenizers.json").read_text())
-TEXTS, BPE = FIXTURE["texts"], FIXTURE["bpe"]
+TEXTS, BPE, CHECKPOINTS = FIXTURE["texts"], FIXTURE["bpe"], FIXTURE["checkpoints"]
 NORMAL, CONTROL, ADDED = 1, 3, 4
 CUT = "<|cut|>"
 
@@ -71,14 +73,62 @@ def test_sentencepiece(name, tmp_path):
     assert_encodes(pieces(tmp_path, name), TEXTS, v["ids"], len(v["tokens"]))
 
 
-@pytest.mark.parametrize("name", ["gpt-2", "llama-spm"])
-def test_public_vectors(name, shared):
-    model = shared / "vectors" / f"ggml-vocab-{name}.gguf"
-    texts = model.with_suffix(".gguf.inp").read_bytes().split(b"\n__ggml_vocab_test__\n")[:-1]
-    expected = [list(map(int, line.split())) for line in model.with_suffix(".gguf.out").read_text().split("\n")[:-1]]
-    assert len(texts) == len(expected) == 46
-    name, cut = (b"<|endoftext|>", 50256) if name == "gpt-2" else (b"</s>", 2)
-    assert encode(model, name.join([*texts, b""]), "--special") == [i for ids in expected for i in [*ids, cut]]
+def converted(path, files, **config):
+    """A file with only the tokenizer of a checkpoint that has these files."""
+    for name, content in (files | {"config.json": config}).items():
+        (path / name).write_text(content if isinstance(content, str) else json.dumps(content))
+    model = bpe(path)
+    ggkit("edit", model, "--tokenizer-from", path)
+    return model
+
+
+def assert_like_checkpoint(model, name):
+    for text, ids in zip(TEXTS + FIXTURE["odd_texts"], CHECKPOINTS[name]["ids"], strict=True):
+        result = ggkit("tokenize", model, "--stdin", "--ids", "--special", input=text.encode(), text=False)
+        assert json.loads(result.stdout) == ids, text
+
+
+def test_gemma4(tmp_path):
+    model = converted(tmp_path, {"tokenizer.json": CHECKPOINTS["gemma4"]["json"]}, model_type="gemma4_text")
+    assert read_gguf(model).values["tokenizer.ggml.model"] == "gemma4"
+    assert_like_checkpoint(model, "gemma4")
+    text = "".join(TEXTS).encode() + b"\xff<|channel>"
+    assert decode(model, encode(model, text + b"<turn|>", "--special")) == text
+
+
+@pytest.mark.parametrize("name", ["uncased", "cased", "accented"])
+def test_wordpiece(name, tmp_path):
+    assert_like_checkpoint(converted(tmp_path, {"tokenizer.json": CHECKPOINTS[name]["json"]}), name)
+
+
+@pytest.mark.parametrize(("name", "settings"), [("uncased", {}), ("cased", {"do_lower_case": False})])
+def test_wordpiece_from_vocab_txt(name, settings, tmp_path):
+    ids = CHECKPOINTS[name]["json"]["model"]["vocab"]
+    lines = "".join(token + "\r\n" for token in sorted(ids, key=ids.get))
+    model = converted(tmp_path, {"vocab.txt": lines, "tokenizer_config.json": settings})
+    assert_like_checkpoint(model, name)
+    assert decode(model, encode(model, "the  ferry\tdock")) == b"the ferry dock"
+
+
+def test_phi3_strips_after_special_tokens_unless_the_file_says_otherwise(tmp_path):
+    model = (
+        read_gguf(pieces(tmp_path, "llama")).set("general.name", "My Phi-3 mini", "string").write(tmp_path / "p.gguf")
+    )
+    assert encode(model, CUT + " \n x", "--special") == encode(model, CUT + "x", "--special")
+    assert encode(model, "<s> x", "--special") != encode(model, "<s>x", "--special")
+    model = with_keys(model, rstrip_ids=[])
+    assert encode(model, CUT + " x", "--special") != encode(model, CUT + "x", "--special")
+
+
+def test_public_vectors(shared):
+    """GGKIT_VECTORS may name the `models` folder of llama.cpp, which has more sets."""
+    inputs = sorted(Path(os.environ.get("GGKIT_VECTORS", shared / "vectors")).glob("*.gguf.inp"))
+    assert inputs
+    separator = b"\n__ggml_vocab_test__\n"
+    for path in inputs:
+        model, texts = path.with_suffix(""), path.read_bytes().removesuffix(separator).split(separator)
+        lines = path.with_suffix(".out").read_text().split("\n")[:-1]
+        assert [encode(model, text) for text in texts] == [list(map(int, line.split())) for line in lines], path.name
 
 
 @pytest.mark.parametrize("kind", ["gpt-2", "qwen2", "falcon", "gpt-4o", "llama", "across-words"])
@@ -93,7 +143,9 @@ def test_any_bytes_come_back(kind, tmp_path):
     )
 
 
-@pytest.mark.parametrize("kind", ["gpt-2", "gpt-4o", "llama", "replit"])
+@pytest.mark.parametrize(
+    "kind", ["gpt-2", "gpt-4o", "tiny_aya", "afmoe", "deepseek-llm", "exaone-moe", "kimi-k2", "llama", "replit"]
+)
 def test_long_runs_do_not_take_quadratic_time(kind, tmp_path):
     """Quadratic time would be minutes, and so fail by the timeout."""
     model = pieces(tmp_path, kind) if kind in FIXTURE["pieces"] else bpe(tmp_path, kind)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import sentencepiece
-from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
 TEXTS = [
     "The ferry's late; they've said it'll dock at 10:45, and I'M sure WE'RE not DON'T-knows.",
@@ -23,8 +23,10 @@ TEXTS = [
     "🙂🙂 a🙂b 👩\u200d🔬\u00a0no-break\u2003\u2003wide \u180e\u180e x\u0085\u0085y",
     "aaaaaaaaaaa ababababa ======= ",
     " ",
+    "1234567    12345678x 123456789, 漢字Mixed漢字 ㄅㄆ！ไทย می\u200cشود (a|b).\n\n/c ;;\n        eight IMGIMGABZ",
 ]
 UNSEEN = ["ζζ the ΩΩferry"]
+ODD = ["İki ΟΔΟΣ x\u2581the \u2581 a\x01b\ufffdc\u2028d ##ing €5", "a" * 100 + " " + "a" * 101, "[MASK]s<turn|>\n\n\nx"]
 
 QUOTED = "'s|'t|'re|'ve|'m|'ll|'d"
 GPT2 = QUOTED + r"| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -40,16 +42,46 @@ def cased(tail: str) -> str:
 
 
 WORDS = rf"(?i:{QUOTED})|{OTHER}\p{{L}}+"
+BLANKS = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+SIGNS = r" ?[^\s\p{L}\p{N}]+"
+GPT4O = modern(cased(f"(?i:{QUOTED})?"), 3, "/")
+KANA = "[\u4e00-\u9fa5\u3040-\u30ff]+"
+DEEPSEEK = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+"
+BLOOM = r" ?[^(\s|[.,!?…。，、।۔،])]+"
+NO_HAN = cased(f"(?i:{QUOTED})?").replace(r"\p{M}]", r"\p{M}&&[^\p{Han}]]")
+THREES = r"\p{N}{1,3}(?=(?:\p{N}{3})*(?!\p{N}))"
 # The names that share patterns, the patterns, and whether a piece that is a token skips merging.
 FAMILIES = [
-    ("gpt-2 phi-2 mpt olmo", [GPT2], False),
-    ("llama-bpe llama3 llama-v3 falcon3 glm4", modern(WORDS, 3), True),
+    ("gpt-2 phi-2 mpt olmo jais modern-bert", [GPT2], False),
+    ("llama-bpe llama3 llama-v3 falcon3 glm4 lfm2", modern(WORDS, 3), True),
     ("dbrx smaug-bpe", modern(WORDS, 3), False),
-    ("qwen2 deepseek-r1-qwen stablelm2", modern(WORDS, 1), False),
+    ("qwen2 deepseek-r1-qwen stablelm2 hunyuan bailingmoe", modern(WORDS, 1), False),
     ("starcoder smollm refact command-r", [r"\p{N}", GPT2], False),
     ("falcon", [r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"], False),
     ("tekken pixtral", modern(cased(""), 1, "/"), True),
-    ("gpt-4o llama4", modern(cased(f"(?i:{QUOTED})?"), 3, "/"), False),
+    ("gpt-4o llama4 minimax-m2", GPT4O, False),
+    (
+        "qwen35",
+        [rf"(?i:{QUOTED})|{OTHER}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{BLANKS}"],
+        False,
+    ),
+    ("laguna", [r"[^\n]+|\n+", *modern(WORDS, 1)], False),
+    ("bloom poro-chat", [BLOOM], False),
+    ("viking", [BLOOM, r"\p{N}"], False),
+    ("deepseek-v3 hunyuan-dense", [r"\p{N}{1,3}", KANA, rf"{DEEPSEEK}[\r\n]*|{BLANKS}"], False),
+    ("spark2_5", [r"\p{N}{1,3}", KANA, rf"{DEEPSEEK}|[\r\n]|\s+(?!\S)|\s+", r"\p{N}"], False),
+    ("deepseek-coder", [r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}"], False),
+    ("kimi-k2", modern(rf"\p{{Han}}+|{NO_HAN}", 3), False),
+    ("tiny_aya", [r"\d{1,3}(?=(?:\d{3})*\b)", *GPT4O], False),
+    ("tekken-num3", [rf"{cased('')}|{THREES}|{SIGNS}[\r\n/]*|{BLANKS}"], True),
+    ("superbpe", [THREES], False),
+    ("seed-coder", [rf"{WORDS}|\p{{N}}|{SIGNS}|{BLANKS}"], False),
+    ("minicpm5", [r"\p{N}{1,3}", *modern(WORDS, 99)], True),
+    (
+        "exaone-moe",
+        [rf"(?i:{QUOTED})|{OTHER}(?:\p{{L}}\p{{M}}*(?: \p{{L}}\p{{M}}*)*)+|\p{{N}}|{SIGNS}[\r\n/]?|{BLANKS}"],
+        False,
+    ),
     ("default", [r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9]{3}"], False),
 ]
 
@@ -59,7 +91,7 @@ def byte_level() -> dict[str, Any]:
     trained = Tokenizer(models.BPE())
     trained.pre_tokenizer = spell
     windows = [text[at : at + 4] for text in TEXTS for at in range(len(text))]
-    trained.train_from_iterator(windows, trainers.BpeTrainer(vocab_size=800, initial_alphabet=spell.alphabet()))
+    trained.train_from_iterator(windows, trainers.BpeTrainer(vocab_size=1000, initial_alphabet=spell.alphabet()))
     model = json.loads(trained.to_str())["model"]
     vocab, merges = model["vocab"], [tuple(merge) for merge in model["merges"]]
     vocab["Ġferry"] = len(vocab)  # No merge makes it.
@@ -108,7 +140,42 @@ def sentence_piece(kind: str, prefix: bool, squeeze: bool = False, **options: bo
     }
 
 
+def with_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+    texts = [*TEXTS, *UNSEEN, *ODD]
+    return {"json": json.loads(tokenizer.to_str()), "ids": [tokenizer.encode(text).ids for text in texts]}
+
+
+def gemma4() -> dict[str, Any]:
+    tokenizer = Tokenizer(models.BPE(byte_fallback=True))
+    tokenizer.normalizer = normalizers.Replace(" ", "\u2581")
+    controls = ["<pad>", "<eos>", "<bos>", "<unk>", "<turn|>", "<|channel>"]
+    bytes_ = [f"<0x{byte:02X}>" for byte in range(256)]
+    tokenizer.train_from_iterator(TEXTS * 2, trainers.BpeTrainer(vocab_size=560, special_tokens=controls + bytes_))
+    saved = json.loads(tokenizer.to_str())
+    saved["added_tokens"] = saved["added_tokens"][: len(controls)]
+    tokenizer = Tokenizer.from_str(json.dumps(saved))
+    tokenizer.post_processor = processors.TemplateProcessing(single="<bos> $A", special_tokens=[("<bos>", 2)])
+    return with_ids(tokenizer)
+
+
+def wordpiece(limit: int = 100, **options: bool) -> dict[str, Any]:
+    tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]", max_input_chars_per_word=limit))
+    tokenizer.normalizer = normalizers.BertNormalizer(**options)
+    tokenizer.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    controls = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    tokenizer.train_from_iterator(TEXTS + ODD, trainers.WordPieceTrainer(vocab_size=330, special_tokens=controls))
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    return with_ids(tokenizer)
+
+
 fixture = {
+    "odd_texts": ODD,
+    "checkpoints": {
+        "gemma4": gemma4(),
+        "uncased": wordpiece(),
+        "cased": wordpiece(lowercase=False),
+        "accented": wordpiece(strip_accents=False, handle_chinese_chars=False, limit=8),
+    },
     "texts": TEXTS + UNSEEN,
     "bpe": byte_level(),
     "pieces": {
