@@ -68,6 +68,7 @@ static const struct {
     {"choose another template", "choose another with --chat-template"},
     {"needs a prompt; give it one", "needs a prompt; give one with -p"},
     {"or lengthen the context", "or raise -c"},
+    {"use it to embed text", "use it with `ggkit embed`"},
     {"verify its weights", "check its weights with ggkit verify"},
     {"list the devices", "see --list-devices"},
     {"keep every layer on the CPU", "use -ngl 0"},

@@ -52,6 +52,7 @@ GK_API void gk_model_free(gk_model *model);
 GK_API const gk_file *gk_model_file(const gk_model *model);
 GK_API const gk_tokenizer *gk_model_tokenizer(const gk_model *model);
 GK_API int gk_model_vocab_size(const gk_model *model);
+GK_API int gk_model_embedding_size(const gk_model *model);
 
 /* The model must outlive the context. */
 GK_API gk_status gk_context_create(const gk_model *model, const gk_context_options *options, gk_context **out,
@@ -77,6 +78,11 @@ typedef struct gk_sequence {
 
 /* gk_context_eval for several contexts of one model. On the CPU they share each pass over the weights. */
 GK_API gk_status gk_context_eval_many(gk_sequence *sequences, size_t count, gk_error *err);
+
+/* Fills `vectors` with a unit vector of gk_model_embedding_size floats for each text, pooled as the model says. Short
+ * texts share a batch. It empties the context. */
+GK_API gk_status gk_context_embed(gk_context *context, const gk_str *texts, size_t count, float *vectors,
+                                  gk_error *err);
 
 /* The tokens now in the cache. */
 GK_API const gk_token *gk_context_tokens(const gk_context *context, size_t *count);

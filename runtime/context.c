@@ -103,10 +103,10 @@ static const gk_backend *backend_of(const gk_context *context, int piece) {
     return context->model->pieces[piece].target.backend;
 }
 
-static gk_status check_predicts(const gk_context *context, gk_error *err) {
-    if (context->model->hparams.arch->encoder)
+gk_status gk_check_predicts(const gk_model *model, gk_error *err) {
+    if (model->hparams.arch->encoder)
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: it is an encoder, which predicts no tokens; use it to embed text",
-                       context->model->plan->path);
+                       model->plan->path);
     return GK_OK;
 }
 
@@ -177,7 +177,7 @@ static gk_status catch_up(gk_context *context, gk_error *err) {
 /* `tokens` may lie further on in the context's own list, as they do for a shift. */
 static gk_status append(gk_context *context, const gk_token *tokens, int count, int first_output, int end_step,
                         const gk_observer *observer, gk_error *err) {
-    GK_TRY(check_predicts(context, err));
+    GK_TRY(gk_check_predicts(context->model, err));
     GK_TRY(catch_up(context, err));
     memmove(context->tokens + context->count, tokens, (size_t)count * sizeof *tokens);
     GK_TRY(run_stored(context, count, first_output, end_step, observer, err));
@@ -341,7 +341,7 @@ static gk_status check_sequences(const gk_sequence *sequences, size_t count, siz
                 return gk_fail(err, GK_ERR_ARGUMENT, "sequences that go together need different contexts of one model");
         if (sequences[i].count == 0)
             return gk_fail(err, GK_ERR_ARGUMENT, "logits need at least one token to follow");
-        GK_TRY(check_predicts(sequences[i].context, err));
+        GK_TRY(gk_check_predicts(sequences[i].context->model, err));
         GK_TRY(check_tokens(sequences[i].context, sequences[i].tokens, sequences[i].count, err));
         *total += sequences[i].count;
     }
