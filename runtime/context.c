@@ -103,7 +103,7 @@ static const gk_backend *backend_of(const gk_context *context, int piece) {
     return context->model->pieces[piece].target.backend;
 }
 
-gk_status gk_check_predicts(const gk_model *model, gk_error *err) {
+static gk_status check_predicts(const gk_model *model, gk_error *err) {
     if (model->hparams.arch->encoder)
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: it is an encoder, which predicts no tokens; use it to embed text",
                        model->plan->path);
@@ -112,6 +112,7 @@ gk_status gk_check_predicts(const gk_model *model, gk_error *err) {
 
 static gk_status check_tokens(const gk_context *context, const gk_token *tokens, size_t count, gk_error *err) {
     const gk_model *model = context->model;
+    GK_REQUIRE(tokens || count == 0);
     if (count > (size_t)context->capacity.context - context->count)
         return gk_fail(err, GK_ERR_LIMIT, "%zu more tokens do not fit a context of %d that holds %zu; use a longer one",
                        count, context->capacity.context, context->count);
@@ -177,7 +178,6 @@ static gk_status catch_up(gk_context *context, gk_error *err) {
 /* `tokens` may lie further on in the context's own list, as they do for a shift. */
 static gk_status append(gk_context *context, const gk_token *tokens, int count, int first_output, int end_step,
                         const gk_observer *observer, gk_error *err) {
-    GK_TRY(gk_check_predicts(context->model, err));
     GK_TRY(catch_up(context, err));
     memmove(context->tokens + context->count, tokens, (size_t)count * sizeof *tokens);
     GK_TRY(run_stored(context, count, first_output, end_step, observer, err));
@@ -210,6 +210,7 @@ gk_status gk_context_eval(gk_context *context, const gk_token *tokens, size_t co
                           gk_error *err) {
     if (logits && count == 0)
         return gk_fail(err, GK_ERR_ARGUMENT, "logits need at least one token to follow");
+    GK_TRY(check_predicts(context->model, err));
     GK_TRY(check_tokens(context, tokens, count, err));
     const gk_model *model = context->model;
     size_t tail =
@@ -247,6 +248,7 @@ gk_status gk_context_shift(gk_context *context, size_t keep, size_t discard, gk_
 
 gk_status gk_context_advance(gk_context *context, const gk_token *tokens, int count, int first_output,
                              const gk_observer *observer, gk_error *err) {
+    GK_TRY(check_predicts(context->model, err));
     GK_TRY(check_tokens(context, tokens, (size_t)count, err));
     int logits_step = context->model->program.step_count - 1;
     GK_TRY(append(context, tokens, count, first_output, logits_step, observer, err));
@@ -283,7 +285,9 @@ gk_status gk_context_logits(gk_context *context, int first, int count, float *ds
 }
 
 gk_status gk_context_eval_all(gk_context *context, const gk_token *tokens, size_t count, float *logits, gk_error *err) {
+    GK_TRY(check_predicts(context->model, err));
     GK_TRY(check_tokens(context, tokens, count, err));
+    GK_REQUIRE(logits || count == 0);
     GK_TRY(keep_place(context, err));
     for (size_t done = 0; done < count; done += (size_t)context->capacity.batch) {
         int size = (int)GK_MIN(count - done, (size_t)context->capacity.batch);
@@ -341,7 +345,7 @@ static gk_status check_sequences(const gk_sequence *sequences, size_t count, siz
                 return gk_fail(err, GK_ERR_ARGUMENT, "sequences that go together need different contexts of one model");
         if (sequences[i].count == 0)
             return gk_fail(err, GK_ERR_ARGUMENT, "logits need at least one token to follow");
-        GK_TRY(gk_check_predicts(sequences[i].context->model, err));
+        GK_TRY(check_predicts(sequences[i].context->model, err));
         GK_TRY(check_tokens(sequences[i].context, sequences[i].tokens, sequences[i].count, err));
         *total += sequences[i].count;
     }

@@ -268,6 +268,8 @@ static gk_status adopt(gk_status status, gk_plan *plan, const gk_model_options *
 }
 
 gk_status gk_model_load(const char *path, const gk_model_options *options, gk_model **out, gk_error *err) {
+    *out = NULL;
+    GK_REQUIRE(path);
     gk_plan *plan = NULL;
     gk_status status = gk_gguf_open(path, NULL, &plan, err);
     const char *why_stale = status == GK_OK ? gk_gguf_why_stale(plan) : NULL;

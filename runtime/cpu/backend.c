@@ -51,26 +51,30 @@ static double state_size(const gk_step *step, gk_state state) {
     return (double)gk_round_up(state.width, GK_CPU_ROW_GROUP) * (double)state.length * sizeof(float);
 }
 
+void gk_cpu_prepare_team(gk_cpu_session *session, int workers) {
+    gk_frame *frame = &session->frame;
+    session->team.running = workers;
+    session->team.shares = gk_frame_alloc(frame, (size_t)workers, sizeof(gk_counter));
+    session->scratch = gk_frame_alloc(frame, (size_t)workers, sizeof(gk_cpu_scratch));
+    if (!session->scratch)
+        return;
+    for (int i = 0; i < workers; i++) {
+        session->scratch[i].row = gk_frame_alloc(frame, (size_t)gk_program_widest(frame->program), sizeof(float));
+        session->scratch[i].rates = gk_frame_alloc(frame, (size_t)frame->capacity.batch, sizeof(gk_scan_rates));
+    }
+    gk_cpu_prepare_linear(session);
+    gk_cpu_prepare_attend(session);
+}
+
 static gk_status prepare(void *opaque, const gk_capacity *capacity, void **out, gk_error *err) {
     const gk_cpu_weights *weights = opaque;
     gk_cpu_session *session = gk_frame_create(sizeof *session, weights->program, capacity, state_size);
     if (!session)
         return gk_fail_memory(err);
-    gk_frame *frame = &session->frame;
     int processors = gk_usable_processors();
     session->kernels = weights->kernels;
-    session->team.running = GK_MIN(frame->capacity.threads, processors);
-    session->team.shares = gk_frame_alloc(frame, (size_t)session->team.running, sizeof(gk_counter));
-    session->scratch = gk_frame_alloc(frame, (size_t)session->team.running, sizeof(gk_cpu_scratch));
-    if (session->scratch) {
-        for (int i = 0; i < session->team.running; i++) {
-            session->scratch[i].row = gk_frame_alloc(frame, (size_t)gk_program_widest(frame->program), sizeof(float));
-            session->scratch[i].rates = gk_frame_alloc(frame, (size_t)capacity->batch, sizeof(gk_scan_rates));
-        }
-        gk_cpu_prepare_linear(session);
-        gk_cpu_prepare_attend(session);
-    }
-    return gk_frame_finish(frame, out, err);
+    gk_cpu_prepare_team(session, GK_MIN(session->frame.capacity.threads, processors));
+    return gk_frame_finish(&session->frame, out, err);
 }
 
 /* ---- Running */

@@ -45,7 +45,8 @@ typedef void gk_cpu_step(gk_cpu_run *run, const gk_step *step);
 
 gk_cpu_step gk_cpu_linear, gk_cpu_rowwise, gk_cpu_attend, gk_cpu_convolve, gk_cpu_scan_heads;
 
-/* They allocate what those steps need. A failure is left in the frame. */
+/* They allocate what the workers need, and what they need for those steps. A failure is left in the frame. */
+void gk_cpu_prepare_team(gk_cpu_session *session, int workers);
 void gk_cpu_prepare_linear(gk_cpu_session *session);
 void gk_cpu_prepare_attend(gk_cpu_session *session);
 

@@ -14,7 +14,6 @@
 /* Rounding errors feed on each other through a whole model, so this only tells a working program from a broken one. */
 #define WHOLE_PROGRAM_TOLERANCE 0.25
 #define LOSS_TOLERANCE 2e-4f
-#define ROUNDED_INPUT_FRACTION 0.05f
 #define F16_CACHE_FRACTION 0.01f
 #define F32_FRACTION 1e-4f
 
@@ -141,9 +140,8 @@ static gk_status check_losses(runner *r, region logits, gk_error *err) {
     return compare(r, logits.count, 1, "loss", err);
 }
 
-/* Compares a buffer after a step, given what it held before in r->input. What the reference left alone must be
- * untouched, and the rest within `fraction` of the largest value that was written in its row. */
-static gk_status compare_changes(runner *r, int rows, int64_t width, float fraction, gk_error *err) {
+/* Given what the buffer held before in r->input: a fraction of the largest value that was written in each row. */
+static void tolerate_fraction(runner *r, int rows, int64_t width, float fraction) {
     for (int64_t first = 0; first < rows * width; first += width) {
         float top = 0;
         for (int64_t i = first; i < first + width; i++)
@@ -151,7 +149,32 @@ static gk_status compare_changes(runner *r, int rows, int64_t width, float fract
         for (int64_t i = first; i < first + width; i++)
             r->tolerance[i] = fraction * top;
     }
-    return compare(r, rows, width, "value", err);
+}
+
+/* Each use of each token is taken as a plain step. What the step does not write has no tolerance. */
+static gk_status tolerate_products(runner *r, const gk_step *whole, const gk_batch *batch, int rows, gk_error *err) {
+    const gk_frame *frame = r->reference;
+    const gk_linear_step *step = &whole->linear;
+    int64_t width = frame->program->width[step->output];
+    gk_batch_rows tokens = gk_step_rows(whole, batch);
+    memset(r->tolerance, 0, (size_t)(rows * width) * sizeof *r->tolerance);
+    for (int row = tokens.first; row < tokens.first + tokens.count; row++) {
+        for (int use = 0; use < GK_MAX(step->stack.uses, 1); use++) {
+            gk_linear_step plain = *step;
+            int choice = gk_stack_choice(frame, &step->stack, row, use);
+            for (gk_matrix *m = plain.matrix; m < plain.matrix + plain.matrix_count; m++) {
+                m->data = gk_matrix_row(m, choice * m->stride);
+                m->bias = m->bias ? m->bias + choice * m->stride : NULL;
+                m->scale = m->scale ? m->scale + choice : NULL;
+            }
+            int64_t at = (step->output == GK_BUF_LOGITS ? row - tokens.first : row) * width + step->output_first +
+                         use * step->stack.output_stride;
+            const float *input = gk_frame_row(frame, step->input, row) + use * step->stack.input_stride;
+            if (!gk_linear_tolerance(&plain, input, r->expected + at, 1, r->capacity.threads, r->tolerance + at))
+                return gk_fail_memory(err);
+        }
+    }
+    return GK_OK;
 }
 
 /* For steps beyond the basics, whose operands may be any columns of any buffers. */
@@ -168,10 +191,12 @@ static gk_status check_any_step(runner *r, const gk_batch *batch, gk_error *err)
     GK_TRY(r->backend->run(r->stepwise, batch, err));
     GK_TRY(read_reference(r, output, 0, rows, r->expected, err));
     GK_TRY(r->backend->read(r->stepwise, output, 0, rows, r->actual, err));
-    float fraction = step->kind == GK_STEP_LINEAR   ? ROUNDED_INPUT_FRACTION
-                     : step->kind == GK_STEP_ATTEND ? F16_CACHE_FRACTION
-                                                    : F32_FRACTION;
-    return compare_changes(r, rows, program->width[output], fraction, err);
+    if (step->kind == GK_STEP_LINEAR)
+        GK_TRY(tolerate_products(r, step, batch, rows, err));
+    else
+        tolerate_fraction(r, rows, program->width[output],
+                          step->kind == GK_STEP_ATTEND ? F16_CACHE_FRACTION : F32_FRACTION);
+    return compare(r, rows, program->width[output], "value", err);
 }
 
 static gk_status check_step(runner *r, const gk_batch *batch, gk_error *err) {
@@ -327,7 +352,8 @@ static gk_status run(runner *r, void *weights, gk_error *err) {
         return gk_fail_memory(err);
     GK_TRY(open_session(r, &gk_scalar_backend, reference_weights, &r->reference, err));
     GK_TRY(open_session(r, r->backend, weights, &r->stepwise, err));
-    if (program->step_count > 1)
+    /* Rounding may rightly give a token another expert, and then nothing after it can be compared. */
+    if (program->step_count > 1 && !program->width[GK_BUF_ROUTES])
         GK_TRY(open_session(r, r->backend, weights, &r->whole, err));
     for (const gk_case_batch *batch = r->test_case->batches; batch->count; batch++)
         GK_TRY(check_batch(r, batch, err));

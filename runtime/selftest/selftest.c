@@ -247,6 +247,24 @@ static void test_model(suite *s, const char *arch, gk_hparams hparams) {
     gk_plan_free(s->synth.plan);
 }
 
+/* Batches only go forward or start again, since a recurrent state cannot be rewound. */
+static void test_family(suite *s, const gk_synth_family *family) {
+    static const gk_case_batch forward[] = {{6, 0, 0, 0},  {34, 6, 33, 1}, {1, 40, 0, 1},
+                                            {2, 41, 0, 2}, {20, 0, 9, 10}, {0}};
+    if (!begin(s, "steps of a model", family->arch))
+        return;
+    gk_program program;
+    gk_error err;
+    float worst = 0;
+    gk_status status = gk_synth_family_model(&s->synth, family, &program, &err);
+    bool skipped = status == GK_OK && (program.needs & ~s->target->backend->features); /* Its layers go to the CPU. */
+    if (status == GK_OK && !skipped)
+        status = load_and_try(s, (gk_case){.program = &program, .batches = forward, .slice = 4}, &worst, &err);
+    if (!skipped)
+        report(s, status, worst, &err);
+    gk_plan_free(s->synth.plan);
+}
+
 void gk_selftest_kernels(const gk_selftest *test, const gk_target *target) {
     suite s = {.test = test, .target = target};
     size_t types = 0;
@@ -266,6 +284,8 @@ void gk_selftest_kernels(const gk_selftest *test, const gk_target *target) {
     test_model(&s, "phi2", (gk_hparams){.heads = 2, .kv_heads = 2, .head_size = 32, .rope_dims = 8});
     test_model(&s, "gpt2", (gk_hparams){.heads = 2, .kv_heads = 2, .head_size = 32});
     test_model(&s, "mpt", (gk_hparams){.heads = 4, .kv_heads = 4, .head_size = 16, .alibi_max = 8, .clamp = 2});
+    for (const gk_synth_family *family = gk_synth_families; family->arch; family++)
+        test_family(&s, family);
 }
 
 void gk_selftest_model(const gk_selftest *test, const gk_model *model) {

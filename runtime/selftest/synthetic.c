@@ -100,13 +100,18 @@ static gk_status add_tensor(gk_synth *synth, const gk_hparams *hparams, gk_slot 
     gk_tensor tensor = {
         .name = gk_slot_name(&synth->plan->arena, slot), .type = gk_type_by_id(GK_TYPE_F32), .dim = {1, 1, 1, 1}};
     tensor.rank = gk_slot_shape(hparams, slot, tensor.dim);
-    if (tensor.rank == 1) {
-        tensor.state = gk_synth_vector(synth, tensor.dim[0], slot.bias ? -0.3f : 0.5f, slot.bias ? 0.3f : 1.5f);
+    int64_t count = gk_tensor_elements(&tensor);
+    if (slot.bias || slot.role == GK_ROLE_SSM_CONV1D || slot.role == GK_ROLE_SHORTCONV_CONV) {
+        tensor.state = gk_synth_vector(synth, count, -0.3f, 0.3f);
+    } else if (slot.role == GK_ROLE_SSM_A) {
+        tensor.state = gk_synth_vector(synth, count, -0.1f, -0.001f); /* States that last. */
+    } else if (tensor.rank == 1 || slot.role == GK_ROLE_SSM_D || slot.role == GK_ROLE_SSM_NORM) {
+        tensor.state = gk_synth_vector(synth, count, 0.5f, 1.5f);
     } else {
         do
-            tensor.type = gk_synth_type(gk_random(&synth->random) % GK_COUNT(layouts));
+            tensor.type = gk_synth_type(synth->floats_only ? 0 : gk_random(&synth->random) % GK_COUNT(layouts));
         while (tensor.dim[0] % tensor.type->block_len != 0);
-        tensor.state = gk_synth_matrix(synth, tensor.type, tensor.dim[1], tensor.dim[0]).data;
+        tensor.state = gk_synth_matrix(synth, tensor.type, gk_tensor_rows(&tensor), tensor.dim[0]).data;
     }
     GK_TRY(gk_arena_check(&synth->plan->arena, err));
     return gk_plan_add(synth->plan, &tensor, err);

@@ -8,6 +8,7 @@
 typedef struct gk_synth {
     gk_plan *plan;
     uint64_t random;
+    bool floats_only; /* For the matrices of a whole model. */
 } gk_synth;
 
 /* Every type that the runtime runs; NULL past the last. */
@@ -24,5 +25,15 @@ gk_matrix gk_synth_extreme_matrix(gk_synth *synth, const gk_type *type, int64_t 
 
 /* Adds a whole model's tensors to the plan, in a mix of types, and lowers it. */
 gk_status gk_synth_model(gk_synth *synth, const gk_hparams *hparams, gk_program *out, gk_error *err);
+
+/* families.c: small models that between them have every part that an architecture can have. */
+typedef struct gk_synth_family {
+    const char *arch, *keys;
+} gk_synth_family;
+
+extern const gk_synth_family gk_synth_families[]; /* Up to one with no name. */
+
+/* Gives the plan its keys, and a vocabulary if it has none, and then does as gk_synth_model. */
+gk_status gk_synth_family_model(gk_synth *synth, const gk_synth_family *family, gk_program *out, gk_error *err);
 
 #endif

@@ -14,8 +14,9 @@ enum { RUN = 32, SCALE_SPAN = 256 };
 
 #define F16_ERROR 0x1p-11f
 #define BF16_ERROR 0x1p-8f
-#define DEVIATIONS 6.0f      /* Passed by chance once in 500 million values. */
-#define STEEPEST_SLOPE 1.13f /* Of GELU and SiLU. */
+#define SOFTCAP_ERROR 0x1p-18f /* Of the cap, for a tanh made of an exponential. */
+#define DEVIATIONS 6.0f        /* Passed by chance once in 500 million values. */
+#define STEEPEST_SLOPE 1.13f   /* Of GELU and SiLU. */
 
 static float peak(const float *values, int64_t count) {
     float top = 0;
@@ -72,9 +73,12 @@ typedef struct weight_row {
 
 static void load_row(const linear_work *work, const gk_matrix *matrix, int64_t row, weight_row *out) {
     matrix->type->decode(gk_matrix_row(matrix, row), out->weights, work->cols);
+    float scale = gk_or_one(work->step->scale), factor = scale * (matrix->scale ? *matrix->scale : 1);
+    for (int64_t i = 0; factor != 1 && i < work->cols; i++)
+        out->weights[i] *= factor;
     for (int64_t run = 0; run < work->runs; run++)
         out->peaks[run] = peak(out->weights + run * RUN, GK_MIN(RUN, work->cols - run * RUN));
-    out->bias = matrix->bias ? matrix->bias[row] : 0;
+    out->bias = matrix->bias ? matrix->bias[row] * scale : 0;
 }
 
 /* Equal weights all round the same way, so against inputs of one sign their errors add outright. */
@@ -92,12 +96,15 @@ static float product_size(const linear_work *work, const weight_row *row, int to
 
 static float output_tolerance(const linear_work *work, const weight_row rows[2], int token) {
     float first = product_tolerance(work, &rows[0], token);
+    if (work->step->activation == GK_RELU_SQUARED)
+        return first * (2 * product_size(work, &rows[0], token) + first);
     if (work->step->finish == GK_FINISH_ACTIVATE)
         return STEEPEST_SLOPE * first + F16_ERROR * fabsf(rows[0].bias);
     if (work->step->finish != GK_FINISH_GATE)
-        return first;
+        return first + SOFTCAP_ERROR * work->step->softcap;
     float second = product_tolerance(work, &rows[1], token);
-    return STEEPEST_SLOPE * first * (product_size(work, &rows[1], token) + second) +
+    return STEEPEST_SLOPE * first *
+               (product_size(work, &rows[1], token) + second + (work->step->activation == GK_CLAMPED_SILU)) +
            product_size(work, &rows[0], token) * second;
 }
 

@@ -416,7 +416,7 @@ static void any_team_gives_the_same_bits(void **state) {
     for (int i = 0; i < TEAMS; i++) {
         runners[i] = start(&gk_cpu_backend, &program,
                            (gk_capacity){.context = 14, .batch = 14, .outputs = 1, .threads = 1 + 2 * i});
-        ((gk_cpu_session *)runners[i].session)->team.running = 1 + 2 * i; /* However few processors there are. */
+        gk_cpu_prepare_team(runners[i].session, 1 + 2 * i); /* However few processors there are. */
     }
     for (int i = 0; i < TEAMS - 1; i++)
         assert_int_equal(pthread_create(&threads[i], NULL, run_often, &runners[i]), 0);
