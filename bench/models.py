@@ -126,21 +126,24 @@ def metadata(shape: Shape, kind: str) -> dict[str, bytes]:
 
 
 def write_model(path: Path, shape: Shape, kind: str) -> None:
-    table, pairs = list(tensors(shape, kind)), metadata(shape, kind)
+    write_gguf(path, [(f"{name}.weight", dims, of) for name, dims, of in tensors(shape, kind)], metadata(shape, kind))
+
+
+def write_gguf(path: Path, table: list[tuple[str, tuple[int, ...], str]], pairs: dict[str, bytes]) -> None:
     header = b"GGUF" + struct.pack("<IQQ", 3, len(table), len(pairs))
     header += b"".join(string(key) + value for key, value in pairs.items())
     offset = 0
     for name, dims, type_name in table:  # Every size is a multiple of the alignment.
         block = TYPES[type_name]
-        header += string(f"{name}.weight") + struct.pack(f"<I{len(dims)}QIQ", len(dims), *dims, block.id, offset)
+        header += string(name) + struct.pack(f"<I{len(dims)}QIQ", len(dims), *dims, block.id, offset)
         offset += int(np.prod(dims)) // block.length * block.size
 
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
         file.write(header + bytes(-len(header) % ALIGNMENT))
-        for _, dims, type_name in table:
-            is_gain = len(dims) == 1
-            file.write(np.ones(dims, "<f4").tobytes() if is_gain else random_weights(type_name, dims[0] * dims[1]))
+        for name, dims, type_name in table:
+            gain = np.full(dims[0], -1 if name.endswith("ssm_a") else 1, "<f4")  # A state must decay.
+            file.write(gain.tobytes() if len(dims) == 1 else random_weights(type_name, int(np.prod(dims))))
     partial.replace(path)
 
 

@@ -1,30 +1,13 @@
 /* A context: the tokens of one sequence, and a session on each piece of the model. It checks all that back ends
  * trust, and carries the residual from one piece to the next. */
-#include "runtime/context.h"
+#include "runtime/context_parts.h"
 
 #include <stdlib.h>
 
 #include "runtime/reference/reference.h"
-#include "runtime/rewind.h"
 
 /* A chat template rewrites the last few tokens of a prompt once the reply has followed them. */
 enum { PROMPT_TAIL = 8 };
-
-struct gk_context {
-    gk_arena arena;
-    const gk_model *model;
-    gk_capacity capacity;
-    void **sessions; /* By piece. */
-    gk_rewind rewind;
-    gk_token *tokens;
-    size_t count;
-    gk_batch latest;
-    gk_segment *segments; /* Of a batch of several sequences. */
-    gk_token *gathered;
-    uint64_t evaluated;
-    float *logits;   /* One row. */
-    float *residual; /* A batch, on its way between pieces. */
-};
 
 static gk_status prepare(gk_context *context, const gk_context_options *options, gk_error *err) {
     const gk_model *model = context->model;
@@ -103,14 +86,14 @@ static const gk_backend *backend_of(const gk_context *context, int piece) {
     return context->model->pieces[piece].target.backend;
 }
 
-static gk_status check_predicts(const gk_model *model, gk_error *err) {
+gk_status gk_check_predicts(const gk_model *model, gk_error *err) {
     if (model->hparams.arch->encoder)
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: it is an encoder, which predicts no tokens; use it to embed text",
                        model->plan->path);
     return GK_OK;
 }
 
-static gk_status check_tokens(const gk_context *context, const gk_token *tokens, size_t count, gk_error *err) {
+gk_status gk_context_check_tokens(const gk_context *context, const gk_token *tokens, size_t count, gk_error *err) {
     const gk_model *model = context->model;
     GK_REQUIRE(tokens || count == 0);
     if (count > (size_t)context->capacity.context - context->count)
@@ -143,7 +126,7 @@ static gk_status run_piece(gk_context *context, int index, int end_step, const g
     return GK_OK;
 }
 
-static gk_status run_latest(gk_context *context, int end_step, const gk_observer *observer, gk_error *err) {
+gk_status gk_context_run_latest(gk_context *context, int end_step, const gk_observer *observer, gk_error *err) {
     context->evaluated += (uint64_t)context->latest.count;
     for (int i = 0; i < context->model->piece_count; i++)
         GK_TRY(run_piece(context, i, end_step, observer, err));
@@ -159,15 +142,14 @@ static gk_status run_stored(gk_context *context, int count, int first_output, in
                                  .position = position,
                                  .first_output = outputs ? first_output : 0,
                                  .output_count = outputs};
-    gk_status status = run_latest(context, end_step, observer, err);
+    gk_status status = gk_context_run_latest(context, end_step, observer, err);
     gk_rewind_advance(&context->rewind, position + count);
     if (status != GK_OK)
         gk_rewind_truncate(&context->rewind, position);
     return status;
 }
 
-/* Makes the states stand at the end of the sequence, as a truncation may have kept them from. */
-static gk_status catch_up(gk_context *context, gk_error *err) {
+gk_status gk_context_catch_up(gk_context *context, gk_error *err) {
     for (int left; (left = (int)context->count - gk_rewind_resume(&context->rewind)) > 0;) {
         int size = GK_MIN(left, context->capacity.batch);
         GK_TRY(run_stored(context, size, size, context->model->program.step_count, NULL, err));
@@ -178,24 +160,22 @@ static gk_status catch_up(gk_context *context, gk_error *err) {
 /* `tokens` may lie further on in the context's own list, as they do for a shift. */
 static gk_status append(gk_context *context, const gk_token *tokens, int count, int first_output, int end_step,
                         const gk_observer *observer, gk_error *err) {
-    GK_TRY(catch_up(context, err));
+    GK_TRY(gk_context_catch_up(context, err));
     memmove(context->tokens + context->count, tokens, (size_t)count * sizeof *tokens);
     GK_TRY(run_stored(context, count, first_output, end_step, observer, err));
     context->count += (size_t)count;
     return GK_OK;
 }
 
-/* Several tokens at once are a prompt or a draft, and those are where a sequence is gone back to. */
-static gk_status keep_place(gk_context *context, gk_error *err) {
+gk_status gk_context_keep_place(gk_context *context, gk_error *err) {
     if (!gk_rewind_wants(&context->rewind, (int)context->count))
         return GK_OK;
-    GK_TRY(catch_up(context, err));
+    GK_TRY(gk_context_catch_up(context, err));
     gk_rewind_save(&context->rewind);
     return GK_OK;
 }
 
-/* Wrong text is worse than none. */
-static gk_status check_finite(const gk_context *context, const float *values, size_t count, gk_error *err) {
+gk_status gk_context_check_finite(const gk_context *context, const float *values, size_t count, gk_error *err) {
     float probe = 0;
 #pragma omp simd reduction(+ : probe)
     for (size_t i = 0; i < count; i++)
@@ -210,8 +190,8 @@ gk_status gk_context_eval(gk_context *context, const gk_token *tokens, size_t co
                           gk_error *err) {
     if (logits && count == 0)
         return gk_fail(err, GK_ERR_ARGUMENT, "logits need at least one token to follow");
-    GK_TRY(check_predicts(context->model, err));
-    GK_TRY(check_tokens(context, tokens, count, err));
+    GK_TRY(gk_check_predicts(context->model, err));
+    GK_TRY(gk_context_check_tokens(context, tokens, count, err));
     const gk_model *model = context->model;
     size_t tail =
         logits && count > PROMPT_TAIL && gk_rewind_wants(&context->rewind, (int)(context->count + count - PROMPT_TAIL))
@@ -219,7 +199,7 @@ gk_status gk_context_eval(gk_context *context, const gk_token *tokens, size_t co
             : count;
     for (size_t done = 0; done < count;) {
         if (done == tail || (done == 0 && count > 1))
-            GK_TRY(keep_place(context, err));
+            GK_TRY(gk_context_keep_place(context, err));
         int size = (int)GK_MIN((done < tail ? tail : count) - done, (size_t)context->capacity.batch);
         int outputs = logits && done + (size_t)size == count;
         GK_TRY(append(context, tokens + done, size, size - outputs, model->program.step_count, NULL, err));
@@ -231,7 +211,7 @@ gk_status gk_context_eval(gk_context *context, const gk_token *tokens, size_t co
     if (!logits)
         return GK_OK;
     *logits = context->logits;
-    return check_finite(context, context->logits, model->hparams.vocab, err);
+    return gk_context_check_finite(context, context->logits, model->hparams.vocab, err);
 }
 
 /* The tail is evaluated afresh. Unlike rotating cached keys, that is exact, and right for every kind of position. */
@@ -248,8 +228,8 @@ gk_status gk_context_shift(gk_context *context, size_t keep, size_t discard, gk_
 
 gk_status gk_context_advance(gk_context *context, const gk_token *tokens, int count, int first_output,
                              const gk_observer *observer, gk_error *err) {
-    GK_TRY(check_predicts(context->model, err));
-    GK_TRY(check_tokens(context, tokens, (size_t)count, err));
+    GK_TRY(gk_check_predicts(context->model, err));
+    GK_TRY(gk_context_check_tokens(context, tokens, (size_t)count, err));
     int logits_step = context->model->program.step_count - 1;
     GK_TRY(append(context, tokens, count, first_output, logits_step, observer, err));
     return observer ? observer->before(observer->state, context, logits_step, err) : GK_OK;
@@ -262,8 +242,7 @@ gk_status gk_context_read(gk_context *context, int step, gk_buffer buffer, float
     return backend_of(context, piece)->read(context->sessions[piece], buffer, 0, context->latest.count, dst, err);
 }
 
-/* Fills LOGITS for as many of the tokens as it has rows for, and says how many in *taken. */
-static gk_status run_slice(gk_context *context, int first, int count, int *taken, gk_error *err) {
+gk_status gk_context_run_slice(gk_context *context, int first, int count, int *taken, gk_error *err) {
     int last = context->model->piece_count - 1;
     gk_batch batch = context->latest;
     batch.first_output = first;
@@ -277,18 +256,18 @@ gk_status gk_context_logits(gk_context *context, int first, int count, float *ds
     int last = context->model->piece_count - 1;
     size_t vocab = context->model->hparams.vocab;
     for (int done = 0, taken; done < count; done += taken) {
-        GK_TRY(run_slice(context, first + done, count - done, &taken, err));
+        GK_TRY(gk_context_run_slice(context, first + done, count - done, &taken, err));
         GK_TRY(
             backend_of(context, last)->read(context->sessions[last], GK_BUF_LOGITS, 0, taken, dst + done * vocab, err));
     }
-    return check_finite(context, dst, count * vocab, err);
+    return gk_context_check_finite(context, dst, count * vocab, err);
 }
 
 gk_status gk_context_eval_all(gk_context *context, const gk_token *tokens, size_t count, float *logits, gk_error *err) {
-    GK_TRY(check_predicts(context->model, err));
-    GK_TRY(check_tokens(context, tokens, count, err));
+    GK_TRY(gk_check_predicts(context->model, err));
+    GK_TRY(gk_context_check_tokens(context, tokens, count, err));
     GK_REQUIRE(logits || count == 0);
-    GK_TRY(keep_place(context, err));
+    GK_TRY(gk_context_keep_place(context, err));
     for (size_t done = 0; done < count; done += (size_t)context->capacity.batch) {
         int size = (int)GK_MIN(count - done, (size_t)context->capacity.batch);
         GK_TRY(gk_context_advance(context, tokens + done, size, 0, NULL, err));
@@ -312,126 +291,8 @@ static gk_status score_slice(gk_context *context, int count, const gk_token *tar
 gk_status gk_context_losses(gk_context *context, int first, int count, const gk_token *targets, float *losses,
                             gk_error *err) {
     for (int done = 0, taken; done < count; done += taken) {
-        GK_TRY(run_slice(context, first + done, count - done, &taken, err));
+        GK_TRY(gk_context_run_slice(context, first + done, count - done, &taken, err));
         GK_TRY(score_slice(context, taken, targets + done, losses + done, err));
     }
-    return check_finite(context, losses, (size_t)count, err);
-}
-
-/* ---- Several sequences in a batch */
-
-static bool takes_segments(const gk_model *model) {
-    return model->piece_count == 1 && (model->pieces[0].target.backend->features & GK_FEATURE_SEGMENTS);
-}
-
-/* Adds a sequence's tokens to the batch that `context` is gathering in `latest`. */
-static void gather(gk_context *context, void *session, const gk_token *tokens, size_t count, size_t position) {
-    gk_batch *batch = &context->latest;
-    memcpy(context->gathered + batch->count, tokens, count * sizeof *tokens);
-    context->segments[batch->segment_count++] =
-        (gk_segment){.session = session, .first = batch->count, .count = (int)count, .position = (int)position};
-    batch->output_count = batch->count += (int)count;
-}
-
-static void start_gathering(gk_context *context) {
-    context->latest = (gk_batch){.tokens = context->gathered, .segments = context->segments};
-}
-
-static gk_status check_sequences(const gk_sequence *sequences, size_t count, size_t *total, gk_error *err) {
-    for (size_t i = 0; i < count; i++) {
-        for (size_t other = 0; other < i; other++)
-            if (sequences[other].context == sequences[i].context ||
-                sequences[other].context->model != sequences[i].context->model)
-                return gk_fail(err, GK_ERR_ARGUMENT, "sequences that go together need different contexts of one model");
-        if (sequences[i].count == 0)
-            return gk_fail(err, GK_ERR_ARGUMENT, "logits need at least one token to follow");
-        GK_TRY(check_predicts(sequences[i].context->model, err));
-        GK_TRY(check_tokens(sequences[i].context, sequences[i].tokens, sequences[i].count, err));
-        *total += sequences[i].count;
-    }
-    return GK_OK;
-}
-
-/* The first context lends its buffers and threads. Each sequence's last row moves up, so that they are multiplied by
- * the output matrix together. */
-static gk_status eval_together(gk_sequence *sequences, int count, gk_error *err) {
-    gk_context *lead = sequences[0].context;
-    const gk_backend *backend = backend_of(lead, 0);
-    for (int i = 0; i < count; i++)
-        GK_TRY(sequences[i].count > 1 ? keep_place(sequences[i].context, err) : GK_OK);
-    for (int i = 0; i < count; i++)
-        GK_TRY(catch_up(sequences[i].context, err));
-    start_gathering(lead);
-    for (gk_sequence *s = sequences; s < sequences + count; s++) {
-        gather(lead, s->context->sessions[0], s->tokens, s->count, s->context->count);
-        memmove(s->context->tokens + s->context->count, s->tokens, s->count * sizeof *s->tokens);
-        gk_rewind_advance(&s->context->rewind, (int)(s->context->count += s->count));
-    }
-    GK_TRY(run_latest(lead, lead->model->program.step_count - 1, NULL, err));
-    for (int i = 0; i < count; i++) {
-        int last = lead->segments[i].first + lead->segments[i].count - 1;
-        GK_TRY(backend->read(lead->sessions[0], GK_BUF_RESIDUAL, last, 1, lead->residual, err));
-        GK_TRY(backend->write(lead->sessions[0], GK_BUF_RESIDUAL, i, 1, lead->residual, err));
-    }
-    for (int done = 0, taken; done < count; done += taken) {
-        GK_TRY(run_slice(lead, done, count - done, &taken, err));
-        for (int i = 0; i < taken; i++) {
-            gk_sequence *s = &sequences[done + i];
-            s->logits = s->context->logits;
-            GK_TRY(backend->read(lead->sessions[0], GK_BUF_LOGITS, i, 1, s->context->logits, err));
-            GK_TRY(check_finite(lead, s->logits, lead->model->hparams.vocab, err));
-        }
-    }
-    return GK_OK;
-}
-
-static bool fits_a_batch(const gk_sequence *sequence) {
-    return sequence->count <= (size_t)sequence->context->capacity.batch;
-}
-
-gk_status gk_context_eval_many(gk_sequence *sequences, size_t count, gk_error *err) {
-    size_t total = 0;
-    GK_TRY(check_sequences(sequences, count, &total, err));
-    for (size_t first = 0, end; first < count; first = end) {
-        gk_sequence *lead = &sequences[first];
-        total = lead->count;
-        for (end = first + 1; end < count && takes_segments(lead->context->model) && fits_a_batch(&sequences[end]);
-             end++)
-            if ((total += sequences[end].count) > (size_t)lead->context->capacity.batch)
-                break;
-        GK_TRY(end - first > 1 ? eval_together(lead, (int)(end - first), err)
-                               : gk_context_eval(lead->context, lead->tokens, lead->count, &lead->logits, err));
-    }
-    return GK_OK;
-}
-
-gk_status gk_context_residuals(gk_context *context, const gk_token *const *texts, const size_t *lengths, size_t count,
-                               gk_residual_fn *visit, void *state, gk_error *err) {
-    const gk_model *model = context->model;
-    /* Texts may share one session's states if every step is done with one text before it starts the next. */
-    bool packs = takes_segments(model) && !model->hparams.shared_cache_layers;
-    int end_step = model->program.step_count - !model->hparams.arch->encoder, batch = context->capacity.batch;
-    gk_context_truncate(context, 0);
-    for (size_t i = 0; i < count; i++)
-        GK_TRY(check_tokens(context, texts[i], lengths[i], err));
-    for (size_t text = 0, done = 0; text < count;) {
-        size_t first = text;
-        start_gathering(context);
-        do {
-            size_t size = GK_MIN(lengths[text] - done, (size_t)batch);
-            gather(context, context->sessions[0], texts[text] + done, size, done);
-            done = done + size < lengths[text] ? done + size : 0;
-            text += done == 0;
-        } while (packs && done == 0 && text < count && lengths[text] <= (size_t)(batch - context->latest.count));
-        context->latest.position = context->segments[0].position;
-        context->latest.segments = packs ? context->segments : NULL;
-        GK_TRY(run_latest(context, end_step, NULL, err));
-        GK_TRY(gk_context_read(context, end_step - 1, GK_BUF_RESIDUAL, context->residual, err));
-        GK_TRY(check_finite(context, context->residual, (size_t)context->latest.count * model->hparams.width, err));
-        for (int i = 0; i < context->latest.segment_count; i++)
-            for (int token = 0; token < context->segments[i].count; token++)
-                visit(state, first + (size_t)i, (size_t)(context->segments[i].position + token),
-                      context->residual + (size_t)(context->segments[i].first + token) * model->hparams.width);
-    }
-    return GK_OK;
+    return gk_context_check_finite(context, losses, (size_t)count, err);
 }

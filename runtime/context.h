@@ -8,6 +8,9 @@
 const gk_model *gk_context_model(const gk_context *context);
 const gk_capacity *gk_context_capacity(const gk_context *context);
 
+/* Fails for an encoder. */
+gk_status gk_check_predicts(const gk_model *model, gk_error *err);
+
 /* All the tokens that have gone through the model, counting those that were evaluated again. */
 uint64_t gk_context_evaluated(const gk_context *context);
 

@@ -12,6 +12,7 @@ gk_status gk_generator_open(gk_generator *g, gk_context **context) {
     g->context = *context;
     *context = NULL;
     g->model = gk_context_model(g->context);
+    GK_TRY(gk_check_predicts(g->model, &g->err));
     g->tokenizer = gk_model_tokenizer(g->model);
     g->length = (size_t)gk_context_length(g->context);
     g->longest = g->options.fixed_length ? g->length : GK_MAX(g->length, g->model->hparams.context);

@@ -146,6 +146,17 @@ def test_offload(gpu, flags, placement):
     assert json.loads(result.stdout)["perplexity"] == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.parametrize("layer", [0, 1])
+def test_a_layer_that_the_gpu_lacks_runs_on_the_cpu(gpu, tmp_path, layer):
+    model = read_gguf(TINY_MODEL)
+    model.tensors[f"blk.{layer}.ffn_down.scale"] = Tensor("F32", (1,), np.float32(0.5).tobytes())
+    path = model.write(tmp_path / "scaled.gguf")
+    result = gpu("perplexity", path, *SCORE, "-ngl", 99)
+    assert "cuda0 has no kernels for scaled or capped products, so 1 of the 2 layers" in result.stderr
+    assert re.search(r"device: +cuda0 .*, 1 of 2 layers", result.stderr)
+    assert json.loads(result.stdout)["perplexity"] == pytest.approx(perplexity(path, "--device", "scalar"), rel=0.01)
+
+
 def test_too_little_device_memory_names_the_layers_that_fit(gpu):
     one_layer = 6 * 1000 + 32
     for memory, fits in (one_layer, 1), (one_layer - 1, 0):
