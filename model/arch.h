@@ -98,6 +98,7 @@ typedef struct gk_arch {
     struct {
         uint32_t period;   /* One layer in this many is global, unless a key says otherwise. 0 for no windows. */
         uint32_t size;     /* If no key gives it. */
+        bool everywhere;   /* If a key gives a size, every layer is local. */
         bool global_first; /* Of a period; otherwise the last is. */
         bool unscaled;     /* RoPE scaling is for global layers only. */
         float rope_base;   /* If no key gives it and it is not that of global layers. */

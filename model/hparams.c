@@ -185,10 +185,14 @@ static void read_experts(reader *r, gk_hparams *h) {
         h->experts.shared_width =
             arch->experts.shared_gate ? h->ffn : h->experts.width * read_or_none(r, ".expert_shared_count", 64);
     uint32_t gating = arch->experts.fixed_gating ? 0 : read_or_none(r, ".expert_gating_func", GK_GATING_SIGMOID);
+    /* The first files of GLM-4.7-Flash lack the key, and can be told from DeepSeek V2's only by their sizes. */
+    if (!gating && arch->mixer == GK_MIXER_LATENT && h->vocab == 154880 && (h->layers == 47 || h->layers == 48))
+        gating = GK_GATING_SIGMOID;
     h->experts.gating = gating ? (gk_gating)gating : arch->experts.gating;
     h->experts.normed = arch->experts.always_normed || read_flag(r, ".expert_weights_norm", false);
     h->experts.scale = read_real(r, ".expert_weights_scale", 0);
-    h->experts.groups = GK_MAX(read_or_none(r, ".expert_group_count", h->experts.count), 1);
+    uint32_t groups = read_or_none(r, ".expert_group_count", h->experts.count);
+    h->experts.groups = groups ? groups : 1;
     h->experts.groups_used =
         h->experts.groups > 1 ? read_count(r, ".expert_group_used_count", 0, h->experts.groups) : 1;
     uint32_t in_group = h->experts.count / h->experts.groups;
@@ -312,7 +316,7 @@ gk_status gk_hparams_read(const gk_plan *plan, gk_hparams *out, gk_error *err) {
         h.alibi_max = arch->alibi_max ? arch->alibi_max : read_real(&r, ".attention.max_alibi_bias", 0);
         h.clamp = read_real(&r, ".attention.clamp_kqv", 0);
     }
-    if (arch->window.period)
+    if (arch->window.period || arch->window.everywhere)
         read_window(&r, &h);
     if (h.experts.count)
         read_experts(&r, &h);

@@ -30,7 +30,7 @@ const gk_synth_family gk_synth_families[] = {
      "ssm.state_size=12 attention.head_count_kv=0,2,0,1 embedding_scale=3. residual_scale=0.5 logit_scale=2."},
     {"nemotron_h_moe", EXPERTS SSM
      "ssm.state_size=12 attention.head_count_kv=0,0,2,0 feed_forward_length=0,32,0,0 expert_shared_count=2"},
-    {"lfm2", "shortconv.l_cache=3 attention.head_count_kv=0,2,0,2"},
+    {"lfm2", "shortconv.l_cache=3 attention.sliding_window=40 attention.head_count_kv=0,2,0,2"},
     {"laguna", EXPERTS YARN "attention.sliding_window=9 rope.dimension_count=8 attention.head_count=4,6,6,2"},
     {"mistral3", YARN "attention.temperature_scale=0.3"},
     {"olmo2", ""},
