@@ -65,6 +65,7 @@ static const struct {
     {"use narrower bands", "use a smaller --band"},
     {"among the built-in templates:", "with --chat-template:"},
     {"or give a template's file", "or use --chat-template-file"},
+    {"correct the template's variables", "correct --chat-template-kwargs"},
     {"choose another template", "choose another with --chat-template"},
     {"needs a prompt; give it one", "needs a prompt; give one with -p"},
     {"or lengthen the context", "or raise -c"},

@@ -46,7 +46,7 @@ void cli_converse(cli_session *s) {
     }
     s->g.arena.failed |= question.failed;
     gk_conversation c;
-    if (gk_conversation_open(&c, &s->g, source.ptr, s->system))
+    if (gk_conversation_open(&c, &s->g, source.ptr, cli_text(s->args, "--chat-template-kwargs", NULL), s->system))
         take_turns(&c, &question, cli_has(s->args, "--single-turn"));
     gk_conversation_close(&c);
     gk_buf_free(&question);

@@ -25,6 +25,7 @@ const cli_option cli_generate_table[] = {
     {"-sysf --system-prompt-file", CLI_PATH, "FILE", "read the system message from a file"},
     {"--chat-template", CLI_TEXT, "NAME", "one that the model names, or " GK_CHAT_TEMPLATE_NAMES},
     {"--chat-template-file", CLI_PATH, "FILE", "use the Jinja template in a file"},
+    {"--chat-template-kwargs", CLI_TEXT, "JSON", "variables for the template, such as '{\"enable_thinking\": false}'"},
     {"-st --single-turn", CLI_FLAG, NULL, "reply once, to the prompt and all that is piped in"},
     {"-co --color", CLI_FLAG, NULL, "tell prompt, input and reply apart by color; on, off or auto may follow"},
     {"--verbose-prompt", CLI_FLAG, NULL, "list the tokens of the prompt and of each input"},

@@ -79,7 +79,8 @@ static void chat(cli_session *s) {
 }
 
 static int run(const cli_args *args) {
-    bool chats = cli_has(args, "-sys -sysf -cnv -st -cml -ins --chat-template --chat-template-file");
+    bool chats =
+        cli_has(args, "-sys -sysf -cnv -st -cml -ins --chat-template --chat-template-file --chat-template-kwargs");
     if (chats && !cli_has(args, "-no-cnv"))
         return cli_generate(args, CLI_INPUT_CHAT, chat);
     return cli_generate(args, cli_has(args, "-i -if") ? CLI_INPUT_TURNS : CLI_INPUT_PROMPT, continue_text);

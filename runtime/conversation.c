@@ -32,7 +32,8 @@ static void add_message(gk_conversation *c, const char *role, gk_str content) {
 static gk_token *tokenize(gk_conversation *c, const void *messages, size_t length, size_t *count) {
     gk_token *tokens = NULL;
     if (gk_generator_ok(c->g))
-        gk_chat_tokenize_quoted(c->g->tokenizer, c->template, messages, length, &tokens, count, &c->g->err);
+        gk_chat_tokenize_quoted(c->g->tokenizer, c->template, c->variables, messages, length, &tokens, count,
+                                &c->g->err);
     return tokens;
 }
 
@@ -65,6 +66,8 @@ static void find_stops(gk_conversation *c) {
     gk_template_input input = gk_template_input_for(g->tokenizer, probe, GK_COUNT(probe));
     input.bos_token = input.eos_token = gk_cstr("\n");
     input.add_generation_prompt = false;
+    if (c->variables)
+        input.variables = gk_cstr(c->variables);
     gk_str source, line;
     gk_buf text = {0};
     if (gk_template_choose(g->tokenizer, c->template, &source, NULL) == GK_OK) {
@@ -169,8 +172,9 @@ static void remember_reply(gk_conversation *c) {
     add_quoted(c, "assistant");
 }
 
-bool gk_conversation_open(gk_conversation *c, gk_generator *g, const char *template, gk_str system) {
-    *c = (gk_conversation){.g = g, .template = template, .first_turn = system.len > 0};
+bool gk_conversation_open(gk_conversation *c, gk_generator *g, const char *template, const char *variables,
+                          gk_str system) {
+    *c = (gk_conversation){.g = g, .template = template, .variables = variables, .first_turn = system.len > 0};
     g->options.verbatim = false;
     g->options.trim = true;
     g->before_shift = make_room_for_reply;

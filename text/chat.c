@@ -106,6 +106,7 @@ gk_template_input gk_template_input_for(const gk_tokenizer *tokenizer, const gk_
     return (gk_template_input){
         .messages = messages,
         .count = count,
+        .tokenizer = tokenizer,
         .add_generation_prompt = true,
         .bos_token = name_of(vocab, vocab->bos, gk_cstr("")),
         .eos_token = name_of(vocab, vocab->eos, gk_cstr("")),
@@ -139,11 +140,13 @@ static gk_status render(gk_str source, gk_template_input input, gk_buf *out, gk_
 /* Blames the right party for a failure to render. */
 static gk_status explain(const gk_tokenizer *tokenizer, const char *chosen, const gk_template_input *input,
                          const gk_error *cause, gk_error *err) {
-    size_t bytes = 0;
+    size_t bytes = input->variables.len;
     for (size_t i = 0; i < input->count; i++)
         bytes += input->messages[i].content.len;
     if (cause->status == GK_ERR_MEMORY)
         return gk_fail_memory(err);
+    if (cause->status == GK_ERR_ARGUMENT)
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s; correct the template's variables", cause->message);
     if (cause->status == GK_ERR_LIMIT && bytes > GK_MAX_TEMPLATE_BYTES)
         return gk_fail(err, GK_ERR_LIMIT, "with a conversation of %s, %s; shorten it", gk_format_bytes(bytes).text,
                        cause->message);
@@ -169,11 +172,14 @@ static gk_status ensure_start(gk_token start, gk_token **tokens, size_t *count, 
     return GK_OK;
 }
 
-gk_status gk_chat_tokenize_quoted(const gk_tokenizer *tokenizer, const char *chat_template, const gk_message *messages,
-                                  size_t message_count, gk_token **tokens, size_t *count, gk_error *err) {
+gk_status gk_chat_tokenize_quoted(const gk_tokenizer *tokenizer, const char *chat_template, const char *variables,
+                                  const gk_message *messages, size_t message_count, gk_token **tokens, size_t *count,
+                                  gk_error *err) {
     gk_str source;
     GK_TRY(gk_template_choose(tokenizer, chat_template, &source, err));
     gk_template_input input = gk_template_input_for(tokenizer, messages, message_count);
+    if (variables)
+        input.variables = gk_cstr(variables);
     gk_buf text = {0};
     gk_error cause;
     gk_status status =
@@ -194,9 +200,10 @@ gk_status gk_chat_tokenize(const gk_tokenizer *tokenizer, const char *chat_templ
         gk_quote(tokenizer, &content, messages[i].content, strcmp(messages[i].role, "assistant") == 0);
         quoted[i] = (gk_message){messages[i].role, gk_arena_str(&arena, gk_buf_str(&content))};
     }
-    gk_status status = arena.failed || content.failed ? gk_fail_memory(err)
-                                                      : gk_chat_tokenize_quoted(tokenizer, chat_template, quoted,
-                                                                                message_count, tokens, count, err);
+    gk_status status =
+        !quoted || arena.failed || content.failed
+            ? gk_fail_memory(err)
+            : gk_chat_tokenize_quoted(tokenizer, chat_template, NULL, quoted, message_count, tokens, count, err);
     gk_buf_free(&content);
     gk_arena_free(&arena);
     return status;

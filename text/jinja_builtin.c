@@ -1,42 +1,15 @@
-/* The filters, methods, functions and tests that a template may use. Many filters are also Python methods, so one
- * table serves for both. */
+/* The built-ins for strings and numbers, the functions, and the tests. */
+#include <math.h>
 #include <time.h>
 
 #include <utf8proc.h>
 
-#include "text/jinja.h"
+#include "text/jinja_builtin.h"
 
-typedef struct {
-    jinja *j;
-    gk_str name;
-    int use;
-    jinja_value subject;
-    const jinja_dict *args;
-} call;
-
-jinja_value gk_jinja_argument(jinja *j, const jinja_dict *args, size_t position, gk_str keyword) {
-    if (position < args->count && args->entries[position].key.len == 0)
-        return args->entries[position].value;
-    const jinja_value *found = keyword.len ? gk_jinja_find(j, args, keyword) : NULL;
-    return found ? *found : jinja_undefined(keyword.len ? keyword : gk_cstr("a missing argument"));
-}
-
-static jinja_value argument(const call *c, size_t position, const char *keyword) {
-    return gk_jinja_argument(c->j, c->args, position, gk_cstr(keyword));
-}
-
-static bool is_given(jinja_value value) {
-    return value.kind != JINJA_UNDEFINED && value.kind != JINJA_NONE;
-}
-
-static jinja_value require(const call *c, jinja_value value, jinja_kind kind) {
-    if (value.kind != kind)
-        gk_jinja_misuse(c->j, c->name, value);
-    return value;
-}
-
-static gk_str text_argument(const call *c, size_t position, const char *keyword) {
-    return require(c, argument(c, position, keyword), JINJA_STRING).text;
+const jinja_value *gk_jinja_argument(jinja *j, const jinja_dict *args, size_t position, gk_str keyword) {
+    if (position < args->count && args->entries[position].key.text.len == 0)
+        return &args->entries[position].value;
+    return keyword.len ? gk_jinja_find(j, args, keyword) : NULL;
 }
 
 /* How many times to do something; a negative count, or none, is no limit. */
@@ -57,7 +30,8 @@ static gk_str subject_text(const call *c) {
 }
 
 static jinja_value to_string(const call *c) {
-    return jinja_string(subject_text(c));
+    return (jinja_value){JINJA_STRING, .markup = c->subject.markup || gk_str_is(c->name, "safe"),
+                         .text = subject_text(c)};
 }
 
 /* As Python's str.isspace. */
@@ -83,7 +57,7 @@ static jinja_value strip(const call *c) {
     }
     start = gk_str_is(c->name, "rstrip") ? 0 : start;
     end = gk_str_is(c->name, "lstrip") ? text.len : GK_MAX(start, end);
-    return jinja_string((gk_str){text.ptr + start, end - start});
+    return (jinja_value){JINJA_STRING, .markup = c->subject.markup, .text = {text.ptr + start, end - start}};
 }
 
 static jinja_value change_case(const call *c) {
@@ -107,7 +81,7 @@ static jinja_value change_case(const call *c) {
 static jinja_value has_affix(const call *c) {
     gk_str text = subject_text(c);
     jinja_value given = argument(c, 0, "");
-    jinja_value affixes = given.kind == JINJA_LIST ? given : (jinja_value){JINJA_LIST, .items = &given, .count = 1};
+    jinja_list affixes = given.kind == JINJA_LIST ? *given.list : (jinja_list){.items = &given, .count = 1};
     for (size_t i = 0; i < affixes.count; i++) {
         gk_str affix = require(c, affixes.items[i], JINJA_STRING).text;
         if (gk_jinja_has_affix(c->j, text, affix, gk_str_is(c->name, "endswith")))
@@ -125,26 +99,46 @@ static jinja_value split_at(const call *c, gk_str separator, uint64_t limit) {
     for (gk_str rest = text, part; cuts < limit && gk_jinja_search(c->j, rest, separator, &part, &rest);)
         cuts++;
     jinja_value parts = gk_jinja_list(c->j, cuts + 1);
-    for (gk_str part; parts.count < cuts && gk_jinja_search(c->j, text, separator, &part, &text);)
-        parts.items[parts.count++] = jinja_string(part);
-    parts.items[parts.count++] = jinja_string(text);
+    for (gk_str part; parts.list->count < cuts && gk_jinja_search(c->j, text, separator, &part, &text);)
+        parts.list->items[parts.list->count++] = jinja_string(part);
+    parts.list->items[parts.list->count++] = jinja_string(text);
     return parts;
 }
 
 static jinja_value join_with(jinja *j, jinja_value list, jinja_value separator) {
     size_t start = j->out->len;
-    gk_jinja_spend(j, list.count);
-    for (size_t i = 0; i < list.count; i++) {
+    gk_jinja_spend(j, list.list->count);
+    for (size_t i = 0; i < list.list->count; i++) {
         if (i > 0)
             gk_jinja_print(j, separator);
-        gk_jinja_print(j, list.items[i]);
+        gk_jinja_print(j, list.list->items[i]);
     }
     return gk_jinja_capture(j, start);
 }
 
+/* The end of the run that starts at `at`: of white space, or of anything else. */
+static size_t run_end(gk_str text, size_t at, bool of_space) {
+    for (uint32_t code_point; at < text.len;) {
+        size_t len = gk_jinja_char(text, at, &code_point).len;
+        if (is_space(code_point) != of_space)
+            break;
+        at += len;
+    }
+    return at;
+}
+
 static jinja_value split(const call *c) {
-    gk_str separator = is_given(argument(c, 0, "sep")) ? text_argument(c, 0, "sep") : gk_cstr("");
-    return split_at(c, separator, count_argument(c, 1, "maxsplit"));
+    uint64_t limit = count_argument(c, 1, "maxsplit");
+    if (is_given(argument(c, 0, "sep")))
+        return split_at(c, text_argument(c, 0, "sep"), limit);
+    gk_str text = subject_text(c);
+    jinja_value words = gk_jinja_list(c->j, 0);
+    gk_jinja_spend(c->j, text.len / 4);
+    for (size_t at, end = 0; (at = run_end(text, end, true)) < text.len;) {
+        end = words.list->count < limit ? run_end(text, at, false) : text.len;
+        gk_jinja_push(c->j, words, jinja_string((gk_str){text.ptr + at, end - at}));
+    }
+    return words;
 }
 
 static jinja_value replace(const call *c) {
@@ -159,86 +153,126 @@ static jinja_value join(const call *c) {
     return join_with(c->j, gk_jinja_items(c->j, c->subject), given);
 }
 
-/* ---- Lists and dicts */
-
-static jinja_value to_list(const call *c) {
-    return gk_jinja_items(c->j, c->subject);
-}
-
-static jinja_value length(const call *c) {
-    if (c->subject.kind != JINJA_STRING)
-        return jinja_int((int64_t)to_list(c).count);
-    int64_t count = 0;
-    uint32_t code_point;
-    gk_jinja_spend(c->j, c->subject.text.len / 4);
-    for (size_t at = 0; at < c->subject.text.len; count++)
-        at += gk_jinja_char(c->subject.text, at, &code_point).len;
-    return jinja_int(count);
-}
-
-static jinja_value end_item(const call *c) {
-    return gk_jinja_member(c->j, to_list(c), jinja_int(gk_str_is(c->name, "last") ? -1 : 0));
-}
-
-static jinja_value reverse(const call *c) {
-    jinja_value none = {JINJA_NONE};
-    return gk_jinja_slice(c->j, c->subject.kind == JINJA_STRING ? c->subject : to_list(c), none, none, jinja_int(-1));
-}
-
-static jinja_value pairs(const call *c) {
-    const jinja_dict *dict = require(c, c->subject, JINJA_DICT).dict;
-    jinja_value list = gk_jinja_list(c->j, dict->count);
-    for (; list.count < dict->count; list.count++) {
-        jinja_value pair = gk_jinja_list(c->j, 2);
-        pair.items[pair.count++] = jinja_string(dict->entries[list.count].key);
-        pair.items[pair.count++] = dict->entries[list.count].value;
-        list.items[list.count] = pair;
+/* Only fields that are empty or a name or a position. */
+static jinja_value format(const call *c) {
+    gk_str rest = subject_text(c), field;
+    size_t start = c->j->out->len, next = 0;
+    gk_jinja_spend(c->j, rest.len / 4);
+    while (rest.len > 0) {
+        size_t len = 1 + (gk_str_starts(rest, "{{") || gk_str_starts(rest, "}}"));
+        if (len == 2 || *rest.ptr != '{' ||
+            !gk_jinja_search(c->j, (gk_str){rest.ptr + 1, rest.len - 1}, gk_cstr("}"), &field, &rest)) {
+            gk_jinja_write(c->j, (gk_str){rest.ptr, 1});
+            rest = (gk_str){rest.ptr + len, rest.len - len};
+            continue;
+        }
+        bool digit = field.len == 1 && *field.ptr >= '0' && *field.ptr <= '9';
+        const jinja_value *value = gk_jinja_argument(c->j, c->args,
+                                                     !field.len ? next++
+                                                     : digit    ? (size_t)(*field.ptr - '0')
+                                                                : SIZE_MAX,
+                                                     field);
+        if (!value)
+            gk_jinja_lacks(c->j, "format field", field);
+        gk_jinja_print(c->j, *value);
     }
-    return list;
+    return gk_jinja_capture(c->j, start);
 }
 
-static jinja_value get(const call *c) {
-    jinja_value found = gk_jinja_member(c->j, require(c, c->subject, JINJA_DICT), argument(c, 0, ""));
-    if (found.kind != JINJA_UNDEFINED)
-        return found;
-    return c->args->count > 1 ? argument(c, 1, "") : (jinja_value){JINJA_NONE};
+/* An indent is a string, or a number of spaces. */
+static gk_str indent_argument(const call *c, size_t position, const char *keyword, gk_str fallback) {
+    jinja_value given = argument(c, position, keyword);
+    if (!is_given(given) || given.kind == JINJA_STRING)
+        return is_given(given) ? given.text : fallback;
+    return gk_jinja_binary(c->j, gk_cstr("*"), jinja_string(gk_cstr(" ")), given).text;
+}
+
+/* The bytes of the line end at `at`, as Python's splitlines knows them, or 0. */
+static size_t line_end(gk_str text, size_t at) {
+    uint32_t c, next = 0;
+    size_t len = gk_jinja_char(text, at, &c).len,
+           more = at + len < text.len ? gk_jinja_char(text, at + len, &next).len : 0;
+    bool ends = (c >= '\n' && c <= '\r') || (c >= 0x1c && c <= 0x1e) || c == 0x85 || c == 0x2028 || c == 0x2029;
+    return !ends ? 0 : c == '\r' && next == '\n' ? len + more : len;
+}
+
+static jinja_value indent(const call *c) {
+    gk_str text = require(c, c->subject, JINJA_STRING).text, margin = indent_argument(c, 0, "width", gk_cstr("    "));
+    bool blank = flag_argument(c, 2, "blank");
+    size_t start = c->j->out->len;
+    gk_jinja_spend(c->j, text.len / 4);
+    if (flag_argument(c, 1, "first"))
+        gk_jinja_write(c->j, margin);
+    for (size_t at = 0, len; at < text.len; at += GK_MAX(len, 1)) {
+        len = line_end(text, at);
+        gk_jinja_write(c->j, len ? gk_cstr("\n") : (gk_str){text.ptr + at, 1});
+        if (len && (blank || (at + len < text.len && !line_end(text, at + len))))
+            gk_jinja_write(c->j, margin);
+    }
+    return gk_jinja_capture(c->j, start);
+}
+
+/* transformers' own filter, which is json.dumps with these arguments. */
+static jinja_value to_json(const call *c) {
+    jinja_json_style style = {.ensure_ascii = flag_argument(c, 0, "ensure_ascii"),
+                              .indent = indent_argument(c, 1, "indent", (gk_str){0}),
+                              .colon = gk_cstr(": "),
+                              .sort_keys = flag_argument(c, 3, "sort_keys")};
+    style.comma = gk_cstr(style.indent.ptr ? "," : ", ");
+    jinja_value separators = argument(c, 2, "separators");
+    if (is_given(separators)) {
+        style.comma = require(c, gk_jinja_member(c->j, separators, jinja_int(0), false), JINJA_STRING).text;
+        style.colon = require(c, gk_jinja_member(c->j, separators, jinja_int(1), false), JINJA_STRING).text;
+    }
+    size_t start = c->j->out->len;
+    gk_jinja_print_json(c->j, c->subject, &style);
+    return gk_jinja_capture(c->j, start);
+}
+
+static jinja_value from_json(const call *c) {
+    return gk_jinja_read_json(c->j, require(c, c->subject, JINJA_STRING).text);
 }
 
 static jinja_value or_default(const call *c) {
-    bool if_false = gk_jinja_truth(argument(c, 1, "boolean"));
-    bool missing = c->subject.kind == JINJA_UNDEFINED || (if_false && !gk_jinja_truth(c->subject));
+    bool missing =
+        c->subject.kind == JINJA_UNDEFINED || (flag_argument(c, 1, "boolean") && !gk_jinja_truth(c->subject));
     return !missing ? c->subject : c->args->count ? argument(c, 0, "default_value") : jinja_string(gk_cstr(""));
 }
 
-/* As in Jinja, the filters that use this take none, or anything else that is false, for an empty list. */
-static jinja_value items_if_any(const call *c) {
-    return gk_jinja_truth(c->subject) ? to_list(c) : gk_jinja_list(c->j, 0);
+/* ---- Numbers */
+
+/* Undefined if the string is no number. */
+static jinja_value number_in(jinja *j, gk_str text) {
+    text = gk_str_trim(gk_jinja_unquote(j, text));
+    const char *at = text.ptr + (*text.ptr == '-' || *text.ptr == '+');
+    if (!strspn(at + (*at == '.'), "0123456789"))
+        return jinja_undefined(text);
+    jinja_value number = gk_jinja_read_number(j, &at);
+    if (number.kind == JINJA_UNDEFINED)
+        gk_jinja_fail(j, GK_ERR_LIMIT, "makes a number past 64 bits");
+    if (at + (*at == '.' && number.kind == JINJA_INT) != text.ptr + text.len)
+        return jinja_undefined(text);
+    return gk_jinja_binary(j, gk_cstr("*"), number, jinja_int(*text.ptr == '-' ? -1 : 1));
 }
 
-static jinja_value select_items(const call *c) {
-    jinja_value all = items_if_any(c), kept = gk_jinja_list(c->j, all.count);
-    size_t by_member = gk_str_ends(c->name, "attr");
-    for (size_t i = 0; i < all.count; i++) {
-        jinja_value value = by_member ? gk_jinja_member(c->j, all.items[i], argument(c, 0, "")) : all.items[i];
-        bool passes = c->args->count > by_member
-                          ? gk_jinja_test(c->j, text_argument(c, by_member, ""), value, argument(c, by_member + 1, ""))
-                          : gk_jinja_truth(value);
-        if (passes == gk_str_starts(c->name, "select"))
-            kept.items[kept.count++] = all.items[i];
-    }
-    return kept;
+static jinja_value to_number(const call *c) {
+    bool whole = gk_str_is(c->name, "int");
+    if (c->subject.kind == JINJA_UNDEFINED)
+        gk_jinja_misuse(c->j, c->name, c->subject);
+    jinja_value number = c->subject.kind == JINJA_STRING ? number_in(c->j, c->subject.text) : c->subject;
+    if (!jinja_is_number(number))
+        return c->args->count ? argument(c, 0, "default") : whole ? jinja_int(0) : jinja_float(0);
+    if (!whole)
+        return jinja_float(jinja_real(number));
+    if (number.kind == JINJA_FLOAT && !(fabs(number.real) < 0x1p63))
+        gk_jinja_fail(c->j, GK_ERR_LIMIT, "makes a number past 64 bits");
+    return jinja_int(number.kind == JINJA_FLOAT ? (int64_t)number.real : number.number);
 }
 
-static jinja_value map(const call *c) {
-    jinja_value all = items_if_any(c), mapped = gk_jinja_list(c->j, all.count);
-    const jinja_value *member = gk_jinja_find(c->j, c->args, gk_cstr("attribute"));
-    for (; mapped.count < all.count; mapped.count++) {
-        jinja_value item = all.items[mapped.count];
-        mapped.items[mapped.count] =
-            member ? gk_jinja_member(c->j, item, *member)
-                   : gk_jinja_builtin(c->j, text_argument(c, 0, ""), JINJA_AS_FILTER, item, &(jinja_dict){0});
-    }
-    return mapped;
+static jinja_value absolute(const call *c) {
+    if (!jinja_is_number(c->subject))
+        gk_jinja_misuse(c->j, c->name, c->subject);
+    return gk_jinja_binary(c->j, gk_cstr("*"), c->subject, jinja_int(signbit(jinja_real(c->subject)) ? -1 : 1));
 }
 
 /* ---- Functions */
@@ -257,15 +291,8 @@ static jinja_value range(const call *c) {
     int64_t count = GK_MAX(0, (stop - start + step - (step > 0 ? 1 : -1)) / step);
     jinja_value list = gk_jinja_list(c->j, (size_t)count);
     for (int64_t i = 0; i < count; i++)
-        list.items[list.count++] = jinja_int(start + i * step);
+        list.list->items[list.list->count++] = jinja_int(start + i * step);
     return list;
-}
-
-static jinja_value make_namespace(const call *c) {
-    jinja_value result = {JINJA_NAMESPACE, .dict = gk_jinja_dict(c->j).dict};
-    for (size_t i = 0; i < c->args->count; i++)
-        gk_jinja_set(c->j, result.dict, c->args->entries[i].key, c->args->entries[i].value);
-    return result;
 }
 
 static jinja_value raise_exception(const call *c) {
@@ -289,56 +316,55 @@ static jinja_value strftime_now(const call *c) {
 
 /* ---- The tables */
 
-enum { FILTER = JINJA_AS_FILTER, METHOD = JINJA_AS_METHOD, FUNCTION = JINJA_AS_FUNCTION };
-
-typedef struct {
-    const char *name;
-    int uses;
-    size_t max_arguments; /* Python or Jinja may take more, which are refused and not ignored. */
-    jinja_value (*run)(const call *);
-} builtin;
-
 static const builtin builtins[] = {
-    {"trim", FILTER, 1, strip},
-    {"strip", METHOD, 1, strip},
-    {"lstrip", METHOD, 1, strip},
-    {"rstrip", METHOD, 1, strip},
-    {"upper", FILTER | METHOD, 0, change_case},
-    {"lower", FILTER | METHOD, 0, change_case},
-    {"capitalize", FILTER | METHOD, 0, change_case},
-    {"title", FILTER | METHOD, 0, change_case},
-    {"startswith", METHOD, 1, has_affix},
-    {"endswith", METHOD, 1, has_affix},
-    {"split", METHOD, 2, split},
-    {"replace", FILTER | METHOD, 3, replace},
-    {"join", FILTER | METHOD, 1, join},
-    {"string", FILTER, 0, to_string},
-    {"safe", FILTER, 0, to_string},
-    {"list", FILTER, 0, to_list},
-    {"length", FILTER, 0, length},
-    {"count", FILTER, 0, length},
-    {"first", FILTER, 0, end_item},
-    {"last", FILTER, 0, end_item},
-    {"reverse", FILTER, 0, reverse},
-    {"items", FILTER | METHOD, 0, pairs},
-    {"get", METHOD, 2, get},
-    {"default", FILTER, 2, or_default},
-    {"select", FILTER, 2, select_items},
-    {"reject", FILTER, 2, select_items},
-    {"selectattr", FILTER, 3, select_items},
-    {"rejectattr", FILTER, 3, select_items},
-    {"map", FILTER, 1, map},
-    {"range", FUNCTION, 3, range},
-    {"namespace", FUNCTION, SIZE_MAX, make_namespace},
-    {"raise_exception", FUNCTION, 1, raise_exception},
-    {"strftime_now", FUNCTION, 1, strftime_now},
+    {"trim", FILTER, 1, "chars ", strip},
+    {"strip", METHOD, 1, "", strip},
+    {"lstrip", METHOD, 1, "", strip},
+    {"rstrip", METHOD, 1, "", strip},
+    {"upper", FILTER | METHOD, 0, "", change_case},
+    {"lower", FILTER | METHOD, 0, "", change_case},
+    {"capitalize", FILTER | METHOD, 0, "", change_case},
+    {"title", FILTER | METHOD, 0, "", change_case},
+    {"startswith", METHOD, 1, "", has_affix},
+    {"endswith", METHOD, 1, "", has_affix},
+    {"split", METHOD, 2, "sep maxsplit ", split},
+    {"replace", FILTER | METHOD, 3, "old new count ", replace},
+    {"join", FILTER | METHOD, 1, "d ", join},
+    {"format", METHOD, SIZE_MAX, NULL, format},
+    {"indent", FILTER, 3, "width first blank ", indent},
+    {"string", FILTER, 0, "", to_string},
+    {"safe", FILTER, 0, "", to_string},
+    {"tojson", FILTER, 4, "ensure_ascii indent separators sort_keys ", to_json},
+    {"from_json", FILTER, 0, "", from_json},
+    {"default", FILTER, 2, "default_value boolean ", or_default},
+    {"int", FILTER, 1, "default ", to_number},
+    {"float", FILTER, 1, "default ", to_number},
+    {"abs", FILTER, 0, "", absolute},
+    {"range", FUNCTION, 3, "", range},
+    {"raise_exception", FUNCTION, 1, "message ", raise_exception},
+    {"strftime_now", FUNCTION, 1, "format ", strftime_now},
+    {NULL},
 };
 
 static const builtin *find_builtin(gk_str name, int use) {
-    for (size_t i = 0; i < GK_COUNT(builtins); i++)
-        if ((builtins[i].uses & use) && gk_str_is(name, builtins[i].name))
-            return &builtins[i];
+    const builtin *tables[] = {builtins, gk_jinja_list_builtins};
+    for (size_t i = 0; i < GK_COUNT(tables); i++)
+        for (const builtin *row = tables[i]; row->name; row++)
+            if ((row->uses & use) && gk_str_is(name, row->name))
+                return row;
     return NULL;
+}
+
+static bool takes_arguments(const builtin *row, const jinja_dict *args) {
+    for (size_t i = 0; row->keywords && i < args->count; i++) {
+        gk_str keyword = args->entries[i].key.text;
+        const char *at = row->keywords;
+        while (*at && !gk_str_equal(keyword, (gk_str){at, strcspn(at, " ")}))
+            at += strcspn(at, " ") + 1;
+        if (keyword.len > 0 && !*at)
+            return false;
+    }
+    return args->count <= row->max_arguments;
 }
 
 bool gk_jinja_has_builtin(gk_str name, int use) {
@@ -349,7 +375,7 @@ jinja_value gk_jinja_builtin(jinja *j, gk_str name, int use, jinja_value subject
     const builtin *found = find_builtin(name, use);
     if (!found)
         gk_jinja_lacks(j, use == FILTER ? "filter" : use == METHOD ? "method" : "function", name);
-    if (args->count > found->max_arguments)
+    if (!takes_arguments(found, args))
         gk_jinja_lacks(j, "further arguments of", name);
     return found->run(&(call){.j = j, .name = name, .use = use, .subject = subject, .args = args});
 }
@@ -368,7 +394,8 @@ static const struct {
     {"none", KIND(NONE)},
     {"boolean", KIND(BOOL)},
     {"integer", KIND(INT)},
-    {"number", KIND(INT) | KIND(BOOL)},
+    {"float", KIND(FLOAT)},
+    {"number", KIND(INT) | KIND(BOOL) | KIND(FLOAT)},
     {"string", KIND(STRING)},
     {"mapping", KIND(DICT)},
     {"iterable", ITERABLE},
@@ -378,6 +405,10 @@ static const struct {
     {"==", 0, "=="},
     {"ne", 0, "!="},
     {"!=", 0, "!="},
+    {"lt", 0, "<"},
+    {"le", 0, "<="},
+    {"gt", 0, ">"},
+    {"ge", 0, ">="},
     {"in", 0, "in"},
 };
 
@@ -385,7 +416,9 @@ bool gk_jinja_test(jinja *j, gk_str name, jinja_value subject, jinja_value argum
     if (gk_str_is(name, "true") || gk_str_is(name, "false"))
         return subject.kind == JINJA_BOOL && subject.number == gk_str_is(name, "true");
     if (gk_str_is(name, "odd") || gk_str_is(name, "even"))
-        return gk_jinja_binary(j, gk_cstr("%"), subject, jinja_int(2)).number == gk_str_is(name, "odd");
+        return jinja_real(gk_jinja_binary(j, gk_cstr("%"), subject, jinja_int(2))) == gk_str_is(name, "odd");
+    if (gk_str_is(name, "sameas") && (argument.kind == JINJA_BOOL || argument.kind == JINJA_NONE))
+        return subject.kind == argument.kind && gk_jinja_truth(subject) == gk_jinja_truth(argument);
     for (size_t i = 0; i < GK_COUNT(tests); i++) {
         if (!gk_str_is(name, tests[i].name))
             continue;

@@ -14,6 +14,14 @@ static void define(jinja *j, jinja_dict *dict, const char *name, jinja_value val
     gk_jinja_append(j, dict, gk_cstr(name), value);
 }
 
+/* Returns the scope that was in force. The new one outlives its block, since a macro may hold on to it. */
+static jinja_dict *open_scope(jinja *j, jinja_dict *outer) {
+    jinja_dict *previous = j->scope;
+    j->scope = gk_jinja_dict(j).dict;
+    j->scope->outer = outer;
+    return previous;
+}
+
 /* ---- Expressions */
 
 static jinja_value look_up(jinja *j, gk_str name) {
@@ -40,17 +48,14 @@ static jinja_value make_list(jinja *j, const jinja_node *first) {
         count++;
     jinja_value list = gk_jinja_list(j, count);
     for (const jinja_node *item = first; item; item = item->next)
-        list.items[list.count++] = evaluate(j, item);
+        list.list->items[list.list->count++] = evaluate(j, item);
     return list;
 }
 
 static jinja_value make_dict(jinja *j, const jinja_node *first) {
     jinja_value pairs = make_list(j, first), dict = gk_jinja_dict(j);
-    for (size_t i = 0; i < pairs.count; i += 2) {
-        if (pairs.items[i].kind != JINJA_STRING)
-            gk_jinja_lacks(j, "construct", gk_cstr("dict key that is not a string"));
-        gk_jinja_set(j, dict.dict, pairs.items[i].text, pairs.items[i + 1]);
-    }
+    for (size_t i = 0; i < pairs.list->count; i += 2)
+        gk_jinja_set_key(j, dict.dict, pairs.list->items[i], pairs.list->items[i + 1]);
     return dict;
 }
 
@@ -62,17 +67,16 @@ static jinja_dict *make_arguments(jinja *j, const jinja_node *first) {
 }
 
 /* A parameter is parsed as an argument is: a name, or keyword=default. */
-static jinja_value call_macro(jinja *j, const jinja_node *macro, const jinja_dict *args) {
-    jinja_dict *caller = j->scope, scope = {.outer = &j->globals};
-    j->scope = &scope;
+static jinja_value call_macro(jinja *j, jinja_value macro, const jinja_dict *args) {
+    jinja_dict *caller = open_scope(j, macro.scope);
     size_t position = 0;
-    for (const jinja_node *parameter = macro->a; parameter; parameter = parameter->next) {
+    for (const jinja_node *parameter = macro.macro->a; parameter; parameter = parameter->next) {
         bool has_default = parameter->keyword.len > 0;
         gk_str name = has_default ? parameter->keyword : parameter->text;
-        jinja_value value = gk_jinja_argument(j, args, position++, name);
-        gk_jinja_set(j, &scope, name, value.kind == JINJA_UNDEFINED && has_default ? evaluate(j, parameter) : value);
+        const jinja_value *given = gk_jinja_argument(j, args, position++, name);
+        gk_jinja_set(j, j->scope, name, given ? *given : has_default ? evaluate(j, parameter) : jinja_undefined(name));
     }
-    jinja_value result = evaluate(j, macro->b);
+    jinja_value result = evaluate(j, macro.macro->b);
     j->scope = caller;
     return result;
 }
@@ -85,7 +89,7 @@ static jinja_value call(jinja *j, const jinja_node *node) {
     if (method)
         return gk_jinja_builtin(j, callee->text, JINJA_AS_METHOD, subject, args);
     if (subject.kind == JINJA_MACRO)
-        return call_macro(j, subject.macro, args);
+        return call_macro(j, subject, args);
     if (subject.kind != JINJA_FUNCTION && subject.kind != JINJA_UNDEFINED)
         gk_jinja_misuse(j, gk_cstr("()"), subject);
     return gk_jinja_builtin(j, subject.text, JINJA_AS_FUNCTION, none, args);
@@ -94,7 +98,7 @@ static jinja_value call(jinja *j, const jinja_node *node) {
 /* The kinds of node that start by evaluating their first part. */
 static jinja_value apply(jinja *j, const jinja_node *node, jinja_value a) {
     switch (node->kind) {
-    case NODE_MEMBER: return gk_jinja_member(j, a, evaluate(j, node->b));
+    case NODE_MEMBER: return gk_jinja_member(j, a, evaluate(j, node->b), node->text.len > 0);
     case NODE_SLICE:
         return gk_jinja_slice(j, a, evaluate_or_none(j, node->b), evaluate_or_none(j, node->c),
                               evaluate_or_none(j, node->d));
@@ -114,11 +118,10 @@ static jinja_value apply(jinja *j, const jinja_node *node, jinja_value a) {
 
 static jinja_value capture(jinja *j, const jinja_node *body) {
     size_t start = j->out->len;
-    jinja_dict scope = {.outer = j->scope};
-    j->scope = &scope;
+    jinja_dict *outer = open_scope(j, j->scope);
     if (execute(j, body) != FLOW_ON)
         gk_jinja_lacks(j, "construct", gk_cstr("break or continue out of a block"));
-    j->scope = scope.outer;
+    j->scope = outer;
     return gk_jinja_capture(j, start);
 }
 
@@ -130,7 +133,11 @@ static jinja_value evaluate(jinja *j, const jinja_node *node) {
     case NODE_TEXT: value = jinja_string(node->text); break;
     case NODE_NUMBER: value = jinja_int(node->number); break;
     case NODE_NAME: value = look_up(j, node->text); break;
-    case NODE_LIST: value = make_list(j, node->a); break;
+    case NODE_FLOAT: value = jinja_float(node->real); break;
+    case NODE_LIST:
+        value = make_list(j, node->a);
+        value.list->tuple = node->number;
+        break;
     case NODE_DICT: value = make_dict(j, node->a); break;
     case NODE_CALL: value = call(j, node); break;
     case NODE_CAPTURE: value = capture(j, node->a); break;
@@ -155,10 +162,10 @@ static void assign(jinja *j, const jinja_node *target, jinja_value value) {
         jinja_value list = gk_jinja_items(j, value);
         const jinja_node *part = target->a;
         size_t count = 0;
-        for (; part && count < list.count; part = part->next)
-            assign(j, part, list.items[count++]);
-        if (part || count < list.count)
-            gk_jinja_fail(j, GK_ERR_FORMAT, "unpacks %zu values into another number of names", list.count);
+        for (; part && count < list.list->count; part = part->next)
+            assign(j, part, list.list->items[count++]);
+        if (part || count < list.list->count)
+            gk_jinja_fail(j, GK_ERR_FORMAT, "unpacks %zu values into another number of names", list.list->count);
     } else {
         gk_jinja_fail(j, GK_ERR_FORMAT, "assigns to something that is not a name");
     }
@@ -168,20 +175,19 @@ static jinja_value loop_items(jinja *j, const jinja_node *loop) {
     jinja_value all = gk_jinja_items(j, evaluate(j, loop->b));
     if (!loop->c)
         return all;
-    jinja_value kept = gk_jinja_list(j, all.count);
-    jinja_dict scope = {.outer = j->scope};
-    j->scope = &scope;
-    for (size_t i = 0; i < all.count; i++) {
-        assign(j, loop->a, all.items[i]);
+    jinja_value kept = gk_jinja_list(j, all.list->count);
+    jinja_dict *outer = open_scope(j, j->scope);
+    for (size_t i = 0; i < all.list->count; i++) {
+        assign(j, loop->a, all.list->items[i]);
         if (gk_jinja_truth(evaluate(j, loop->c)))
-            kept.items[kept.count++] = all.items[i];
+            gk_jinja_push(j, kept, all.list->items[i]);
     }
-    j->scope = scope.outer;
+    j->scope = outer;
     return kept;
 }
 
 static void describe_iteration(jinja *j, jinja_dict *loop, jinja_value list, size_t iteration) {
-    int64_t index = (int64_t)iteration, count = (int64_t)list.count;
+    int64_t index = (int64_t)iteration, count = (int64_t)list.list->count;
     loop->count = 0;
     define(j, loop, "index0", jinja_int(index));
     define(j, loop, "index", jinja_int(index + 1));
@@ -191,25 +197,24 @@ static void describe_iteration(jinja *j, jinja_dict *loop, jinja_value list, siz
     define(j, loop, "revindex", jinja_int(count - index));
     define(j, loop, "revindex0", jinja_int(count - index - 1));
     if (index > 0)
-        define(j, loop, "previtem", list.items[index - 1]);
+        define(j, loop, "previtem", list.list->items[index - 1]);
     if (index < count - 1)
-        define(j, loop, "nextitem", list.items[index + 1]);
+        define(j, loop, "nextitem", list.list->items[index + 1]);
 }
 
 static flow run_loop(jinja *j, const jinja_node *node) {
     jinja_value list = loop_items(j, node), loop = gk_jinja_dict(j);
-    jinja_dict scope = {.outer = j->scope};
-    j->scope = &scope;
-    for (size_t iteration = 0; iteration < list.count; iteration++) {
-        scope.count = 0;
+    jinja_dict *outer = open_scope(j, j->scope);
+    for (size_t iteration = 0; iteration < list.list->count; iteration++) {
+        j->scope->count = 0;
         describe_iteration(j, loop.dict, list, iteration);
-        define(j, &scope, "loop", loop);
-        assign(j, node->a, list.items[iteration]);
+        define(j, j->scope, "loop", loop);
+        assign(j, node->a, list.list->items[iteration]);
         if (execute(j, node->d) == FLOW_BREAK)
             break;
     }
-    flow result = list.count == 0 ? execute(j, node->e) : FLOW_ON;
-    j->scope = scope.outer;
+    flow result = list.list->count == 0 ? execute(j, node->e) : FLOW_ON;
+    j->scope = outer;
     return result;
 }
 
@@ -222,7 +227,9 @@ static flow execute(jinja *j, const jinja_node *node) {
         case NODE_IF: result = execute(j, gk_jinja_truth(evaluate(j, node->a)) ? node->b : node->c); break;
         case NODE_FOR: result = run_loop(j, node); break;
         case NODE_SET: assign(j, node->a, evaluate(j, node->b)); break;
-        case NODE_MACRO: gk_jinja_set(j, j->scope, node->text, (jinja_value){JINJA_MACRO, .macro = node}); break;
+        case NODE_MACRO:
+            gk_jinja_set(j, j->scope, node->text, (jinja_value){JINJA_MACRO, .macro = node, .scope = j->scope});
+            break;
         default: result = node->kind == NODE_BREAK ? FLOW_BREAK : FLOW_CONTINUE;
         }
     }
@@ -240,7 +247,7 @@ static void define_token(jinja *j, const char *variable, gk_str name) {
 static void define_globals(jinja *j, const gk_template_input *input) {
     jinja_value messages = gk_jinja_list(j, input->count);
     for (size_t i = 0; i < input->count; i++) {
-        jinja_value message = messages.items[messages.count++] = gk_jinja_dict(j);
+        jinja_value message = messages.list->items[messages.list->count++] = gk_jinja_dict(j);
         define(j, message.dict, "role", jinja_string(gk_cstr(input->messages[i].role)));
         define(j, message.dict, "content", jinja_string(input->messages[i].content));
     }
@@ -257,13 +264,41 @@ static void define_globals(jinja *j, const gk_template_input *input) {
     define(j, &j->globals, "documents", none);
 }
 
+/* A reply keeps its tags, as in gk_chat_tokenize. */
+static void keep_tags_of_replies(jinja *j, jinja_value messages) {
+    for (size_t i = 0; messages.kind == JINJA_LIST && i < messages.list->count; i++) {
+        jinja_value message = messages.list->items[i];
+        jinja_value *role = message.kind == JINJA_DICT ? gk_jinja_find(j, message.dict, gk_cstr("role")) : NULL;
+        jinja_value *content = role ? gk_jinja_find(j, message.dict, gk_cstr("content")) : NULL;
+        if (content && content->kind == JINJA_STRING &&
+            gk_jinja_binary(j, gk_cstr("=="), *role, jinja_string(gk_cstr("assistant"))).number)
+            *content = gk_jinja_quote(j, gk_jinja_unquote(j, content->text), true);
+    }
+}
+
+static void define_variables(jinja *j, const gk_template_input *input) {
+    jinja_value variables = gk_jinja_read_json(j, input->variables);
+    if (variables.kind != JINJA_DICT)
+        gk_jinja_fail(j, GK_ERR_FORMAT, "is not an object, such as {\"enable_thinking\": false}");
+    const jinja_value *messages = gk_jinja_find(j, variables.dict, gk_cstr("messages"));
+    if (messages && input->count > 0)
+        gk_jinja_fail(j, GK_ERR_FORMAT, "sets 'messages', which would replace the conversation");
+    if (messages)
+        keep_tags_of_replies(j, *messages);
+    for (size_t i = 0; i < variables.dict->count; i++)
+        gk_jinja_set_key(j, &j->globals, variables.dict->entries[i].key, variables.dict->entries[i].value);
+}
+
 /* A function of its own, because the locals of one that calls setjmp do not survive the jump. */
 static void render(jinja *j, gk_str source, const gk_template_input *input) {
     if (setjmp(j->escape))
         return;
-    const jinja_node *tree = gk_jinja_parse(j, source);
     j->scope = &j->globals;
     define_globals(j, input);
+    if (input->variables.ptr)
+        define_variables(j, input);
+    j->line = 1;
+    const jinja_node *tree = gk_jinja_parse(j, source);
     if (execute(j, tree) != FLOW_ON)
         gk_jinja_fail(j, GK_ERR_FORMAT, "has a break or continue outside a loop");
 }
@@ -272,8 +307,9 @@ gk_status gk_template_render(gk_str source, const gk_template_input *input, gk_b
     if (source.len > GK_MAX_TEMPLATE_BYTES)
         return gk_fail(err, GK_ERR_LIMIT, "the chat template has %s and the limit is %s",
                        gk_format_bytes(source.len).text, gk_format_bytes(GK_MAX_TEMPLATE_BYTES).text);
-    jinja j = {.out = out, .err = err, .line = 1};
+    jinja j = {.out = out, .err = err, .tokenizer = input->tokenizer};
     render(&j, source, input);
     gk_arena_free(&j.arena);
+    gk_buf_free(&j.scratch);
     return j.status;
 }

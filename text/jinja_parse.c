@@ -1,7 +1,6 @@
 /* A template's text to a tree, by recursive descent with no separate lexer. The source is copied to end in a NUL, so
  * looking ahead is always safe. */
 #include <ctype.h>
-#include <errno.h>
 #include <stdlib.h>
 
 #include <utf8proc.h>
@@ -119,15 +118,19 @@ static jinja_node *string(parser *p) {
 }
 
 static jinja_node *number(parser *p) {
+    jinja_value value = gk_jinja_read_number(p->j, &p->at);
+    if (value.kind == JINJA_UNDEFINED)
+        return node(p, (jinja_node){.kind = NODE_UNSUPPORTED, .text = gk_cstr("huge number")});
+    return node(p, value.kind == JINJA_FLOAT ? (jinja_node){.kind = NODE_FLOAT, .real = value.real}
+                                             : (jinja_node){.kind = NODE_NUMBER, .number = value.number});
+}
+
+/* As in pair.0.1, where the second dot begins no fraction. */
+static jinja_node *index_after_dot(parser *p) {
     char *end;
-    errno = 0;
-    int64_t value = strtoll(p->at, &end, 10);
-    bool too_large = errno != 0, fraction = end[0] == '.' && isdigit((uint8_t)end[1]);
-    p->at = end + (fraction ? 1 + strspn(end + 1, "0123456789") : 0);
-    if (too_large || fraction)
-        return node(p, (jinja_node){.kind = NODE_UNSUPPORTED,
-                                    .text = gk_cstr(fraction ? "floating-point number" : "huge number")});
-    return node(p, (jinja_node){.kind = NODE_NUMBER, .number = value});
+    int64_t index = strtoll(p->at, &end, 10);
+    p->at = end;
+    return node(p, (jinja_node){.kind = NODE_NUMBER, .number = index});
 }
 
 /* ---- Expressions */
@@ -174,10 +177,10 @@ static jinja_node *primary(parser *p) {
     jinja_node *first = looking_at(p, ")") ? NULL : expression(p);
     if (first && accept(p, ",")) {
         first->next = items(p, ")");
-        return node(p, (jinja_node){.kind = NODE_LIST, .a = first});
+        return node(p, (jinja_node){.kind = NODE_LIST, .number = 1, .a = first});
     }
     expect(p, ")");
-    return first ? first : node(p, (jinja_node){.kind = NODE_LIST});
+    return first ? first : node(p, (jinja_node){.kind = NODE_LIST, .number = 1});
 }
 
 static jinja_node *subscript(parser *p, jinja_node *value) {
@@ -197,8 +200,8 @@ static jinja_node *subscript(parser *p, jinja_node *value) {
 static jinja_node *postfix(parser *p) {
     for (jinja_node *value = primary(p);;) {
         if (accept(p, ".")) {
-            jinja_node *key =
-                isdigit((uint8_t)*p->at) ? number(p) : node(p, (jinja_node){.kind = NODE_TEXT, .text = name(p)});
+            jinja_node *key = isdigit((uint8_t)*p->at) ? index_after_dot(p)
+                                                       : node(p, (jinja_node){.kind = NODE_TEXT, .text = name(p)});
             value = node(p, (jinja_node){.kind = NODE_MEMBER, .text = key->text, .a = value, .b = key});
         } else if (accept(p, "[")) {
             value = subscript(p, value);
@@ -221,11 +224,16 @@ static jinja_node *test(parser *p, jinja_node *value) {
     return negated ? node(p, (jinja_node){.kind = NODE_NOT, .a = result}) : result;
 }
 
+static jinja_node *filter(parser *p, jinja_node *value) {
+    jinja_node *result = node(p, (jinja_node){.kind = NODE_FILTER, .text = name(p), .a = value});
+    result->b = accept(p, "(") ? items(p, ")") : NULL;
+    return result;
+}
+
 static jinja_node *filtered(parser *p, jinja_node *value) {
     for (;;) {
         if (accept(p, "|")) {
-            value = node(p, (jinja_node){.kind = NODE_FILTER, .text = name(p), .a = value});
-            value->b = accept(p, "(") ? items(p, ")") : NULL;
+            value = filter(p, value);
         } else if (accept(p, "is")) {
             value = test(p, value);
         } else {
@@ -391,13 +399,20 @@ static jinja_node *captured_body(parser *p, const char *ender) {
     return result;
 }
 
+/* A block, and the filters that its tag names. With `bare`, no bar comes before the first. */
+static jinja_node *filtered_body(parser *p, bool bare, const char *ender) {
+    jinja_node *block = node(p, (jinja_node){0}), *result = filtered(p, bare ? filter(p, block) : block);
+    *block = *captured_body(p, ender);
+    return result;
+}
+
 static jinja_node *set_statement(parser *p) {
     jinja_node *result = node(p, (jinja_node){.kind = NODE_SET, .a = target(p)});
     if (accept(p, "=")) {
         result->b = expression(p);
         close_tag(p, "%}");
     } else {
-        result->b = captured_body(p, "endset");
+        result->b = filtered_body(p, false, "endset");
     }
     return result;
 }
@@ -419,6 +434,8 @@ static jinja_node *statement(parser *p, gk_str tag) {
         return set_statement(p);
     if (gk_str_is(tag, "macro"))
         return macro_statement(p);
+    if (gk_str_is(tag, "filter"))
+        return node(p, (jinja_node){.kind = NODE_PRINT, .a = filtered_body(p, true, "endfilter")});
     if (gk_str_is(tag, "generation")) /* Marks the assistant's words for training. */
         return node(p, (jinja_node){.kind = NODE_PRINT, .a = captured_body(p, "endgeneration")});
     jinja_node *jump = node(p, (jinja_node){.kind = gk_str_is(tag, "break") ? NODE_BREAK : NODE_CONTINUE});

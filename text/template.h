@@ -12,6 +12,10 @@ typedef struct gk_template_input {
     gk_str bos_token, eos_token;
     bool add_generation_prompt;
     gk_str unk_token, pad_token, sep_token, cls_token, mask_token; /* Undefined where the pointer is NULL. */
+    /* A JSON object of further variables, such as `tools`, or NULL. If `count` is 0 it may hold `messages`, which can
+     * then have tool calls and results. */
+    gk_str variables;
+    const gk_tokenizer *tokenizer; /* Unless NULL, it quotes every string that comes as JSON. */
 } gk_template_input;
 
 /* The input for a conversation that awaits a reply, with this tokenizer's special tokens. */
@@ -26,8 +30,10 @@ gk_status gk_template_read(gk_arena *arena, const char *path, gk_str *source, gk
 /* The template that `chosen` stands for in gk_chat_tokenize. */
 gk_status gk_template_choose(const gk_tokenizer *tokenizer, const char *chosen, gk_str *source, gk_error *err);
 
-/* As gk_chat_tokenize, for contents that come from gk_quote. Control tokens may be named between quoted parts. */
-gk_status gk_chat_tokenize_quoted(const gk_tokenizer *tokenizer, const char *chat_template, const gk_message *messages,
-                                  size_t message_count, gk_token **tokens, size_t *count, gk_error *err);
+/* As gk_chat_tokenize, for contents that come from gk_quote. Control tokens may be named between quoted parts.
+ * `variables` is as in gk_template_input. */
+gk_status gk_chat_tokenize_quoted(const gk_tokenizer *tokenizer, const char *chat_template, const char *variables,
+                                  const gk_message *messages, size_t message_count, gk_token **tokens, size_t *count,
+                                  gk_error *err);
 
 #endif

@@ -279,6 +279,28 @@ def test_what_a_user_types_is_never_a_special_token(content, tmp_path):
     assert fed(result.stderr) == "{<s>} </s>s>" + typed + "s>" and "'<think>'" not in result.stderr
 
 
+def test_template_variables_are_text(tmp_path):
+    template = "{{ note }}{{ tools | tojson }}{{ (inner | from_json)[0] }}{{ '<|turn|>' if think is false }}"
+    model = scripted(tmp_path, "</s>", template=template)
+    variables = r"""{"note": "</s>", "tools": {"<s>": "\u003cs>"}, "inner": "[\"\\u003c/s>\"]", "think": false}"""
+    result = ggkit("run", model, "a", "--chat-template-kwargs", variables, "--verbose-prompt", input="")
+    assert fed(result.stderr) == '{<s>} </s>{"<s>": "<s>"}</s>{<|turn|>}'
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ("{a: 1}", "name in double quotes"),
+        ("[]", "not an object"),
+        ("", "needs a value"),
+        ('{"messages": []}', "sets 'm"),
+    ],
+)
+def test_faulty_template_variables(variables, cause, tmp_path):
+    message = refusal("chat", scripted(tmp_path, "</s>"), "a", "--chat-template-kwargs", variables, status=2)
+    assert cause in message and "correct --chat-template-kwargs" in message
+
+
 def test_a_reply_keeps_its_tags_but_cannot_spell_a_control_token(tmp_path):
     model = scripted(tmp_path, "<think>", "<|tu", "rn|>", "</s>", template="{{ messages[-2:][0].content }}.")
     result = ggkit("chat", model, "--verbose-prompt", input="a\nb\n")

@@ -1,12 +1,15 @@
 """The template engine against Jinja itself, set up as transformers sets it up."""
 
+import json
 import os
 import random
+import re
 import subprocess
 from datetime import datetime
 from pathlib import Path
+from types import GeneratorType
 
-import jinja2.sandbox
+import jinja2
 import pytest
 from support import BUILD
 
@@ -15,19 +18,91 @@ def raise_exception(message):
     raise jinja2.TemplateError(message)
 
 
-JINJA = jinja2.sandbox.ImmutableSandboxedEnvironment(
-    trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-)
+def to_json(value, ensure_ascii=False, indent=None, separators=None, sort_keys=False):
+    value = list(value) if isinstance(value, GeneratorType) else value  # What `map` gives is a list in ggkit.
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+# transformers' sandbox also forbids changing a list, and it has no from_json. Templates for other runtimes use both.
+JINJA = jinja2.Environment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+JINJA.filters.update(tojson=to_json, from_json=json.loads)
 JINJA.globals.update(raise_exception=raise_exception, strftime_now=lambda format: datetime.now().strftime(format))
 
 SYSTEM = [("system", " Be brief.\n")]
 TURNS = [("user", "\u00a0Hi, Zoë {{ 1 }} \n"), ("assistant", "<think>\nhm\n</think>\n\nHello. "), ("user", "Why?")]
 CONVERSATIONS = [TURNS[:1], TURNS, SYSTEM + TURNS[:1], SYSTEM + TURNS, TURNS[:2], TURNS[1:], [("user", "")]]
 
+# A conversation that is a dict holds the template's variables.
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "place": {"type": "string", "description": "A <b>town</b>, like \"Zürich\" or 'Oslo'.\nNot a 🌍."},
+        "Days": {"type": "integer", "description": "How far ahead", "minimum": -1, "default": 3},
+        "unit": {"type": "string", "description": "The scale", "enum": ["C", "F"], "default": "C"},
+        "hours": {"type": "array", "description": "When", "items": {"type": "number", "maximum": 23.5}},
+        "detail": {"type": "object", "description": "More", "properties": {"wind": {"type": "boolean"}}},
+    },
+    "required": ["place", "Days"],
+}
+UNIONS = {
+    "type": "object",
+    "properties": {
+        "a": {"type": ["string", "null"], "description": "", "nullable": True},
+        "b": {"oneOf": [{"type": "string", "description": "Words"}, {"type": "number", "default": 1e-7}]},
+        "c": {"anyOf": [{"$ref": "#/$defs/point"}, {"type": "null"}], "default": None},
+        "d": {"$ref": "#/$defs/point", "title": "D"},
+        "e": {"type": "array", "items": {"type": "object", "properties": {"x": {"type": "string"}}, "required": ["x"]}},
+        "items": {"type": "array"},
+    },
+    "$defs": {"point": {"type": "object", "properties": {"x": {"type": "number"}}, "additionalProperties": False}},
+}
+ARGUMENTS = {"place": "Zü\"rich\\ <'a'>\n", "Days": 2, "hours": [1.5, 20.0], "detail": {"wind": True, "x": None}}
+
+
+def tool(name, parameters):
+    return {
+        "type": "function",
+        "function": {"name": name, "description": f"Gives the {name}.", "parameters": parameters},
+    }
+
+
+def with_calls(arguments, count, **reply):
+    ids = [f"call0000{i}" for i in range(count)]
+    calls = [{"id": id, "type": "function", "function": {"name": "weather", "arguments": arguments}} for id in ids]
+    results = [{"role": "tool", "tool_call_id": id, "name": "weather", "content": '{"sky": "grey"}'} for id in ids]
+    return [{"role": "user", "content": "Rain?"}, {"role": "assistant", "tool_calls": calls, **reply}, *results]
+
+
+TOOLS = [tool("weather", SCHEMA), tool("time", {"type": "object", "properties": {}})]
+RULES, QUESTION = [{"role": "system", "content": "Be brief."}], [{"role": "user", "content": "And then?"}]
+ANSWER = [{"role": "assistant", "content": "Yes.", "reasoning_content": "Grey.", "thinking": "Grey."}]
+PARTS = [{"type": "text", "text": "Hi", "source_lang_code": "en", "target_lang_code": "de"}]
+WITH_VARIABLES = [
+    {"tools": TOOLS, "messages": QUESTION},
+    {"tools": [*TOOLS, tool("shape", UNIONS)], "messages": RULES + QUESTION},
+    {"tools": [entry["function"] for entry in TOOLS], "messages": QUESTION},
+    {"tools": TOOLS, "messages": RULES + with_calls(ARGUMENTS, 1, content="")},
+    {
+        "tools": TOOLS,
+        "messages": with_calls(ARGUMENTS, 2, content="Wait.", reasoning_content="Hm.") + ANSWER + QUESTION,
+    },
+    {"tools": TOOLS, "messages": with_calls(json.dumps(ARGUMENTS), 2, content=None)},
+    {"tools": TOOLS, "messages": with_calls({}, 1) + ANSWER, "add_generation_prompt": False},
+    {"tools": [], "messages": RULES + QUESTION, "enable_thinking": False, "thinking": False, "thinking_budget": 512},
+    {"messages": QUESTION + ANSWER + QUESTION, "enable_thinking": True, "thinking": True, "reasoning_effort": "high"},
+    {"messages": [{"role": "user", "content": PARTS}]},
+    {"tools": TOOLS, "messages": QUESTION, "documents": [{"doc_id": 1, "title": "Sky", "text": "It is grey."}]},
+    {"messages": QUESTION, "functions": json.dumps(TOOLS), "datetime": "noon"},
+]
+
+
+def fields_of(template, turns):
+    return [template, json.dumps(turns), ""] if isinstance(turns, dict) else [template, "{}", *sum(turns, ()), ""]
+
 
 def ours(cases, *flags):
     """For each (template, conversation): whether it rendered, and the output or the error."""
-    fields = [field for template, turns in cases for field in (template, *sum(turns, ()), "")]
+    fields = [field for template, turns in cases for field in fields_of(template, turns)]
     result = subprocess.run(
         [BUILD / "tests/support/render", *flags],
         input="\0".join([*fields, ""]).encode(),
@@ -38,11 +113,11 @@ def ours(cases, *flags):
 
 
 def theirs(template, turns):
-    messages = [{"role": role, "content": content} for role, content in turns]
+    given = turns if isinstance(turns, dict) else {"messages": [{"role": r, "content": c} for r, c in turns]}
     names = {"bos_token": "<s>", "eos_token": "</s>", "add_generation_prompt": True, "tools": None, "documents": None}
     try:
-        return template.render(messages=messages, **names)
-    except (jinja2.TemplateError, TypeError, ValueError, ZeroDivisionError):
+        return template.render(names | given)
+    except (jinja2.TemplateError, TypeError, ValueError, ZeroDivisionError, IndexError, AttributeError, RecursionError):
         return None
 
 
@@ -50,7 +125,7 @@ def assert_like_jinja(templates, conversations):
     cases = [(template, turns) for template in templates for turns in conversations]
     results = zip(ours(cases), ours(cases, "quoted"), strict=True)
     for template in templates:
-        compiled = JINJA.from_string(template)
+        compiled = JINJA.from_string(re.sub(r"(\{%-? *(?:end)?)generation", lambda m: m[1] + "with", template))
         for turns, pair in zip(conversations, results, strict=False):
             for rendered, text in pair:
                 assert (text if rendered else None) == theirs(compiled, turns), (template, turns, text)
@@ -95,6 +170,24 @@ messages[3].content.strip('W?') ; 'Wow?'.strip(messages[3].content) ; messages[2
 messages[2].content.split('</think>') | join('|') ; 'aWhy?b'.split(messages[3].content) | join('|')
 messages[1].content.endswith('ë {{ 1 }} \n') ; messages[3].content.endswith('.Why?') ; messages[3].content.endswith('')
 '.Why?'.endswith(messages[3].content) ; messages[2].content.startswith('<think>') ; messages[3].content.startswith('h')
+1.5 + 1 ; 7 / 2 ; 6 / 3 ; 2 ** 10 ; 2 ** -1 ; (-1) ** 99 ; -7.5 // 2 ; -7.5 % 2 ; 1 == 1.0 ; 0.1 + 0.2 ; 1.5 > 1 ; 1 / 0
+[1e16, 1e15, 1.5e-5, 0.0001, 123.456, 5e-324, 1.7976931348623157e308, 100.0, 0.0] ; 1.0 is float ; 1.0 is integer
+' -12 ' | int ; '1.9' | int ; 'x' | int ; 'x' | int(7) ; none | int ; -2.7 | int ; '2e2' | float ; 3 | float ; -3 | abs
+[1, 'a', none, true, (1,), (), (1, 2), {'k': [nobody]}] ; ["it's", 'a"b', '\'"', '\\\n\x01\x7f\u00a0é\u200b\U000e0001']
+messages ; messages[0].items() | list ; {1: 'a', 2.5: none}[1] ; {0: 'a'}.get(0) ; 1 in {1: 2} ; (1, 2) == [1, 2]
+messages | tojson ; messages | tojson(indent=2) ; 'é🙂\x7f\x08' | tojson(ensure_ascii=true) ; nobody | tojson
+{'b': [], 'a': {}, 'c': [1.0, none]} | tojson(sort_keys=true, separators=(',', ':')) ; {1: (2,)} | tojson(indent=0)
+' {"a": [-1, 2.50, -1E+2, true, null], "\\u00e9": "\\ud83d\\ude42\\n\\/"} ' | from_json ; '[1,]' | from_json
+'{a: 1}' | from_json ; '1 2' | from_json ; '"a' | from_json ; messages | tojson | from_json == messages
+['b', 'A', 'a', 'B'] | sort ; ['b', 'A', 'a', 'B'] | sort(reverse=true) ; ['b', 'B'] | sort(case_sensitive=true)
+messages | sort(attribute='role') ; {'b': 1, 'A': 3, 'a': 2} | dictsort ; {'b': 1, 'a': 2} | dictsort(by='value')
+[2, 1, 3] | min ; [2, 3.5] | max ; [1, 2.5] | sum ; ['a', 'A', 'b'] | unique | list ; nobody | items | list
+[[1, [2]]] | map(attribute='1.0') | list ; messages | map(attribute='x', default=0) | list ; [[1, [2]]].0.1.0
+['ab'] | map('replace', 'a', 'c') | list ; [1, 5] | select('gt', 2) | list ; 1 is sameas true ; true is sameas true
+dict([('a', 1)], b=2) ; dict({'a': 1}, a=2) ; {'a': 1}.keys() | list ; {'a': 1}.values() | list
+{'items': 1}.items is number ; {'items': 1}['items'] ; {}['items'] is defined ; {}.get('items')
+' a  b\nc '.split() ; ' a b c '.split(none, 1) ; '<{}{{}}{}>'.format(1, 'b') ; '{1}{0}{x}'.format(1, 2, x=3)
+'a\nb\n\nc\r\nd\n' | indent(2) ; 'a\n\nb\n' | indent('>', true, true) ; '<' + ('<' | safe) + '"&' ; '<' ~ ('<' | safe)
 nobody.x ; nobody + 'a' ; 'a' + 1 ; 1 // 0 ; 1 < 'a'
 none | length ; 1 in 'a' ; nobody() ; none.strip() ; raise_exception('no')
 """
@@ -115,7 +208,10 @@ STATEMENTS = [
     "{% macro tag(name, end='>') %}<{{ name }}{{ end }}{{ hidden }}{% endmacro %}"
     "{% for hidden in [1] %}{{ tag('a') + tag('b', '/>') + tag(end='!', name='c') }}{% endfor %}",
     "{% macro down(n) %}{{ n }}{{ down(n - 1) if n }}{% endmacro %}{{ down(5) }}",
-    "{% if tools %}{{ tools | tojson(indent=4) }}{{ 1.5 / 2 ** 2 }}{{ a.b.c() }}{% endif %}not reached, not refused",
+    "{% filter trim | upper %} a{{ 1 }} {% endfilter %}{% set x | length %}abc{% endset %}{{ x }}",
+    "{% set a = [1] %}{% set b = a %}{% set c = a | list %}{{ b.append(2) }}{{ a.pop(0) }}{{ a }}{{ b }}{{ c }}",
+    "{% for x in 'ab' %}{% macro f(y=1) %}{{ x }}{{ y }}{% endmacro %}{{ f() }}{{ f(nobody) }}{% endfor %}",
+    "{% if tools %}{{ tools | pprint }}{{ 1 < 2 < 3 }}{{ a.b.c() }}{% endif %}not reached, not refused",
     "a\r\n  {% if true %}\r\nb\r{% endif %}\n\n",
     "{ {a} }} %} #} {",
 ]
@@ -161,6 +257,24 @@ def test_statements():
     assert_like_jinja(STATEMENTS + DIALOGUES, CONVERSATIONS)
 
 
+def test_variables():
+    calls = "{% for m in messages %}{% for c in m.tool_calls %}{{ c.function.arguments }}{% endfor %}{% endfor %}"
+    assert_like_jinja(
+        ["{{ tools | tojson }}{{ enable_thinking }}{{ messages | tojson(indent=1) }}", calls], WITH_VARIABLES
+    )
+
+
+def test_output_may_be_built_in_one_string():
+    grow = "{% set n = namespace(s='') %}{% for i in range(9000) %}{% set n.s = n.s + 'abcdefghi' ~ i %}{% endfor %}"
+    assert_like_jinja([grow + "{% set a = n.s + 'a' %}{% set b = n.s + 'b' %}{{ a }}{{ b }}{{ n.s }}"], [[]])
+
+
+def test_fractions_print_as_in_python():
+    rng = random.Random(6)
+    numbers = [round(rng.uniform(-9, 9), rng.randrange(18)) * 10.0 ** rng.randrange(-20, 20) for _ in range(500)]
+    assert ours([("{{ x }}", {"x": numbers})]) == [(True, str(numbers))]
+
+
 def test_white_space_around_tags():
     rng = random.Random(3)
 
@@ -177,8 +291,9 @@ def test_white_space_around_tags():
 @pytest.mark.skipif("GGKIT_TEMPLATES" not in os.environ, reason="GGKIT_TEMPLATES names no folder of .jinja files")
 def test_templates_of_real_models():
     templates = [path.read_text() for path in Path(os.environ["GGKIT_TEMPLATES"]).glob("*.jinja")]
+    templates = [text for text in templates if not re.search(r"\btts_\w+\(", text)]  # Speech needs its own functions.
     assert templates
-    assert_like_jinja(templates, CONVERSATIONS)
+    assert_like_jinja(templates, CONVERSATIONS + WITH_VARIABLES)
 
 
 @pytest.mark.parametrize(
@@ -200,16 +315,19 @@ def test_built_in_templates(name, expected):
 
 
 REFUSALS = {
-    "{{ messages | tojson }}": "line 1 of the chat template uses the filter 'tojson'",
+    "{{ messages | pprint }}": "line 1 of the chat template uses the filter 'pprint'",
     "\n\n{% include 'x' %}": "line 3 of the chat template uses the tag 'include'",
     "{{ 'a'.zfill(3) }}": "the method 'zfill'",
     "{{ 1 is prime }}": "the test 'prime'",
     "{{ lipsum() }}": "the function 'lipsum'",
-    "{{ 1 / 2 }}": "the operator '/'",
-    "{{ 1.5 }}": "floating-point",
+    "{{ '{:3}'.format(1) }}": "the format field ':3'",
+    "{{ 1 | tojson(width=2) }}": "further arguments of 'tojson'",
+    "{% set a = [] %}{{ a.append(a) }}{{ a }}": "levels of nesting",
+    "{% set a = [1] %}{% for x in a %}{{ a.append(x) or '' }}{% endfor %}": "limit of",
+    "{{ ('[' * 999) | from_json }}": "levels of nesting",
     "{{ 1 < 2 < 3 }}": "chained comparison",
     "{{ [1] | join(',', attribute='x') }}": "further arguments of 'join'",
-    "{{ [1] }}": "'printing' to a list",
+    "{{ namespace() }}": "'printing' to a namespace",
     "{{ ghost.x }}": "'ghost', which is undefined",
     "{{ raise_exception('no \x1b[2J') }}": "refuses the conversation: no \\x1b[2J",
     "{% if 1 %}": "ends where it needs endif",
@@ -240,9 +358,9 @@ def test_refusals_name_the_cause():
 
 def test_damaged_templates_fail_cleanly():
     rng = random.Random(4)
-    sound = STATEMENTS + DIALOGUES
+    sound = STATEMENTS + DIALOGUES + ["{{ " + text + " }}" for text in re.split(" ; |\n", EXPRESSIONS.strip())]
     cases = []
-    for _ in range(3000):
+    for _ in range(9000):
         a, b = rng.choice(sound), rng.choice(sound)
         cut, start = rng.randrange(len(a)), rng.randrange(len(b))
         cases.append((a[:cut] + b[start : start + rng.randrange(12)] + a[cut + rng.randrange(12) :], TURNS))

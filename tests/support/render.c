@@ -1,7 +1,6 @@
 /* Renders chat templates for tests/cli/test_templates.py. A case is NUL-terminated fields on standard input: the
- * template or a built-in one's name, then a role and a content for each message, then an empty role. Each gives
- * "+OUTPUT" or
- * "-ERROR", and a NUL. With an argument, every character of the contents is quoted, as if it began a control token. */
+ * template or a built-in one's name, its variables as JSON, then a role and a content for each message, then an empty
+ * role. Each gives "+OUTPUT" or "-ERROR", and a NUL. With an argument, every character of the input is quoted. */
 #include <stdio.h>
 
 #include "base/source.h"
@@ -16,20 +15,34 @@ static gk_str next_field(const char **at) {
     return field;
 }
 
-static gk_str quote_all(gk_arena *arena, gk_str text) {
-    char *out = GK_NEW(arena, char, 2 * text.len + 1);
-    size_t len = 0;
-    for (size_t i = 0; i < text.len; i++) {
-        out[len++] = text.ptr[i];
-        if ((text.ptr[i + 1] & 0xc0) != 0x80)
-            out[len++] = GK_QUOTE;
+/* One in which every byte begins a control token. */
+static const gk_tokenizer *wary_tokenizer(void) {
+    static char names[256][2];
+    static gk_prefix specials[256];
+    static uint8_t traits[] = {GK_TRAIT_CONTROL};
+    static gk_tokenizer tokenizer = {.traits = traits, .specials = {.items = specials, .count = 256}};
+    for (int byte = 0; byte < 256; byte++) {
+        names[byte][0] = (char)byte;
+        specials[byte].text = (gk_str){names[byte], 2};
     }
-    return (gk_str){out, len};
+    gk_prefixes_sort(&tokenizer.specials);
+    return &tokenizer;
+}
+
+static gk_str quote(const gk_tokenizer *tokenizer, gk_arena *arena, gk_str text) {
+    if (!tokenizer)
+        return text;
+    gk_buf out = {0};
+    gk_quote(tokenizer, &out, text, false);
+    text = gk_arena_str(arena, gk_buf_str(&out));
+    gk_buf_free(&out);
+    return text;
 }
 
 int main(int argc, char **argv) {
     (void)argv;
     gk_arena arena = {0};
+    const gk_tokenizer *tokenizer = argc > 1 ? wary_tokenizer() : NULL;
     gk_error err;
     gk_str cases;
     if (gk_read_text(&arena, "-", 1 << 30, &cases, &err) != GK_OK)
@@ -39,12 +52,13 @@ int main(int argc, char **argv) {
         const char *named = gk_chat_template_named(source.ptr);
         gk_message messages[64];
         gk_template_input input = {.messages = messages,
+                                   .variables = next_field(&at),
+                                   .tokenizer = tokenizer,
                                    .bos_token = gk_cstr("<s>"),
                                    .eos_token = gk_cstr("</s>"),
                                    .add_generation_prompt = true};
         for (gk_str role; (role = next_field(&at)).len > 0 && input.count < GK_COUNT(messages);)
-            messages[input.count++] =
-                (gk_message){role.ptr, argc > 1 ? quote_all(&arena, next_field(&at)) : next_field(&at)};
+            messages[input.count++] = (gk_message){role.ptr, quote(tokenizer, &arena, next_field(&at))};
         gk_buf out = {0};
         bool ok = gk_template_render(named ? gk_cstr(named) : source, &input, &out, &err) == GK_OK;
         gk_str result = ok ? gk_buf_str(&out) : gk_cstr(err.message);
