@@ -101,6 +101,11 @@ static const char *describe_other(gk_str head) {
         return "filled with zeros where its header should be, as an unfinished download is; download it again";
     if (archive)
         return archive;
+    /* The magic of the other old files, but spelled forwards. The number of a model type follows. */
+    if (gk_str_starts(head, "ggml") && head.len >= 8 && memcmp(head.ptr + 6, "\0", 2) == 0)
+        return head.ptr[5] == 4
+                   ? "a Baichuan model for chatglm.cpp; use it with that program"
+                   : "a model for chatglm.cpp or one of its forks, such as ChatGLM; use it with that program";
     if (gk_str_starts(head, "nsgg"))
         return "a llama.cpp session file, which holds no weights; name the model instead";
     return is_text(head) ? describe_text(head) : "of no kind that ggkit knows; check the path, or download it again";

@@ -11,7 +11,8 @@ typedef struct gk_family_rules {
     gk_status (*read_vocab)(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
     const char *pre_tokenizer;
     gk_row_layout rows;
-    bool repeats_kv; /* It has one K and one V head, each stored once for every query head. */
+    bool repeats_kv;              /* It has one K and one V head, each stored once for every query head. */
+    const gk_naming *other_names; /* For a tensor that `names` does not know, or NULL. */
 } gk_family_rules;
 
 /* For a family of models that we upgrade. */

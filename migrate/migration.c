@@ -17,7 +17,7 @@ static gk_status open_old(gk_migration *m, const char *path, const gk_plan *base
     m->plan->origin = legacy.plan->origin;
     GK_TRY(gk_cache_declare(legacy.plan, err));
     m->source = gk_describe_source(m->plan, m->plan->origin.family, legacy.planar);
-    if (legacy.family >= GK_FAMILY_FALCON)
+    if (legacy.family >= GK_FAMILY_WHISPER)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
                        "%s: it is a %s model (%s), a family that ggkit can name but not upgrade; convert it again from "
                        "its checkpoint",

@@ -16,11 +16,12 @@ static const gk_tensor *first_of(const gk_plan *plan, gk_role role) {
     return NULL;
 }
 
-static gk_status add_renamed(gk_plan *plan, const gk_plan *old, const gk_naming *names, gk_error *err) {
+static gk_status add_renamed(gk_plan *plan, const gk_plan *old, const gk_family_rules *rules, gk_error *err) {
     for (size_t i = 0; i < old->tensor_count; i++) {
         gk_tensor tensor = old->tensors[i];
         gk_slot slot;
-        if (!gk_naming_parse(names, tensor.name, &slot))
+        if (!gk_naming_parse(rules->names, tensor.name, &slot) &&
+            !(rules->other_names && gk_naming_parse(rules->other_names, tensor.name, &slot)))
             return gk_fail(err, GK_ERR_UNSUPPORTED,
                            "%s: a %s model has no tensor %.*s; the file is damaged, or a variant that must be "
                            "converted again from its checkpoint",
@@ -87,12 +88,14 @@ static gk_status derive_hparams(const gk_plan *plan, const gk_legacy *legacy, gk
                        "%s: its header's width %u and %u heads do not fit its embedding, %s" DAMAGED, plan->path,
                        hp->width, hp->heads, gk_tensor_shape(embedding).text);
     hp->head_size = hp->width / hp->heads;
-    hp->kv_heads = keys ? keys->dim[1] / hp->head_size : hp->heads;
+    hp->kv_heads = keys ? keys->dim[1] / hp->head_size : gk_meta_int(header, "n_head_kv", hp->heads);
     hp->ffn = up->dim[1];
+    const gk_tensor *token_types = first_of(plan, GK_ROLE_TOKEN_TYPES);
+    hp->token_types = token_types ? (uint32_t)token_types->dim[1] : 0;
     if (hp->arch->positions == GK_POSITIONS_ROPE_ADJACENT)
         hp->rope_dims = hp->head_size; /* The first LLaMA files said 64 whatever it was. */
     if (hp->arch->positions == GK_POSITIONS_ROPE_HALVES)
-        hp->rope_dims = gk_meta_int(header, "n_rot", 0);
+        hp->rope_dims = gk_meta_int(header, "n_rot", hp->head_size);
     if (hp->arch->positions == GK_POSITIONS_ALIBI) {
         hp->alibi_max = real_field(header, "alibi_max", 8);
         hp->clamp = real_field(header, "clip", 0);
@@ -146,10 +149,23 @@ static gk_status add_vocab(gk_migration *m, const gk_legacy *legacy, const gk_fa
     return m->request.options.vocab_path ? GK_OK : gk_repair_vocab(m, false, err);
 }
 
+/* GPT4All embedded a text as the mean of its tokens. llama.cpp adds the two small tables only in F32. */
+static gk_status describe_encoder(gk_migration *m, const gk_hparams *hp, gk_error *err) {
+    gk_plan *plan = m->plan;
+    gk_meta_set_bool(&plan->meta, gk_arch_key(&plan->meta, ".attention.causal").text, false);
+    gk_meta_set_u32(&plan->meta, gk_arch_key(&plan->meta, ".pooling_type").text, GK_POOLING_MEAN);
+    gk_meta_set_u32(&plan->meta, "tokenizer.ggml.token_type_count", hp->token_types);
+    for (gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++)
+        if (gk_type_is(tensor->type, GK_TYPE_F16) &&
+            (tensor == first_of(plan, GK_ROLE_TOKEN_TYPES) || tensor == first_of(plan, GK_ROLE_POSITION_EMBD)))
+            GK_TRY(gk_tensor_cast(&plan->arena, tensor, GK_TYPE_F32, err));
+    return GK_OK;
+}
+
 static gk_status add_weights(gk_migration *m, const gk_legacy *legacy, const gk_family_rules *rules, gk_error *err) {
     gk_plan *plan = m->plan;
     gk_hparams hp = {.arch = gk_arch_by_name(gk_cstr(rules->arch))};
-    GK_TRY(add_renamed(plan, legacy->plan, rules->names, err));
+    GK_TRY(add_renamed(plan, legacy->plan, rules, err));
     if (legacy->family != GK_FAMILY_LLAMA && legacy->generation == 1)
         GK_TRY(check_not_blank(plan, err));
     if (legacy->family == GK_FAMILY_GPT2 || legacy->family == GK_FAMILY_GPTJ)
@@ -162,6 +178,8 @@ static gk_status add_weights(gk_migration *m, const gk_legacy *legacy, const gk_
     GK_TRY(gk_arrange_attention(m, rules, &hp, err));
     GK_TRY(gk_choose_key_rows(m, &hp, err));
     gk_hparams_write(&plan->meta, &hp);
+    if (hp.arch->encoder)
+        GK_TRY(describe_encoder(m, &hp, err));
     /* Only LLaMA's labels tell recipes apart. The rest, and any that is retired, come from the types later. */
     if (legacy->family == GK_FAMILY_LLAMA)
         gk_meta_set_u32(&plan->meta, "general.file_type", gk_meta_int(&legacy->plan->meta, "ftype", 0) % 1000);

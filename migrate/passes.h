@@ -49,6 +49,7 @@ gk_status gk_apply_settings(gk_migration *m, gk_error *err);
 
 gk_status gk_vocab_from_spm(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
 gk_status gk_vocab_from_unigram(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
+gk_status gk_vocab_from_wordpiece(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
 gk_status gk_vocab_from_bpe(gk_migration *m, const gk_legacy *legacy, gk_vocab *out, gk_error *err);
 
 /* Reads the tokenizer that the user named, refusing one that contradicts the `count` tokens that the file has. */

@@ -25,6 +25,8 @@ static const known_model llama_2_by_context = {"as in Llama 2, whose context thi
 static const known_model ambiguous = {"ambiguous between LLaMA 1 and Llama 2", 5e-6f, 10000, 2048};
 static const known_model unknown = {"as in LLaMA 1; this shape is no known model's", 1e-6f, 10000, 2048};
 static const known_model other_family = {"the only value that this family's old runtime knew", 1e-5f, 10000};
+static const known_model without_context = {"as in this family's first models", 1e-5f, 10000, 2048};
+static const known_model bert = {"as in BERT", 1e-12f};
 static const known_model by_name[] = {
     [GK_LINEAGE_LLAMA_1] = {"as in LLaMA 1, by the file's name", 1e-6f, 10000, 2048},
     [GK_LINEAGE_LLAMA_2] = {"as in Llama 2, by the file's name", 1e-5f, 10000, 4096},
@@ -73,12 +75,16 @@ static bool is_late_format(const gk_legacy *legacy) {
     return in_use && (legacy->generation == 3 || (legacy->generation == 1 && floats));
 }
 
+static bool states_context(const clues *c) {
+    return !c->legacy || gk_meta_get(&c->legacy->plan->meta, "n_ctx");
+}
+
 /* With a `base` other than 0, only models that have it come into question. */
 static const known_model *recognise(const clues *c, float base) {
     bool may_be_code = c->is_late && (base == 0 || base == CODE_LLAMA_ROPE_BASE);
     const known_model *named = c->hints.lineage ? &by_name[c->hints.lineage] : NULL;
     if (!c->is_llama)
-        return &other_family;
+        return c->hp->arch->encoder ? &bert : states_context(c) ? &other_family : &without_context;
     if (c->shape && c->shape->model.reason)
         return &c->shape->model;
     if (c->shape && may_be_code && c->hp->vocab == CODE_LLAMA_VOCAB)
@@ -112,7 +118,7 @@ static bool may_have_other_rope(const clues *c) {
 }
 
 static uint32_t unscaled_context(const clues *c, const known_model *model) {
-    return c->is_llama && c->legacy ? model->context : c->hp->context;
+    return states_context(c) ? c->hp->context : model->context;
 }
 
 static void doubt_rope(const clues *c, gk_doubts *doubts) {
@@ -196,7 +202,7 @@ static const known_model *choose_rope(const clues *c) {
 /* A file that states its context keeps it, unless that is still the one of the model before its RoPE was changed. */
 static void choose_context(const clues *c, const known_model *model, bool scale_is_new) {
     enum { LONGEST_ORIGINAL = 4096 };
-    bool is_stated = !c->is_llama || !c->legacy,
+    bool is_stated = states_context(c),
          is_code = c->is_llama && !c->states_rope && model->rope_base == CODE_LLAMA_ROPE_BASE;
     uint32_t context = !is_stated || (is_code && c->hp->context <= LONGEST_ORIGINAL) ? model->context : c->hp->context;
     const char *reason = model->reason;

@@ -205,10 +205,10 @@ gk_status gk_vocab_from_bpe(gk_migration *m, const gk_legacy *legacy, gk_vocab *
     while (legacy->scores && v.first_added > 0 && legacy->scores[v.first_added - 1] == GK_ADDED_TOKEN_SCORE)
         v.first_added--;
     gk_status status = rebuild(&v, out, err);
-    if (status == GK_OK && legacy->family == GK_FAMILY_LLAMA) {
+    if (status == GK_OK && (legacy->family == GK_FAMILY_LLAMA || legacy->family == GK_FAMILY_BLOOM))
         adopt_llama_ends(&v, out);
+    if (status == GK_OK && legacy->family == GK_FAMILY_LLAMA)
         choose_pre_tokenizer(m, out);
-    }
     gk_strmap_free(&v.ids);
     return status;
 }

@@ -245,8 +245,10 @@ gk_status gk_vocab_check_unique(const gk_vocab *vocab, const char *path, gk_erro
     return status;
 }
 
+/* The count of token types is the size of one of the model's tensors, whatever its name says. */
 bool gk_is_tokenizer_key(gk_str key) {
-    return gk_str_starts(key, "tokenizer.") || gk_str_starts(key, OUR_KEY(""));
+    return (gk_str_starts(key, "tokenizer.") && !gk_str_is(key, KEY("token_type_count"))) ||
+           gk_str_starts(key, OUR_KEY(""));
 }
 
 bool gk_is_template_key(gk_str key) {
@@ -296,6 +298,8 @@ void gk_vocab_write(gk_meta *meta, const gk_vocab *vocab) {
     }
     gk_meta_set_bool(meta, KEY("add_bos_token"), vocab->add_bos);
     gk_meta_set_bool(meta, KEY("add_eos_token"), vocab->add_eos);
+    if (vocab->kind == GK_VOCAB_WORDPIECE && vocab->eos >= 0)
+        gk_meta_set_u32(meta, KEY("seperator_token_id"), (uint32_t)vocab->eos);
     if (vocab->kind == GK_VOCAB_WORDPIECE && vocab->max_word_chars != USUAL_MAX_WORD_CHARS)
         gk_meta_set_u32(meta, MAX_WORD_KEY, vocab->max_word_chars);
     if (vocab->kind != GK_VOCAB_BPE && vocab->kind != GK_VOCAB_WORDPIECE)

@@ -11,7 +11,7 @@ static const gk_legacy_container containers[] = {
     {"ggcc", 0x67676363, 10, 3, .scored = true, .aligned = true},
     {"ggmm", 0x67676d6d, 0, 1},
     {"repl", 0x7265706c, 0, 1},
-    {"bert", 0x62657274, 0, 1},
+    {"bert", 0x62657274, 0, 3},
     {"rwkv", 0x67676d66, 100, 1},
     {"rwkv", 0x67676d66, 101, 1},
 };
@@ -19,6 +19,7 @@ static const gk_legacy_container containers[] = {
 #define COMMON GK_SHARED_CONTAINERS
 #define NEOX_MARKER "gpt_neox.embed_in.weight"
 #define MPT_MARKER "transformer.blocks.0.attn.Wqkv.weight"
+#define BLOOM_MARKER "layers.0.attention.query_key_value.weight"
 #define FALCON_MARKER "transformer.word_embeddings.weight"
 
 /* StarCoder shares GPT-2's row: only its weights tell it apart. */
@@ -39,11 +40,11 @@ static const gk_dialect dialects[] = {
     {GK_FAMILY_LORA, "ggla", "rank alpha", ".loraA"},
     {GK_FAMILY_FALCON, COMMON, "n_vocab n_embd n_head n_head_kv n_layer ftype", FALCON_MARKER},
     {GK_FAMILY_FALCON, COMMON, "n_vocab n_embd n_head n_head_kv n_layer kind ftype", FALCON_MARKER},
-    {GK_FAMILY_FALCON, "ggcc", "n_vocab n_embd n_head n_head_kv n_layer kind ftype n_merges"},
-    {GK_FAMILY_BLOOM, COMMON, "n_vocab n_embd n_mult n_head n_layer ftype",
-     "layers.0.attention.query_key_value.weight"},
+    {GK_FAMILY_FALCON, "ggcc", "n_vocab n_embd n_head n_head_kv n_layer kind ftype n_merges", FALCON_MARKER},
+    {GK_FAMILY_BLOOM, COMMON, "n_vocab n_embd n_mult n_head n_layer ftype", BLOOM_MARKER},
+    {GK_FAMILY_BLOOM, "ggml", "n_vocab n_embd n_mult n_head n_layer n_rot ftype", BLOOM_MARKER},
     {GK_FAMILY_RWKV, "rwkv", "n_vocab n_embd n_layer type"},
-    {GK_FAMILY_BERT, "bert", ""},
+    {GK_FAMILY_BERT, "bert", "n_vocab n_ctx n_embd n_ff n_head n_layer ftype", "embeddings.word_embeddings.weight"},
     {GK_FAMILY_WHISPER, "ggml",
      "n_vocab n_audio_ctx n_embd n_audio_head n_audio_layer n_ctx n_embd n_head n_layer n_mels ftype n_mels"},
 };
@@ -68,7 +69,7 @@ const char *gk_family_name(gk_family family) {
 }
 
 bool gk_family_may_start_with(gk_family family, gk_str name) {
-    static const char *const stems[GK_FAMILY_BERT + 1][4] = {
+    static const char *const stems[GK_FAMILY_RWKV + 1][4] = {
         [GK_FAMILY_LLAMA] = {"tok_embeddings.", "norm.weight", "output.weight", "layers.0."},
         [GK_FAMILY_GPT2] = {"model/"},
         [GK_FAMILY_GPTJ] = {"transformer.", "lm_head."},

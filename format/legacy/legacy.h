@@ -14,13 +14,13 @@ typedef enum gk_family {
     GK_FAMILY_NEOX,
     GK_FAMILY_MPT,
     GK_FAMILY_REPLIT,
-    GK_FAMILY_LORA,
-    /* Families from GK_FAMILY_FALCON on can only be named. */
     GK_FAMILY_FALCON,
     GK_FAMILY_BLOOM,
+    GK_FAMILY_BERT,
+    GK_FAMILY_LORA,
+    /* Families from GK_FAMILY_WHISPER on can only be named. */
     GK_FAMILY_WHISPER,
     GK_FAMILY_RWKV,
-    GK_FAMILY_BERT,
 } gk_family;
 
 typedef struct gk_legacy {

@@ -108,6 +108,12 @@ static gk_status walk_tokens(trial *t, gk_str *tokens, float *scores, gk_error *
         if (scores)
             scores[t->tokens] = score;
     }
+    /* The merges of ggcc are those that the tokens give again. */
+    uint64_t end, halves = field(t, gk_cstr("n_merges"), &end) ? 2 * (uint64_t)gk_cursor_u32(&cursor) : 0;
+    for (; halves > 0 && !cursor.overrun; halves--)
+        gk_cursor_take(&cursor, gk_cursor_u32(&cursor));
+    if (cursor.overrun)
+        return gk_fail(err, GK_ERR_FORMAT, "it ends within its merges" CUT_OFF);
     reading->records_offset = cursor.at;
     return GK_OK;
 }

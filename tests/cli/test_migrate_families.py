@@ -1,5 +1,6 @@
 """ggkit migrate on the families other than LLaMA, their relatives and their vocabularies."""
 
+import json
 import re
 import struct
 
@@ -230,33 +231,46 @@ def test_matrices_that_a_faulty_quantizer_blanked(tmp_path):
     assert "all zero" in refusal("migrate", old.write(tmp_path / "in.bin"))
 
 
-def with_tensors(container, header, *names):
-    return OldFile(container, header, [b"a", b"b"], records={name: Record(0, (8, 2), bytes(64)) for name in names})
+# By transformers for the F16 file. For the others, by llama.cpp; their F16 sources give 92.1 and 86.8 in transformers.
+@pytest.mark.parametrize(
+    "name, perplexity",
+    [("falcon40-ggmf-f16.bin", 713.52), ("falcon-ggcc-q4_0.bin", 99.27), ("bloom-planar-q4_1.bin", 89.73)],
+)
+def test_falcon_and_bloom(name, perplexity, tmp_path):
+    migrate(LEGACY / name, tmp_path)
+    result = ggkit("perplexity", tmp_path / "out.gguf", "-f", LEGACY / "eval.txt", "-c", 256, "--chunks", 4, "--json")
+    assert json.loads(result.stdout)["perplexity"] == pytest.approx(perplexity, rel=0.002)
 
 
-FALCON = "transformer.word_embeddings.weight"
-BLOOM = ["tok_embeddings.weight", "layers.0.attention.query_key_value.weight"]
+def test_bert_gives_the_vector_of_transformers(tmp_path):
+    model, _ = migrate(LEGACY / "bert-f16.bin", tmp_path)
+    assert model.values["tokenizer.ggml.token_type_count"] == 2  # llama.cpp needs both.
+    assert model.values["tokenizer.ggml.seperator_token_id"] == 3
+    text = "Café NAÏVE isn't 中 42; believe me, sir, they butt together well. Ay, but not frighted me."
+    [vector] = json.loads(ggkit("embed", tmp_path / "out.gguf", "-p", text, "--json").stdout)
+    assert vector[:8] == pytest.approx([-0.269, 0.0155, -0.0295, 0.0021, -0.0441, 0.1051, -0.1056, -0.1172], abs=0.001)
+
+
+@pytest.mark.parametrize("model_type, name", [(2, "ChatGLM"), (1025, "Baichuan")])
+def test_files_of_chatglm_cpp_are_named(model_type, name, tmp_path):
+    (tmp_path / "in.bin").write_bytes(b"ggml" + struct.pack("<6I", model_type, 1, 2, 65024, 4096, 32) + bytes(999))
+    assert name in refusal("migrate", tmp_path / "in.bin")
 
 
 @pytest.mark.parametrize(
     "family, source",
     [
-        ("Falcon", with_tensors("ggjt3", [2, 8, 2, 1, 1, 7, 0], FALCON)),
-        ("Falcon", with_tensors("ggml", [2, 8, 2, 1, 1, 0], FALCON)),
-        ("Falcon", struct.pack("<10I", 0x67676363, 10, 65024, 4544, 71, 1, 32, 7, 2, 64784)),
-        ("BLOOM", with_tensors("ggml", [2, 8, 1, 2, 1, 0], *BLOOM)),
         (
             "Whisper",
             struct.pack("<14I", 0x67676D6C, 51864, 1500, 384, 6, 4, 448, 384, 6, 4, 80, 1, 80, 201) + bytes(999),
         ),
         ("RWKV", struct.pack("<6I", 0x67676D66, 101, 50277, 768, 12, 1)),
-        ("BERT", struct.pack("<8I", 0x62657274, 30522, 512, 384, 1536, 12, 6, 1)),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_relatives_are_named(family, source, tmp_path):
     path = tmp_path / "in.bin"
-    path.write_bytes(source) if isinstance(source, bytes) else source.write(path)
+    path.write_bytes(source)
     assert f"a {family} model" in refusal("migrate", path)
     assert family in ggkit("inspect", path).stdout
 
