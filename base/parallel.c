@@ -172,8 +172,11 @@ static helper *hire(int wanted, gk_worker_fn *work, void *state) {
     for (int i = 0, worker = 1; i < MOST_HELPERS && worker <= wanted; i++) {
         helper *h = &helpers[i];
         bool is_new = i == helper_count;
-        if (is_new)
-            *h = (helper){.stage = ENDED, .lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+        if (is_new) {
+            *h = (helper){.stage = ENDED, .lock = PTHREAD_MUTEX_INITIALIZER};
+            if (pthread_cond_init(&h->changed, NULL) != 0)
+                break;
+        }
         if (h->hired)
             continue;
         h->work = work;

@@ -123,7 +123,7 @@ static gk_status walk_part(const gk_tensor *tensors, size_t count, const gk_walk
         w.first_chunk[i + 1] = w.first_chunk[i] + (rows ? (rows - 1) / rows_per_chunk(&tensors[i]) + 1 : 0);
     }
     for (int i = 0; i < QUEUES; i++)
-        w.queues[i] = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+        pthread_cond_init(&w.queues[i], NULL);
     int threads = gk_thread_count(walk->threads);
     gk_parallel((int)GK_MIN(threads, w.first_chunk[count]), walk_chunks, &w);
     for (int i = 0; i < QUEUES; i++)

@@ -50,6 +50,8 @@ static int end_of_layer(const gk_program *program, int step) {
 }
 
 static bool can_run(const gk_model *model, const gk_target *gpu, int first_step, unsigned *lacking) {
+    if (!gpu->backend)
+        return false;
     unsigned more =
         part_of(model, first_step, end_of_layer(&model->program, first_step)).needs & ~gpu->backend->features;
     *lacking |= more;

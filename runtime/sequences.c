@@ -110,10 +110,10 @@ gk_status gk_context_residuals(gk_context *context, const gk_token *const *texts
         GK_TRY(gk_context_read(context, end_step - 1, GK_BUF_RESIDUAL, context->residual, err));
         GK_TRY(gk_context_check_finite(context, context->residual, (size_t)context->latest.count * model->hparams.width,
                                        err));
+        float *row = context->residual;
         for (int i = 0; i < context->latest.segment_count; i++)
-            for (int token = 0; token < context->segments[i].count; token++)
-                visit(state, first + (size_t)i, (size_t)(context->segments[i].position + token),
-                      context->residual + (size_t)(context->segments[i].first + token) * model->hparams.width);
+            for (int token = 0; token < context->segments[i].count; token++, row += model->hparams.width)
+                visit(state, first + (size_t)i, (size_t)context->segments[i].position + (size_t)token, row);
     }
     return GK_OK;
 }

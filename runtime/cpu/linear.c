@@ -213,6 +213,7 @@ static void run_stack(linear_job *job, gk_worker *worker, int64_t groups) {
     int choices = job->tokens == 1 ? stack->uses : stack->matrices, threads = job->session->team.running;
     int parts =
         (int)GK_MIN(groups, stack->uses % threads ? gk_ceil_div(4 * threads, (int64_t)job->tokens * stack->uses) : 1);
+    assert(parts > 0);
     for (int task = gk_first_task(worker, choices * parts); task >= 0; task = gk_next_task(worker)) {
         int64_t first_group = groups * (task % parts) / parts, end_group = groups * (task % parts + 1) / parts;
         job->choice = job->tokens == 1 ? gk_stack_choice(frame, stack, job->first_token, task / parts) : task / parts;

@@ -6,7 +6,7 @@
 /* The pair that goes round this many times in the original context. */
 static double pair_with_rotations(const gk_lowering *l, double rotations) {
     return l->layer.rope_dims * log(l->h->scaling.original_context / (2 * M_PI * rotations)) /
-           (2 * log(l->layer.rope_base));
+           (2 * log((double)l->layer.rope_base));
 }
 
 /* From 0 for the fast pairs, which YaRN leaves alone, to 1 for the slow ones. */

@@ -53,7 +53,8 @@ float gk_scalar_activate(gk_activation activation, float x) {
 
 static void map_piece(const gk_reference *r, const gk_map_step *step, int row, int piece) {
     gk_norm norm = step->norm;
-    norm.gain = norm.gain ? norm.gain + piece * step->gain_stride : NULL;
+    if (norm.kind != GK_NORM_NONE)
+        norm.gain += piece * step->gain_stride;
     gk_scalar_norm(&norm, gk_frame_piece(&r->frame, step->input, row, piece), r->scratch, step->width);
     const float *gate = gk_frame_piece(&r->frame, step->gate, row, piece);
     float *output = gk_frame_piece(&r->frame, step->output, row, piece);
