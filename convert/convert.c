@@ -5,6 +5,7 @@
 
 #include "convert/cache.h"
 #include "convert/config.h"
+#include "convert/pooling.h"
 #include "convert/sampling.h"
 #include "convert/tokenizer.h"
 #include "convert/weights.h"
@@ -99,7 +100,7 @@ static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_erro
     gk_config config;
     gk_hparams readable;
     GK_TRY(read_config(plan, folder, file, &config, err));
-    gk_hparams_write(&plan->meta, &config.hparams);
+    GK_TRY(gk_convert_pooling(plan, folder, config.hparams.arch, err));
     GK_TRY(set_name(plan, folder, options->name, err));
     if (!options->vocab_only)
         GK_TRY(read_weights(plan, folder, file, &config, err));

@@ -15,7 +15,8 @@ static gk_status add_tensor(gk_plan *plan, const gk_source *source, uint64_t dat
                        source->path, name, GK_STR_ARG(dtype));
 
     json_object *shape = gk_json_get(entry, "shape"), *offsets = gk_json_get(entry, "data_offsets");
-    int64_t sizes[4], begin = gk_json_index(gk_json_at(offsets, 0)), end = gk_json_index(gk_json_at(offsets, 1));
+    int64_t sizes[GK_MAX_WEIGHT_RANK], begin = gk_json_index(gk_json_at(offsets, 0)),
+                                       end = gk_json_index(gk_json_at(offsets, 1));
     for (size_t i = 0; i < GK_COUNT(sizes); i++)
         sizes[i] = gk_json_index(gk_json_at(shape, i));
     if (!gk_weight_shape(&tensor, sizes, gk_json_length(shape)) || begin < 0 || end < begin ||

@@ -162,13 +162,17 @@ static gk_status add_tensor(archive *a, gk_str name, const gk_pickle *call, gk_e
         return gk_fail(err, GK_ERR_UNSUPPORTED, "tensor %s is a negated or nested view; save a clone() of it",
                        tensor.name.ptr);
     int32_t at = gk_strmap_get(&a->keys, gk_pickle_item(id, ID_KEY)->text);
-    int64_t first = index_at(call, 1), sizes[4];
+    int64_t first = index_at(call, 1), sizes[GK_MAX_WEIGHT_RANK];
     strides view = {0};
     for (size_t i = 0; i < GK_MIN(shape->count, GK_COUNT(sizes)); i++) {
         sizes[i] = index_at(shape, i);
-        view.stride[i] = index_at(gk_pickle_item(call, 3), shape->count - 1 - i);
+        if (i < GK_COUNT(view.stride))
+            view.stride[i] = index_at(gk_pickle_item(call, 3), shape->count - 1 - i);
     }
-    if (!tensor.type || at < 0 || !gk_weight_shape(&tensor, sizes, shape->count) ||
+    /* A fifth axis becomes part of the fourth, so it must continue that. */
+    bool folds = shape->count != GK_MAX_WEIGHT_RANK ||
+                 (uint64_t)index_at(gk_pickle_item(call, 3), 0) == (uint64_t)view.stride[3] * (uint64_t)sizes[1];
+    if (!tensor.type || !folds || at < 0 || !gk_weight_shape(&tensor, sizes, shape->count) ||
         !view_fits(&tensor, &view, first, (int64_t)(a->storages[at].size / tensor.type->block_bytes)))
         return gk_fail(err, GK_ERR_FORMAT, "tensor %s does not lie within a storage; download it again",
                        tensor.name.ptr);

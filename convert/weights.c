@@ -25,6 +25,7 @@ const gk_type *gk_weight_type(gk_str name) {
         {"LongStorage", OPAQUE("I64", 8)},
         {"IntStorage", OPAQUE("I32", 4)},
         {"ShortStorage", OPAQUE("I16", 2)},
+        {"Float8_e4m3fnStorage", OPAQUE("F8_E4M3", 1)},
         {"CharStorage", OPAQUE("I8", 1)},
         {"ByteStorage", OPAQUE("U8", 1)},
         {"BoolStorage", OPAQUE("BOOL", 1)},
@@ -36,11 +37,16 @@ const gk_type *gk_weight_type(gk_str name) {
 }
 
 bool gk_weight_shape(gk_tensor *tensor, const int64_t *sizes, size_t rank) {
-    if (rank > GK_COUNT(tensor->dim))
+    if (rank > GK_MAX_WEIGHT_RANK)
         return false;
-    tensor->rank = GK_MAX((int)rank, 1);
+    tensor->rank = GK_MAX((int)GK_MIN(rank, GK_COUNT(tensor->dim)), 1);
     for (size_t i = 0; i < GK_COUNT(tensor->dim); i++)
         tensor->dim[i] = i < rank ? sizes[rank - 1 - i] : 1;
+    for (size_t i = 0; i + GK_COUNT(tensor->dim) < rank; i++) {
+        if (sizes[i] < 0 || sizes[i] > INT32_MAX || tensor->dim[3] < 0 || tensor->dim[3] > INT32_MAX)
+            return false;
+        tensor->dim[3] *= sizes[i];
+    }
     return gk_tensor_shape_is_valid(tensor);
 }
 

@@ -47,7 +47,9 @@ gk_status gk_torch_read(gk_plan *plan, const gk_source *source, gk_error *err);
  * without a decoder are known so that masks and other buffers can be passed over. */
 const gk_type *gk_weight_type(gk_str name);
 
-/* Gives `tensor` a shape listed outermost first. False if it is invalid. */
+/* Gives `tensor` a shape listed outermost first. False if it is invalid. Axes past the fourth, as a vision tower's
+ * kernels have, become part of the fourth. */
+enum { GK_MAX_WEIGHT_RANK = 5 };
 bool gk_weight_shape(gk_tensor *tensor, const int64_t *sizes, size_t rank);
 
 #endif

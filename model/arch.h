@@ -200,6 +200,9 @@ const gk_arch *gk_arch_by_name(gk_str name);
 /* Reads and checks the keys, filling in defaults. Refuses by name an architecture or feature that we do not run. */
 gk_status gk_hparams_read(const gk_plan *plan, gk_hparams *out, gk_error *err);
 
+/* The same for a model that has no tokenizer yet. */
+gk_status gk_hparams_read_keys(const gk_plan *plan, uint32_t vocab, gk_hparams *out, gk_error *err);
+
 /* Sets general.architecture and the keys of the fields before `by_layer`. The vocabulary size is not a key: it is the
  * token list's length. */
 void gk_hparams_write(gk_meta *meta, const gk_hparams *hparams);

@@ -277,9 +277,14 @@ static void refuse_other_features(reader *r) {
                      "rotated, as Bonsai's are");
 }
 
-gk_status gk_hparams_read(const gk_plan *plan, gk_hparams *out, gk_error *err) {
+static bool is_companion(const gk_meta *meta) {
+    gk_str kind = gk_meta_string(meta, "general.type");
+    return gk_str_is(kind, "adapter") || gk_str_is(kind, "imatrix");
+}
+
+gk_status gk_hparams_read_keys(const gk_plan *plan, uint32_t vocab, gk_hparams *out, gk_error *err) {
     gk_str name = gk_arch_name(&plan->meta), kind = gk_meta_string(&plan->meta, "general.type");
-    if (gk_str_is(kind, "adapter") || gk_str_is(kind, "imatrix"))
+    if (is_companion(&plan->meta))
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: this is an %.*s, not a model; use it in quantizing, as the %s",
                        plan->path, GK_STR_ARG(kind), gk_str_is(kind, "adapter") ? "lora" : "imatrix");
     if (name.len == 0)
@@ -290,12 +295,9 @@ gk_status gk_hparams_read(const gk_plan *plan, gk_hparams *out, gk_error *err) {
                        plan->path, GK_STR_ARG(name));
 
     reader r = {.plan = plan, .arch = arch, .err = err};
-    const gk_value *tokens = gk_meta_get(&plan->meta, "tokenizer.ggml.tokens");
     gk_hparams h = {.arch = arch, .rope_factor = 1, .parallel_residual = arch->norms == GK_NORMS_SHARED};
     refuse_other_features(&r);
-    h.vocab = tokens && tokens->type == GK_ARRAY ? (uint32_t)tokens->array.count : 0;
-    if (h.vocab == 0)
-        complain(&r, GK_ERR_FORMAT, "it has no %s; take another file's tokenizer", "vocabulary");
+    h.vocab = vocab;
     h.context = read_count(&r, ".context_length", 0, INT32_MAX);
     h.width = read_count(&r, ".embedding_length", 0, MOST_WIDTH);
     r.blocks = read_count(&r, ".block_count", 0, GK_MAX_LAYERS);
@@ -334,6 +336,14 @@ gk_status gk_hparams_read(const gk_plan *plan, gk_hparams *out, gk_error *err) {
     }
     *out = h;
     return r.status;
+}
+
+gk_status gk_hparams_read(const gk_plan *plan, gk_hparams *out, gk_error *err) {
+    const gk_value *tokens = gk_meta_get(&plan->meta, "tokenizer.ggml.tokens");
+    uint32_t vocab = tokens && tokens->type == GK_ARRAY ? (uint32_t)tokens->array.count : 0;
+    if (vocab == 0 && gk_arch_by_name(gk_arch_name(&plan->meta)) && !is_companion(&plan->meta))
+        return gk_fail(err, GK_ERR_FORMAT, "%s: it has no vocabulary; take another file's tokenizer", plan->path);
+    return gk_hparams_read_keys(plan, vocab, out, err);
 }
 
 void gk_hparams_write(gk_meta *meta, const gk_hparams *h) {

@@ -64,8 +64,8 @@ static bool skip(gk_str *text, const char *prefix) {
     return true;
 }
 
-/* Takes "layers.12." off the name and returns the number. -1, and the name as it was, if it starts otherwise. */
-static int take_layer(const gk_naming *naming, gk_str *name) {
+int gk_naming_layer(const gk_naming *naming, gk_str *name) {
+    skip(name, naming->prefix);
     gk_str rest = *name;
     int layer = -1;
     if (!skip(&rest, naming->layers))
@@ -84,8 +84,7 @@ static bool ends_a_weight(const gk_naming *naming, gk_str rest) {
 }
 
 bool gk_naming_parse(const gk_naming *naming, gk_str name, gk_slot *out) {
-    skip(&name, naming->prefix);
-    int layer = take_layer(naming, &name);
+    int layer = gk_naming_layer(naming, &name);
     for (gk_role role = 0; role < GK_ROLE_COUNT; role++) {
         gk_str rest = name;
         if (!naming->roles[role] || (role >= GK_ROLE_ATTN_NORM) != (layer >= 0) || !skip(&rest, naming->roles[role]))

@@ -14,6 +14,9 @@ typedef struct gk_naming {
 /* Old model files kept their checkpoints' names. */
 extern const gk_naming gk_meta_naming, gk_gptj_naming, gk_neox_naming, gk_mpt_naming;
 
+/* Takes the prefix and "layers.12." off a name, and returns the number, or -1. */
+int gk_naming_layer(const gk_naming *naming, gk_str *name);
+
 /* Which of a model's tensors `name` is. False if none. */
 bool gk_naming_parse(const gk_naming *naming, gk_str name, gk_slot *out);
 

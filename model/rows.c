@@ -4,8 +4,13 @@
 /* The stored row that becomes `row`. */
 static int64_t source_row(gk_row_layout layout, const gk_hparams *h, int64_t row) {
     int64_t size = h->head_size, half = h->rope_dims / 2, head = row / size, i = row % size;
-    if (layout == GK_LAYOUT_QKV_BY_HEAD)
-        return (head % h->heads * 3 + head / h->heads) * size + i;
+    if (layout == GK_LAYOUT_QKV_BY_HEAD) {
+        int64_t group = h->heads / h->kv_heads, other = head - h->heads;
+        return (other < 0 ? head / group * (group + 2) + head % group
+                          : other % h->kv_heads * (group + 2) + group + other / h->kv_heads) *
+                   size +
+               i;
+    }
     if (i >= 2 * half)
         return row;
     return head * size + (layout == GK_LAYOUT_ROPE_HALVES ? i % 2 * half + i / 2 : i % half * 2 + i / half);
@@ -14,7 +19,7 @@ static int64_t source_row(gk_row_layout layout, const gk_hparams *h, int64_t row
 gk_status gk_tensor_reorder(gk_arena *arena, gk_tensor *tensor, gk_role role, gk_row_layout layout, const gk_hparams *h,
                             gk_error *err) {
     bool moves = layout == GK_LAYOUT_QKV_BY_HEAD
-                     ? role == GK_ROLE_ATTN_QKV && h->kv_heads == h->heads
+                     ? role == GK_ROLE_ATTN_QKV && h->kv_heads > 1 && h->heads % h->kv_heads == 0
                      : layout != GK_LAYOUT_SAME && (role == GK_ROLE_ATTN_Q || role == GK_ROLE_ATTN_K);
     if (!moves)
         return GK_OK;

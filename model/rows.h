@@ -8,7 +8,7 @@ typedef enum gk_row_layout {
     GK_LAYOUT_SAME,
     GK_LAYOUT_ROPE_HALVES,   /* Q and K rotate pairs (i, i + rope_dims/2), and the architecture rotates neighbours. */
     GK_LAYOUT_ROPE_ADJACENT, /* The reverse. */
-    GK_LAYOUT_QKV_BY_HEAD,   /* Q, K and V alternate head by head, unless heads share their K and V. */
+    GK_LAYOUT_QKV_BY_HEAD,   /* For each key head in turn: its queries, its key and its value. */
 } gk_row_layout;
 
 /* Puts a matrix or bias of `role` in GGUF's order, if the layout concerns that role. Only whole rows move. */

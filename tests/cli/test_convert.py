@@ -535,8 +535,8 @@ def test_replits_attention_settings(tmp_path):
 @pytest.mark.parametrize(
     "name, change, cause",
     [
-        ("llama", dict(model_type="gemma2"), '"gemma2" is not supported; supported: llama, mistral'),
-        ("llama", dict(rope_scaling=dict(type="yarn", factor=4)), '"yarn" is not supported; supported: linear'),
+        ("llama", dict(model_type="rwkv"), '"rwkv" is not supported; supported: llama, mistral'),
+        ("qwen2", dict(rope_scaling=None, rope_parameters=dict(type="longrope")), '"longrope" is not supported'),
         ("llama", dict(rope_parameters=dict(rope_type="dynamic")), '"dynamic" is not supported'),
         ("qwen2", dict(rope_parameters=dict(rope_type="llama3")), '"llama3" is not supported'),
         ("llama", dict(rope_scaling=dict(type="linear")), "factor is missing"),
