@@ -38,7 +38,7 @@ endif
 # ---- Flags
 
 packages = $(shell pkg-config --$1 $2 2>/dev/null)
-RUN_PACKAGES   := libpcre2-8 libutf8proc
+RUN_PACKAGES   := json-c libpcre2-8 libutf8proc
 TOOLS_PACKAGES := json-c minizip zlib libdeflate libcrypto libpcre2-8
 CLI_PACKAGES   := libcurl libedit
 

@@ -15,8 +15,8 @@
 #define LOWER "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
 #define NOT_HAN(nor) "[^" nor "\\p{N}\\p{P}\\p{S}\\p{Z}\\p{C}\\p{sc:Han}]" /* The other letters and marks. */
 #define HAN_KANA "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
-#define THOUSANDS "(?<!\\p{N})\\p{N}{1,2}(?=(?:\\p{N}{3})*+(?!\\p{N}))|\\p{N}{3}" /* Threes, counted from the right.   \
-                                                                                   */
+/* Threes, counted from the right. */
+#define THOUSANDS "(?<!\\p{N})\\p{N}{1,2}(?=(?:\\p{N}{3})*+(?!\\p{N}))|\\p{N}{3}"
 
 #define GPT2 CONTRACTION "| ?\\p{L}+| ?\\p{N}+|" SIGNS "|\\s+(?!\\S)"
 #define WORDS(digits) CLITICS "|" LEAD "\\p{L}+|\\p{N}" digits "|" SIGNS "[\\r\\n]*|" SPACES
@@ -69,7 +69,7 @@ static const gk_pretokenizer table[] = {
     {"smollm starcoder refact command-r codeshell exaone minerva-7b mellum2", {"\\p{N}", GPT2}},
     {"falcon", {"[\\p{P}$+<=>^~|`]+", GPT2, "[0-9]{3}"}},
     {"chameleon",
-     {"<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", "[\\t\\n]| {4}| {2}", "\\p{N}", "[\\p{P}!-/:-@\\[-`{-~]", GPT2},
+     {"<sentinel:[0-9]+>", "IMGIMG[A-I]{1,4}Z", "[\\t\\n]| {4}| {2}", "\\p{N}", "[\\p{P}!-/:-@\\[-`{-~]", (GPT2)},
      .add_bos = true},
     {"tekken pixtral", {CASED("", "\\p{N}")}, .add_bos = true, .whole_pieces = true},
     {"tekken-num3", {CASED("", THOUSANDS)}, .add_bos = true, .whole_pieces = true},

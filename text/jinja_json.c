@@ -1,12 +1,13 @@
-/* JSON to a template's values. It is read here, and not by json-c, so that running a model needs no such library. Every
- * string is quoted: whatever comes as JSON is text, and never a control token. */
+/* JSON and numbers to a template's values. Every string is quoted: whatever comes as JSON is text, and never a control
+ * token. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-#include <utf8proc.h>
+#include <json.h>
 
+#include "format/limits.h"
 #include "text/jinja.h"
 
 #define DIGITS "0123456789"
@@ -33,118 +34,65 @@ jinja_value gk_jinja_read_number(jinja *j, const char **at) {
     return jinja_float(strtod(gk_jinja_capture(j, mark).text.ptr, NULL));
 }
 
-typedef struct {
-    jinja *j;
-    const char *at; /* The text ends in a NUL. */
-} reader;
-
-_Noreturn static void expected(const reader *r, const char *what) {
-    if (!*r->at)
-        gk_jinja_fail(r->j, GK_ERR_FORMAT, "has JSON that ends where it needs %s", what);
-    gk_jinja_fail(r->j, GK_ERR_FORMAT, "has JSON that needs %s before '%.20s'", what, r->at);
+static jinja_value text_of(jinja *j, const char *text, size_t len) {
+    size_t start = j->out->len;
+    gk_jinja_write(j, (gk_str){text, len});
+    return gk_jinja_quote(j, gk_jinja_capture(j, start).text, false);
 }
 
-static bool accept(reader *r, const char *text) {
-    r->at += strspn(r->at, " \t\r\n");
-    bool found = strncmp(r->at, text, strlen(text)) == 0;
-    r->at += found ? strlen(text) : 0;
-    return found;
-}
-
-/* The four digits after \u, or -1. */
-static int32_t code_unit(const char *at) {
-    char digits[5] = {0};
-    if (at[0] == '\\' && at[1] == 'u')
-        memcpy(digits, at + 2, strnlen(at + 2, 4));
-    return strspn(digits, DIGITS "abcdefABCDEF") == 4 ? (int32_t)strtol(digits, NULL, 16) : -1;
-}
-
-static void write_escape(reader *r) {
-    static const char names[] = "\"\\/bfnrt", values[] = "\"\\/\b\f\n\r\t";
-    const char *simple = memchr(names, r->at[1], sizeof names - 1);
-    int32_t c = simple ? values[simple - names] : code_unit(r->at);
-    if (c < 0)
-        expected(r, "a valid escape");
-    r->at += simple ? 2 : 6;
-    if (c >> 10 == 0xd800 >> 10 && code_unit(r->at) / 1024 == 0xdc00 >> 10) {
-        c = 0x10000 + ((c & 0x3ff) << 10 | (code_unit(r->at) & 0x3ff));
-        r->at += 6;
+static jinja_value value_of(jinja *j, json_object *json) {
+    gk_jinja_spend(j, 1);
+    jinja_value value = {JINJA_NONE};
+    switch (json_object_get_type(json)) {
+    case json_type_null: break;
+    case json_type_boolean: return jinja_bool(json_object_get_boolean(json));
+    case json_type_double: return jinja_float(json_object_get_double(json));
+    case json_type_string: return text_of(j, json_object_get_string(json), (size_t)json_object_get_string_len(json));
+    case json_type_int: /* json-c puts a larger number at the end of the range. */
+        value = jinja_int(json_object_get_int64(json));
+        if (value.number == INT64_MAX || value.number == INT64_MIN)
+            gk_jinja_fail(j, GK_ERR_FORMAT, "has a number in JSON that is past 64 bits");
+        break;
+    case json_type_array:
+        value = gk_jinja_list(j, 0);
+        for (size_t i = 0; i < json_object_array_length(json); i++)
+            gk_jinja_push(j, value, value_of(j, json_object_array_get_idx(json, i)));
+        break;
+    case json_type_object:
+        value = gk_jinja_dict(j);
+        json_object_iter item;
+        json_object_object_foreachC(json, item) {
+            jinja_value key = text_of(j, item.key, strlen(item.key));
+            gk_jinja_set_key(j, value.dict, key, value_of(j, item.val));
+        }
+        break;
     }
-    utf8proc_uint8_t bytes[4];
-    size_t len = (size_t)utf8proc_encode_char(utf8proc_codepoint_valid(c) ? c : 0xfffd, bytes);
-    gk_jinja_write(r->j, (gk_str){(const char *)bytes, len});
+    return value;
 }
 
-/* After the opening quotation mark. */
-static jinja_value read_string(reader *r) {
-    size_t start = r->j->out->len;
-    while (*r->at != '"') {
-        if ((uint8_t)*r->at < ' ')
-            expected(r, "a closing quote");
-        if (*r->at == '\\')
-            write_escape(r);
-        else
-            gk_jinja_write(r->j, (gk_str){r->at++, 1});
-    }
-    r->at++;
-    return gk_jinja_quote(r->j, gk_jinja_capture(r->j, start).text, false);
-}
-
-static jinja_value read_value(reader *r);
-
-static void read_item(reader *r, jinja_value container) {
-    if (container.kind == JINJA_LIST) {
-        gk_jinja_push(r->j, container, read_value(r));
-        return;
-    }
-    if (!accept(r, "\""))
-        expected(r, "a name in double quotes");
-    jinja_value key = read_string(r);
-    if (!accept(r, ":"))
-        expected(r, "a colon");
-    gk_jinja_set_key(r->j, container.dict, key, read_value(r));
-}
-
-static jinja_value read_container(reader *r, jinja_value container, const char *close) {
-    gk_jinja_enter(r->j);
-    for (bool first = true; !accept(r, close); first = false) {
-        if (!first && !accept(r, ","))
-            expected(r, *close == '}' ? "a comma or }" : "a comma or ]");
-        read_item(r, container);
-    }
-    r->j->depth--;
-    return container;
-}
-
-static jinja_value read_value(reader *r) {
-    gk_jinja_spend(r->j, 1);
-    if (accept(r, "\""))
-        return read_string(r);
-    if (accept(r, "{"))
-        return read_container(r, gk_jinja_dict(r->j), "}");
-    if (accept(r, "["))
-        return read_container(r, gk_jinja_list(r->j, 0), "]");
-    if (accept(r, "null"))
-        return (jinja_value){JINJA_NONE};
-    if (accept(r, "true"))
-        return jinja_bool(true);
-    if (accept(r, "false"))
-        return jinja_bool(false);
-    bool negative = accept(r, "-");
-    if (!strspn(r->at, DIGITS))
-        expected(r, "a value");
-    jinja_value number = gk_jinja_read_number(r->j, &r->at);
-    if (number.kind == JINJA_UNDEFINED)
-        gk_jinja_fail(r->j, GK_ERR_FORMAT, "has the number %.*s, which is past 64 bits", GK_STR_ARG(number.text));
-    return !negative ? number : number.kind == JINJA_INT ? jinja_int(-number.number) : jinja_float(-number.real);
+static void release(void *json) {
+    json_object_put(json);
 }
 
 jinja_value gk_jinja_read_json(jinja *j, gk_str text) {
     text = gk_jinja_unquote(j, text);
-    reader r = {j, text.ptr};
-    accept(&r, "\xef\xbb\xbf");
-    jinja_value value = read_value(&r);
-    if (accept(&r, "") && r.at != text.ptr + text.len)
-        expected(&r, "to end");
-    return value;
+    size_t bom = gk_str_starts(text, "\xef\xbb\xbf") ? 3 : 0;
+    /* What json-c allocates is outside the engine's limit on memory, so it is paid for in operations. */
+    gk_jinja_spend(j, 8 * text.len);
+    json_tokener *tokener = json_tokener_new_ex(GK_MAX_JSON_DEPTH);
+    if (!tokener)
+        gk_jinja_fail(j, GK_ERR_MEMORY, "ran out of memory");
+    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
+    json_object *json = json_tokener_parse_ex(tokener, text.ptr + bom, (int)(text.len - bom) + 1); /* With its NUL. */
+    enum json_tokener_error error = json_tokener_get_error(tokener);
+    size_t end = bom + json_tokener_get_parse_end(tokener);
+    json_tokener_free(tokener);
+    if (!gk_arena_defer(&j->arena, release, json))
+        gk_jinja_fail(j, GK_ERR_MEMORY, "ran out of memory");
+    if (error == json_tokener_error_depth)
+        gk_jinja_fail(j, GK_ERR_LIMIT, "has JSON past the limit of %d levels of nesting", GK_MAX_JSON_DEPTH);
+    if (error != json_tokener_success || end < text.len)
+        gk_jinja_fail(j, GK_ERR_FORMAT, "has invalid JSON at byte %zu (%s)", end + 1,
+                      error ? json_tokener_error_desc(error) : "more follows");
+    return value_of(j, json);
 }

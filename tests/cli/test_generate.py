@@ -290,9 +290,9 @@ def test_template_variables_are_text(tmp_path):
 @pytest.mark.parametrize(
     ("variables", "cause"),
     [
-        ("{a: 1}", "name in double quotes"),
+        ("{a: 1}", "property name"),
         ("[]", "not an object"),
-        ("", "needs a value"),
+        ("", "end of data"),
         ('{"messages": []}', "sets 'm"),
     ],
 )
