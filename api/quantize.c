@@ -122,6 +122,7 @@ static gk_status calibrate_and_mix(quantizer *q, gk_error *err) {
     const gk_quantize_job *job = q->job;
     gk_mix_options mix = {.threads = job->write.threads, .progress = job->write.progress};
     if (job->mix) {
+        gk_mix_fix_unused(q->plan, q->choices);
         /* A low type stands in for the mix, so that requantizing and weights out of range show in good time. */
         for (size_t i = 0; i < q->plan->tensor_count; i++)
             if (!q->choices[i].fixed)

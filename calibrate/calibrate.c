@@ -1,15 +1,18 @@
 #include "calibrate/calibrate.h"
 
 #include "calibrate/collect.h"
+#include "calibrate/probe.h"
 #include "calibrate/sensitivity.h"
 
 static gk_status measure(const gk_plan *plan, const gk_calibration *options, gk_context *context, gk_corpus *corpus,
                          gk_imatrix *imatrix, gk_error *err) {
     GK_TRY(gk_plan_check_inputs(plan, &options->progress, err)); /* Loading has marked every weight as used. */
     GK_TRY(gk_reading_start(&options->reading, context, 1, corpus, err));
+    bool backwards = gk_has_gradients(&gk_context_model(context)->program);
     /* First, so that its working memory is gone before the correlations fill theirs. */
     if (options->gradient_tokens > 0)
-        GK_TRY(gk_measure_sensitivities(context, corpus, options->gradient_tokens, &options->progress, imatrix, err));
+        GK_TRY((backwards ? gk_measure_sensitivities : gk_probe_sensitivities)(
+            context, corpus, options->gradient_tokens, &options->progress, imatrix, err));
     return gk_collect_inputs(context, corpus, &options->progress, imatrix, err);
 }
 

@@ -7,13 +7,13 @@
 #include "base/parallel.h"
 #include "base/system.h"
 #include "calibrate/gemm.h"
-#include "runtime/reference/reference.h"
+#include "calibrate/inputs.h"
 
 /* The triangle of products is covered by strips of this many rows, which never cross a band. */
 enum { STRIP = 128 };
 
 typedef struct step_sums {
-    float *squares, *products, *first;
+    float *squares, *counts, *products, *first;
 } step_sums;
 
 typedef struct collector {
@@ -23,15 +23,15 @@ typedef struct collector {
     int threads, chunks;
     int position, tokens; /* Of the current batch. */
     step_sums *sums;      /* By step. */
-    float *input;
+    gk_inputs inputs;
     float *strips; /* One for each thread. */
 } collector;
 
 static void add_strip(const collector *c, int64_t cols, int64_t first, float *strip, float *products) {
     int64_t rows = GK_MIN(STRIP, cols - first), start = first - first % c->band, width = first + rows - start;
+    const float *input = c->inputs.rows;
     memset(strip, 0, (size_t)(rows * width) * sizeof *strip);
-    gk_gemm(rows, width, c->tokens, (gk_view){c->input + first, 1, cols}, (gk_view){c->input + start, cols, 1}, strip,
-            width);
+    gk_gemm(rows, width, c->tokens, (gk_view){input + first, 1, cols}, (gk_view){input + start, cols, 1}, strip, width);
     for (int64_t i = 0; i < rows; i++) {
         float *row = products + gk_products_row(c->band, first + i);
 #pragma omp simd
@@ -40,36 +40,32 @@ static void add_strip(const collector *c, int64_t cols, int64_t first, float *st
     }
 }
 
-static void add_squares(const collector *c, int64_t cols, int64_t first, float *squares) {
+static void add_squares(const float *input, int rows, int64_t cols, int64_t first, float *squares) {
     float sums[STRIP] = {0};
     int64_t count = GK_MIN(STRIP, cols - first);
-    for (const float *x = c->input + first; x < c->input + c->tokens * cols; x += cols)
+    for (int64_t at = first; at < rows * cols; at += cols)
 #pragma omp simd
         for (int64_t i = 0; i < count; i++)
-            sums[i] += x[i] * x[i];
+            sums[i] += input[at + i] * input[at + i];
     for (int64_t i = 0; i < count; i++)
         squares[first + i] += sums[i];
 }
 
 typedef struct step_job {
     const collector *c;
-    const gk_norm *norm;
     const step_sums *sums;
     int64_t cols;
+    int matrices;
 } step_job;
-
-static void norm_token(void *state, int64_t token, int worker) {
-    (void)worker;
-    const step_job *job = state;
-    float *row = job->c->input + token * job->cols;
-    gk_scalar_norm(job->norm, row, row, job->cols);
-}
 
 static void add_columns(void *state, int64_t strip, int worker) {
     const step_job *job = state;
     const collector *c = job->c;
-    add_squares(c, job->cols, strip * STRIP, job->sums->squares);
-    if (c->band > 0)
+    const int *ends = c->inputs.ends;
+    for (int m = 0; m < job->matrices; m++)
+        add_squares(c->inputs.rows + ends[m - 1] * job->cols, ends[m] - ends[m - 1], job->cols, strip * STRIP,
+                    job->sums->squares + m * job->cols);
+    if (job->sums->products)
         add_strip(c, job->cols, strip * STRIP, c->strips + worker * STRIP * c->band, job->sums->products);
 }
 
@@ -78,19 +74,30 @@ static gk_status observe(void *state, gk_context *context, int index, gk_error *
     if (c->program->steps[index].kind != GK_STEP_LINEAR)
         return GK_OK;
     const gk_linear_step *step = &c->program->steps[index].linear;
-    int64_t cols = step->matrix[0].cols;
-    GK_TRY(gk_context_read(context, index, step->input, c->input, err));
-    step_job job = {.c = c, .norm = &step->norm, .sums = &c->sums[index], .cols = cols};
-    if (step->norm.kind != GK_NORM_NONE)
-        gk_parallel_for(c->threads, c->tokens, norm_token, &job);
-    for (int64_t i = 0; c->position == 0 && c->sums[index].first && i < cols; i++)
-        c->sums[index].first[i] += c->input[i] / (float)c->chunks;
-    gk_parallel_for(c->threads, (cols + STRIP - 1) / STRIP, add_columns, &job);
+    const step_sums *sums = &c->sums[index];
+    step_job job = {.c = c, .sums = sums, .cols = step->matrix[0].cols, .matrices = gk_stack_size(step)};
+    GK_TRY(gk_inputs_read(&c->inputs, context, index, c->tokens, err));
+    for (int m = 0; m < job.matrices; m++)
+        sums->counts[m] += (float)(c->inputs.ends[m] - c->inputs.ends[m - 1]);
+    for (int64_t i = 0; c->position == 0 && sums->first && i < job.cols; i++)
+        sums->first[i] += c->inputs.rows[i] / (float)c->chunks;
+    gk_parallel_for(c->threads, (job.cols + STRIP - 1) / STRIP, add_columns, &job);
     return GK_OK;
 }
 
+/* An expert sees too few tokens for correlations, and a router is never rounded. */
 static int64_t product_count(const collector *c, const gk_step *step) {
-    return c->band > 0 && step->kind == GK_STEP_LINEAR ? gk_products_row(c->band, step->linear.matrix[0].cols) : 0;
+    bool kept = c->band > 0 && step->kind == GK_STEP_LINEAR && !step->linear.stack.matrices &&
+                step->linear.output != GK_BUF_SCORES;
+    return kept ? gk_products_row(c->band, step->linear.matrix[0].cols) : 0;
+}
+
+static bool feeds_attention(const gk_step *step) {
+    if (step->linear.output != GK_BUF_QKV)
+        return false;
+    while (step->kind < GK_STEP_ATTEND)
+        step++;
+    return step->kind == GK_STEP_ATTEND;
 }
 
 static gk_status check_room(const collector *c, gk_error *err) {
@@ -103,26 +110,27 @@ static gk_status check_room(const collector *c, gk_error *err) {
     return GK_OK;
 }
 
-static gk_status add_entries(collector *c, gk_imatrix *imatrix, float tokens, gk_error *err) {
+static gk_status add_entries(collector *c, gk_imatrix *imatrix, gk_error *err) {
     gk_arena *arena = &imatrix->file->arena;
-    const float *count = gk_arena_copy(arena, &tokens, sizeof tokens);
     for (int i = 0; i < c->program->step_count; i++) {
         const gk_step *step = &c->program->steps[i];
         if (step->kind != GK_STEP_LINEAR)
             continue;
-        int64_t cols = step->linear.matrix[0].cols;
-        c->sums[i].squares = GK_NEW(arena, float, (size_t)cols);
-        c->sums[i].products = c->band > 0 ? GK_NEW(arena, float, (size_t)product_count(c, step)) : NULL;
-        c->sums[i].first = c->band > 0 && step->linear.output == GK_BUF_QKV ? GK_NEW(arena, float, (size_t)cols) : NULL;
-        for (int which = 0; which < step->linear.matrix_count; which++) {
-            gk_str name = gk_arena_str(arena, step->linear.matrix[which].name);
-            gk_imatrix_entry entry = {.name = name,
+        int64_t cols = step->linear.matrix[0].cols, matrices = gk_stack_size(&step->linear);
+        int64_t products = product_count(c, step);
+        step_sums *sums = &c->sums[i];
+        sums->squares = GK_NEW(arena, float, (size_t)(matrices * cols));
+        sums->counts = GK_NEW(arena, float, (size_t)matrices);
+        sums->products = products ? GK_NEW(arena, float, (size_t)products) : NULL;
+        sums->first = products && feeds_attention(step) ? GK_NEW(arena, float, (size_t)cols) : NULL;
+        for (int which = 0; which < gk_tensors_in_step(&step->linear); which++) {
+            gk_imatrix_entry entry = {.name = gk_arena_str(arena, step->linear.matrix[which].name),
                                       .columns = cols,
-                                      .experts = 1,
-                                      .sums = c->sums[i].squares,
-                                      .counts = count,
-                                      .products = c->sums[i].products,
-                                      .first = c->sums[i].first};
+                                      .experts = matrices,
+                                      .sums = sums->squares,
+                                      .counts = sums->counts,
+                                      .products = sums->products,
+                                      .first = sums->first};
             GK_TRY(gk_arena_check(arena, err));
             GK_TRY(gk_imatrix_add(imatrix, &entry, err));
         }
@@ -132,7 +140,7 @@ static gk_status add_entries(collector *c, gk_imatrix *imatrix, float tokens, gk
 
 static gk_status check_finite(const gk_imatrix *imatrix, const char *path, gk_error *err) {
     for (const gk_imatrix_entry *entry = imatrix->entries; entry < imatrix->entries + imatrix->count; entry++)
-        for (int64_t i = 0; i < entry->columns; i++)
+        for (int64_t i = 0; i < entry->columns * entry->experts; i++)
             if (!isfinite(entry->sums[i]))
                 return gk_fail(err, GK_ERR_FORMAT,
                                "%s: the input of %.*s is not a number; verify the file and test the device", path,
@@ -144,22 +152,19 @@ static gk_status collect(collector *c, gk_context *context, const gk_corpus *cor
                          gk_imatrix *imatrix, gk_error *err) {
     int batch = gk_context_capacity(context)->batch;
     int64_t total = (int64_t)corpus->chunk_count * corpus->chunk_size;
-    if (c->program->needs)
-        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: a model with %s cannot be calibrated; use llama.cpp",
-                       gk_context_model(context)->plan->path, gk_feature_name(c->program->needs));
     GK_TRY(check_room(c, err));
     c->sums = GK_NEW(&c->arena, step_sums, (size_t)c->program->step_count);
-    c->input = GK_NEW(&c->arena, float, (size_t)(batch * gk_program_widest(c->program)));
     c->strips = GK_NEW(&c->arena, float, (size_t)(c->threads * STRIP * c->band));
-    GK_TRY(gk_arena_check(&c->arena, err));
-    GK_TRY(add_entries(c, imatrix, (float)total, err));
+    GK_TRY(gk_inputs_init(&c->arena, c->program, batch, &c->inputs, err));
+    GK_TRY(add_entries(c, imatrix, err));
 
     for (int64_t done = 0; done < total; done += c->tokens) {
         c->position = (int)(done % corpus->chunk_size);
         c->tokens = GK_MIN(batch, corpus->chunk_size - c->position);
         GK_TRY(gk_progress_report(progress, "collecting inputs", (uint64_t)done, (uint64_t)total, err));
         gk_context_truncate(context, (size_t)c->position);
-        GK_TRY(gk_context_advance(context, corpus->tokens + done, c->tokens, 0, &(gk_observer){observe, c}, err));
+        GK_TRY((gk_context_model(context)->hparams.arch->encoder ? gk_context_trace : gk_context_advance)(
+            context, corpus->tokens + done, c->tokens, 0, &(gk_observer){observe, c}, err));
         GK_TRY(check_finite(imatrix, gk_context_model(context)->plan->path, err));
     }
     gk_imatrix_describe(imatrix, corpus->path, (uint32_t)corpus->chunk_count, (uint32_t)corpus->chunk_size);

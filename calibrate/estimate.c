@@ -11,6 +11,7 @@ enum { LEAST_DRAWS = 48, MOST_DRAWS = 512, ROWS_PER_DRAW = 64 };
 typedef struct estimate {
     gk_arena arena;
     const gk_imatrix *imatrix;
+    gk_imatrix *pooled; /* For a stack. */
     const gk_strmap *index;
     int64_t cols, draws, count; /* Rows drawn, over all uses. */
     int64_t rows[GK_USE_COUNT * MOST_DRAWS];
@@ -81,29 +82,49 @@ static double divergence_of(const estimate *e, const float *errors) {
 static gk_status read_encoded(const estimate *e, gk_tensor sample, const gk_type *type, const char *path, float *dst,
                               gk_error *err) {
     gk_arena arena = {0};
-    gk_status status = gk_tensor_encode(&arena, &sample, type, e->imatrix, path, NULL, err);
+    gk_status status = gk_tensor_encode(&arena, &sample, type, e->pooled ? e->pooled : e->imatrix, path, NULL, err);
     if (status == GK_OK)
         status = gk_tensor_read_f32(&sample, 0, e->count, dst, err);
     gk_arena_free(&arena);
     return status;
 }
 
-static gk_status run(estimate *e, gk_tensor sample, const char *path, const gk_type *const *types, int count,
+/* A stack has one sketch for all its matrices, so its sample is encoded with their importances added up. */
+static gk_status pool_importances(estimate *e, const gk_tensor *stack, gk_error *err) {
+    static const float one_token = 1;
+    const gk_imatrix_entry *entry = gk_imatrix_find(e->imatrix, stack->name);
+    float *sums = GK_NEW(&e->arena, float, (size_t)e->cols);
+    GK_TRY(gk_arena_check(&e->arena, err));
+    for (int64_t i = 0; entry && i < entry->columns * entry->experts; i++)
+        sums[i % e->cols] += entry->sums[i];
+    GK_TRY(gk_imatrix_create(e->imatrix->file->path, 0, &e->pooled, err));
+    gk_imatrix_entry all = {.name = stack->name, .columns = e->cols, .experts = 1, .sums = sums, .counts = &one_token};
+    return entry ? gk_imatrix_add(e->pooled, &all, err) : GK_OK;
+}
+
+static gk_status run(estimate *e, const gk_tensor *tensor, const char *path, const gk_type *const *types, int count,
                      double *divergence, gk_error *err) {
     for (gk_use use = 0; use < GK_USE_COUNT; use++)
-        GK_TRY(add_use(e, sample.name, use, gk_tensor_rows(&sample), err));
+        GK_TRY(add_use(e, tensor->name, use, gk_tensor_rows(tensor), err));
     if (e->count == 0)
         return gk_fail(err, GK_ERR_FORMAT, "%s: it has no sensitivities for %.*s; calibrate with sensitivities",
-                       e->imatrix->file->path, GK_STR_ARG(sample.name));
+                       e->imatrix->file->path, GK_STR_ARG(tensor->name));
     float *rounding;
-    GK_TRY(read_stored(e, sample.name, GK_ROUNDING_SUFFIX, 2, 1, &rounding, err));
+    GK_TRY(read_stored(e, tensor->name, GK_ROUNDING_SUFFIX, 2, 1, &rounding, err));
     size_t size = (size_t)(e->count * e->cols);
     float *exact = GK_NEW(&e->arena, float, size), *errors = GK_NEW(&e->arena, float, size);
     GK_TRY(gk_arena_check(&e->arena, err));
-    GK_TRY(gk_tensor_gather(&e->arena, &sample, e->rows, e->count, err));
-    GK_TRY(gk_tensor_read_f32(&sample, 0, e->count, exact, err));
-    for (int i = 0; i < count; i++) {
-        GK_TRY(read_encoded(e, sample, types[i], path, errors, err));
+    if (tensor->dim[2] > 1)
+        GK_TRY(pool_importances(e, tensor, err));
+    for (int64_t i = 0; i < e->count; i++)
+        GK_TRY(gk_tensor_read_f32(tensor, e->rows[i], 1, exact + i * e->cols, err));
+    gk_tensor sample = {.name = tensor->name,
+                        .type = gk_type_by_id(GK_TYPE_F32),
+                        .rank = 2,
+                        .dim = {e->cols, e->count, 1, 1},
+                        .state = exact};
+    for (int i = 0; i < count; i++) { /* Its own type holds it exactly, and may be one that we cannot encode. */
+        GK_TRY(read_encoded(e, sample, types[i] == tensor->type ? sample.type : types[i], path, errors, err));
         for (size_t k = 0; k < size; k++)
             errors[k] -= exact[k];
         divergence[i] = divergence_of(e, errors);
@@ -118,7 +139,8 @@ gk_status gk_estimate_divergence(const gk_tensor *tensor, const char *path, cons
                                  gk_error *err) {
     estimate e = {.imatrix = imatrix, .index = index, .cols = tensor->dim[0]};
     e.draws = GK_MIN(GK_MAX(gk_tensor_rows(tensor) / ROWS_PER_DRAW, LEAST_DRAWS), MOST_DRAWS);
-    gk_status status = run(&e, *tensor, path, types, count, divergence, err);
+    gk_status status = run(&e, tensor, path, types, count, divergence, err);
+    gk_imatrix_free(e.pooled);
     gk_arena_free(&e.arena);
     return status;
 }

@@ -47,6 +47,29 @@ static uint64_t list_offers(const gk_tensor *tensor, item *offers) {
     return least;
 }
 
+static bool is_unused(const gk_hparams *h, gk_str name) {
+    gk_slot slot;
+    gk_tensor_kind(name, &slot.layer);
+    if (slot.layer >= (int)h->layers)
+        return true;
+    return gk_slot_parse(name, &slot) && (slot.role == GK_ROLE_ATTN_K || slot.role == GK_ROLE_ATTN_V) &&
+           gk_layer_at(h, slot.layer).cache_layer != slot.layer;
+}
+
+void gk_mix_fix_unused(const gk_plan *plan, gk_choice *choices) {
+    gk_hparams h;
+    if (gk_hparams_read(plan, &h, NULL) != GK_OK)
+        return;
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        const gk_tensor *tensor = &plan->tensors[i];
+        if (choices[i].fixed || !is_unused(&h, tensor->name))
+            continue;
+        choices[i].fixed = true;
+        if (tensor->type->block_len == 1)
+            choices[i].type = choices[i].wanted = gk_type_that_fits(gk_type_by_id(GK_TYPE_Q4_K), tensor->dim[0]);
+    }
+}
+
 uint64_t gk_mix_least_bytes(const gk_plan *plan, const gk_choice *choices) {
     uint64_t bytes = 0;
     for (size_t i = 0; i < plan->tensor_count; i++)

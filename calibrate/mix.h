@@ -12,6 +12,10 @@ typedef struct gk_mix_options {
     gk_progress progress;
 } gk_mix_options;
 
+/* Fixes a middling type for the tensors that running the model does not use, such as draft layers, and so cannot price.
+ */
+void gk_mix_fix_unused(const gk_plan *plan, gk_choice *choices);
+
 /* The size of the data if every choice that is not fixed took its smallest type. */
 uint64_t gk_mix_least_bytes(const gk_plan *plan, const gk_choice *choices);
 

@@ -9,21 +9,18 @@
 #include "base/parallel.h"
 #include "base/random.h"
 #include "calibrate/backward.h"
+#include "calibrate/inputs.h"
 #include "runtime/reference/reference.h"
 #include "runtime/selftest/tolerance.h"
 
 enum { WINDOW = 256 }; /* Tokens in one pass, whose inputs to every step are held at once. */
 
-typedef struct tally {
-    float *rows, *sketch, *rounding;
-} tally;
-
 typedef struct meter {
     gk_arena arena;
     gk_context *context;
     gk_backward pass;
-    int position;        /* Of the batch being evaluated. */
-    tally (*tallies)[3]; /* By step and matrix. */
+    int position;                 /* Of the batch being evaluated. */
+    gk_sensitivity (*tallies)[3]; /* By step and matrix. */
     float *signs, *mixed;
     float scale; /* Of the logits' gradient, so that the sums come out as divergence per token. */
     uint64_t random, window_seed;
@@ -82,7 +79,7 @@ static float rounding_cost(const gk_matrix_gradient *found, int tokens, int64_t 
 static void tally_product(void *state, const gk_matrix_gradient *found) {
     meter *m = state;
     const gk_matrix *matrix = &m->pass.program->steps[found->step].linear.matrix[found->which];
-    tally sums = m->tallies[found->step][found->which];
+    gk_sensitivity sums = m->tallies[found->step][found->which];
     gk_view gradient = found->output_gradient, input = {found->input, matrix->cols, 1};
     sums.rounding[0] += rounding_cost(found, m->pass.tokens, matrix->cols, GK_SHORT_BLOCK);
     sums.rounding[1] += rounding_cost(found, m->pass.tokens, matrix->cols, GK_LONG_BLOCK);
@@ -104,7 +101,7 @@ static void tally_product(void *state, const gk_matrix_gradient *found) {
 
 static void tally_lookups(meter *m, const gk_token *tokens) {
     int64_t width = m->pass.program->width[GK_BUF_RESIDUAL];
-    tally sums = m->tallies[0][0];
+    gk_sensitivity sums = m->tallies[0][0];
     uint64_t salt = gk_random(&m->random);
     for (int token = 0; token < m->pass.tokens; token++) {
         const float *g = m->pass.gradients[GK_BUF_RESIDUAL] + token * width;
@@ -140,11 +137,23 @@ static gk_status add_zeros(gk_plan *file, gk_str weight, const char *suffix, int
     return gk_arena_check(&file->arena, err);
 }
 
-static gk_status add_tally(gk_plan *file, const gk_matrix *matrix, gk_use use, tally *out, gk_error *err) {
+gk_status gk_add_sensitivity(gk_plan *file, gk_str weight, gk_use use, int64_t rows, int64_t cols, gk_sensitivity *out,
+                             gk_error *err) {
     if (use == GK_USE_PRODUCT)
-        GK_TRY(add_zeros(file, matrix->name, GK_ROUNDING_SUFFIX, 2, 1, &out->rounding, err));
-    GK_TRY(add_zeros(file, matrix->name, GK_ROWS_SUFFIX(use), matrix->rows, 1, &out->rows, err));
-    return add_zeros(file, matrix->name, GK_SKETCH_SUFFIX(use), matrix->cols, GK_SKETCH_ROWS, &out->sketch, err);
+        GK_TRY(add_zeros(file, weight, GK_ROUNDING_SUFFIX, 2, 1, &out->rounding, err));
+    GK_TRY(add_zeros(file, weight, GK_ROWS_SUFFIX(use), rows, 1, &out->rows, err));
+    return add_zeros(file, weight, GK_SKETCH_SUFFIX(use), cols, GK_SKETCH_ROWS, &out->sketch, err);
+}
+
+static gk_status add_tally(gk_plan *file, const gk_matrix *matrix, gk_use use, gk_sensitivity *out, gk_error *err) {
+    return gk_add_sensitivity(file, matrix->name, use, matrix->rows, matrix->cols, out, err);
+}
+
+bool gk_has_gradients(const gk_program *program) {
+    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++)
+        if (step->kind == GK_STEP_LINEAR && gk_is_fused(&step->linear))
+            return false;
+    return program->needs == 0;
 }
 
 static gk_status set_up(meter *m, int window, gk_plan *file, gk_error *err) {

@@ -19,7 +19,19 @@ enum { GK_SKETCH_ROWS = 32 };
 #define GK_ROUNDING_SUFFIX ".grad_rounding"
 enum { GK_SHORT_BLOCK = 32, GK_LONG_BLOCK = 256 };
 
-/* Runs about `tokens` of the corpus forwards and backwards, and adds the tensors to imatrix->file. */
+typedef struct gk_sensitivity {
+    float *rows, *sketch, *rounding; /* A lookup has no rounding. */
+} gk_sensitivity;
+
+/* Adds to `file` the tensors for one use of a weight, as zeros that are still to be filled in. */
+gk_status gk_add_sensitivity(gk_plan *file, gk_str weight, gk_use use, int64_t rows, int64_t cols, gk_sensitivity *out,
+                             gk_error *err);
+
+/* Whether the backward pass knows every step. */
+bool gk_has_gradients(const gk_program *program);
+
+/* Runs about `tokens` of the corpus forwards and backwards, and adds the tensors to imatrix->file. The program must
+ * have gradients. */
 gk_status gk_measure_sensitivities(gk_context *context, const gk_corpus *corpus, int tokens,
                                    const gk_progress *progress, gk_imatrix *imatrix, gk_error *err);
 

@@ -15,8 +15,8 @@ enum { SLAB_WEIGHTS = 1 << 16, SLAB_ROW_MULTIPLE = 8 };
 
 typedef struct {
     const char *path;
-    const gk_imatrix_entry *inputs; /* May be NULL. */
-    gk_feedback *feedback;          /* May be NULL. */
+    const float *importances; /* By expert and column. May be NULL. */
+    gk_feedback *feedback;    /* May be NULL. */
     gk_encode_error *error;
     float range, *peak; /* The peak may be NULL. */
 } stage;
@@ -102,8 +102,8 @@ static gk_status encode_slab(const gk_tensor *tensor, int64_t row, int64_t count
         return gk_fail(err, GK_ERR_LIMIT, "%s: tensor %.*s has a weight of %g, beyond the range of %s; keep its type",
                        self->path, GK_STR_ARG(view->inner.name), peak, tensor->type->name);
     gk_encode_job job = {.type = tensor->type, .src = floats, .dst = dst, .rows = count, .columns = tensor->dim[0]};
-    if (self->inputs)
-        job.importance = self->inputs->sums + row / tensor->dim[1] % tensor->dim[2] * tensor->dim[0];
+    if (self->importances)
+        job.importance = self->importances + row / tensor->dim[1] % tensor->dim[2] * tensor->dim[0];
     gk_encode_error error = {0};
     if (self->feedback)
         GK_TRY(gk_feedback_encode(self->feedback, &job, &error, err));
@@ -137,26 +137,45 @@ gk_tensor gk_tensor_unencoded(const gk_tensor *tensor) {
     return source;
 }
 
+/* What a few tokens show of an expert's inputs is mostly chance, so its importances are drawn towards their mean. Those
+ * of an expert that saw none are all 0, and so count alike. NULL if memory runs out. */
+static const float *importances_of(gk_arena *arena, const gk_imatrix_entry *inputs) {
+    enum { ENOUGH_TOKENS = 64, EVEN_TOKENS = 8 };
+    if (inputs->experts == 1)
+        return inputs->sums;
+    float *all = gk_arena_copy(arena, inputs->sums, (size_t)(inputs->experts * inputs->columns) * sizeof *all);
+    for (int64_t expert = 0; all && expert < inputs->experts; expert++) {
+        float *sums = all + expert * inputs->columns, count = inputs->counts[expert], mean = 0;
+        if (count < 1 || count >= ENOUGH_TOKENS)
+            continue;
+        for (int64_t i = 0; i < inputs->columns; i++)
+            mean += sums[i] / (float)inputs->columns;
+        float trust = count / (count + EVEN_TOKENS);
+        for (int64_t i = 0; i < inputs->columns; i++)
+            sums[i] = trust * sums[i] + (1 - trust) * mean;
+    }
+    return all;
+}
+
 gk_status gk_tensor_encode(gk_arena *arena, gk_tensor *tensor, const gk_type *type, const gk_imatrix *imatrix,
                            const char *path, gk_encode_error *error, gk_error *err) {
     if (type == tensor->type)
         return watch(arena, tensor, (stage){.path = path, .range = FLT_MAX}, err);
-    stage self = {.path = path,
-                  .inputs = imatrix ? gk_imatrix_find(imatrix, tensor->name) : NULL,
-                  .error = error,
-                  .range = gk_type_range(type),
-                  .peak = error ? &error->peak : NULL};
+    const gk_imatrix_entry *inputs = imatrix ? gk_imatrix_find(imatrix, tensor->name) : NULL;
+    stage self = {.path = path, .error = error, .range = gk_type_range(type), .peak = error ? &error->peak : NULL};
     if (!tensor->type->decode)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
                        "%s: tensor %.*s is %s, which ggkit can copy but not decode; start from the F16 model", path,
                        GK_STR_ARG(tensor->name), tensor->type->name);
-    if (self.inputs && self.inputs->columns * self.inputs->experts != tensor->dim[0] * tensor->dim[2])
+    if (inputs && inputs->columns * inputs->experts != tensor->dim[0] * tensor->dim[2])
         return gk_fail(err, GK_ERR_FORMAT,
                        "%s: has %" PRId64 " values for %.*s, which is %s in %s; collect one for this model",
-                       imatrix->file->path, self.inputs->columns * self.inputs->experts, GK_STR_ARG(tensor->name),
+                       imatrix->file->path, inputs->columns * inputs->experts, GK_STR_ARG(tensor->name),
                        gk_tensor_shape(tensor).text, path);
-    if (self.inputs)
-        GK_TRY(gk_feedback_create(arena, tensor, type, self.inputs, imatrix->band, &self.feedback, err));
+    if (inputs && !(self.importances = importances_of(arena, inputs)))
+        return gk_fail_memory(err);
+    if (inputs)
+        GK_TRY(gk_feedback_create(arena, tensor, type, inputs, imatrix->band, &self.feedback, err));
     GK_TRY(gk_tensor_wrap(arena, tensor, read_encoded, &self, sizeof self, err));
     tensor->type = type;
     return GK_OK;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "format/limits.h"
+#include "model/arch.h"
 #include "quantize/match.h"
 
 /* Notes it if a few rows of the two tensors are too unlike to be the same weights at two precisions. Vectors are never
@@ -90,6 +91,11 @@ gk_status gk_untie_output(gk_plan *plan, gk_error *err) {
         gk_plan_note(plan, "%s does not tie its output to its embedding, so there is nothing to untie", plan->path);
         return GK_OK;
     }
+    gk_str name = gk_arch_name(&plan->meta);
+    const gk_arch *arch = gk_arch_by_name(name);
+    if ((arch && arch->encoder) || gk_is_listed("gemma gemma2", name))
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: llama.cpp loads no output tensor for a %.*s model; leave it tied",
+                       plan->path, GK_STR_ARG(name));
     gk_tensor copy = *output;
     copy.name = gk_cstr(GK_OUTPUT_NAME);
     return gk_plan_add(plan, &copy, err);
@@ -113,6 +119,28 @@ static gk_status renumber(const char *list, int64_t layers, int *renumbered, int
     return *kept ? GK_OK : gk_fail(err, GK_ERR_ARGUMENT, "cannot prune every layer; leave at least one");
 }
 
+static bool are_alike(gk_layer a, gk_layer b) {
+    return a.mixer == b.mixer && a.head_size == b.head_size && a.rope_dims == b.rope_dims && a.window == b.window &&
+           a.rope_base == b.rope_base && a.experts == b.experts;
+}
+
+/* In many families a layer's number decides its kind, and nothing in its tensors need show that. */
+static bool keeps_kinds(const gk_plan *plan, const gk_hparams *before, const int *renumbered) {
+    gk_hparams after;
+    if (gk_hparams_read(plan, &after, NULL) != GK_OK || gk_arch_check_tensors(plan, &after, NULL) != GK_OK)
+        return false;
+    for (int i = 0; i < (int)before->layers; i++) {
+        if (renumbered[i] < 0)
+            continue;
+        if (renumbered[i] >= (int)after.layers)
+            return false;
+        gk_layer was = gk_layer_at(before, i), is = gk_layer_at(&after, renumbered[i]);
+        if (!are_alike(was, is) || renumbered[was.cache_layer] != is.cache_layer)
+            return false;
+    }
+    return after.score_scale == before->score_scale;
+}
+
 gk_status gk_prune_layers(gk_plan *plan, const char *list, gk_choice *choices, gk_error *err) {
     gk_key_text prefix = gk_arch_key(&plan->meta, "."), key = gk_arch_key(&plan->meta, ".block_count");
     int64_t layers = GK_MIN(gk_meta_int(&plan->meta, key.text, 0), GK_MAX_LAYERS);
@@ -124,6 +152,8 @@ gk_status gk_prune_layers(gk_plan *plan, const char *list, gk_choice *choices, g
             return gk_fail(err, GK_ERR_UNSUPPORTED,
                            "%s: %.*s differs by layer, so layers cannot be pruned; keep them all", plan->path,
                            GK_STR_ARG(entry->key));
+    gk_hparams before;
+    bool known = gk_hparams_read(plan, &before, NULL) == GK_OK && gk_arch_check_tensors(plan, &before, NULL) == GK_OK;
     gk_meta_set_u32(&plan->meta, key.text, (uint32_t)kept);
 
     size_t count = 0;
@@ -141,5 +171,11 @@ gk_status gk_prune_layers(gk_plan *plan, const char *list, gk_choice *choices, g
         plan->tensors[count++] = tensor;
     }
     plan->tensor_count = count;
-    return gk_arena_check(&plan->arena, err);
+    GK_TRY(gk_arena_check(&plan->arena, err));
+    if (known && !keeps_kinds(plan, &before, renumbered))
+        return gk_fail(
+            err, GK_ERR_UNSUPPORTED,
+            "%s: in a %s model a layer's place decides how it runs, so layers '%s' cannot be pruned; keep them",
+            plan->path, before.arch->name, list);
+    return GK_OK;
 }

@@ -112,6 +112,7 @@ static gk_status run_piece(gk_context *context, int index, int end_step, const g
     const gk_backend *backend = piece->target.backend;
     void *session = context->sessions[index];
     gk_batch batch = context->latest;
+    batch.first_step = GK_MAX(batch.first_step - piece->first_step, 0);
     if (index > 0) {
         GK_TRY(gk_context_read(context, piece->first_step - 1, GK_BUF_RESIDUAL, context->residual, err));
         GK_TRY(backend->write(session, GK_BUF_RESIDUAL, 0, batch.count, context->residual, err));
@@ -235,11 +236,25 @@ gk_status gk_context_advance(gk_context *context, const gk_token *tokens, int co
     return observer ? observer->before(observer->state, context, logits_step, err) : GK_OK;
 }
 
+gk_status gk_context_trace(gk_context *context, const gk_token *tokens, int count, int first_step,
+                           const gk_observer *observer, gk_error *err) {
+    bool predicts = !context->model->hparams.arch->encoder;
+    int end_step = context->model->program.step_count - predicts;
+    gk_context_truncate(context, 0);
+    GK_TRY(gk_context_check_tokens(context, tokens, (size_t)count, err));
+    context->latest = (gk_batch){.tokens = tokens, .count = count, .output_count = count, .first_step = first_step};
+    GK_TRY(gk_context_run_latest(context, end_step, observer, err));
+    return predicts ? observer->before(observer->state, context, end_step, err) : GK_OK;
+}
+
 gk_status gk_context_read(gk_context *context, int step, gk_buffer buffer, float *dst, gk_error *err) {
-    int piece = context->model->piece_count - 1;
-    while (context->model->pieces[piece].first_step > step)
-        piece--;
+    int piece = (int)(gk_piece_at(context->model, step) - context->model->pieces);
     return backend_of(context, piece)->read(context->sessions[piece], buffer, 0, context->latest.count, dst, err);
+}
+
+gk_status gk_context_write(gk_context *context, int step, gk_buffer buffer, const float *src, gk_error *err) {
+    int piece = (int)(gk_piece_at(context->model, step) - context->model->pieces);
+    return backend_of(context, piece)->write(context->sessions[piece], buffer, 0, context->latest.count, src, err);
 }
 
 gk_status gk_context_run_slice(gk_context *context, int first, int count, int *taken, gk_error *err) {

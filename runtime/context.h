@@ -31,8 +31,15 @@ typedef struct gk_observer {
 gk_status gk_context_advance(gk_context *context, const gk_token *tokens, int count, int first_output,
                              const gk_observer *observer, gk_error *err);
 
-/* For an observer: the rows of the whole batch in a buffer, as that step will find them. */
+/* Empties the context and evaluates a text of one batch, also with an encoder. It starts at `first_step` with the
+ * buffers and caches that the last run left, and stops short of the logits. */
+gk_status gk_context_trace(gk_context *context, const gk_token *tokens, int count, int first_step,
+                           const gk_observer *observer, gk_error *err);
+
+/* For an observer: the rows of the whole batch in a buffer, as that step will find them. They have the width of the
+ * step's piece. */
 gk_status gk_context_read(gk_context *context, int step, gk_buffer buffer, float *dst, gk_error *err);
+gk_status gk_context_write(gk_context *context, int step, gk_buffer buffer, const float *src, gk_error *err);
 
 /* For `count` tokens of the latest batch from `first`: rows of logits, or the loss of predicting each target. */
 gk_status gk_context_logits(gk_context *context, int first, int count, float *dst, gk_error *err);

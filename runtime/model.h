@@ -41,6 +41,13 @@ static inline const gk_piece *gk_last_piece(const gk_model *model) {
     return &model->pieces[model->piece_count - 1];
 }
 
+static inline const gk_piece *gk_piece_at(const gk_model *model, int step) {
+    const gk_piece *piece = gk_last_piece(model);
+    while (piece->first_step > step)
+        piece--;
+    return piece;
+}
+
 /* The device that a user would say it runs on: the GPU, if that has any of it. */
 const gk_target *gk_model_target(const gk_model *model);
 
