@@ -85,8 +85,9 @@ typedef struct gk_arch {
     bool layer_scales;        /* layer_output_scale multiplies the residual. */
 
     gk_positions positions;
-    bool partial_rope; /* It may rotate less than a whole head. */
-    bool rope_freqs;   /* A tensor may divide the frequencies of its global layers. */
+    bool partial_rope;     /* It may rotate less than a whole head. */
+    bool rope_freqs;       /* A tensor may divide the frequencies of its global layers. */
+    bool needs_rope_freqs; /* Only that tensor says how much of a head they rotate. */
     gk_nope nope;
     float alibi_max;          /* If no key gives it. */
     bool fused_qkv, fused_up; /* The form that converters write. Either form is read. */

@@ -29,7 +29,7 @@ static void describe_outside(const gk_hparams *h, shape *s) {
     if (!arch->encoder)
         ROLE(OUTPUT) = (shape){arch->untied ? REQUIRED : OPTIONAL, {width, h->vocab}};
     if (arch->rope_freqs && h->rope_dims)
-        ALLOW(ROPE_FREQS, h->rope_dims / 2);
+        ROLE(ROPE_FREQS) = (shape){arch->needs_rope_freqs ? REQUIRED : OPTIONAL, {h->rope_dims / 2}};
     if (h->rope_dims && h->scaling.original_context && !h->scaling.yarn)
         ROLE(ROPE_FACTORS_LONG) = ALLOW(ROPE_FACTORS_SHORT, h->rope_dims / 2);
     if (all_layers) {
@@ -145,8 +145,8 @@ static void describe_experts(const gk_hparams *h, shape *s) {
         ROLE(FFN_GATE_SHEXP) = ROLE(FFN_UP_SHEXP);
         ALLOW(FFN_GATE_UP_EXPS, width, 2 * hidden, count);
     }
-    if (arch->experts.biased)
-        ALLOW(EXP_PROBS_B_BIAS, count);
+    if (arch->experts.biased) /* A family that began with softmax has models without it. */
+        ROLE(EXP_PROBS_B_BIAS) = (shape){arch->experts.gating == GK_GATING_SIGMOID ? REQUIRED : OPTIONAL, {count}};
     if (shared && arch->experts.shared_gate)
         NEED(FFN_GATE_INP_SHEXP, width, 1);
     if (arch->experts.beside_dense)

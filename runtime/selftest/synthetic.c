@@ -103,6 +103,9 @@ static gk_status add_tensor(gk_synth *synth, const gk_hparams *hparams, gk_slot 
     int64_t count = gk_tensor_elements(&tensor);
     if (slot.bias || slot.role == GK_ROLE_SSM_CONV1D || slot.role == GK_ROLE_SHORTCONV_CONV) {
         tensor.state = gk_synth_vector(synth, count, -0.3f, 0.3f);
+    } else if (slot.role == GK_ROLE_ROPE_FREQS) { /* Factors of 1, which leave the other tensors' draws alone. */
+        gk_synth aside = *synth;
+        tensor.state = gk_synth_vector(&aside, count, 1, 1);
     } else if (slot.role == GK_ROLE_SSM_A) {
         tensor.state = gk_synth_vector(synth, count, -0.1f, -0.001f); /* States that last. */
     } else if (tensor.rank == 1 || slot.role == GK_ROLE_SSM_D || slot.role == GK_ROLE_SSM_NORM) {

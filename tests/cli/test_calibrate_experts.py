@@ -32,7 +32,9 @@ def with_experts(model):
     random = np.random.default_rng(3)
     model.set("llama.expert_count", EXPERTS, "u32").set("llama.expert_used_count", USED, "u32")
     for layer in range(2):
-        gate, up, down = (floats(model.tensors.pop(f"blk.{layer}.ffn_{kind}.weight")) for kind in ("gate", "up", "down"))
+        gate, up, down = (
+            floats(model.tensors.pop(f"blk.{layer}.ffn_{kind}.weight")) for kind in ("gate", "up", "down")
+        )
         orders = [np.roll(np.arange(len(gate)), 5 * expert) for expert in range(EXPERTS)]
         router = random.normal(0, 0.1, (EXPERTS, gate.shape[1]))
         router[2], router[3] = -router[0] - router[1], router[0]
@@ -40,6 +42,15 @@ def with_experts(model):
         parts = {f"gate_{kind}": values for kind, values in parts.items()}
         parts |= {"up_exps": [up[order] for order in orders], "down_exps": [down[:, order] for order in orders]}
         model.tensors |= {f"blk.{layer}.ffn_{kind}.weight": tensor(values) for kind, values in parts.items()}
+    return model
+
+
+def distinct(model):
+    """Equal experts would be rounded alike, and their errors would add up as those of real ones do not."""
+    random = np.random.default_rng(4)
+    for name in [name for name in model.tensors if "_exps" in name]:
+        values = floats(model.tensors[name])
+        model.tensors[name] = tensor(values + values.std() * random.uniform(-0.3, 0.3, values.shape))
     return model
 
 
@@ -51,9 +62,17 @@ def fused(model):
     return model
 
 
-def calibrate(model, path, *flags):
+def renamed(model, arch):
+    model.values, model.types = (
+        {key.replace("llama.", f"{arch}."): value for key, value in keys.items()}
+        for keys in (model.values, model.types)
+    )
+    return model.set("general.architecture", arch)
+
+
+def calibrate(model, path):
     imatrix = path.with_suffix(".imatrix")
-    ggkit("imatrix", model.write(path), "-f", TEXT, *CHUNKS, "-o", imatrix, *flags)
+    ggkit("imatrix", model.write(path), "-f", TEXT, *CHUNKS, "-o", imatrix, "--gradient-tokens", 8 * TOKENS)
     return [path, "--imatrix", imatrix, "-t", 1]
 
 
@@ -70,6 +89,7 @@ def divergences(base, *others):
 def sources(tmp_path_factory):
     forms = {"dense": lambda model: model, "fused": fused, "experts": with_experts}
     forms["fused experts"] = lambda model: fused(with_experts(model))
+    forms["distinct"] = lambda model: fused(distinct(with_experts(model)))
     folders = {name: tmp_path_factory.mktemp("form") for name in forms}
     return {name: calibrate(form(dense(folders[name])), folders[name] / "model.gguf") for name, form in forms.items()}
 
@@ -94,7 +114,7 @@ def test_a_fused_tensor_has_one_entry(sources):
 @pytest.mark.parametrize(
     ("form", "name"),
     [("fused", name) for name in ("token_embd", "output", "blk.0.attn_k", "blk.1.ffn_up")]
-    + [("experts", "blk.0.ffn_down_exps"), ("fused experts", "blk.1.ffn_gate_up_exps")],
+    + [("distinct", "blk.0.ffn_down_exps"), ("distinct", "blk.1.ffn_gate_up_exps")],
 )
 def test_the_estimate_for_one_tensor_is_what_it_measures(sources, tmp_path, form, name):
     """Within a quarter of a bit for each weight."""
@@ -123,23 +143,58 @@ def test_an_expert_that_no_token_chose_is_rounded_evenly(tmp_path):
 
     def error(path):
         ggkit("quantize", path, path.with_suffix(".f32"), "F32", "--allow-requantize")
-        return np.linalg.norm((floats(read_gguf(path.with_suffix(".f32")).tensors[name]) - floats(model.tensors[name]))[3])
+        return np.linalg.norm(
+            (floats(read_gguf(path.with_suffix(".f32")).tensors[name]) - floats(model.tensors[name]))[3]
+        )
 
     assert error(tmp_path / "weighted.gguf") <= error(tmp_path / "plain.gguf")
 
 
 def test_the_threads_do_not_change_the_matrix(sources, tmp_path):
-    ggkit("imatrix", sources["experts"][0], "-f", TEXT, *CHUNKS[:4], "-t", 2, "-o", tmp_path / "two.gguf")
+    ggkit(
+        "imatrix",
+        sources["experts"][0],
+        "-f",
+        TEXT,
+        *CHUNKS[:4],
+        "--gradient-tokens",
+        8 * TOKENS,
+        "-t",
+        2,
+        "-o",
+        tmp_path / "two.gguf",
+    )
     assert read_gguf(tmp_path / "two.gguf").tensors == read_gguf(sources["experts"][2]).tensors
 
 
 def test_pruning_must_not_move_a_layer_to_another_kind(tmp_path):
-    model = dense(tmp_path)
-    model.values, model.types = ({k.replace("llama.", "smollm3."): v for k, v in d.items()} for d in (model.values, model.types))
-    model.set("general.architecture", "smollm3").set("smollm3.block_count", 4)  # The fourth layer does not rotate.
+    model = renamed(dense(tmp_path), "smollm3").set("smollm3.block_count", 4)  # The fourth layer does not rotate.
     for name, stored in list(model.tensors.items()):
         if name.startswith("blk."):
             model.tensors[f"blk.{int(name[4]) + 2}{name[5:]}"] = stored
     command = ["quantize", model.write(tmp_path / "four.gguf"), tmp_path / "out.gguf", "COPY", "--prune-layers"]
     assert "a layer's place decides" in refusal(*command, 1)
     ggkit(*command, 3)
+
+
+@pytest.mark.parametrize("name", ["output.weight", "blk.1.exp_probs_b.bias"])
+def test_verify_finds_that_a_tensor_of_the_family_is_missing(tmp_path, name):
+    model = renamed(with_experts(dense(tmp_path)), "minimax-m2")
+    model.set("minimax-m2.expert_feed_forward_length", model.values["minimax-m2.feed_forward_length"], "u32")
+    for layer in "blk.0", "blk.1":
+        model.tensors[f"{layer}.exp_probs_b.bias"] = tensor(np.ones(EXPERTS))
+        for part in "attn_q", "attn_k":
+            model.tensors[f"{layer}.{part}_norm.weight"] = tensor(
+                np.ones(model.tensors[f"{layer}.{part}.weight"].shape[1])
+            )
+    assert "those of a minimax-m2" in ggkit("verify", model.write(tmp_path / "whole.gguf")).stdout
+    model.tensors.pop(name)
+    assert f"{name} is missing" in ggkit("verify", model.write(tmp_path / "short.gguf"), status=1).stdout
+
+
+def test_an_output_that_llama_cpp_would_not_load_is_not_untied(tmp_path):
+    model = renamed(dense(tmp_path), "gemma2")
+    model.tensors.pop("output.weight")
+    assert "leave it tied" in refusal(
+        "quantize", model.write(tmp_path / "in.gguf"), tmp_path / "out.gguf", "Q8_0", "--untie"
+    )

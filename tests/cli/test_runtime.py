@@ -157,6 +157,19 @@ def test_a_layer_that_the_gpu_lacks_runs_on_the_cpu(gpu, tmp_path, layer):
     assert json.loads(result.stdout)["perplexity"] == pytest.approx(perplexity(path, "--device", "scalar"), rel=0.01)
 
 
+@pytest.mark.parametrize("layer", [0, 1])
+def test_calibration_follows_a_model_across_devices(gpu, tmp_path, layer):
+    model = read_gguf(TINY_MODEL)
+    model.tensors[f"blk.{layer}.ffn_down.scale"] = Tensor("F32", (1,), np.float32(0.5).tobytes())
+    command = ["imatrix", model.write(tmp_path / "scaled.gguf"), *SCORE[:-1], "-o"]
+    gpu(*command, tmp_path / "cut.gguf", "-ngl", 99)
+    gpu(*command, tmp_path / "whole.gguf", "--device", "scalar")
+    cut, whole = (read_gguf(tmp_path / name).tensors for name in ("cut.gguf", "whole.gguf"))
+    for name in [name for name in whole if name.endswith(("in_sum2", "sketch"))]:
+        found, expected = (np.frombuffer(tensors[name].data, "<f4") for tensors in (cut, whole))
+        assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected), name
+
+
 def test_too_little_device_memory_names_the_layers_that_fit(gpu):
     one_layer = 6 * 1000 + 32
     for memory, fits in (one_layer, 1), (one_layer - 1, 0):
