@@ -159,7 +159,9 @@ def test_a_layer_that_the_gpu_lacks_runs_on_the_cpu(gpu, tmp_path, layer):
 
 @pytest.mark.parametrize("layer", [0, 1])
 def test_calibration_follows_a_model_across_devices(gpu, tmp_path, layer):
-    model = read_gguf(TINY_MODEL)
+    """In F32, since the inputs of quantized matrices are rounded on some devices only."""
+    ggkit("quantize", TINY_MODEL, tmp_path / "f32.gguf", "F32", "--allow-requantize")
+    model = read_gguf(tmp_path / "f32.gguf")
     model.tensors[f"blk.{layer}.ffn_down.scale"] = Tensor("F32", (1,), np.float32(0.5).tobytes())
     command = ["imatrix", model.write(tmp_path / "scaled.gguf"), *SCORE[:-1], "-o"]
     gpu(*command, tmp_path / "cut.gguf", "-ngl", 99)
