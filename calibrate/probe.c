@@ -88,8 +88,9 @@ static double rounding_energy(const float *x, int64_t cols, int block) {
 static void tally_inputs(prober *p, const gk_linear_step *step) {
     const int *ends = p->inputs.ends;
     int64_t cols = p->matrix->cols;
-    for (int64_t row = 0; row < p->rows; row++)
-        p->uses[row] = (float)(ends[row / p->matrix->stride] - ends[row / p->matrix->stride - 1]);
+    for (int m = 0; m < gk_stack_size(step); m++)
+        for (int64_t row = 0; row < p->matrix->stride; row++)
+            p->uses[m * p->matrix->stride + row] = (float)(ends[m] - ends[m - 1]);
     for (int input = 0; input < ends[gk_stack_size(step) - 1]; input++) {
         const float *x = p->inputs.rows + input * cols;
         float *row = p->probe->stored.sketch + input % GK_SKETCH_ROWS * cols, sign = random_sign(&p->random);
