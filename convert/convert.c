@@ -2,6 +2,7 @@
 #include "convert/convert.h"
 
 #include <stdlib.h>
+#include <strings.h>
 
 #include "convert/cache.h"
 #include "convert/config.h"
@@ -58,6 +59,26 @@ static gk_status set_name(gk_plan *plan, const char *folder, const char *name, g
     return GK_OK;
 }
 
+/* llama.cpp looks up four of Phi-3's tokens in any model that is named after it, and fails to load one without them. */
+static void avoid_phi3s_name(gk_plan *plan) {
+    size_t found = 0;
+    const gk_value *tokens = gk_meta_get(&plan->meta, "tokenizer.ggml.tokens");
+    for (size_t i = 0; tokens && i < tokens->array.count; i++)
+        found += gk_family_lists("<unk> <s> </s> <|endoftext|>", gk_value_item(tokens, i).s);
+    gk_str name = gk_meta_string(&plan->meta, "general.name"), given = name;
+    for (size_t i = 0; found < 4 && i + 3 < name.len; i++) {
+        size_t digit = i + 3 + (name.ptr[i + 3] == '-');
+        if (digit < name.len && name.ptr[digit] == '3' && strncasecmp(name.ptr + i, "phi", 3) == 0)
+            name = gk_arena_printf(&plan->arena, "%.*s %.*s", (int)i + 3, name.ptr, (int)(name.len - digit),
+                                   name.ptr + digit);
+    }
+    if (name.ptr == given.ptr)
+        return;
+    gk_plan_note(plan, "named \"%.*s\": llama.cpp cannot load a model with Phi-3's name and other tokens",
+                 GK_STR_ARG(name));
+    gk_meta_set_string(&plan->meta, "general.name", name);
+}
+
 /* The type that holds the most weights. */
 static void set_file_type(gk_plan *plan) {
     gk_type_tally tally = {0};
@@ -112,6 +133,7 @@ static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_erro
     gk_vocab vocab;
     GK_TRY(gk_tokenizer_files_read(plan, folder, &request, &vocab, err));
     gk_vocab_write(&plan->meta, &vocab);
+    avoid_phi3s_name(plan);
     GK_TRY(gk_convert_sampling(plan, folder, err));
     GK_TRY(gk_arena_check(&plan->arena, err));
     return gk_hparams_read(plan, &readable, err); /* What the runtime would refuse is refused now. */

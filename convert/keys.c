@@ -104,6 +104,8 @@ static void read_kinds(gk_config_reader *r) {
                       : (i + 1) % period == 0 ? GK_LAYER_GLOBAL
                       : arch->mixer           ? GK_LAYER_RECURRENT
                                               : GK_LAYER_LOCAL;
+    if (arch->shared_caches) /* transformers makes it so in Gemma 4, whatever the list says. */
+        r->kinds[r->h->layers - 1] = GK_LAYER_GLOBAL;
 }
 
 static void put_layers_of_kind(gk_config_reader *r, const char *key, gk_layer_kind kind) {
@@ -127,7 +129,7 @@ static void put_window(gk_config_reader *r) {
 }
 
 static void put_recurrent_layers(gk_config_reader *r) {
-    uint32_t kv_heads[GK_MAX_LAYERS], interval = 1;
+    uint32_t kv_heads[GK_MAX_LAYERS] = {0}, interval = 1;
     for (uint32_t i = 0; i < r->h->layers; i++)
         kv_heads[i] = r->kinds[i] == GK_LAYER_GLOBAL ? r->h->kv_heads : 0;
     while (interval <= r->h->layers && r->kinds[interval - 1] != GK_LAYER_GLOBAL)

@@ -77,7 +77,7 @@ static void read_layer_overrides(gk_config_reader *r, uint32_t *sizes, uint32_t 
 /* Returns the head size of global layers. */
 static uint32_t put_gemma4_heads(gk_config_reader *r) {
     const gk_hparams *h = r->h;
-    uint32_t sizes[GK_MAX_LAYERS], kv_heads[GK_MAX_LAYERS], local = 0;
+    uint32_t sizes[GK_MAX_LAYERS] = {0}, kv_heads[GK_MAX_LAYERS] = {0}, local = 0;
     for (uint32_t i = 0; i < h->layers; i++) {
         bool own = r->kinds[i] == GK_LAYER_GLOBAL && !gk_config_has(r, "per_layer_config");
         sizes[i] = own ? gk_setting_count(&r->s, "global_head_dim", 512, GK_MAX_HEAD_SIZE) : h->head_size;
@@ -104,8 +104,6 @@ static uint32_t put_gemma4_heads(gk_config_reader *r) {
 
 void gk_finish_gemma4(gk_config_reader *r) {
     const gk_hparams *h = r->h;
-    if (r->kinds[h->layers - 1] != GK_LAYER_GLOBAL)
-        GK_REFUSE(&r->s, GK_ERR_FORMAT, "layer_types must end with full_attention; correct it");
     r->config->values_are_keys = gk_setting_flag(&r->s, "attention_k_eq_v", false);
 
     uint32_t pairs = put_gemma4_heads(r) / 2;
@@ -115,7 +113,7 @@ void gk_finish_gemma4(gk_config_reader *r) {
         freqs[i] = i + 1 <= turning ? 1 : 1e30f;
     r->config->rope_freqs = freqs;
 
-    uint32_t ffn[GK_MAX_LAYERS], shared = size_of(r, "num_kv_shared_layers", 0);
+    uint32_t ffn[GK_MAX_LAYERS] = {0}, shared = size_of(r, "num_kv_shared_layers", 0);
     bool doubles = gk_setting_flag(&r->s, "use_double_wide_mlp", false);
     for (uint32_t i = 0; i < h->layers; i++)
         ffn[i] = doubles && i + shared >= h->layers ? 2 * h->ffn : h->ffn;
@@ -160,7 +158,7 @@ void gk_prepare_nemotron(gk_config_reader *r) {
 }
 
 void gk_finish_nemotron(gk_config_reader *r) {
-    uint32_t ffn[GK_MAX_LAYERS], width = size_of(r, "moe_intermediate_size", GK_REQUIRED);
+    uint32_t ffn[GK_MAX_LAYERS] = {0}, width = size_of(r, "moe_intermediate_size", GK_REQUIRED);
     for (uint32_t i = 0; i < r->h->layers; i++)
         ffn[i] = r->kinds[i] == GK_LAYER_EXPERTS ? width : 0;
     gk_put_by_layer(r, ".feed_forward_length", ffn);
@@ -225,7 +223,7 @@ void gk_finish_glm4moe(gk_config_reader *r) {
 
 void gk_finish_laguna(gk_config_reader *r) {
     json_object *list = gk_config_layer_list(r, "num_attention_heads_per_layer");
-    uint32_t heads[GK_MAX_LAYERS];
+    uint32_t heads[GK_MAX_LAYERS] = {0};
     for (uint32_t i = 0; i < r->h->layers; i++)
         heads[i] = list ? (uint32_t)GK_MIN(gk_json_index(gk_json_at(list, i)), UINT32_MAX) : r->h->heads;
     gk_put_by_layer(r, ".attention.head_count", heads);

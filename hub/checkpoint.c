@@ -108,7 +108,7 @@ static gk_status fetch_config(gk_repo *repo, const char **name, gk_error *err) {
 
 /* Everything but the weights, checked by making a plan of it. */
 static gk_status fetch_description(gk_repo *repo, job *j, bool *meta, gk_error *err) {
-    const char *name, *adapter;
+    const char *name, *adapter, *modules;
     GK_TRY(fetch_config(repo, &name, err));
     if (!name)
         return gk_fail(err, GK_ERR_IO,
@@ -118,6 +118,9 @@ static gk_status fetch_description(gk_repo *repo, job *j, bool *meta, gk_error *
     *meta = strcmp(name, "params.json") == 0;
     GK_TRY(check_config(repo, name, err));
     GK_TRY(FETCH_FIRST(repo, OPTIONAL, &adapter, err, "adapter_config.json"));
+    GK_TRY(FETCH_FIRST(repo, OPTIONAL, &modules, err, "modules.json"));
+    if (modules)
+        GK_TRY(FETCH_FIRST(repo, GK_REPO_FETCH, &modules, err, "1_Pooling/config.json"));
     GK_TRY(fetch_tokenizer(repo, err));
     gk_convert_options options = j->options;
     options.vocab_only = true;

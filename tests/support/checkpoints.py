@@ -10,7 +10,7 @@ import numpy as np
 from support import DATA, ggkit, read_gguf, refusal
 
 FIXTURES = DATA / "convert"
-DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I8": "i1", "BOOL": "?"}
+DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "<u2", "I8": "i1", "BOOL": "?", "U8": "u1", "F8_E4M3": "S1"}
 
 
 class Checkpoint:
