@@ -98,6 +98,7 @@ gk_status gk_measure_speed(const char *path, const gk_speed_job *job, gk_error *
                                             .batch = gk_counts_largest(&job->batches)};
     bench b = {job};
     gk_status status = gk_model_load(path, &loading, &b.model, err);
+    status = status == GK_OK ? gk_check_predicts(b.model, err) : status;
     for (int i = 0; status == GK_OK && i < job->batches.count * job->threads.count; i++) {
         b.context.batch = job->batches.values[i / job->threads.count];
         b.context.threads = job->threads.values[i % job->threads.count];

@@ -32,7 +32,7 @@ static const gk_arch architectures[] = {
 
     {"qwen2", .optional_biases = QKV | HAS(OUTPUT)},
     {"qwen2moe", .optional_biases = QKV, .untied = true, .experts.gating = GK_GATING_SOFTMAX, .experts.fixed_gating = true,
-     GATED_SHARED_EXPERT},
+     GATED_SHARED_EXPERT, .experts.split_width = true},
     {"qwen3", .qk_norm = GK_QK_NORM_BY_HEAD},
     {"qwen3moe", .qk_norm = GK_QK_NORM_BY_HEAD, SOFTMAX_EXPERTS},
     {"qwen3vl", .qk_norm = GK_QK_NORM_BY_HEAD},
@@ -41,7 +41,7 @@ static const gk_arch architectures[] = {
     {"qwen35", QWEN35},
     {"qwen35moe", QWEN35, SOFTMAX_EXPERTS, GATED_SHARED_EXPERT},
 
-    {"gemma2", GEMMA, .wide_scale_at = 46, .window = {.period = 2, .size = 4096}},
+    {"gemma2", GEMMA, .score_cap = 50, .logit_cap = 30, .wide_scale_at = 46, .window = {.period = 2, .size = 4096}},
     {"gemma3", GEMMA, .wide_scale_at = 62, .qk_norm = GK_QK_NORM_BY_HEAD,
      .window = {.period = 6, .unscaled = true, .rope_base = 10000}},
     {"gemma4", GEMMA, .embedding.per_layer = true, .layer_scales = true, .rope_freqs = true, .qk_norm = GK_QK_NORM_BY_HEAD,
@@ -61,7 +61,7 @@ static const gk_arch architectures[] = {
     {"deepseek2", .positions = GK_POSITIONS_ROPE_ADJACENT, .partial_rope = true, .mixer = GK_MIXER_LATENT,
      .experts = {.gating = GK_GATING_SOFTMAX, .biased = true, .shared = true}},
     {"glm4", .norms = GK_NORMS_SANDWICH, .optional_biases = QKV, .positions = GK_POSITIONS_ROPE_ADJACENT,
-     .partial_rope = true, .fused_up = true},
+     .partial_rope = true, .sections_make_halves = true, .fused_up = true},
     {"glm4moe", .late_name = true, .optional_biases = QKV, .partial_rope = true, .qk_norm = GK_QK_NORM_BY_HEAD_IF_STORED,
      SIGMOID_EXPERTS, .experts.shared = true},
     {"minimax-m2", .untied = true, .partial_rope = true, .qk_norm = GK_QK_NORM_FULL_WIDTH, SIGMOID_EXPERTS,

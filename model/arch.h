@@ -76,18 +76,20 @@ typedef struct gk_arch {
         bool normed, normed_without_gain, token_types;
         bool per_layer; /* Each layer may have an embedding of its own. */
     } embedding;
-    bool untied;              /* It needs an output tensor; otherwise the embedding may serve. */
-    bool encoder;             /* Every token sees all the others, and there are no logits. */
-    bool final_norm_misnamed; /* As token_embd_norm. */
-    bool keyed_scales;        /* embedding_scale, residual_scale and attention.scale; logit_scale divides. */
-    bool logit_factor;        /* logit_scale multiplies. */
-    bool caps;                /* Scores and logits may have soft caps. */
-    bool layer_scales;        /* layer_output_scale multiplies the residual. */
+    bool untied;                /* It needs an output tensor; otherwise the embedding may serve. */
+    bool encoder;               /* Every token sees all the others, and there are no logits. */
+    bool final_norm_misnamed;   /* As token_embd_norm. */
+    bool keyed_scales;          /* embedding_scale, residual_scale and attention.scale; logit_scale divides. */
+    bool logit_factor;          /* logit_scale multiplies. */
+    bool caps;                  /* Logits may have a soft cap. */
+    float score_cap, logit_cap; /* If no key gives them. Scores have a cap only if there is one here. */
+    bool layer_scales;          /* layer_output_scale multiplies the residual. */
 
     gk_positions positions;
-    bool partial_rope;     /* It may rotate less than a whole head. */
-    bool rope_freqs;       /* A tensor may divide the frequencies of its global layers. */
-    bool needs_rope_freqs; /* Only that tensor says how much of a head they rotate. */
+    bool partial_rope;         /* It may rotate less than a whole head. */
+    bool sections_make_halves; /* With rope.dimension_sections, for images, its pairs are a half apart. */
+    bool rope_freqs;           /* A tensor may divide the frequencies of its global layers. */
+    bool needs_rope_freqs;     /* Only that tensor says how much of a head they rotate. */
     gk_nope nope;
     float alibi_max;          /* If no key gives it. */
     bool fused_qkv, fused_up; /* The form that converters write. Either form is read. */
@@ -112,6 +114,7 @@ typedef struct gk_arch {
         gk_gating gating; /* Unless a key says otherwise. 0 for no experts. */
         bool fixed_gating, always_normed, biased;
         bool shared, shared_gate;
+        bool split_width;  /* If no key gives their width, those in use add up to the dense one. */
         bool beside_dense; /* Each layer has a dense feed-forward too, and norms of its own for both. */
     } experts;
 } gk_arch;
@@ -139,7 +142,9 @@ typedef struct gk_hparams {
     } by_layer;
     uint32_t draft_layers; /* They follow the others, and are not run. */
     uint32_t shared_cache_layers, attention_interval, per_layer_width, token_types;
-    uint32_t pooling; /* A gk_pooling, or any other number. */
+    bool sectioned;              /* Its rotated pairs are a half apart, whatever the architecture's usual order. */
+    uint32_t temperature_length; /* 0 for the original context. */
+    uint32_t pooling;            /* A gk_pooling, or any other number. */
     float embedding_scale, residual_scale, score_scale, logit_scale, score_cap, logit_cap, temperature;
     struct {
         bool yarn, unrounded;

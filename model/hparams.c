@@ -130,13 +130,28 @@ static float read_positive(reader *r, const char *suffix, float fallback) {
     return value;
 }
 
+/* Whether the pairs are shared out among an image's axes. For text, all axes have the same position. */
+static bool has_rope_sections(const reader *r) {
+    const gk_value *sections =
+        gk_meta_get(&r->plan->meta, gk_arch_key(&r->plan->meta, ".rope.dimension_sections").text);
+    bool found = sections && sections->type == GK_ARRAY && sections->array.count >= 2;
+    for (size_t i = 0; found && i < 2; i++) {
+        gk_value item = gk_value_item(sections, i);
+        int64_t pairs;
+        found = gk_value_int(&item, &pairs) && pairs > 0;
+    }
+    return found;
+}
+
 static void read_rope(reader *r, gk_hparams *h) {
     h->rope_dims = read_rope_dims(r, ".rope.dimension_count", h->head_size, h->head_size);
     h->rope_base = read_positive(r, ".rope.freq_base", 10000);
     h->rope_factor = read_real(r, ".rope.scaling.factor", read_real(r, ".rope.scale_linear", 1));
     h->scaling.gain = read_positive(r, ".rope.scaling.attn_factor", 1);
     h->scaling.original_context = read_or_none(r, ".rope.scaling.original_context_length", INT32_MAX);
+    h->sectioned = r->arch->sections_make_halves && has_rope_sections(r);
     h->temperature = read_real(r, ".attention.temperature_scale", 0);
+    h->temperature_length = read_or_none(r, ".attention.temperature_length", INT32_MAX);
     const gk_value *type = find(r, ".rope.scaling.type", GK_STRING, false);
     gk_str scaling = type ? type->s : gk_cstr("linear");
     if (gk_str_is(scaling, "none") || gk_str_is(scaling, "longrope"))
@@ -178,7 +193,8 @@ static void read_experts(reader *r, gk_hparams *h) {
         complain(r, GK_ERR_UNSUPPORTED, "it has experts, which ggkit does not run in a %s model", arch->name);
     h->experts.used = read_count(r, ".expert_used_count", 0, h->experts.count);
     h->experts.width = read_or_none(r, ".expert_feed_forward_length", MOST_WIDTH / h->experts.used);
-    h->experts.width = h->experts.width ? h->experts.width : h->ffn;
+    if (!h->experts.width)
+        h->experts.width = GK_MAX(arch->experts.split_width ? h->ffn / h->experts.used : h->ffn, 1);
     h->experts.dense_layers = read_or_none(r, ".leading_dense_block_count", GK_MAX_LAYERS);
     if (arch->experts.shared &&
         !(h->experts.shared_width = read_or_none(r, ".expert_shared_feed_forward_length", MOST_WIDTH)))
@@ -250,8 +266,8 @@ static void read_scales(reader *r, gk_hparams *h) {
     if (arch->unscaled_scores || h->layers == arch->wide_scale_at)
         h->score_scale = arch->unscaled_scores ? 1 : sqrtf((float)h->heads / (float)h->width);
     if (arch->caps) {
-        h->score_cap = read_real(r, ".attn_logit_softcapping", 0);
-        h->logit_cap = read_real(r, ".final_logit_softcapping", 0);
+        h->score_cap = arch->score_cap != 0 ? read_real(r, ".attn_logit_softcapping", arch->score_cap) : 0;
+        h->logit_cap = read_real(r, ".final_logit_softcapping", arch->logit_cap);
     }
 }
 

@@ -203,16 +203,21 @@ static void describe(const gk_hparams *h, int layer, const gk_role_tensors *stor
     }
 }
 
+/* Whether a tensor with rows is a matrix to multiply by, and not a table, a kernel or values by head. */
+static bool multiplies(gk_slot slot) {
+    if (slot.layer < 0)
+        return slot.role == GK_ROLE_OUTPUT;
+    return (slot.role < GK_ROLE_SSM_CONV1D || slot.role > GK_ROLE_SSM_NORM) && slot.role != GK_ROLE_SHORTCONV_CONV;
+}
+
 static presence presence_of(const gk_arch *arch, const shape *s, gk_slot slot, bool has_weight) {
     gk_roles bit = GK_ROLE_BIT(slot.role);
     if (s->presence == NEVER || !(slot.bias || slot.scale))
         return s->presence;
     if (!has_weight)
         return NEVER;
-    if (slot.scale) /* Lookups are not scaled. */
-        return s->dim[1] && (slot.layer >= 0 || slot.role == GK_ROLE_OUTPUT) && slot.role < GK_ROLE_SSM_CONV1D
-                   ? OPTIONAL
-                   : NEVER;
+    if (slot.scale)
+        return s->dim[1] && multiplies(slot) ? OPTIONAL : NEVER;
     bool of_mamba = slot.role == GK_ROLE_SSM_CONV1D && arch->mixer == GK_MIXER_MAMBA2;
     return arch->biases & bit ? REQUIRED : arch->optional_biases & bit || of_mamba ? OPTIONAL : NEVER;
 }

@@ -53,11 +53,12 @@ gk_attend_step gk_lower_positions(const gk_lowering *l) {
     if (l->layer.rope_dims == 0)
         return step;
     bool longrope = gk_lower_tensor(l, GK_ROLE_ROPE_FACTORS_LONG);
-    step.rope = h->arch->positions == GK_POSITIONS_ROPE_ADJACENT ? GK_ROPE_ADJACENT : GK_ROPE_HALVES;
+    step.rope = h->arch->positions == GK_POSITIONS_ROPE_ADJACENT && !h->sectioned ? GK_ROPE_ADJACENT : GK_ROPE_HALVES;
     step.rope_pairs = (int)l->layer.rope_dims / 2;
     step.rope_freq = frequencies(l, longrope ? GK_ROLE_ROPE_FACTORS_SHORT : GK_ROLE_ROPE_FREQS);
     step.long_rope_freq = longrope ? frequencies(l, GK_ROLE_ROPE_FACTORS_LONG) : NULL;
-    step.trained_length = (int)h->scaling.original_context;
+    step.trained_length =
+        (int)(h->temperature_length && !longrope ? h->temperature_length : h->scaling.original_context);
     step.temperature = h->temperature;
 
     float gain = l->layer.scales_rope ? gk_or_one(h->scaling.gain) : 1;
