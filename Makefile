@@ -57,7 +57,7 @@ TOOLS_LIBS := $(call packages,libs,$(TOOLS_PACKAGES)) $(RUN_LIBS)
 CLI_LIBS   := $(call packages,libs,$(filter-out libcurl,$(CLI_PACKAGES))) $(TOOLS_LIBS)
 
 # Plain loops over weights, which -O2 leaves scalar.
-$(BUILD)/obj/format/decode.o $(BUILD)/obj/format/adapters.o $(BUILD)/obj/format/values.o: FILE_CFLAGS := -O3
+$(patsubst %,$(BUILD)/obj/format/%.o,decode decode_codebook adapters values): FILE_CFLAGS := -O3
 # Calibration statistics need speed more than the same last bit on every machine.
 $(BUILD)/obj/calibrate/gemm.o: FILE_CFLAGS = -ffp-contract=fast
 

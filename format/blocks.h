@@ -7,7 +7,7 @@
 typedef struct {
     uint16_t d;
     uint8_t qs[16];
-} gk_block_q4_0, gk_block_iq4_nl;
+} gk_block_q4_0, gk_block_iq4_nl, gk_block_q1_0, gk_block_q2_0;
 
 typedef struct {
     uint16_t d, m;
@@ -59,6 +59,69 @@ typedef struct {
     uint16_t d, scales_high;
     uint8_t scales_low[4], qs[128];
 } gk_block_iq4_xs;
+
+/* Blocks are only aligned to two bytes, so their 32-bit words are pairs of halves, the low one first. */
+
+typedef struct {
+    uint16_t d;
+    struct {
+        uint8_t qs[4];
+        uint16_t word[2];
+    } runs[8];
+} gk_block_iq2_xxs;
+
+typedef struct {
+    uint16_t d, qs[32];
+    uint8_t scales[8];
+} gk_block_iq2_xs;
+
+typedef struct {
+    uint16_t d;
+    uint8_t qs[32], signs[32], qh[8], scales[8];
+} gk_block_iq2_s;
+
+typedef struct {
+    uint16_t d;
+    uint8_t qs[64];
+    uint16_t words[8][2];
+} gk_block_iq3_xxs;
+
+typedef struct {
+    uint16_t d;
+    uint8_t qs[64], qh[8], signs[32], scales[4];
+} gk_block_iq3_s;
+
+typedef struct {
+    uint16_t d;
+    uint8_t qs[32];
+    uint16_t words[8];
+} gk_block_iq1_s;
+
+typedef struct {
+    uint8_t qs[32], qh[16];
+    uint16_t words[4];
+} gk_block_iq1_m;
+
+typedef struct {
+    uint8_t qs[32], more[16], last[4];
+    uint16_t d;
+} gk_block_tq1_0;
+
+typedef struct {
+    uint8_t qs[64];
+    uint16_t d;
+} gk_block_tq2_0;
+
+typedef struct {
+    uint8_t exponent, qs[16];
+} gk_block_mxfp4;
+
+typedef struct {
+    uint8_t scales[4], qs[32];
+} gk_block_nvfp4;
+
+/* Twice what the sixteen codes of MXFP4 and NVFP4 stand for. */
+#define GK_FP4_LEVELS 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
 
 /* What the sixteen codes of IQ4_NL and IQ4_XS stand for. */
 #define GK_IQ4_LEVELS -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113

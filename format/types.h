@@ -18,11 +18,27 @@ typedef enum gk_type_id {
     GK_TYPE_Q4_K = 12,
     GK_TYPE_Q5_K = 13,
     GK_TYPE_Q6_K = 14,
+    GK_TYPE_IQ2_XXS = 16,
+    GK_TYPE_IQ2_XS = 17,
+    GK_TYPE_IQ3_XXS = 18,
+    GK_TYPE_IQ1_S = 19,
     GK_TYPE_IQ4_NL = 20,
+    GK_TYPE_IQ3_S = 21,
+    GK_TYPE_IQ2_S = 22,
     GK_TYPE_IQ4_XS = 23,
+    GK_TYPE_IQ1_M = 29,
     GK_TYPE_BF16 = 30,
-    GK_TYPE_ID_END = 43,
+    GK_TYPE_TQ1_0 = 34,
+    GK_TYPE_TQ2_0 = 35,
+    GK_TYPE_MXFP4 = 39,
+    GK_TYPE_NVFP4 = 40,
+    GK_TYPE_Q1_0 = 41,
+    GK_TYPE_Q2_0 = 42,
+    GK_TYPE_F8_E4M3 = 43,
+    GK_TYPE_ID_END = 44,
 } gk_type_id;
+
+enum { GK_LONGEST_BLOCK = 256 }; /* In weights. */
 
 typedef struct gk_type {
     uint32_t id;
@@ -32,7 +48,8 @@ typedef struct gk_type {
     /* Expands `count` weights, whole blocks aligned to their scales. NULL for a type that can only be listed and
      * copied. The current types that have one are those that the runtime runs. */
     void (*decode)(const void *src, float *dst, int64_t count);
-    /* A block's F16 scale, and then any F16 minimum, lie from byte `scale_offset`. `scale_count` is 0 if not known. */
+    /* A block's F16 scale, and then any F16 minimum, lie from byte `scale_offset`. `scale_count` is 0 if it has none.
+     */
     uint32_t scale_offset, scale_count;
 } gk_type;
 

@@ -1,14 +1,14 @@
-/* A block decodes to finite weights exactly when its F16 scales are finite, and to zeros when they are zero, so nothing
- * needs decoding. */
+/* A block decodes to finite weights exactly when its F16 scales are finite, and to zeros when they are zero, so only
+ * types without such scales need decoding. */
 #include "format/values.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/error.h"
 
 bool gk_type_shows_values(const gk_type *type) {
-    return !type->retired && (type->scale_count > 0 || gk_type_is(type, GK_TYPE_F32) || gk_type_is(type, GK_TYPE_F16) ||
-                              gk_type_is(type, GK_TYPE_BF16));
+    return !type->retired && type->decode;
 }
 
 typedef struct {
@@ -26,11 +26,27 @@ static inline void summarize(summary *s, const uint16_t *words, size_t count, si
     s->bits |= bits;
 }
 
+static gk_row_state inspect_decoded(const gk_type *type, const char *row, int64_t len) {
+    int nonzero = 0, not_finite = 0;
+    for (int64_t at = 0; at < len; at += GK_LONGEST_BLOCK) {
+        float weights[GK_LONGEST_BLOCK];
+        int count = (int)GK_MIN(len - at, GK_LONGEST_BLOCK);
+        type->decode(row + gk_row_bytes(type, at), weights, count);
+        for (int i = 0; i < count; i++) {
+            nonzero |= weights[i] != 0;
+            not_finite |= !(fabsf(weights[i]) < INFINITY);
+        }
+    }
+    return not_finite ? GK_ROW_NOT_FINITE : nonzero ? GK_ROW_SOUND : GK_ROW_ZERO;
+}
+
 gk_row_state gk_row_inspect(const gk_type *type, const void *row, int64_t len) {
     if (!gk_type_shows_values(type)) {
         const char *bytes = row;
         return !bytes[0] && memcmp(bytes, bytes + 1, gk_row_bytes(type, len) - 1) == 0 ? GK_ROW_ZERO : GK_ROW_SOUND;
     }
+    if (type->scale_count == 0 && (type->block_len > 1 || type->block_bytes == 1))
+        return inspect_decoded(type, row, len);
     /* A plain float counts as its own scale. The upper half of an F32 is a BF16. */
     size_t first = type->id == GK_TYPE_F32 ? 1 : type->scale_offset / 2;
     uint16_t exponent = type->id == GK_TYPE_F32 || type->id == GK_TYPE_BF16 ? 0x7f80 : 0x7c00;

@@ -29,7 +29,10 @@ static gk_status read_swapped(const gk_tensor *tensor, int64_t row, int64_t coun
 }
 
 gk_status gk_swap_bytes(gk_plan *plan, gk_tensor *tensor, gk_error *err) {
-    if (tensor->type->block_len > 1 && tensor->type->scale_count == 0)
+    /* No tool has defined a big-endian form of the other blocks. */
+    uint32_t id = tensor->type->id;
+    bool has_form = id <= GK_TYPE_Q6_K || id == GK_TYPE_IQ4_NL || id == GK_TYPE_IQ4_XS;
+    if (tensor->type->block_len > 1 && (tensor->type->scale_count == 0 || !has_form))
         return gk_fail(err, GK_ERR_UNSUPPORTED,
                        "%s: %.*s is big-endian %s, which ggkit cannot swap; use a little-endian copy of the model",
                        plan->path, GK_STR_ARG(tensor->name), tensor->type->name);

@@ -222,7 +222,7 @@ gk_status gk_check_weights_run(const gk_plan *plan, gk_hparams *hparams, gk_erro
         if (!tensor->type->decode && !tensor->type->retired)
             return gk_fail(err, GK_ERR_UNSUPPORTED,
                            "%s: tensor %.*s has type %s, which ggkit can list and copy but not run; use a model in "
-                           "F16, BF16, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL or IQ4_XS",
+                           "F16 or in one of the quantized types",
                            plan->path, GK_STR_ARG(tensor->name), tensor->type->name);
     return GK_OK;
 }
