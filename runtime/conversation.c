@@ -13,7 +13,7 @@ static size_t message_count(const gk_conversation *c) {
 
 /* Takes the content from c->quoted. */
 static void add_quoted(gk_conversation *c, const char *role) {
-    gk_message message = {role, gk_arena_str(&c->g->arena, gk_buf_str(&c->quoted))};
+    gk_message message = {role, gk_arena_str(&c->g->arena, gk_chat_answer(c->g->tokenizer, gk_buf_str(&c->quoted)))};
     gk_buf_append(&c->messages, &message, sizeof message);
     c->g->arena.failed |= c->messages.failed || c->quoted.failed;
     c->quoted.len = 0;

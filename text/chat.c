@@ -172,6 +172,17 @@ static gk_status ensure_start(gk_token start, gk_token **tokens, size_t *count, 
     return GK_OK;
 }
 
+gk_str gk_chat_answer(const gk_tokenizer *tokenizer, gk_str reply) {
+    if (gk_string_index_find(&tokenizer->ids, gk_cstr(GK_MESSAGE_TAG)) < 0)
+        return reply;
+    for (const char *tag;
+         (tag = reply.len ? memmem(reply.ptr, reply.len, GK_MESSAGE_TAG, strlen(GK_MESSAGE_TAG)) : NULL);) {
+        size_t skipped = (size_t)(tag - reply.ptr) + strlen(GK_MESSAGE_TAG);
+        reply = (gk_str){reply.ptr + skipped, reply.len - skipped};
+    }
+    return reply;
+}
+
 gk_status gk_chat_tokenize_quoted(const gk_tokenizer *tokenizer, const char *chat_template, const char *variables,
                                   const gk_message *messages, size_t message_count, gk_token **tokens, size_t *count,
                                   gk_error *err) {
@@ -198,7 +209,8 @@ gk_status gk_chat_tokenize(const gk_tokenizer *tokenizer, const char *chat_templ
     for (size_t i = 0; quoted && i < message_count; i++) {
         content.len = 0;
         gk_quote(tokenizer, &content, messages[i].content, strcmp(messages[i].role, "assistant") == 0);
-        quoted[i] = (gk_message){messages[i].role, gk_arena_str(&arena, gk_buf_str(&content))};
+        quoted[i] =
+            (gk_message){messages[i].role, gk_arena_str(&arena, gk_chat_answer(tokenizer, gk_buf_str(&content)))};
     }
     gk_status status =
         !quoted || arena.failed || content.failed

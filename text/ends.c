@@ -55,6 +55,22 @@ static void set_end(gk_tokenizer *tokenizer, int64_t token, bool ends) {
         tokenizer->traits[token] = (uint8_t)((tokenizer->traits[token] & ~GK_TRAIT_END) | (ends ? GK_TRAIT_END : 0));
 }
 
+static void make_visible(gk_tokenizer *tokenizer, const char *name) {
+    if (has(tokenizer, name))
+        tokenizer->traits[named(tokenizer, name)] = GK_TRAIT_ADDED;
+}
+
+/* In the Harmony format and its kin, a reply is several messages, such as reasoning and then the answer. The tags that
+ * part them print, and <|end|> closes only one message. */
+static void mark_message_tags(gk_tokenizer *tokenizer) {
+    static const char *const tags[] = {"<|start|>", "<|channel|>", "<|constrain|>", GK_MESSAGE_TAG};
+    for (size_t i = 0; has(tokenizer, GK_MESSAGE_TAG) && i < GK_COUNT(tags); i++)
+        make_visible(tokenizer, tags[i]);
+    if ((has(tokenizer, "<|call|>") || has(tokenizer, "<|calls|>")) &&
+        (has(tokenizer, "<|return|>") || has(tokenizer, "<|flush|>")))
+        make_visible(tokenizer, "<|end|>");
+}
+
 void gk_mark_end_tokens(gk_tokenizer *tokenizer) {
     for (size_t i = 0; i < GK_COUNT(control_names); i++)
         if (has(tokenizer, control_names[i]))
@@ -62,10 +78,7 @@ void gk_mark_end_tokens(gk_tokenizer *tokenizer) {
     for (size_t i = 0; i < GK_COUNT(other_names); i++)
         set_end(tokenizer, named(tokenizer, other_names[i]), true);
 
-    /* In the Harmony format and Solar's, <|end|> closes one message of a reply that goes on. */
-    if ((has(tokenizer, "<|call|>") || has(tokenizer, "<|calls|>")) &&
-        (has(tokenizer, "<|return|>") || has(tokenizer, "<|flush|>")))
-        set_end(tokenizer, named(tokenizer, "<|end|>"), false);
+    mark_message_tags(tokenizer);
     /* In the vocabularies that have one of these, </s> is the HTML tag. */
     if (has(tokenizer, "<|tool_response>") || has(tokenizer, "<|plamo:eos|>") ||
         has(tokenizer, "<rfl:parameter name=\""))

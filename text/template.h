@@ -30,6 +30,10 @@ gk_status gk_template_read(gk_arena *arena, const char *path, gk_str *source, gk
 /* The template that `chosen` stands for in gk_chat_tokenize. */
 gk_status gk_template_choose(const gk_tokenizer *tokenizer, const char *chosen, gk_str *source, gk_error *err);
 
+/* Of a quoted reply in the Harmony format, the text of its last message, since the template writes the header and
+ * wants no reasoning. Any other quoted text comes back whole. */
+gk_str gk_chat_answer(const gk_tokenizer *tokenizer, gk_str reply);
+
 /* As gk_chat_tokenize, for contents that come from gk_quote. Control tokens may be named between quoted parts.
  * `variables` is as in gk_template_input. */
 gk_status gk_chat_tokenize_quoted(const gk_tokenizer *tokenizer, const char *chat_template, const char *variables,

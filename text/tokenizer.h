@@ -125,6 +125,9 @@ uint32_t gk_last_char(gk_str text);
 /* wordpiece.c. Takes the first word off normalized text. The word may be empty. */
 gk_str gk_wordpiece_next_word(const gk_vocab *vocab, gk_str *text);
 
+/* Where a reply is several messages, this ends the header of each. */
+#define GK_MESSAGE_TAG "<|message|>"
+
 /* ends.c. Gives GK_TRAIT_END to each token that ends a reply. */
 void gk_mark_end_tokens(gk_tokenizer *tokenizer);
 

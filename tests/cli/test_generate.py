@@ -321,6 +321,21 @@ def test_a_template_sees_where_reasoning_ends(kind, tmp_path):
     assert second_prompt("messages[2].content") == "[b</think>c]"
 
 
+def test_a_harmony_reply_goes_on_to_its_answer_which_alone_is_remembered(tmp_path):
+    template = (
+        "{% for m in messages %}<|start|>{{ m.role }}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>"
+        "{{ m.content }}<|end|>{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+    )
+    tags = {f"<|{name}|>": 3 for name in ["start", "channel", "message", "end", "call", "return"]}
+    script = ["<|channel|>", "Hmm", "<|end|>", "<|start|>", "final", "<|message|>", "Yes", "<|return|>"]
+    model = scripted(tmp_path, *script, template=template, specials=tags)
+    result = ggkit("chat", model, *GREEDY, "--verbose-prompt", input="a<|message|>b\nc\n")
+    assert result.stdout.split() == ["".join(script[:-1])] * 2
+    given = fed(result.stderr).replace(" ", "")
+    assert "user<|message|>a<|message|>b<|end|>" in given and "final<|message|>Yes<|end|><|start|>user" in given
+    assert "Hmm" not in given
+
+
 def test_templates_see_the_special_tokens_that_the_model_has(tmp_path):
     template = "{{ unk_token }}{{ pad_token }}{{ sep_token }}{{ mask_token }}{{ cls_token is defined }}"
     keys = [(f"tokenizer.ggml.{name}_token_id", id, "u32") for name, id in dict(padding=3, seperator=2, mask=1).items()]
