@@ -204,6 +204,7 @@ static void read_context(reader *r, gk_hparams *h) {
         gk_plan_note(r->plan, "%s gives no context length: assumed %u; add max_seq_len to it to say otherwise",
                      gk_path_name(r->config->path), h->context);
     }
+    r->context = h->context;
     if (gk_family_has_layer_kinds(r->family, h->arch) || !has_sliding_layer(r) ||
         gk_setting_is_null(s, "sliding_window"))
         return;

@@ -19,6 +19,7 @@ struct gk_config_reader {
     gk_hparams *h;
     const char *rope_group; /* The object that holds the RoPE settings of global layers. */
     const char *rope_type;
+    uint32_t context;     /* As the config has it. That of the hparams may be cut to a window. */
     gk_layer_kind *kinds; /* By layer, in a family whose layers differ. */
 };
 

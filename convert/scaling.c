@@ -43,7 +43,7 @@ static void put_yarn_gain(gk_config_reader *r, double factor) {
 
 static void put_yarn(gk_config_reader *r) {
     uint32_t original = gk_rope_original_context(r);
-    double factor = number(r, "factor", (double)r->h->context / original);
+    double factor = number(r, "factor", (double)r->context / original);
     double fast = number(r, "beta_fast", 32), slow = number(r, "beta_slow", 1);
     bool rounds = gk_setting_flag(&r->s, gk_rope_setting(r, "truncate", ""), true);
     if (factor < 1)
@@ -77,7 +77,7 @@ static const float *read_factors(gk_config_reader *r, const char *key) {
 
 static void put_longrope(gk_config_reader *r) {
     uint32_t original = gk_rope_original_context(r);
-    double factor = number(r, "factor", (double)r->h->context / original);
+    double factor = number(r, "factor", (double)r->context / original);
     gk_setting_require(&r->s, gk_rope_setting(r, "long_mscale", gk_rope_setting(r, "short_mscale", "")), "null");
     if (r->h->arch->rope_freqs) /* In these, llama.cpp looks for the factors only if the type says so. */
         gk_put_text(r, ".rope.scaling.type", "longrope");
