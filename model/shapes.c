@@ -301,6 +301,8 @@ gk_status gk_arch_sort_tensors(gk_arena *arena, const gk_plan *plan, const gk_hp
         gk_tensor_kind(tensor->name, &slot.layer);
         if (slot.layer >= (int)h->layers && slot.layer < (int)(h->layers + h->draft_layers))
             continue;
+        if (gk_str_ends(tensor->name, ".input_scale")) /* For back ends that round inputs to FP4 or FP8; ours do not. */
+            continue;
         if (slot.layer >= (int)h->layers || !gk_slot_parse(tensor->name, &slot))
             return fail_extra(plan, h, tensor, err);
         *place_of(stored[slot.layer + 1], slot) = tensor;

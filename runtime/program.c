@@ -57,6 +57,15 @@ static void need(gk_program *program, gk_feature feature, bool needed) {
     program->needs |= needed ? (unsigned)feature : 0;
 }
 
+bool gk_type_is_basic(const gk_type *type) {
+    return type->decode && (type->id <= GK_TYPE_Q6_K || type->id == GK_TYPE_IQ4_NL || type->id == GK_TYPE_IQ4_XS ||
+                            type->id == GK_TYPE_BF16);
+}
+
+static void need_type(gk_program *program, const gk_matrix *matrix) {
+    need(program, GK_FEATURE_MORE_TYPES, matrix->type && !gk_type_is_basic(matrix->type));
+}
+
 static void add_linear(gk_program *program, const gk_linear_step *step) {
     int uses = GK_MAX(step->stack.uses, 1);
     use_span(program, (gk_span){step->input, 0, step->stack.input_stride}, uses, step->matrix[0].cols);
@@ -71,8 +80,10 @@ static void add_linear(gk_program *program, const gk_linear_step *step) {
     need(program, GK_FEATURE_STACKS, step->stack.matrices);
     need(program, GK_FEATURE_SPANS, step->output_first);
     need(program, GK_FEATURE_SCALES, step->scale != 0 || step->softcap != 0);
-    for (int i = 0; i < step->matrix_count; i++)
+    for (int i = 0; i < step->matrix_count; i++) {
         need(program, GK_FEATURE_SCALES, step->matrix[i].scale);
+        need_type(program, &step->matrix[i]);
+    }
 }
 
 static void add_attend(gk_program *program, const gk_attend_step *step, const float **rope_freq) {
@@ -108,6 +119,8 @@ gk_program gk_program_of(const gk_step *steps, int count) {
         case GK_STEP_EMBED:
             use(&program, step->embed.output, step->embed.tokens.cols);
             need(&program, GK_FEATURE_MAPS, step->embed.bias);
+            need_type(&program, &step->embed.tokens);
+            need_type(&program, &step->embed.positions);
             break;
         case GK_STEP_LINEAR: add_linear(&program, &step->linear); break;
         case GK_STEP_ATTEND: add_attend(&program, &step->attend, &rope_freq); break;
@@ -144,11 +157,17 @@ gk_program gk_program_of(const gk_step *steps, int count) {
 }
 
 const char *gk_feature_name(unsigned features) {
-    static const char *const names[] = {"recurrent layers",          "experts or latent attention",
-                                        "sliding windows",           "norms or gates between products",
-                                        "this form of attention",    "this form of RoPE",
-                                        "scaled or capped products", "this activation",
-                                        "rows of several widths",    "several sequences in a batch"};
+    static const char *const names[] = {"recurrent layers",
+                                        "experts or latent attention",
+                                        "sliding windows",
+                                        "norms or gates between products",
+                                        "this form of attention",
+                                        "this form of RoPE",
+                                        "scaled or capped products",
+                                        "this activation",
+                                        "rows of several widths",
+                                        "this type of weights",
+                                        "several sequences in a batch"};
     _Static_assert(1 << GK_COUNT(names) == GK_ALL_FEATURES + 1, "a name for each feature");
     return names[__builtin_ctz(features)];
 }

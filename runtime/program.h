@@ -216,9 +216,13 @@ typedef enum gk_feature {
     GK_FEATURE_SCALES = 1 << 6,
     GK_FEATURE_ACTIVATIONS = 1 << 7,
     GK_FEATURE_SPANS = 1 << 8,
-    GK_FEATURE_SEGMENTS = 1 << 9, /* Asked for by a batch, not a program. */
-    GK_ALL_FEATURES = (1 << 10) - 1,
+    GK_FEATURE_MORE_TYPES = 1 << 9, /* Those beyond gk_type_is_basic. */
+    GK_FEATURE_SEGMENTS = 1 << 10,  /* Asked for by a batch, not a program. */
+    GK_ALL_FEATURES = (1 << 11) - 1,
 } gk_feature;
+
+/* The types that every back end runs: F32, F16, BF16, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL and IQ4_XS. */
+bool gk_type_is_basic(const gk_type *type);
 
 enum { GK_BASIC_HEAD_SIZE = 256 };
 

@@ -1,4 +1,4 @@
-/* The CPU back end. It reads weights where the file's mapping has them, so loading only checks the program. */
+/* The CPU back end. It reads weights where the file's mapping has them, so loading only chooses the kernels. */
 #include "runtime/cpu/session.h"
 
 #include "base/system.h"
@@ -17,24 +17,11 @@ static int list_devices(gk_device *devices, int capacity, gk_error *err) {
     return 1;
 }
 
-static gk_status check_types(const gk_cpu_kernels *kernels, const gk_linear_step *step, gk_error *err) {
-    for (int m = 0; m < step->matrix_count; m++) {
-        const gk_matrix *matrix = &step->matrix[m];
-        if (matrix->type->id >= GK_TYPE_ID_END || !kernels->products[matrix->type->id])
-            return gk_fail(err, GK_ERR_UNSUPPORTED, "%.*s: the CPU back end cannot multiply %s; try the device scalar",
-                           (int)matrix->name.len, matrix->name.ptr, matrix->type->name);
-    }
-    return GK_OK;
-}
-
 static gk_status load(int device, const gk_program *program, void **out, gk_error *err) {
     (void)device;
     const gk_cpu_kernels *kernels;
     const char *name;
     GK_TRY(gk_cpu_choose(&kernels, &name, err));
-    for (int i = 0; i < program->step_count; i++)
-        if (program->steps[i].kind == GK_STEP_LINEAR)
-            GK_TRY(check_types(kernels, &program->steps[i].linear, err));
     gk_cpu_weights *weights = malloc(sizeof *weights);
     if (!weights)
         return gk_fail_memory(err);

@@ -10,7 +10,6 @@
 #define SMALL_CODE
 #include "runtime/cpu/kernels/vector.h"
 
-typedef uint8_t vbytes __attribute__((vector_size(16)));
 typedef int16_t vshorts __attribute__((vector_size(16)));
 
 INLINE vu choose(vi condition, vu yes, vu no) {
@@ -70,18 +69,18 @@ INLINE void v_transpose_quads(vu words[4]) {
     }
 }
 
-static vu shuffle_bytes(vbytes table, vbytes indices) {
+static vu shuffle_bytes(vu8 table, vu8 indices) {
     for (int i = 0; i < 16; i++)
         indices[i] = indices[i] < 16 ? table[indices[i]] : 0;
     return (vu)indices;
 }
 
 INLINE vu v_shuffle_bytes(vu table, vu indices) {
-    return shuffle_bytes((vbytes)table, (vbytes)indices);
+    return shuffle_bytes((vu8)table, (vu8)indices);
 }
 
 INLINE vu v_min_bytes(vu a, vu b) {
-    return choose((vi)((vbytes)a < (vbytes)b), a, b);
+    return choose((vi)((vu8)a < (vu8)b), a, b);
 }
 
 INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word) {

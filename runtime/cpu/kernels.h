@@ -23,6 +23,7 @@ static inline int64_t gk_round_up(int64_t n, int64_t unit) {
 
 /* The rows of a batch in the form that one type of weights wants. */
 typedef struct gk_cpu_input {
+    const gk_type *type;
     void *data;
     int64_t cols;
     int tokens;
@@ -65,7 +66,8 @@ typedef struct gk_cpu_scan {
 
 typedef struct gk_cpu_kernels {
     int panel;
-    const gk_cpu_product *products[GK_TYPE_ID_END]; /* NULL for a type that cannot be run. */
+    const gk_cpu_product *products[GK_TYPE_ID_END];
+    const gk_cpu_product *decoded; /* For any other type: its decoder, and then floats. */
 
     /* In scale and norm, `dst` may be `src`. */
     void (*scale)(const float *src, float factor, float *dst, int count);
@@ -83,6 +85,10 @@ typedef struct gk_cpu_kernels {
     void (*scan)(const gk_scan_step *step, const gk_cpu_scan *head);
     float (*log_sum_exp)(const float *row, int64_t count);
 } gk_cpu_kernels;
+
+static inline const gk_cpu_product *gk_cpu_product_for(const gk_cpu_kernels *kernels, const gk_type *type) {
+    return kernels->products[type->id] ? kernels->products[type->id] : kernels->decoded;
+}
 
 _Static_assert(GK_RING_MULTIPLE % GK_CPU_KEY_BLOCK == 0, "a block of keys never wraps");
 

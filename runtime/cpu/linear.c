@@ -48,7 +48,7 @@ void gk_cpu_prepare_linear(gk_cpu_session *session) {
         for (int m = 0; step->kind == GK_STEP_LINEAR && m < step->linear.matrix_count; m++) {
             const gk_matrix *matrix = &step->linear.matrix[m];
             int slot = input_of(&step->linear, m);
-            size_t size = session->kernels->products[matrix->type->id]->input_size(matrix->cols);
+            size_t size = gk_cpu_product_for(session->kernels, matrix->type)->input_size(matrix->cols);
             input[slot] = GK_MAX(input[slot], size);
             own_input[slot] = GK_MAX(own_input[slot], step->linear.stack.matrices ? size * STACK_TOKENS : size);
             if (matrix->rows % GK_CPU_ROW_GROUP)
@@ -75,7 +75,7 @@ static float *token_row(const linear_job *job, gk_buffer buffer, int64_t use_str
 }
 
 static const gk_cpu_product *product_of(const linear_job *job, int matrix) {
-    return job->session->kernels->products[job->step->matrix[matrix].type->id];
+    return gk_cpu_product_for(job->session->kernels, job->step->matrix[matrix].type);
 }
 
 static void encode_token(const linear_job *job, int token) {
@@ -173,7 +173,10 @@ static int count_tasks(const linear_job *job, int64_t groups) {
 
 static void point_inputs(linear_job *job, void *const memory[3]) {
     for (int m = 0; m < job->step->matrix_count; m++)
-        job->inputs[m] = (gk_cpu_input){memory[input_of(job->step, m)], job->step->matrix[m].cols, job->tokens};
+        job->inputs[m] = (gk_cpu_input){.type = job->step->matrix[m].type,
+                                        .data = memory[input_of(job->step, m)],
+                                        .cols = job->step->matrix[m].cols,
+                                        .tokens = job->tokens};
 }
 
 static void run_matrices(linear_job *job, gk_worker *worker, int64_t groups) {

@@ -267,11 +267,13 @@ static void test_family(suite *s, const gk_synth_family *family) {
 
 void gk_selftest_kernels(const gk_selftest *test, const gk_target *target) {
     suite s = {.test = test, .target = target};
-    size_t types = 0;
-    while (gk_synth_type(types))
-        types++;
-    for (size_t i = 0; i < types; i++) {
-        const gk_type *type = gk_synth_type(i), *other = gk_synth_type((i + 4) % types);
+    const gk_type *types[GK_TYPE_ID_END];
+    size_t count = 0;
+    for (size_t i = 0; gk_synth_type(i); i++)
+        if (gk_type_is_basic(gk_synth_type(i)) || target->backend->features & GK_FEATURE_MORE_TYPES)
+            types[count++] = gk_synth_type(i);
+    for (size_t i = 0; i < count; i++) {
+        const gk_type *type = types[i], *other = types[(i + 4) % count];
         test_products(&s, type);
         test_finishes(&s, type, other);
         test_ends(&s, type, other);

@@ -1,4 +1,4 @@
-/* Any bytes make a valid block, so long as its F16 scales are finite; so no encoder is needed, and the codes cover
+/* Any bytes make a valid block, so long as its scales are finite; so no encoder is needed, and the codes cover
  * more ground than an encoder's would. */
 #include "runtime/selftest/synthetic.h"
 
@@ -10,33 +10,11 @@
 #include "format/blocks.h"
 #include "runtime/lower.h"
 
-typedef struct layout {
-    gk_type_id id;
-    float spread;    /* Of random weights, when the scale is 1. */
-    size_t scale_at; /* A minimum, where there is one, follows the scale. */
-    float minimum;   /* The one that centres the weights, in scales. */
-} layout;
-
-static const layout layouts[] = {
-    {GK_TYPE_F32},
-    {GK_TYPE_F16},
-    {GK_TYPE_BF16},
-    {GK_TYPE_Q4_0, 4.6f},
-    {GK_TYPE_Q4_1, 4.6f, 0, -7.5f},
-    {GK_TYPE_Q5_0, 9.2f},
-    {GK_TYPE_Q5_1, 9.2f, 0, -15.5f},
-    {GK_TYPE_Q8_0, 74},
-    {GK_TYPE_IQ4_NL, 67},
-    {GK_TYPE_Q2_K, 14, offsetof(gk_block_q2_k, d), 1.5f},
-    {GK_TYPE_Q3_K, 43, offsetof(gk_block_q3_k, d)},
-    {GK_TYPE_Q4_K, 260, 0, 7.5f},
-    {GK_TYPE_Q5_K, 530, 0, 15.5f},
-    {GK_TYPE_Q6_K, 1370, offsetof(gk_block_q6_k, d)},
-    {GK_TYPE_IQ4_XS, 1240},
-};
-
 const gk_type *gk_synth_type(size_t index) {
-    return index < GK_COUNT(layouts) ? gk_type_by_id(layouts[index].id) : NULL;
+    for (uint32_t id = 0; id < GK_TYPE_ID_END; id++)
+        if (gk_type_by_id(id)->decode && index-- == 0)
+            return gk_type_by_id(id);
+    return NULL;
 }
 
 /* Exactly `size` bytes, so that a sanitizer sees a read past them. */
@@ -57,33 +35,76 @@ float *gk_synth_vector(gk_synth *synth, int64_t count, float low, float high) {
     return values;
 }
 
-/* `byte` is negative for random ones. */
-static void fill_block(gk_synth *synth, const gk_type *type, float spread, int byte, uint8_t *block) {
+/* Near a value from 2^-9 to 448. F16 has the same fields with more bits, and a bias that is greater by 8. */
+static uint8_t e4m3_bits(float value) {
+    uint16_t half = gk_f32_to_f16(value / 256);
+    return (uint8_t)((half >> 8 & 128) | (half >> 7 & 127));
+}
+
+void gk_synth_set_scales(const gk_type *type, float scale, float minimum, uint8_t *block) {
+    uint16_t halves[2] = {type->id == GK_TYPE_BF16 ? gk_f32_to_bf16(scale) : gk_f32_to_f16(scale),
+                          gk_f32_to_f16(minimum)};
+    switch (type->id) {
+    case GK_TYPE_F32: memcpy(block, &scale, sizeof scale); break;
+    case GK_TYPE_F8_E4M3: *block = e4m3_bits(scale); break;
+    case GK_TYPE_MXFP4: *block = (uint8_t)(gk_f32_bits(scale) >> 23); break;
+    case GK_TYPE_NVFP4:
+        for (int i = 0; i < 4; i++)
+            block[i] = e4m3_bits(fabsf(scale)) ^ (block[i] & 3);
+        break;
+    case GK_TYPE_IQ1_M:
+        for (int i = 0; i < 4; i++) {
+            uint8_t *top = block + offsetof(gk_block_iq1_m, words) + 2 * i + 1;
+            *top = (uint8_t)((*top & 15) | halves[0] >> 4 * i << 4);
+        }
+        break;
+    default: memcpy(block + type->scale_offset, halves, GK_MAX(type->scale_count, 1) * sizeof *halves);
+    }
+}
+
+/* Of the weights in random blocks. */
+typedef struct moments {
+    float mean, square;
+} moments;
+
+static moments measure(const gk_type *type, float scale, float minimum) {
+    enum { WEIGHTS = 4 * GK_LONGEST_BLOCK };
+    _Alignas(float) uint8_t block[GK_LONGEST_BLOCK];
+    float weights[GK_LONGEST_BLOCK];
+    uint64_t random = 1;
+    moments found = {0};
+    for (uint32_t done = 0; done < WEIGHTS; done += type->block_len) {
+        for (uint32_t i = 0; i < type->block_bytes; i++)
+            block[i] = (uint8_t)gk_random(&random);
+        gk_synth_set_scales(type, scale, minimum, block);
+        type->decode(block, weights, type->block_len);
+        for (uint32_t i = 0; i < type->block_len; i++)
+            found = (moments){found.mean + weights[i] / WEIGHTS, found.square + weights[i] * weights[i] / WEIGHTS};
+    }
+    return found;
+}
+
+/* `byte` is negative for random ones. `centring` is the minimum that centres the weights, in scales. */
+static void fill_block(gk_synth *synth, const gk_type *type, float unit, float centring, int byte, uint8_t *block) {
     if (type->block_len == 1) {
-        float value = gk_random_between(&synth->random, -2 * spread, 2 * spread);
-        uint16_t half = type->id == GK_TYPE_F16 ? gk_f32_to_f16(value) : gk_f32_to_bf16(value);
-        memcpy(block, type->id == GK_TYPE_F32 ? (void *)&value : (void *)&half, type->block_bytes);
+        gk_synth_set_scales(type, gk_random_between(&synth->random, -2 * unit, 2 * unit), 0, block);
         return;
     }
-    const layout *form = layouts;
-    while (form->id != type->id)
-        form++;
     for (uint32_t i = 0; i < type->block_bytes; i++)
         block[i] = (uint8_t)(byte < 0 ? gk_random(&synth->random) : (uint32_t)byte);
-    float scale = gk_random_between(&synth->random, 0.6f, 1.4f) * spread / form->spread;
+    float scale = gk_random_between(&synth->random, 0.6f, 1.4f) * unit;
     if (byte < 0 && gk_random(&synth->random) % 2)
         scale = -scale;
-    float minimum = scale * form->minimum * gk_random_between(&synth->random, 0.8f, 1.2f);
-    uint16_t halves[2] = {gk_f32_to_f16(scale), gk_f32_to_f16(minimum)};
-    memcpy(block + form->scale_at, halves, form->minimum != 0 ? sizeof halves : sizeof *halves);
+    gk_synth_set_scales(type, scale, scale * centring * gk_random_between(&synth->random, 0.8f, 1.2f), block);
 }
 
 static gk_matrix fill_matrix(gk_synth *synth, const gk_type *type, int64_t rows, int64_t cols, const int *row_bytes) {
     uint8_t *data = allocate(synth, (size_t)rows * gk_row_bytes(type, cols));
     int64_t blocks = cols / type->block_len;
-    float spread = 1 / sqrtf((float)cols);
+    float centring = type->scale_count == 2 ? -measure(type, 1, 0).mean / measure(type, 0, 1).mean : 0;
+    float unit = 1 / sqrtf((float)cols) / (type->block_len > 1 ? sqrtf(measure(type, 1, centring).square) : 1);
     for (int64_t i = 0; data && i < rows * blocks; i++)
-        fill_block(synth, type, spread, row_bytes ? row_bytes[i / blocks] : -1, data + i * type->block_bytes);
+        fill_block(synth, type, unit, centring, row_bytes ? row_bytes[i / blocks] : -1, data + i * type->block_bytes);
     return (gk_matrix){.name = gk_cstr("random"), .type = type, .rows = rows, .cols = cols, .data = data};
 }
 
@@ -112,8 +133,8 @@ static gk_status add_tensor(gk_synth *synth, const gk_hparams *hparams, gk_slot 
         tensor.state = gk_synth_vector(synth, count, 0.5f, 1.5f);
     } else {
         do
-            tensor.type = gk_synth_type(synth->floats_only ? 0 : gk_random(&synth->random) % GK_COUNT(layouts));
-        while (tensor.dim[0] % tensor.type->block_len != 0);
+            tensor.type = gk_type_by_id(synth->floats_only ? GK_TYPE_F32 : gk_random(&synth->random) % GK_TYPE_ID_END);
+        while (!gk_type_is_basic(tensor.type) || tensor.dim[0] % tensor.type->block_len != 0);
         tensor.state = gk_synth_matrix(synth, tensor.type, gk_tensor_rows(&tensor), tensor.dim[0]).data;
     }
     GK_TRY(gk_arena_check(&synth->plan->arena, err));

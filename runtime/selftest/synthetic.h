@@ -17,13 +17,16 @@ const gk_type *gk_synth_type(size_t index);
 /* Every gk_synth_ function that allocates marks the arena if memory runs out. */
 float *gk_synth_vector(gk_synth *synth, int64_t count, float low, float high);
 
+/* Gives a block of random bytes these scales, or the nearest that it can hold. A plain float is its own scale. */
+void gk_synth_set_scales(const gk_type *type, float scale, float minimum, uint8_t *block);
+
 /* Random codes and scales, sized so that products are about as large as inputs. */
 gk_matrix gk_synth_matrix(gk_synth *synth, const gk_type *type, int64_t rows, int64_t cols);
 
 /* Each row repeats one byte, chosen to give the largest and smallest codes and sub-scales. */
 gk_matrix gk_synth_extreme_matrix(gk_synth *synth, const gk_type *type, int64_t cols);
 
-/* Adds a whole model's tensors to the plan, in a mix of types, and lowers it. */
+/* Adds a whole model's tensors to the plan, in a mix of the basic types, and lowers it. */
 gk_status gk_synth_model(gk_synth *synth, const gk_hparams *hparams, gk_program *out, gk_error *err);
 
 /* families.c: small models that between them have every part that an architecture can have. */

@@ -2,8 +2,8 @@
  * emulated instructions (tests/mocks/cpu/). Activations are chosen to round to 8 bits without loss, so that the
  * tolerance is that of floats and a single wrong bit of a weight shows. */
 #include "base/half.h"
-#include "format/blocks.h"
 #include "runtime/cpu/session.h"
+#include "runtime/selftest/synthetic.h"
 
 #include <math.h>
 #include <pthread.h>
@@ -73,24 +73,6 @@ static uint8_t *guarded(size_t size) {
     return map->start + usable - size;
 }
 
-static void set_scales(const gk_type *type, uint8_t *block, float size) {
-    size_t offset = 0, count = 1;
-    switch (type->id) {
-    case GK_TYPE_F32: memcpy(block, &(float){size * random_float()}, 4); return;
-    case GK_TYPE_BF16: memcpy(block, &(uint16_t){gk_f32_to_bf16(size * random_float())}, 2); return;
-    case GK_TYPE_Q4_1:
-    case GK_TYPE_Q5_1:
-    case GK_TYPE_Q4_K:
-    case GK_TYPE_Q5_K: count = 2; break;
-    case GK_TYPE_Q2_K: offset = offsetof(gk_block_q2_k, d), count = 2; break;
-    case GK_TYPE_Q3_K: offset = offsetof(gk_block_q3_k, d); break;
-    case GK_TYPE_Q6_K: offset = offsetof(gk_block_q6_k, d); break;
-    default: break;
-    }
-    for (size_t i = 0; i < count; i++)
-        memcpy(block + offset + 2 * i, &(uint16_t){gk_f32_to_f16(size * random_float())}, 2);
-}
-
 /* The first rows have extreme codes; the next has subnormal scales. */
 static gk_matrix random_matrix(gk_type_id id, int64_t rows, int64_t cols, bool bias) {
     static const uint8_t extremes[] = {0x00, 0xff, 0x7f, 0x80};
@@ -100,8 +82,9 @@ static gk_matrix random_matrix(gk_type_id id, int64_t rows, int64_t cols, bool b
     for (size_t row = 0; row < (size_t)rows; row++) {
         for (size_t i = 0; i < stride; i++)
             data[row * stride + i] = rows > 4 && row < 4 ? extremes[row] : (uint8_t)random_below(256);
+        float size = row == 4 ? 5e-5f : 0.05f;
         for (size_t i = 0; i < stride; i += type->block_bytes)
-            set_scales(type, data + row * stride + i, row == 4 ? 5e-5f : 0.05f);
+            gk_synth_set_scales(type, size * random_float(), size * random_float(), data + row * stride + i);
     }
     return (gk_matrix){.name = {"matrix", 6},
                        .type = type,
@@ -224,7 +207,7 @@ static void every_type_multiplies_exactly(void **state) {
         check_product(id, 37, past_a_panel, 13);
         types++;
     }
-    assert_int_equal(types, 15);
+    assert_int_equal(types, 29);
     check_product(GK_TYPE_Q4_0, 8 * GK_CPU_STRIP + 33, 64, 3); /* Wide strips. */
     check_product(GK_TYPE_Q8_0, 2 * GK_CPU_LONG_STRIP + 1, 32, 1);
     check_product(GK_TYPE_Q4_1, 256, 256, 1); /* Streams a multiple of 1024 bytes apart. */

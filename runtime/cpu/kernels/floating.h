@@ -143,6 +143,40 @@ INLINE void multiply_floats_by_batch(gk_type_id type, const gk_cpu_input *input,
     }
 }
 
+/* ---- Types with no unpacking */
+
+/* Each row is decoded in turn, so tokens need no tiles. */
+static void encode_rows(const gk_cpu_input *input, int token, const float *row) {
+    memcpy((float *)input->data + token * input->cols, row, (size_t)input->cols * sizeof *row);
+}
+
+static void multiply_decoded(const gk_cpu_input *input, const uint8_t *weights, int rows, float *out) {
+    enum { ROWS = 4 };
+    float decoded[ROWS][GK_LONGEST_BLOCK];
+    size_t stride = gk_row_bytes(input->type, input->cols);
+    for (int row = 0; row < rows; row += ROWS)
+        for (int64_t first = 0; first < input->cols; first += GK_LONGEST_BLOCK) {
+            int64_t depth = GK_MIN(GK_LONGEST_BLOCK, input->cols - first);
+            for (int r = 0; r < ROWS; r++)
+                input->type->decode(weights + (row + r) * stride + gk_row_bytes(input->type, first), decoded[r], depth);
+            for (int token = 0; token < input->tokens; token++) {
+                const float *x = (const float *)input->data + token * input->cols + first;
+                float *dst = out + token * GK_CPU_STRIP + row;
+                vf sums[ROWS] = {0};
+                for (int64_t k = 0; k < depth; k += LANES)
+                    EACH(r, ROWS) {
+                        sums[r] =
+                            v_fma(v_load_some(decoded[r] + k, depth - k, 0), v_load_some(x + k, depth - k, 0), sums[r]);
+                    }
+                EACH(r, ROWS) {
+                    dst[r] = (first ? dst[r] : 0) + v_sum(sums[r]);
+                }
+            }
+        }
+}
+
+static const gk_cpu_product product_decoded = {float_input_size, encode_rows, multiply_decoded};
+
 #define DEFINE_FLOAT_PRODUCT(name, type)                                                                               \
     static void multiply_##name(const gk_cpu_input *input, const uint8_t *weights, int rows, float *out) {             \
         if (input->tokens == 1)                                                                                        \

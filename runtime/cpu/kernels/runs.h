@@ -11,11 +11,21 @@ enum {
     PANEL_RUNS = 16, /* Of each row, in a panel. */
 };
 
+/* Which of a row's weights a run takes, and in what order. Activations are rearranged to match, once for all rows. */
+typedef enum run_order {
+    IN_ORDER,
+    SPLIT_RUNS, /* See split_run_start. */
+    /* A byte holds that many neighbours, so one bit field of four bytes has every fourth or eighth weight. */
+    FOUR_IN_A_BYTE = 4,
+    EIGHT_IN_A_BYTE = 8,
+} run_order;
+
 /* What the kernels must know of a type. A weight is scale * (code - offset), or scale * code + min. */
 typedef struct block_format {
     int bytes, runs;
     int bits;   /* Codes are unsigned, and below 2^bits. */
     int groups; /* Scales in a run: 1 or 2. */
+    run_order order;
     int offset;
     bool has_min;
     bool int_scales; /* The two groups' scales and minimums stay whole multiples of the block's. See INT_SCALES_PAY. */
@@ -104,17 +114,24 @@ INLINE input_run *input_runs(block_format format, const gk_cpu_input *input, int
     return (input_run *)input->data + tiled_index(input, tile, token, first, depth) * planes(format);
 }
 
-/* A run of two groups takes 16 weights from here, skips 16, and takes 16 more. Those are packed in the same 16 bytes of
+/* A split run takes 16 weights from here, skips 16, and takes 16 more. Those are packed in the same 16 bytes of
  * a block, so unpacking them needs half the registers that 32 neighbours would. */
 INLINE int64_t split_run_start(int64_t run) {
     return run / 4 * 4 * RUN + run % 2 * 2 * RUN + run / 2 % 2 * RUN / 2;
 }
 
 INLINE const float *values_of_run(block_format format, const float *row, int64_t run, float room[RUN]) {
-    if (format.groups == 1)
+    if (format.order == IN_ORDER)
         return row + run * RUN;
-    EACH(i, RUN / LANES) {
-        v_store(room + i * LANES, v_load(row + split_run_start(run) + i * LANES + i * LANES / 16 * 16));
+    if (format.order == SPLIT_RUNS) {
+        EACH(i, RUN / LANES) {
+            v_store(room + i * LANES, v_load(row + split_run_start(run) + i * LANES + i * LANES / 16 * 16));
+        }
+    } else {
+        int n = (int)format.order;
+        EACH(i, RUN) {
+            room[i] = row[run * RUN + i / (4 * n) * 4 * n + i % 4 * n + i / 4 % n];
+        }
     }
     return room;
 }

@@ -5,6 +5,7 @@
 #include "runtime/cpu/kernels/recurrent.h"
 #include "runtime/cpu/kernels/rowwise.h"
 #include "runtime/cpu/kernels/unpack.h"
+#include "runtime/cpu/kernels/unpack_codebook.h"
 
 const gk_cpu_kernels KERNELS = {
     .panel = PANEL,
@@ -23,6 +24,19 @@ const gk_cpu_kernels KERNELS = {
     .products[GK_TYPE_Q6_K] = &product_q6_k,
     .products[GK_TYPE_IQ4_NL] = &product_iq4_nl,
     .products[GK_TYPE_IQ4_XS] = &product_iq4_xs,
+    .products[GK_TYPE_IQ1_S] = &product_iq1_s,
+    .products[GK_TYPE_IQ1_M] = &product_iq1_m,
+    .products[GK_TYPE_IQ2_XXS] = &product_iq2_xxs,
+    .products[GK_TYPE_IQ2_XS] = &product_iq2_xs,
+    .products[GK_TYPE_IQ2_S] = &product_iq2_s,
+    .products[GK_TYPE_IQ3_XXS] = &product_iq3_xxs,
+    .products[GK_TYPE_IQ3_S] = &product_iq3_s,
+    .products[GK_TYPE_MXFP4] = &product_mxfp4,
+    .products[GK_TYPE_NVFP4] = &product_nvfp4,
+    .products[GK_TYPE_Q1_0] = &product_q1_0,
+    .products[GK_TYPE_Q2_0] = &product_q2_0,
+    .products[GK_TYPE_TQ2_0] = &product_tq2_0,
+    .decoded = &product_decoded,
     .scale = scale_row,
     .norm = norm_row,
     .finish = finish_row,

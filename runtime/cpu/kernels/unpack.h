@@ -3,69 +3,9 @@
 #ifndef GK_RUNTIME_CPU_KERNELS_UNPACK_H
 #define GK_RUNTIME_CPU_KERNELS_UNPACK_H
 
-#include "format/blocks.h"
-#include "runtime/cpu/kernels/integer.h"
+#include "runtime/cpu/kernels/fields.h"
 
-/* ---- Fields */
-
-INLINE vu word_at(const row_cursor *at, size_t offset, int index) {
-    vu words[4];
-    load_words(at, offset, words);
-    return words[index];
-}
-
-INLINE void load_32_bytes(const row_cursor *at, size_t offset, vu words[RUN_WORDS]) {
-    load_words(at, offset, words);
-    load_words(at, offset + 16, words + 4);
-}
-
-/* `count` bits of each byte, moved from bit `from` to bit `to`. */
-INLINE vu bits(vu word, int from, int count, int to) {
-    return (from > to ? word >> (from - to) : word << (to - from)) & EACH_BYTE(((1u << count) - 1) << to);
-}
-
-INLINE vu repeat_quad(const void *bytes) {
-    row_cursor at = rows_at(bytes, 0);
-    return v_load_quads(&at, 0);
-}
-
-INLINE vf byte_value(vu word, int index) {
-    vu byte = index % 3 ? v_shuffle_bytes(word, own_byte(index) | 0x80808000) : word >> 8 * index & 255;
-    return __builtin_convertvector((vi)byte, vf);
-}
-
-INLINE vf signed_byte_value(vu word, int index) {
-    return __builtin_convertvector((vi)(word << (24 - 8 * index)) >> 24, vf);
-}
-
-/* Sixteen bytes with weights 0 to 15 in their low nibbles and 16 to 31 in their high ones. */
-INLINE void load_nibbles(const row_cursor *at, size_t offset, weight_run *run) {
-    vu words[4];
-    load_words(at, offset, words);
-    EACH(w, RUN_WORDS) {
-        run->codes[w] = bits(words[w % 4], w / 4 * 4, 4, 0);
-    }
-}
-
-/* Bit i of `high` is the fifth bit of weight i. */
-INLINE void add_fifth_bits(vu high, weight_run *run) {
-    EACH(w, RUN_WORDS) {
-        vu spread = v_shuffle_bytes(w % 2 ? high : high << 4, own_byte(w / 2));
-        run->codes[w] |= v_min_bytes(spread & 0x80402010, (vu){0} + EACH_BYTE(16));
-    }
-}
-
-INLINE void look_up_iq4_levels(weight_run *run) {
-    static const int8_t levels[16] = {GK_IQ4_LEVELS};
-    EACH(w, RUN_WORDS) {
-        run->codes[w] = v_shuffle_bytes(repeat_quad(levels) ^ EACH_BYTE(WIDE_OFFSET), run->codes[w]);
-    }
-}
-
-INLINE void set_scale_and_min(vu halves, weight_run *run) {
-    run->scale[0] = v_low_halves(halves);
-    run->min[0] = v_low_halves(halves >> 16);
-}
+static const int8_t iq4_levels[16] = {GK_IQ4_LEVELS}, fp4_levels[16] = {GK_FP4_LEVELS};
 
 /* ---- Blocks of 32 */
 
@@ -118,12 +58,81 @@ DEFINE_PRODUCT(q8_0, .runs = 1, .bits = 8, .groups = 1, .offset = WIDE_OFFSET);
 INLINE void unpack_iq4_nl(const row_cursor *at, run_target to) {
     weight_run run = {.scale = {v_gather_halves(at)}};
     load_nibbles(at, offsetof(gk_block_iq4_nl, qs), &run);
-    look_up_iq4_levels(&run);
+    look_up_levels(iq4_levels, WIDE_OFFSET, &run);
     emit(to, &run);
 }
 DEFINE_PRODUCT(iq4_nl, .runs = 1, .bits = 8, .groups = 1, .offset = WIDE_OFFSET);
 
+INLINE void unpack_mxfp4(const row_cursor *at, run_target to) {
+    weight_run run = {.scale = {(vf)(word_at(at, 0, 0) << 24 >> 1) / 2}};
+    load_nibbles(at, offsetof(gk_block_mxfp4, qs), &run);
+    look_up_levels(fp4_levels, 12, &run);
+    emit(to, &run);
+}
+DEFINE_PRODUCT(mxfp4, .runs = 1, .bits = 5, .groups = 1, .offset = 12);
+
+/* ---- Blocks of 64 and 128 */
+
+INLINE void unpack_nvfp4(const row_cursor *at, run_target to) {
+    vu scales = word_at(at, 0, 0), words[4];
+    scales &= (vu)((vu8)scales != 127);
+    EACH(r, 2) {
+        weight_run run = {0};
+        load_words(at, offsetof(gk_block_nvfp4, qs) + 16 * r, words);
+        EACH(w, RUN_WORDS) {
+            run.codes[w] = bits(words[w / 4 * 2 + w % 2], w / 2 % 2 * 4, 4, 0);
+        }
+        EACH(g, 2) { /* In the place of F16's fields, E4M3's give a number 256 times too small. */
+            run.scale[g] = v_low_halves((scales >> 8 * (2 * r + g) & 127) << 7) * 128;
+        }
+        look_up_levels(fp4_levels, 12, &run);
+        emit(to, &run);
+    }
+}
+DEFINE_PRODUCT(nvfp4, .runs = 2, .bits = 5, .groups = 2, .offset = 12);
+
+INLINE void unpack_q1_0(const row_cursor *at, run_target to) {
+    vu words[4];
+    weight_run run = {.scale = {v_gather_halves(at)}};
+    load_words(at, offsetof(gk_block_q1_0, qs), words);
+    EACH(r, 4) {
+        EACH(w, RUN_WORDS) {
+            run.codes[w] = bits(words[r], w, 1, 1);
+        }
+        emit(to, &run);
+    }
+}
+DEFINE_PRODUCT(q1_0, .runs = 4, .bits = 2, .groups = 1, .order = EIGHT_IN_A_BYTE, .offset = 1);
+
+INLINE void unpack_q2_0(const row_cursor *at, run_target to) {
+    vu words[4];
+    weight_run run = {.scale = {v_gather_halves(at)}};
+    load_words(at, offsetof(gk_block_q2_0, qs), words);
+    EACH(r, 2) {
+        EACH(w, RUN_WORDS) {
+            run.codes[w] = bits(words[2 * r + w / 4], w % 4 * 2, 2, 0);
+        }
+        emit(to, &run);
+    }
+}
+DEFINE_PRODUCT(q2_0, .runs = 2, .bits = 2, .groups = 1, .order = FOUR_IN_A_BYTE, .offset = 1);
+
 /* ---- Blocks of 256 */
+
+INLINE void unpack_tq2_0(const row_cursor *at, run_target to) {
+    vu words[RUN_WORDS];
+    weight_run run = {.scale = {v_low_halves(word_at(at, sizeof(gk_block_tq2_0) - 16, 3) >> 16)}};
+    for (int half = 0; half < 2; half++) {
+        load_32_bytes(at, offsetof(gk_block_tq2_0, qs) + 32 * half, words);
+        EACH(r, 4) {
+            EACH(w, RUN_WORDS) {
+                run.codes[w] = bits(words[w], 2 * r, 2, 0);
+            }
+            emit(to, &run);
+        }
+    }
+}
+DEFINE_PRODUCT(tq2_0, .runs = 8, .bits = 2, .groups = 1, .offset = 1);
 
 /* Q2_K, Q3_K and Q6_K have two groups in a run, as split_run_start says. These find the scale of group g of run r
  * among the block's sixteen bytes of them. */
@@ -160,7 +169,8 @@ INLINE void unpack_q2_k(const row_cursor *at, run_target to) {
         emit(to, &run);
     }
 }
-DEFINE_PRODUCT(q2_k, .runs = 8, .bits = 4, .groups = 2, .has_min = true, .int_scales = INT_SCALES_PAY);
+DEFINE_PRODUCT(q2_k, .runs = 8, .bits = 4, .groups = 2, .order = SPLIT_RUNS, .has_min = true,
+               .int_scales = INT_SCALES_PAY);
 
 INLINE void unpack_q3_k(const row_cursor *at, run_target to) {
     vu tail[4], scales[4], low[4], high[RUN_WORDS];
@@ -188,7 +198,7 @@ INLINE void unpack_q3_k(const row_cursor *at, run_target to) {
         emit(to, &run);
     }
 }
-DEFINE_PRODUCT(q3_k, .runs = 8, .bits = 3, .groups = 2, .offset = 4, .int_scales = INT_SCALES_PAY);
+DEFINE_PRODUCT(q3_k, .runs = 8, .bits = 3, .groups = 2, .order = SPLIT_RUNS, .offset = 4, .int_scales = INT_SCALES_PAY);
 
 /* Q5_K is Q4_K with a plane of fifth bits before the nibbles. */
 INLINE void unpack_q4_k_or_q5_k(const row_cursor *at, run_target to, bool five) {
@@ -242,7 +252,7 @@ INLINE void unpack_q6_k(const row_cursor *at, run_target to) {
         emit(to, &run);
     }
 }
-DEFINE_PRODUCT(q6_k, .runs = 8, .bits = 6, .groups = 2, .offset = 32);
+DEFINE_PRODUCT(q6_k, .runs = 8, .bits = 6, .groups = 2, .order = SPLIT_RUNS, .offset = 32);
 
 INLINE void unpack_iq4_xs(const row_cursor *at, run_target to) {
     vu head[4];
@@ -252,7 +262,7 @@ INLINE void unpack_iq4_xs(const row_cursor *at, run_target to) {
         vu scale = (head[1] >> 4 * r & 15) | (head[0] >> (12 + 2 * r) & 48);
         weight_run run = {.scale = {v_fma(d, __builtin_convertvector((vi)scale, vf), d * -32)}};
         load_nibbles(at, offsetof(gk_block_iq4_xs, qs) + 16 * r, &run);
-        look_up_iq4_levels(&run);
+        look_up_levels(iq4_levels, WIDE_OFFSET, &run);
         emit(to, &run);
     }
 }

@@ -25,6 +25,7 @@
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
 
+#define NO_UNROLL _Pragma("GCC unroll 1")
 #define EACH(i, count) UNROLL for (int i = 0; (i) < (count); (i)++) // NOLINT(bugprone-macro-parentheses)
 #define EACH_BYTE(value) (0x01010101u * (value))
 
@@ -32,6 +33,7 @@ typedef float vf __attribute__((vector_size(4 * LANES)));
 typedef int32_t vi __attribute__((vector_size(4 * LANES)));
 typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vu16 __attribute__((vector_size(4 * LANES)));
+typedef uint8_t vu8 __attribute__((vector_size(4 * LANES)));
 
 /* A place in each of LANES evenly spaced rows of a matrix. Lane i of whatever is loaded from it belongs to row i. */
 typedef struct row_cursor {

@@ -1,0 +1,258 @@
+/* Unpacking the types whose blocks hold rows of a codebook (format/codebooks.h), as unpack.h does the others. A row's
+ * level numbers and its signs are joined into nibbles, which one shuffle turns into codes. Look-ups take most of the
+ * time and of the code, so the loops over runs are not unrolled. */
+#ifndef GK_RUNTIME_CPU_KERNELS_UNPACK_CODEBOOK_H
+#define GK_RUNTIME_CPU_KERNELS_UNPACK_CODEBOOK_H
+
+#include "format/codebooks.h"
+#include "runtime/cpu/kernels/fields.h"
+
+/* Level numbers from 8 on are negative. IQ3_XXS's are halved, and IQ1's are eight times its levels, plus or minus 1. */
+static const int8_t iq1_levels[16] = {-7, 1, 9, [8] = -9, -1, 7}, iq2_levels[16] = {8, 25, 43, [8] = -8, -25, -43};
+static const int8_t iq3_xxs_levels[16] = {2, 6, 10, 14, 18, 22, 26, 31, -2, -6, -10, -14, -18, -22, -26, -31};
+static const int8_t iq3_s_levels[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15};
+
+/* ---- Fields */
+
+/* `count` words is a multiple of 4. */
+INLINE void load_many_words(const row_cursor *at, size_t offset, int count, vu *words) {
+    EACH(i, count / 4) {
+        load_words(at, offset + 16 * i, words + 4 * i);
+    }
+}
+
+/* The bits of run r, where each run has `width` of them, and above them those of later runs. */
+INLINE vu run_field(const vu *words, int r, int width) {
+    return words[r * width / 32] >> r * width % 32;
+}
+
+INLINE vu in_both_halves(vu word) {
+    return v_shuffle_bytes(word, own_byte(0) + 0x01000100);
+}
+
+/* Row numbers wait in memory, from where each is one load. Taking them out of a register costs more. */
+typedef union row_numbers {
+    vu words[2];
+    uint8_t bytes[2][LANES][4];
+    uint16_t shorts[2][LANES][2];
+} row_numbers;
+
+#define IN_MEMORY(value) __asm__("" : "+m"(value))
+
+/* Row numbers l of 0 to 3 have byte l of `low` under `count` bits of `high` from bit l * step. */
+INLINE void join_row_numbers(vu low, vu high, int step, int count, row_numbers *out) {
+    vu both = in_both_halves(high), factors = (vu){0} + (0x100 | 0x1000000u >> 2 * step);
+    EACH(odd, 2) {
+        vu raised = (vu)((vu16)(both >> odd * step) * (vu16)factors);
+        out->words[odd] = (low >> 8 * odd & 0x00ff00ff) | (raised & ((1u << count) - 1) * 0x01000100);
+    }
+    IN_MEMORY(*out);
+}
+
+/* Single loads, because the gather instructions are slower. */
+INLINE vu rows_by_short(const uint32_t *table, const row_numbers *numbers, int word, int half) {
+    vu rows = {0};
+    EACH(lane, LANES) {
+        rows[lane] = table[numbers->shorts[word][lane][half]];
+    }
+    return rows;
+}
+
+INLINE vu rows_by_byte(const uint32_t *table, const row_numbers *numbers, int word, int byte) {
+    vu rows = {0};
+    EACH(lane, LANES) {
+        rows[lane] = table[numbers->bytes[word][lane][byte]];
+    }
+    return rows;
+}
+
+/* Adds to the seven signs in each byte the eighth, which makes their count even. */
+INLINE vu complete_signs(vu sevens) {
+    static const uint8_t odd[16] = {0, 128, 128, 0, 128, 0, 0, 128, 128, 0, 0, 128, 0, 128, 128, 0};
+    return sevens | v_shuffle_bytes(repeat_quad(odd), bits(sevens ^ sevens >> 4, 0, 4, 0));
+}
+
+/* From four fields of seven signs to a byte for each. */
+INLINE vu spread_signs(vu word) {
+    vu halves = (word & 0x3fff) | (word << 2 & 0x3fff0000);
+    return complete_signs(halves + (halves & 0x3f803f80));
+}
+
+/* The top bit of each nibble is the sign of the value that a codebook's row has there. The addition carries it up. */
+INLINE vu sign_nibbles(vu signs, int byte) {
+    return (v_shuffle_bytes(signs, own_byte(byte)) & 0x88442211) + 0x00446677;
+}
+
+INLINE void set_eight_codes(weight_run *run, int group, vu rows, vu signs) {
+    EACH(i, 2) {
+        run->codes[2 * group + i] = bits(rows | (signs & 0x88888888), 4 * i, 4, 0);
+    }
+}
+
+INLINE void set_four_codes(weight_run *run, int word, vu rows, vu signs) {
+    run->codes[word] = rows | bits(sign_nibbles(signs, word / 2), word % 2 * 4 + 3, 1, 3);
+}
+
+INLINE vf odd_multiple(vf unit, vu s) {
+    return v_fma(__builtin_convertvector((vi)s, vf), unit * 2, unit);
+}
+
+/* For two groups, whose scales are odd multiples from the two lowest fields of `width` bits. With int_scales, an offset
+ * of 43 times a sum would pass 16 bits, so it counts as a minimum. */
+INLINE void set_two_scales(weight_run *run, vf unit, vu fields, int width, int offset) {
+    uint32_t mask = (1u << width) - 1;
+    if (INT_SCALES_PAY) {
+        run->scale[0] = unit;
+        run->min[0] = unit * (float)-offset;
+        run->multiples = run->min_multiples = (fields & mask) << 1 | (fields & mask << width) << (17 - width) | 0x10001;
+    } else {
+        EACH(g, 2) {
+            run->scale[g] = odd_multiple(unit, fields >> g * width & mask);
+        }
+    }
+}
+
+#define TWO_SCALES .groups = 2, .has_min = INT_SCALES_PAY, .int_scales = INT_SCALES_PAY
+
+/* ---- Types */
+
+INLINE void unpack_iq2_xxs(const row_cursor *at, run_target to) {
+    vu words[16];
+    vf unit = v_gather_halves(at) / 8;
+    load_many_words(at, offsetof(gk_block_iq2_xxs, runs), 16, words);
+    NO_UNROLL for (int r = 0; r < 8; r++) {
+        weight_run run = {.scale = {odd_multiple(unit, words[2 * r + 1] >> 28)}};
+        vu signs = spread_signs(words[2 * r + 1]);
+        row_numbers numbers;
+        numbers.words[0] = words[2 * r];
+        IN_MEMORY(numbers);
+        EACH(l, 4) {
+            set_eight_codes(&run, l, rows_by_byte(gk_iq2_xxs_rows, &numbers, 0, l), sign_nibbles(signs, l));
+        }
+        look_up_levels(iq2_levels, 43, &run);
+        emit(to, &run);
+    }
+}
+DEFINE_PRODUCT(iq2_xxs, .runs = 8, .bits = 7, .groups = 1, .offset = 43);
+
+INLINE void unpack_iq2_xs(const row_cursor *at, run_target to) {
+    vu words[16], tail[4];
+    vf unit = v_gather_halves(at) / 8;
+    load_many_words(at, offsetof(gk_block_iq2_xs, qs), 16, words);
+    load_words(at, sizeof(gk_block_iq2_xs) - 16, tail);
+    NO_UNROLL for (int r = 0; r < 8; r++) {
+        weight_run run = {0};
+        row_numbers numbers = {{words[2 * r] & 0x01ff01ff, words[2 * r + 1] & 0x01ff01ff}};
+        vu signs = complete_signs((vu)((vu16)words[2 * r] >> 9) | (words[2 * r + 1] >> 1 & 0x7f007f00));
+        IN_MEMORY(numbers);
+        EACH(l, 4) {
+            set_eight_codes(&run, l, rows_by_short(gk_iq2_xs_rows, &numbers, l / 2, l % 2),
+                            sign_nibbles(signs, l % 2 * 2 + l / 2));
+        }
+        look_up_levels(iq2_levels, 43, &run);
+        set_two_scales(&run, unit, run_field(tail + 2, r, 8), 4, 43);
+        emit(to, &run);
+    }
+}
+DEFINE_PRODUCT(iq2_xs, .runs = 8, .bits = 7, .offset = 43, TWO_SCALES);
+
+INLINE void unpack_iq2_s(const row_cursor *at, run_target to) {
+    vu words[20];
+    const vu *signs = words + 8, *high = words + 16, *scales = words + 18;
+    vf unit = v_gather_halves(at) / 8;
+    load_many_words(at, offsetof(gk_block_iq2_s, qs), 20, words);
+    NO_UNROLL for (int r = 0; r < 8; r++) {
+        weight_run run = {0};
+        row_numbers numbers;
+        join_row_numbers(words[r], run_field(high, r, 8), 2, 2, &numbers);
+        EACH(l, 4) {
+            set_eight_codes(&run, l, rows_by_short(gk_iq2_s_rows, &numbers, l % 2, l / 2), sign_nibbles(signs[r], l));
+        }
+        look_up_levels(iq2_levels, 43, &run);
+        set_two_scales(&run, unit, run_field(scales, r, 8), 4, 43);
+        emit(to, &run);
+    }
+}
+DEFINE_PRODUCT(iq2_s, .runs = 8, .bits = 7, .offset = 43, TWO_SCALES);
+
+INLINE void unpack_iq3_xxs(const row_cursor *at, run_target to) {
+    vu words[24];
+    vf unit = v_gather_halves(at) / 2;
+    load_many_words(at, offsetof(gk_block_iq3_xxs, qs), 24, words);
+    NO_UNROLL for (int r = 0; r < 8; r++) {
+        weight_run run = {.scale = {odd_multiple(unit, words[16 + r] >> 28)}};
+        row_numbers numbers = {{words[2 * r], words[2 * r + 1]}};
+        vu signs = spread_signs(words[16 + r]);
+        IN_MEMORY(numbers);
+        EACH(w, RUN_WORDS) {
+            set_four_codes(&run, w, rows_by_byte(gk_iq3_xxs_rows, &numbers, w / 4, w % 4), signs);
+        }
+        look_up_levels(iq3_xxs_levels, 31, &run);
+        emit(to, &run);
+    }
+}
+DEFINE_PRODUCT(iq3_xxs, .runs = 8, .bits = 6, .groups = 1, .offset = 31);
+
+INLINE void unpack_iq3_s(const row_cursor *at, run_target to) {
+    vu words[24], tail[4];
+    const vu *high = words + 16;
+    vf unit = v_gather_halves(at);
+    load_many_words(at, offsetof(gk_block_iq3_s, qs), 24, words);
+    load_words(at, sizeof(gk_block_iq3_s) - 16, tail);
+    NO_UNROLL for (int r = 0; r < 8; r++) {
+        weight_run run = {.scale = {odd_multiple(unit, tail[3] >> 4 * r & 15)}};
+        row_numbers numbers[2];
+        vu signs = r < 6 ? words[18 + r] : tail[r - 5];
+        EACH(half, 2) {
+            join_row_numbers(words[2 * r + half], run_field(high, r, 8) >> 4 * half, 1, 1, &numbers[half]);
+        }
+        EACH(w, RUN_WORDS) {
+            set_four_codes(&run, w, rows_by_short(gk_iq3_s_rows, &numbers[w / 4], w % 2, w / 2 % 2), signs);
+        }
+        look_up_levels(iq3_s_levels, 15, &run);
+        emit(to, &run);
+    }
+}
+DEFINE_PRODUCT(iq3_s, .runs = 8, .bits = 5, .groups = 1, .offset = 15);
+
+INLINE void unpack_iq1_s(const row_cursor *at, run_target to) {
+    vu words[12];
+    vf unit = v_gather_halves(at) / 8;
+    load_many_words(at, offsetof(gk_block_iq1_s, qs), 12, words);
+    NO_UNROLL for (int r = 0; r < 8; r++) {
+        vu word = run_field(words + 8, r, 16), down = (vu)((vi)(word << 16) >> 31);
+        weight_run run = {.scale = {odd_multiple(unit, word >> 12 & 7)}};
+        row_numbers numbers;
+        join_row_numbers(words[r], word, 3, 3, &numbers);
+        EACH(l, 4) {
+            set_eight_codes(&run, l, rows_by_short(gk_iq1_rows, &numbers, l % 2, l / 2), down);
+        }
+        look_up_levels(iq1_levels, 9, &run);
+        emit(to, &run);
+    }
+}
+DEFINE_PRODUCT(iq1_s, .runs = 8, .bits = 5, .groups = 1, .offset = 9);
+
+INLINE void unpack_iq1_m(const row_cursor *at, run_target to) {
+    vu words[12], tail[4];
+    load_many_words(at, offsetof(gk_block_iq1_m, qs), 12, words);
+    load_words(at, sizeof(gk_block_iq1_m) - 16, tail);
+    vu tops = (tail[2] >> 12 & 0x000f000f) | (tail[3] >> 4 & 0x0f000f00);
+    vf unit = v_low_halves(tops | tops >> 12) / 8;
+    NO_UNROLL for (int r = 0; r < 8; r++) {
+        vu high = run_field(words + 8, r, 16);
+        weight_run run = {0};
+        row_numbers numbers;
+        join_row_numbers(words[r], high, 4, 3, &numbers);
+        EACH(l, 4) {
+            set_eight_codes(&run, l, rows_by_short(gk_iq1_rows, &numbers, l % 2, l / 2),
+                            (vu)((vi)(high << (28 - 4 * l)) >> 31));
+        }
+        look_up_levels(iq1_levels, 9, &run);
+        set_two_scales(&run, unit, run_field(tail + 2, r / 2, 16) >> r % 2 * 6, 3, 9);
+        emit(to, &run);
+    }
+}
+DEFINE_PRODUCT(iq1_m, .runs = 8, .bits = 5, .offset = 9, TWO_SCALES);
+
+#endif
