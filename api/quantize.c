@@ -276,10 +276,20 @@ gk_status gk_file_quantize(gk_file *file, const gk_quantize_options *options, gk
     if (!options)
         return GK_OK;
     gk_rules rules = {.arena = &file->arena};
+    if (options->self_calibrate && options->imatrix)
+        return gk_fail(err, GK_ERR_ARGUMENT,
+                       "self-calibration takes the place of an importance matrix; give one of the two");
+    gk_calibration calibration = {
+        .reading = {.text = GK_OWN_TEXT ", seed 0",
+                    .loading.context = {.length = GK_DEFAULT_CHUNK, .threads = options->threads}},
+        .own_text = true,
+        .band = GK_BAND_DEFAULT,
+        .progress = options->progress};
     gk_quantize_job job = {.rules = &rules,
                            .pure = options->pure,
                            .allow_requantize = options->allow_requantize,
                            .imatrix = options->imatrix,
+                           .calibration = options->self_calibrate ? &calibration : NULL,
                            .write = {.threads = options->threads, .progress = options->progress}};
     GK_TRY(options->recipe ? gk_recipe_find(options->recipe, &job.recipe, err) : GK_OK);
     for (size_t i = 0; i < options->rule_count; i++) {

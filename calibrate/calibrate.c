@@ -1,13 +1,24 @@
 #include "calibrate/calibrate.h"
 
 #include "calibrate/collect.h"
+#include "calibrate/compose.h"
 #include "calibrate/probe.h"
 #include "calibrate/sensitivity.h"
+
+static gk_status find_text(const gk_calibration *options, gk_context *context, gk_corpus *corpus, gk_error *err) {
+    const gk_reading *reading = &options->reading;
+    if (!options->own_text)
+        return gk_reading_start(reading, context, 1, corpus, err);
+    GK_TRY(gk_compose_prepare(context, reading->text, reading->chunks, corpus, err));
+    if (reading->on_start)
+        reading->on_start(reading->user, context, corpus);
+    return gk_compose(context, options->seed, &options->progress, corpus, err);
+}
 
 static gk_status measure(const gk_plan *plan, const gk_calibration *options, gk_context *context, gk_corpus *corpus,
                          gk_imatrix *imatrix, gk_error *err) {
     GK_TRY(gk_plan_check_inputs(plan, &options->progress, err)); /* Loading has marked every weight as used. */
-    GK_TRY(gk_reading_start(&options->reading, context, 1, corpus, err));
+    GK_TRY(find_text(options, context, corpus, err));
     bool backwards = gk_has_gradients(&gk_context_model(context)->program);
     /* First, so that its working memory is gone before the correlations fill theirs. */
     if (options->gradient_tokens > 0)

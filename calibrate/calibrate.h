@@ -5,8 +5,14 @@
 #include "calibrate/load.h"
 #include "quantize/imatrix.h"
 
+enum { GK_DEFAULT_CHUNK = 512 };
+
+#define GK_OWN_TEXT "self-calibration"
+
 typedef struct gk_calibration {
     gk_reading reading;
+    bool own_text; /* The model writes the text, and reading.text is only its name. */
+    uint64_t seed; /* For that. */
     int band;
     int gradient_tokens; /* Sensitivities are needed only to choose a mix. */
     gk_progress progress;

@@ -53,8 +53,8 @@ static gk_status check_encoding(gk_corpus *corpus, gk_str text, gk_error *err) {
                    corpus->path, corpus->stray_bytes, text.len, corpus->first_stray_line);
 }
 
-static gk_status tokenize_file(gk_arena *arena, gk_corpus *corpus, const gk_tokenizer *tokenizer, size_t *count,
-                               gk_error *err) {
+static gk_status tokenize_file(gk_arena *arena, gk_corpus *corpus, const gk_tokenizer *tokenizer, unsigned flags,
+                               size_t *count, gk_error *err) {
     const char *path = corpus->path;
     gk_str text;
     GK_TRY(gk_read_text(arena, path, MOST_TEXT_BYTES, &text, err));
@@ -64,19 +64,19 @@ static gk_status tokenize_file(gk_arena *arena, gk_corpus *corpus, const gk_toke
     text = gk_arena_unix_text(arena, text);
     text.len -= gk_str_ends(text, "\n");
     GK_TRY(gk_arena_check(arena, err));
-    return gk_error_within(
-        err, gk_tokenize(tokenizer, text.ptr, text.len, GK_TOKENIZE_BOS, &corpus->tokens, count, err), path);
+    return gk_error_within(err, gk_tokenize(tokenizer, text.ptr, text.len, flags, &corpus->tokens, count, err), path);
 }
 
-gk_status gk_corpus_read(const char *path, const gk_tokenizer *tokenizer, int chunk_size, int least, int most,
-                         gk_corpus *out, gk_error *err) {
+gk_status gk_corpus_read(const char *path, const gk_tokenizer *tokenizer, bool parse_special, int chunk_size, int least,
+                         int most, gk_corpus *out, gk_error *err) {
     *out = (gk_corpus){.path = path, .chunk_size = chunk_size};
     if (gk_corpus_scored_count(out) < 1)
         return gk_fail(err, GK_ERR_ARGUMENT, "a chunk of %d tokens has nothing to score; use a longer context length",
                        chunk_size);
     gk_arena arena = {0};
     size_t count = 0;
-    gk_status status = tokenize_file(&arena, out, tokenizer, &count, err);
+    unsigned flags = GK_TOKENIZE_BOS | (parse_special ? GK_TOKENIZE_SPECIAL : 0);
+    gk_status status = tokenize_file(&arena, out, tokenizer, flags, &count, err);
     gk_arena_free(&arena);
     GK_TRY(status);
 

@@ -13,8 +13,8 @@ typedef struct gk_corpus {
 
 /* Takes at most `most` chunks unless that is 0. Fails if the text is too short for `least`, or is binary data or in
  * another encoding. Free it either way. */
-gk_status gk_corpus_read(const char *path, const gk_tokenizer *tokenizer, int chunk_size, int least, int most,
-                         gk_corpus *out, gk_error *err);
+gk_status gk_corpus_read(const char *path, const gk_tokenizer *tokenizer, bool parse_special, int chunk_size, int least,
+                         int most, gk_corpus *out, gk_error *err);
 void gk_corpus_free(gk_corpus *corpus);
 
 static inline const gk_token *gk_corpus_chunk(const gk_corpus *corpus, int index) {

@@ -35,8 +35,8 @@ void gk_unload(gk_loaded *loaded) {
 
 gk_status gk_reading_start(const gk_reading *reading, const gk_context *context, int least, gk_corpus *out,
                            gk_error *err) {
-    GK_TRY(gk_corpus_read(reading->text, gk_context_model(context)->tokenizer, gk_context_length(context), least,
-                          reading->chunks, out, err));
+    GK_TRY(gk_corpus_read(reading->text, gk_context_model(context)->tokenizer, reading->parse_special,
+                          gk_context_length(context), least, reading->chunks, out, err));
     if (reading->on_start)
         reading->on_start(reading->user, context, out);
     return GK_OK;

@@ -23,6 +23,7 @@ void gk_unload(gk_loaded *loaded);
 
 typedef struct gk_reading {
     const char *text;
+    bool parse_special; /* The names of control tokens in the text are those tokens. */
     int chunks;         /* 0 for all. */
     gk_loading loading; /* The context's length is that of a chunk. */
     /* If set, it is called once the model and the text are loaded. */

@@ -1,4 +1,5 @@
 /* ggkit imatrix: what a text shows of each matrix's inputs and of how much the matrix matters. */
+#include <inttypes.h>
 #include <limits.h>
 
 #include "cli/model.h"
@@ -6,8 +7,12 @@
 enum { DEFAULT_GRADIENT_TOKENS = 4096 };
 
 const cli_option cli_calibrate_table[] = {
+    {"--self-calibrate", CLI_FLAG, NULL, "calibrate on prose, code, chat and other languages that the model writes"},
+    {"-s --seed", CLI_INT, "N", "with --self-calibrate, which text it writes (default 0)", 0, UINT32_MAX},
+    {"--parse-special", CLI_FLAG, NULL, "read the names of control tokens in the text as those tokens"},
     {"-c --ctx-size", CLI_INT, "N", "tokens in each chunk of the text (default 512)", 4, INT_MAX},
-    {"--chunks", CLI_INT, "N", "use at most N chunks of the text (default: all)", -1, INT_MAX},
+    {"--chunks", CLI_INT, "N", "use at most N chunks of the text (default: all, or 32 of the model's own)", -1,
+     INT_MAX},
     {"--band", CLI_INT, "N", "keep correlations within N columns, a multiple of 256 (default 1024; 0 for none)", 0,
      GK_BAND_MAX},
     {"--gradient-tokens", CLI_INT, "N", "tokens to measure sensitivities on (default 4096; 0 for none)", 0, INT_MAX},
@@ -23,11 +28,24 @@ static void announce(const void *args, const gk_context *context, const gk_corpu
 
 gk_status cli_read_calibration(const cli_args *args, const char *text, gk_calibration *out, gk_error *err) {
     *out = (gk_calibration){.reading = cli_reading(args, text),
+                            .own_text = cli_has(args, "--self-calibrate"),
+                            .seed = (uint64_t)cli_int(args, "--seed", 0),
                             .band = (int)cli_int(args, "--band", GK_BAND_DEFAULT),
                             .gradient_tokens = (int)cli_int(args, "--gradient-tokens", DEFAULT_GRADIENT_TOKENS),
                             .progress = cli_progress()};
     out->reading.on_start = announce;
     out->reading.loading.note = NULL;
+    out->reading.parse_special = cli_has(args, "--parse-special");
+    if (out->own_text && text)
+        return gk_fail(err, GK_ERR_ARGUMENT, "--self-calibrate takes the place of a text; give one of the two");
+    if (cli_has(args, "--seed") && !out->own_text)
+        return gk_fail(err, GK_ERR_ARGUMENT, "--seed applies to --self-calibrate; add that, or leave it out");
+    if (out->reading.parse_special && !text)
+        return gk_fail(err, GK_ERR_ARGUMENT,
+                       "--parse-special applies to a text from a file; name one, or leave it out");
+    if (out->own_text)
+        out->reading.text = gk_arena_printf(cli_arena(args), GK_OWN_TEXT ", seed %" PRIu64, out->seed).ptr;
+    GK_TRY(gk_arena_check(cli_arena(args), err));
     return out->band % GK_BAND_MULTIPLE == 0
                ? GK_OK
                : gk_fail(err, GK_ERR_ARGUMENT, "--band must be a multiple of %d", GK_BAND_MULTIPLE);
@@ -63,7 +81,7 @@ static gk_status collect(const cli_args *args, gk_plan **plan, gk_imatrix **imat
 }
 
 static int run(const cli_args *args) {
-    if (!cli_model_path(args) || !cli_has(args, "-f"))
+    if (!cli_model_path(args) || !cli_has(args, "-f --self-calibrate"))
         return cli_usage(args, "name a model with -m FILE and a text with -f FILE");
     if (strcmp(cli_text(args, "--output-format", "gguf"), "gguf") != 0)
         return cli_usage(args, "only --output-format gguf is written; today's llama-quantize reads it");

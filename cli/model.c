@@ -4,8 +4,6 @@
 #include <limits.h>
 #include <strings.h>
 
-enum { DEFAULT_CHUNK = 512 };
-
 const cli_option cli_model_table[] = {
     CLI_MODEL_OPTIONS("the model: " CLI_MODEL_FORMS),
     {"-c --ctx-size", CLI_INT, "N", "tokens of context; 0 for the length the model was trained on", 0, INT_MAX},
@@ -141,7 +139,7 @@ void cli_announce(const void *args, const gk_context *context, const gk_corpus *
 gk_reading cli_reading(const cli_args *args, const char *text) {
     return (gk_reading){.text = text,
                         .chunks = (int)cli_int(args, "--chunks", 0),
-                        .loading = read_loading(args, DEFAULT_CHUNK),
+                        .loading = read_loading(args, GK_DEFAULT_CHUNK),
                         .on_start = cli_announce,
                         .user = args};
 }

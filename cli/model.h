@@ -14,7 +14,7 @@ extern const cli_option cli_load_table[];
 /* -f and --chunks. */
 extern const cli_option cli_text_table[];
 
-/* imatrix.c: -c, --chunks, --band, --gradient-tokens, -ngl and --device. The command's other tables must have -t. */
+/* imatrix.c: the options of calibration, but for the one that names a text. The command's other tables must have -t. */
 extern const cli_option cli_calibrate_table[];
 gk_status cli_read_calibration(const cli_args *args, const char *text, gk_calibration *out, gk_error *err);
 

@@ -102,6 +102,7 @@ static gk_status check_options(const request *r, gk_error *err) {
     static const char *const conflicts[][2] = {
         {"--include-weights", "--exclude-weights"},
         {"--imatrix", "--calibrate"},
+        {"--imatrix", "--self-calibrate"},
         {"--target-size", "--target-bpw"},
         {"--target-size", "--prune-layers"},
         {"--target-bpw", "--prune-layers"},
@@ -114,8 +115,9 @@ static gk_status check_options(const request *r, gk_error *err) {
     static const char *const need_text[] = {"--chunks", "--band", "--gradient-tokens"};
     static const char *const single[] = {"--imatrix", "--calibrate", "--prune-layers", "--save-recipe"};
     for (size_t i = 0; i < GK_COUNT(need_text); i++)
-        if (cli_has(r->args, need_text[i]) && !cli_has(r->args, "--calibrate"))
-            return gk_fail(err, GK_ERR_ARGUMENT, "%s applies to --calibrate TEXT; add that, or leave it out",
+        if (cli_has(r->args, need_text[i]) && !cli_has(r->args, "--calibrate --self-calibrate"))
+            return gk_fail(err, GK_ERR_ARGUMENT,
+                           "%s applies to --calibrate TEXT or --self-calibrate; add one, or leave it out",
                            need_text[i]);
     for (size_t i = 0; i < GK_COUNT(single); i++)
         if (cli_nth(r->args, single[i], 1))
@@ -125,8 +127,9 @@ static gk_status check_options(const request *r, gk_error *err) {
             return gk_fail(err, GK_ERR_ARGUMENT, "%s and %s conflict; give one of them", conflicts[i][0],
                            conflicts[i][1]);
     for (size_t i = 0; i < GK_COUNT(need_imatrix); i++)
-        if (cli_has(r->args, need_imatrix[i]) && !cli_has(r->args, "--imatrix --calibrate"))
-            return gk_fail(err, GK_ERR_ARGUMENT, "%s needs calibration; add --calibrate TEXT or --imatrix FILE",
+        if (cli_has(r->args, need_imatrix[i]) && !cli_has(r->args, "--imatrix --calibrate --self-calibrate"))
+            return gk_fail(err, GK_ERR_ARGUMENT,
+                           "%s needs calibration; add --self-calibrate, --calibrate TEXT or --imatrix FILE",
                            need_imatrix[i]);
     if (r->job.mix && r->job.recipe)
         return gk_fail(err, GK_ERR_ARGUMENT, "a target size chooses the types itself; leave out %s",
@@ -138,7 +141,7 @@ static gk_status check_options(const request *r, gk_error *err) {
 static void note_idle_options(const request *r) {
     static const char *const for_running[] = {"--ctx-size", "--gpu-layers", "--device"};
     for (size_t i = 0; i < GK_COUNT(for_running); i++)
-        if (cli_has(r->args, for_running[i]) && !cli_has(r->args, "--calibrate"))
+        if (cli_has(r->args, for_running[i]) && !cli_has(r->args, "--calibrate --self-calibrate"))
             cli_note("note: %s has no effect without --calibrate", for_running[i]);
     if (cli_has(r->args, "--gradient-tokens") && !r->job.mix)
         cli_note("note: --gradient-tokens has no effect without a target size");
@@ -259,7 +262,7 @@ const cli_command cli_quantize = {
                "  ggkit quantize model-f16.gguf Q4_K_M\n"
                "  ggkit quantize model-f16.gguf out.gguf Q4_0 --output-tensor-type f16\n"
                "  ggkit quantize model-f16.gguf Q4_K_S --tensor-type 'ffn_down=q6_k' --dry-run\n"
-               "  ggkit quantize model-f16.gguf out.gguf --target-size 4.2G --calibrate text.txt\n"
+               "  ggkit quantize model-f16.gguf out.gguf --target-size 4.2G --self-calibrate\n"
                "  ggkit quantize old-q4_0.bin out.gguf --take '^output.weight=old-f16.bin'",
     .options = {type_options, model_options, cli_calibrate_table, cli_write_table},
     .min_operands = 1,

@@ -36,7 +36,8 @@ typedef struct gk_quantize_options {
     bool allow_requantize; /* Round tensors that are quantized already. */
     int threads;
     gk_progress progress;
-    uint64_t reserved[8];
+    bool self_calibrate; /* In place of `imatrix`, calibrate on a text that the model writes. */
+    uint64_t reserved[7];
 } gk_quantize_options;
 
 /* Gives the tensors new types. Their rows are rounded when they are read or written. After a failure, close the file.

@@ -8,6 +8,9 @@
 const gk_model *gk_context_model(const gk_context *context);
 const gk_capacity *gk_context_capacity(const gk_context *context);
 
+/* Whether sequences that are evaluated together share each pass over the weights. */
+bool gk_model_shares_batches(const gk_model *model);
+
 /* Fails for an encoder. */
 gk_status gk_check_predicts(const gk_model *model, gk_error *err);
 

@@ -1,7 +1,7 @@
 /* Several sequences in one batch, so that they share each pass over the weights. */
 #include "runtime/context_parts.h"
 
-static bool takes_segments(const gk_model *model) {
+bool gk_model_shares_batches(const gk_model *model) {
     return model->piece_count == 1 && (model->pieces[0].target.backend->features & GK_FEATURE_SEGMENTS);
 }
 
@@ -76,8 +76,8 @@ gk_status gk_context_eval_many(gk_sequence *sequences, size_t count, gk_error *e
     for (size_t first = 0, end; first < count; first = end) {
         gk_sequence *lead = &sequences[first];
         total = lead->count;
-        for (end = first + 1; end < count && takes_segments(lead->context->model) && fits_a_batch(&sequences[end]);
-             end++)
+        for (end = first + 1;
+             end < count && gk_model_shares_batches(lead->context->model) && fits_a_batch(&sequences[end]); end++)
             if ((total += sequences[end].count) > (size_t)lead->context->capacity.batch)
                 break;
         GK_TRY(end - first > 1 ? eval_together(lead, (int)(end - first), err)
@@ -90,7 +90,7 @@ gk_status gk_context_residuals(gk_context *context, const gk_token *const *texts
                                gk_residual_fn *visit, void *state, gk_error *err) {
     const gk_model *model = context->model;
     /* Texts may share one session's states if every step is done with one text before it starts the next. */
-    bool packs = takes_segments(model) && !model->hparams.shared_cache_layers;
+    bool packs = gk_model_shares_batches(model) && !model->hparams.shared_cache_layers;
     int end_step = model->program.step_count - !model->hparams.arch->encoder, batch = context->capacity.batch;
     gk_context_truncate(context, 0);
     for (size_t i = 0; i < count; i++)
