@@ -40,7 +40,7 @@ static const char *const code[] = {
     "CREATE TABLE orders (\n    id INTEGER PRIMARY KEY,",
     "import numpy as np\n\n# Fit the",
     "template <typename T>\nclass Queue {\n public:\n  void",
-    "#!/bin/bash\nset -e\n\nfor",
+    "#!/bin/bash\n# Back up each project.\nfor",
     "package main\n\nimport (\n\t\"fmt\"\n)\n\nfunc",
     "<!DOCTYPE html>\n<html>\n<head>\n  <title>",
     "{\n  \"name\": \"inventory\",\n  \"items\": [\n    {",
