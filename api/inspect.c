@@ -44,6 +44,15 @@ static gk_status check_model(const gk_plan *plan, int64_t context, gk_inspection
 }
 
 static gk_status judge(gk_plan *plan, const gk_inspect_job *job, gk_inspection *found, gk_error *err) {
+    for (const gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++)
+        if (!tensor->type->retired && !gk_type_by_id(tensor->type->id)) {
+            found->obstacle =
+                gk_arena_printf(&plan->arena,
+                                "tensor %.*s has the unknown %s, from a newer or forked ggml, and its size is a guess",
+                                GK_STR_ARG(tensor->name), tensor->type->name)
+                    .ptr;
+            return GK_OK;
+        }
     bool is_gguf = strcmp(plan->origin.container, "gguf") == 0, local = !job->header_only;
     gk_staleness staleness = {.why_stale = is_gguf ? gk_gguf_why_stale(plan) : NULL};
     if (local)

@@ -51,6 +51,15 @@ TYPES = {
     "Q6_K": BlockType(14, 18, 256, 210, ((208, 0.0007),)),
     "IQ4_NL": BlockType(20, 25, 32, 18, ((0, 0.015),)),
     "IQ4_XS": BlockType(23, 30, 256, 136, ((0, 0.0008),)),
+    "IQ1_S": BlockType(19, 24, 256, 50, ((0, 0.14),)),
+    "IQ2_XXS": BlockType(16, 19, 256, 66, ((0, 0.02),)),
+    "IQ2_XS": BlockType(17, 20, 256, 74, ((0, 0.02),)),
+    "IQ2_S": BlockType(22, 28, 256, 82, ((0, 0.02),)),
+    "IQ3_XXS": BlockType(18, 23, 256, 98, ((0, 0.007),)),
+    "IQ3_S": BlockType(21, 26, 256, 110, ((0, 0.007),)),
+    "MXFP4": BlockType(39, 38, 32, 17),
+    "Q1_0": BlockType(41, 40, 128, 18, ((0, 1),)),
+    "Q2_0": BlockType(42, 41, 64, 18, ((0, 0.8),)),
     "F16": BlockType(1, 1, 1, 2),
     "BF16": BlockType(30, 32, 1, 2),
     "F32": BlockType(0, 0, 1, 4),
@@ -87,6 +96,10 @@ def random_weights(kind: str, count: int) -> bytes:
         if kind == "BF16":
             return bytes(values.view("<u2")[1::2].tobytes())
         return bytes(values.astype(f"<f{block.size}").tobytes())
+    if kind == "MXFP4":
+        octets = rng.integers(0, 256, (count // block.length, block.size), np.uint8)
+        octets[:, 0] = 127 + round(np.log2(DEVIATION / 3))
+        return bytes(octets.tobytes())
     blocks = rng.integers(0, 1 << 16, (count // block.length, block.size // 2), np.uint16)
     signs = rng.choice(np.array([-1, 1], np.float16), len(blocks))  # They cancel what is left of the mean.
     for offset, value in block.halves:

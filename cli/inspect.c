@@ -3,6 +3,7 @@
 
 #include "base/spelling.h"
 #include "cli/report.h"
+#include "format/gguf.h"
 
 static void print_raw(const gk_value *value, gk_buf *scratch) {
     if (value->type == GK_ARRAY) {
@@ -61,7 +62,7 @@ static int run(const cli_args *args) {
     gk_plan *plan = NULL;
     gk_inspection found;
     gk_error err;
-    gk_status opened = gk_path_exists(source) ? gk_file_open_stored(source, &plan, &err)
+    gk_status opened = gk_path_exists(source) ? gk_open_for_listing(source, &plan, &err)
                                               : gk_hub_open_stored(source, cli_hub(args), &plan, &err);
     if (opened == GK_OK)
         cli_print_notes(plan);

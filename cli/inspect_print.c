@@ -47,10 +47,11 @@ static void print_types(const gk_plan *plan) {
     struct {
         const char *name;
         size_t count;
-    } types[GK_TYPE_ID_END] = {{0}};
+    } types[GK_TYPE_ID_END + 1] = {{0}};
     for (size_t i = 0; i < plan->tensor_count; i++) {
-        size_t slot = plan->tensors[i].type->id % GK_TYPE_ID_END;
-        types[slot].name = plan->tensors[i].type->name;
+        const gk_type *type = plan->tensors[i].type;
+        size_t slot = GK_MIN(type->id, GK_TYPE_ID_END);
+        types[slot].name = slot < GK_TYPE_ID_END || type->retired ? type->name : "of unknown types";
         types[slot].count++;
     }
     printf("%-14s%zu", "tensors", plan->tensor_count);

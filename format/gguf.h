@@ -13,6 +13,7 @@ typedef struct gk_gguf_options {
     const gk_opener *opener;
     bool one_part;       /* Take a part of a split model by itself. */
     bool audit;          /* For a file that may be copied: note its trailing bytes, and see gk_audit_stored_hashes. */
+    bool unknown_types;  /* For listing only: give an unknown id a type whose block is a row, of the size that fits. */
     bool *found_small_k; /* If given, it is set when the file is refused for its 64-weight K-quants. */
 } gk_gguf_options;
 
@@ -22,6 +23,9 @@ gk_status gk_gguf_open(const char *path, const gk_gguf_options *options, gk_plan
 
 /* gk_gguf_open with an audit, which also tells K-quants of 64 weights from today's. `opener` may be NULL. */
 gk_status gk_gguf_open_stored(const char *path, const gk_opener *opener, gk_plan **out, gk_error *err);
+
+/* gk_file_open_stored, or else a plan with `unknown_types`. */
+gk_status gk_open_for_listing(const char *path, gk_plan **out, gk_error *err);
 
 /* NULL if the file's container and tensor types are canonical; otherwise why not, such as "it is GGUF version 2". */
 const char *gk_gguf_why_stale(const gk_plan *plan);

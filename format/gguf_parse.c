@@ -154,6 +154,25 @@ static gk_status read_entries(parser *p, size_t count) {
     return gk_arena_check(&p->plan->arena, p->err);
 }
 
+static gk_status invent_type(parser *p, uint32_t id, gk_tensor *tensor) {
+    gk_arena *arena = &p->plan->arena;
+    gk_type *type = GK_NEW(arena, gk_type, 1);
+    gk_str name = gk_arena_printf(arena, "type %u", id);
+    GK_TRY(gk_arena_check(arena, p->err));
+    *type = (gk_type){.id = id, .name = name.ptr, .block_len = (uint32_t)tensor->dim[0]};
+    tensor->type = type;
+    return GK_OK;
+}
+
+/* An invented type belongs to one tensor, which is taken to reach to the next. */
+static void fit_invented_type(const parser *p, gk_tensor *tensor) {
+    const gk_plan *plan = p->plan;
+    uint64_t data_bytes = p->source->size - GK_MIN(plan->origin.data_offset, p->source->size);
+    uint64_t end = tensor + 1 < plan->tensors + plan->tensor_count ? tensor[1].offset : data_bytes;
+    uint64_t row_bytes = (end - GK_MIN(tensor->offset, end)) / (uint64_t)GK_MAX(gk_tensor_rows(tensor), 1);
+    ((gk_type *)tensor->type)->block_bytes = (uint32_t)GK_MAX(GK_MIN(row_bytes, UINT32_MAX), 1);
+}
+
 static gk_status read_tensor(parser *p, const gk_gguf_options *options, gk_tensor *tensor) {
     *tensor = (gk_tensor){.dim = {1, 1, 1, 1}, .source = p->source};
     p->key = gk_cstr("");
@@ -170,6 +189,8 @@ static gk_status read_tensor(parser *p, const gk_gguf_options *options, gk_tenso
         return fail_overrun(p);
 
     tensor->type = options->resolve_type ? options->resolve_type(id) : gk_type_by_id(id);
+    if (!tensor->type && options->unknown_types && tensor->dim[0] > 0 && tensor->dim[0] <= UINT32_MAX)
+        GK_TRY(invent_type(p, id, tensor));
     if (!tensor->type)
         return gk_fail(p->err, GK_ERR_UNSUPPORTED,
                        "%s: tensor %.*s has the unknown type %u; the file is damaged or comes from a newer or forked "
@@ -223,6 +244,8 @@ static gk_status place_data(parser *p) {
     plan->origin.packed = true;
     uint64_t expected = 0;
     for (gk_tensor *tensor = plan->tensors; tensor < plan->tensors + plan->tensor_count; tensor++) {
+        if (tensor->type->block_bytes == 0)
+            fit_invented_type(p, tensor);
         plan->origin.packed &= tensor->offset == expected;
         expected = round_up(tensor->offset + gk_tensor_bytes(tensor), plan->origin.alignment);
         tensor->offset += plan->origin.data_offset;

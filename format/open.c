@@ -67,3 +67,11 @@ gk_status gk_file_open_stored(const char *path, gk_file **out, gk_error *err) {
     GK_TRY(gk_sniff_path(path, &kind, err));
     return kind == GK_KIND_LEGACY ? list_old_file(path, out, err) : gk_file_open(path, out, err);
 }
+
+gk_status gk_open_for_listing(const char *path, gk_plan **out, gk_error *err) {
+    gk_status status = gk_file_open_stored(path, out, err);
+    if (status == GK_ERR_UNSUPPORTED &&
+        gk_gguf_open(path, &(gk_gguf_options){.unknown_types = true}, out, NULL) == GK_OK)
+        return GK_OK;
+    return status;
+}

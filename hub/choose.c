@@ -62,15 +62,16 @@ static const char *tag_of(gk_arena *arena, gk_names models, const char *file) {
     return find_tag(models, name) == file ? name : file;
 }
 
-/* The first two are llama.cpp's choice. The runtime has all these types. */
+/* The first two are llama.cpp's choice. */
 static const char *find_default(gk_arena *arena, gk_names models) {
-    static const char *const best[] = {"Q4_K_M", "Q8_0",   "Q4_K",   "Q5_K_M", "Q4_K_S", "Q5_K_S", "Q5_K",  "Q6_K",
-                                       "IQ4_XS", "IQ4_NL", "Q4_0",   "Q5_0",   "Q5_1",   "Q4_1",   "F16",   "FP16",
-                                       "BF16",   "Q3_K_L", "Q3_K_M", "Q3_K_S", "F32",    "Q2_K",   "Q2_K_S"};
+    static const char *const best[] = {"Q4_K_M", "Q8_0",    "Q4_K", "Q5_K_M", "Q4_K_S", "Q5_K_S", "Q5_K",  "Q6_K",
+                                       "IQ4_XS", "IQ4_NL",  "Q4_0", "Q5_0",   "Q5_1",   "Q4_1",   "MXFP4", "MXFP4_MOE",
+                                       "F16",    "FP16",    "BF16", "Q3_K_L", "Q3_K_M", "IQ3_M",  "IQ3_S", "Q3_K_S",
+                                       "IQ3_XS", "IQ3_XXS", "F32",  "Q2_K",   "IQ2_M",  "Q2_K_S"};
     for (size_t i = 0; i < GK_COUNT(best); i++)
         if (find_tag(models, best[i]))
             return find_tag(models, best[i]);
-    /* Any other type that has a name is one that it lacks. */
+    /* A file with no type in its name is likely to be better than the few types that are left. */
     for (size_t i = 0; i < models.count; i++)
         if (gk_file_type_by_name(tag_of(arena, models, models.items[i])) < 0)
             return models.items[i];

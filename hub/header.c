@@ -17,7 +17,7 @@ enum { FIRST_RANGE = 256 << 10 };
 static gk_status open_as(const gk_request *request, uint64_t size, gk_plan **out, gk_error *err) {
     if (ftruncate(request->fd, (off_t)size) != 0)
         return gk_fail_errno(err, request->path, "write");
-    return gk_gguf_open(request->path, &(gk_gguf_options){.one_part = true}, out, err);
+    return gk_gguf_open(request->path, &(gk_gguf_options){.one_part = true, .unknown_types = true}, out, err);
 }
 
 /* True if the header ends within the bytes fetched, or has a fault there: one that more bytes do not change. */
@@ -87,7 +87,8 @@ static gk_status open_in_repo(gk_repo *repo, void *state, gk_error *err) {
     GK_TRY(gk_repo_file(repo, file, GK_REPO_OPTIONAL, &size, err));
     if (size < 0)
         return gk_fail(err, GK_ERR_IO, "%s: it is not in the cache; unset HF_HUB_OFFLINE to reach it", repo->source);
-    GK_TRY(gk_gguf_open(gk_repo_path(repo, file), &(gk_gguf_options){.one_part = true}, out, err));
+    GK_TRY(
+        gk_gguf_open(gk_repo_path(repo, file), &(gk_gguf_options){.one_part = true, .unknown_types = true}, out, err));
     (*out)->path = repo->source;
     return GK_OK;
 }
@@ -96,10 +97,10 @@ static gk_status open_stored(gk_client *client, const char *source, gk_plan **ou
     const char *blob;
     if (gk_has_scheme(source, "ollama:")) {
         GK_TRY(gk_ollama_find(client, source, &blob, err));
-        return gk_file_open_stored(blob, out, err);
+        return gk_open_for_listing(blob, out, err);
     }
     if (!gk_is_remote(source))
-        return gk_file_open_stored(source, out, err);
+        return gk_open_for_listing(source, out, err);
     if (!gk_has_scheme(source, "hf:"))
         return open_url(&client->arena, source, gk_url_request(client, source), out, err);
     gk_repo repo;

@@ -179,7 +179,9 @@ def test_yarn_and_longrope_in_a_llama(tmp_path):
     assert list(values(result, "rope_factors_long.weight")) == [1, 2, 3, 4]
     assert result.values["llama.rope.scaling.attn_factor"] == pytest.approx(math.sqrt(4 / 3))
     keys = model.edit(sliding_window=100).convert().values
-    assert (keys["llama.context_length"], keys["llama.rope.scaling.attn_factor"]) == pytest.approx((100, (4 / 3) ** 0.5))
+    assert (keys["llama.context_length"], keys["llama.rope.scaling.attn_factor"]) == pytest.approx(
+        (100, (4 / 3) ** 0.5)
+    )
 
 
 @pytest.mark.parametrize("mode, number", [(dict(pooling_mode_lasttoken=True), 3), (dict(pooling_mode="cls"), 2)])

@@ -229,7 +229,6 @@ DAMAGED = {
     "value type 13": header() + entry(b"a", 13),
     "general.alignment": header() + entry(b"general.alignment", 4, bytes(4)),
     "5 dimensions": header(1, 0) + table_entry(dims=(1,) * 5),
-    "unknown type 99": header(1, 0) + table_entry(type=99),
     "shape [4294967296, 4294967296]": header(1, 0) + table_entry(dims=(2**32, 2**32)),
     "shape [31]": header(1, 0) + table_entry(dims=(31,), type=2),
     "impossible offset": header(1, 0) + table_entry(offset=2**64 - 32),

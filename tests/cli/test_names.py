@@ -69,7 +69,7 @@ def test_an_unknown_tag_lists_those_that_exist(hub, tag):
 @pytest.mark.parametrize(
     "names", [["z-Q8_0.gguf", "a-Q4_0.gguf"], ["z-Q3_K_M.gguf", "a-IQ2_XS.gguf"], ["z.gguf", "a-IQ1_S.gguf"]]
 )
-def test_the_default_is_a_file_that_runs(hub, names):
+def test_the_default_is_a_file_of_good_quality(hub, names):
     publish(hub, *names)
     hub.files["config.json"] = b'{"model_type": "llama"}'
     assert f"{SOURCE} is {names[0]}" in run(SOURCE, env=hub.env).stderr and hub.downloads() == {names[0]}

@@ -1,6 +1,7 @@
 """Running the program, and a GGUF reader and writer that share nothing with it."""
 
 import os
+import re
 import struct
 import subprocess
 from dataclasses import dataclass, field
@@ -38,6 +39,16 @@ def refusal(*args, status=1, **options):
     return messages[0]
 
 
+def llama_perplexity(llama, *args):
+    """The peer's figure after its last chunk. It sometimes exits before its last lines are out, so it may be run again."""
+    for _ in range(20):
+        result = subprocess.run([llama / "llama-perplexity", *map(str, args)], capture_output=True, errors="replace")
+        assert result.returncode == 0, result.stderr
+        if found := re.search(r"PPL = ([\d.]+)", result.stdout + result.stderr):
+            return float(found[1])
+    raise AssertionError(result.stderr)
+
+
 VALUE_TYPES = ["u8", "i8", "u16", "i16", "u32", "i32", "f32", "bool", "string", "array", "u64", "i64", "f64"]
 CODES = dict(zip(VALUE_TYPES, "BbHhIif?  Qqd", strict=True))
 
@@ -55,10 +66,23 @@ TENSOR_TYPES = {
     "Q4_K": (12, 256, 144),
     "Q5_K": (13, 256, 176),
     "Q6_K": (14, 256, 210),
-    "IQ2_XXS": (16, 256, 66),
     "IQ4_NL": (20, 32, 18),
     "IQ4_XS": (23, 256, 136),
     "I32": (26, 1, 4),
+    "IQ2_XXS": (16, 256, 66),
+    "IQ2_XS": (17, 256, 74),
+    "IQ3_XXS": (18, 256, 98),
+    "IQ1_S": (19, 256, 50),
+    "IQ3_S": (21, 256, 110),
+    "IQ2_S": (22, 256, 82),
+    "IQ1_M": (29, 256, 56),
+    "TQ1_0": (34, 256, 54),
+    "TQ2_0": (35, 256, 66),
+    "MXFP4": (39, 32, 17),
+    "NVFP4": (40, 64, 36),
+    "Q1_0": (41, 128, 18),
+    "Q2_0": (42, 64, 18),
+    "F8_E4M3": (43, 1, 1),
     "BF16": (30, 1, 2),
 }
 
