@@ -46,6 +46,23 @@ static gk_status take_tensors(quantizer *q, bool *taken, gk_error *err) {
     return GK_OK;
 }
 
+/* Experts that are published in MXFP4 have no finer original. More bits would add only size, and fewer round twice. */
+static void spare_mxfp4_experts(const quantizer *q, bool *spared) {
+    const gk_quantize_job *job = q->job;
+    bool rounds = job->recipe ? gk_type_by_id(job->recipe->base)->block_len > 1 : job->mix;
+    if (job->allow_requantize || !(rounds || job->keep_mxfp4))
+        return;
+    size_t count = 0;
+    for (size_t i = 0; i < q->plan->tensor_count; i++)
+        if (gk_type_is(q->plan->tensors[i].type, GK_TYPE_MXFP4) && q->plan->tensors[i].rank == 3) {
+            spared[i] = true;
+            count++;
+        }
+    if (count)
+        gk_plan_note(q->plan, "%zu tensors of experts stay MXFP4, since no other type would make them more exact",
+                     count);
+}
+
 static gk_status merge_adapters(quantizer *q, gk_error *err) {
     for (size_t i = 0; i < q->job->adapter_count; i++) {
         gk_plan *adapter;
@@ -148,6 +165,7 @@ static gk_status add_stages(quantizer *q, gk_error *err) {
         GK_TRY(gk_untie_output(plan, err));
     bool *taken = GK_NEW(&plan->arena, bool, plan->tensor_count);
     GK_TRY(taken ? take_tensors(q, taken, err) : gk_fail_memory(err));
+    spare_mxfp4_experts(q, taken);
     if (job->imatrix) {
         GK_TRY(keep_imatrix(q, gk_imatrix_open(job->imatrix, &q->imatrix, err), err));
         GK_TRY(gk_imatrix_follow_output(q->imatrix, plan, err));

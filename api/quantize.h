@@ -18,6 +18,7 @@ typedef struct gk_quantize_job {
     const gk_recipe *recipe; /* NULL leaves types to the rules. */
     const gk_rules *rules;   /* May be NULL. */
     bool pure, allow_requantize;
+    bool keep_mxfp4; /* Even from a recipe of floats, which would decode it. */
     /* In place of a recipe, the best mix of types for the size of the file or else the bits per weight. */
     bool mix;
     uint64_t target_bytes;

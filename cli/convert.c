@@ -54,7 +54,7 @@ static gk_status write_model(gk_plan *plan, void *state, gk_error *err) {
 
 static gk_status convert(const cli_args *args, const char *out, gk_error *err) {
     const char *type = cli_text(args, "--outtype", "auto");
-    gk_quantize_job job = {.output = out, .write = cli_write_options(args)};
+    gk_quantize_job job = {.keep_mxfp4 = true, .output = out, .write = cli_write_options(args)};
     gk_convert_options how = {.name = cli_text(args, "--name", NULL),
                               .pre_tokenizer = cli_text(args, "--pre-tokenizer", NULL),
                               .vocab_only = cli_has(args, "--vocab-only")};

@@ -39,23 +39,21 @@ static gk_status read_fp8(const gk_tensor *tensor, int64_t row, int64_t count, v
     return status;
 }
 
-/* The stored rows are blocks of 32 weights, two to a byte. */
+/* The stored rows are blocks of 32 codes. A byte holds two neighbours there, and in GGUF two that are 16 apart. */
 static gk_status read_mxfp4(const gk_tensor *tensor, int64_t row, int64_t count, void *dst, gk_error *err) {
-    static const float values[] = {0, 0.5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -0.5f, -1, -1.5f, -2, -3, -4, -6};
     const gk_wrapped *wrapped = tensor->state;
     const scaling *s = wrapped->extra;
     int64_t in_row = tensor->dim[0] / 32, blocks = count * in_row;
-    uint8_t *codes = malloc((size_t)blocks * 16 + 1), *exponents = malloc((size_t)blocks + 1);
+    uint8_t *codes = malloc((size_t)blocks * 16 + 1), *exponents = malloc((size_t)blocks + 1), *out = dst;
     gk_status status =
         codes && exponents ? gk_tensor_read(&wrapped->inner, row * in_row, blocks, codes, err) : gk_fail_memory(err);
     if (status == GK_OK)
         status = gk_tensor_read(&s->scales, row, count, exponents, err);
-    float *out = dst;
     for (int64_t block = 0; status == GK_OK && block < blocks; block++) {
-        float scale = ldexpf(1, exponents[block] - 127);
-        for (const uint8_t *code = codes + block * 16; code < codes + block * 16 + 16; code++) {
-            *out++ = scale * values[*code & 15];
-            *out++ = scale * values[*code >> 4];
+        *out++ = exponents[block];
+        for (const uint8_t *code = codes + block * 16; code < codes + block * 16 + 8; code++) {
+            *out++ = (uint8_t)((code[0] & 15) | code[8] << 4);
+            *out++ = (uint8_t)(code[0] >> 4 | (code[8] & 0xf0));
         }
     }
     free(codes);
@@ -96,14 +94,13 @@ static gk_status unpack(gk_arena *arena, gk_tensor *tensors, gk_tensor *tensor, 
             GK_STR_ARG(name), s.scales.type->name, gk_tensor_shape(&s.scales).text, gk_tensor_shape(tensor).text);
     tensors[place].name.len = 0;
     GK_TRY(gk_tensor_wrap(arena, tensor, fp8 ? read_fp8 : read_mxfp4, &s, sizeof s, err));
-    tensor->type = gk_type_by_id(GK_TYPE_F32);
-    if (!fp8) {
-        memcpy(tensor->dim, s.scales.dim, sizeof tensor->dim);
-        tensor->dim[0] *= 32;
-        tensor->rank = 3;
-    }
-    /* BF16 holds MXFP4 exactly. A scaled FP8 value needs digits more than range. */
-    return gk_tensor_cast(arena, tensor, fp8 ? GK_TYPE_F16 : GK_TYPE_BF16, err);
+    tensor->type = gk_type_by_id(fp8 ? GK_TYPE_F32 : GK_TYPE_MXFP4);
+    if (fp8) /* A scaled value needs digits more than range. */
+        return gk_tensor_cast(arena, tensor, GK_TYPE_F16, err);
+    memcpy(tensor->dim, s.scales.dim, sizeof tensor->dim);
+    tensor->dim[0] *= 32;
+    tensor->rank = 3;
+    return GK_OK;
 }
 
 gk_status gk_view_unpack(gk_arena *arena, gk_tensor *tensors, size_t count, const gk_config *config, gk_error *err) {

@@ -11,7 +11,7 @@ gk_status gk_view_cut(gk_arena *arena, gk_tensor *tensor, gk_slot slot, unsigned
 /* Reorders heads and recomputes values as the family needs. The tensor must have its slot's shape. */
 gk_status gk_view_adapt(gk_arena *arena, gk_tensor *tensor, gk_slot slot, const gk_config *config, gk_error *err);
 
-/* Makes each FP8 or MXFP4 tensor one of its decoded weights, and empties the names of those that hold their scales. */
+/* Joins each FP8 or MXFP4 tensor with its scales, as F16 or MXFP4, and empties the names of those that held them. */
 gk_status gk_view_unpack(gk_arena *arena, gk_tensor *tensors, size_t count, const gk_config *config, gk_error *err);
 
 #endif

@@ -97,6 +97,8 @@ int gk_file_type_by_name(const char *name) {
 }
 
 int gk_file_type_of(const gk_type *type) {
+    if (gk_type_is(type, GK_TYPE_MXFP4))
+        return gk_file_type_by_name("MXFP4_MOE");
     char plainest_recipe[32];
     snprintf(plainest_recipe, sizeof plainest_recipe, "%s_S", type->name);
     int label = gk_file_type_by_name(type->name);

@@ -129,10 +129,22 @@ def test_gpt_oss_is_the_same_in_mxfp4_and_unpacked(tmp_path):
         plain[name] = (np.append(table, -table)[codes[:, :, 0]] * 2 ** (scales.astype("<f4") - 127)).swapaxes(1, 2)
         common[name + "_bias"] = normal(X, rows)
     config = dict(model_type="gpt_oss", **MOE)
-    for result in (
-        make(tmp_path / "plain", common | plain, **config).convert(),
-        make(tmp_path / "packed", common | packed, **config, quantization_config=dict(quant_method="mxfp4")).convert(),
-    ):
+    model = make(tmp_path / "packed", common | packed, **config, quantization_config=dict(quant_method="mxfp4"))
+    kept, out = model.convert(), tmp_path / "out.gguf"
+    assert kept.tensors["blk.0.ffn_up_exps.weight"].type == "MXFP4" and kept.values["general.file_type"] == 38
+    for command, attention_type in [
+        (["convert", model.folder, out, "--outtype", "f16"], "F16"),
+        (["quantize", model.out, out, "Q8_0"], "Q8_0"),
+    ]:
+        assert "stay MXFP4" in ggkit(*command, "--force").stderr
+        result = read_gguf(out).tensors
+        assert result["blk.0.attn_q.weight"].type == attention_type
+        assert all(result[name] == tensor for name, tensor in kept.tensors.items() if "_exps" in name)
+    ggkit("quantize", model.out, out, "Q8_0", "--allow-requantize", "--force")
+    assert read_gguf(out).tensors["blk.0.ffn_up_exps.weight"].type == "Q8_0"
+
+    ggkit("quantize", model.out, out, "F32", "--force")
+    for result in make(tmp_path / "plain", common | plain, **config).convert(), read_gguf(out):
         for role, name, part in ("gate", "gate_up", np.s_[::2]), ("up", "gate_up", np.s_[1::2]), ("down", "down", ...):
             name, role = f"mlp.experts.{name}_proj", f"blk.0.ffn_{role}_exps"
             assert (values(result, role + ".weight", X, E, E) == plain[name][:, :, part].swapaxes(1, 2)).all()
