@@ -122,6 +122,9 @@ static bool take_metaspace(pipeline *p, json_object *component) {
                                                                            : GK_PREPEND_ALWAYS;
     if (!scheme || vocab->prepend || !gk_str_is(gk_json_text(component, "replacement"), "\u2581"))
         return false;
+    if ((vocab->flags & GK_VOCAB_WORDS_ONLY) &&
+        (scheme != GK_PREPEND_ALWAYS || !gk_json_flag(component, "split", true)))
+        return false;
     if (!vocab->add_space_prefix) { /* After Prepend, the text has its space already. */
         vocab->prepend = scheme;
         vocab->add_space_prefix = scheme != GK_PREPEND_NEVER;
@@ -131,6 +134,10 @@ static bool take_metaspace(pipeline *p, json_object *component) {
 }
 
 static bool take_sentencepiece_component(pipeline *p, json_object *component, gk_str type) {
+    if (gk_str_is(type, "WhitespaceSplit")) { /* XLM-R's, whose Metaspace then gives each word a mark. */
+        p->draft->vocab.flags |= GK_VOCAB_WORDS_ONLY;
+        return p->reached < SPACE_MARKS && !p->marks_spaces;
+    }
     if (gk_str_is(type, "Split")) /* Gemma's cuts at spaces when none are left. */
         return p->marks_spaces && gk_str_is(gk_json_text(component, "pattern.String"), " ") &&
                !gk_json_flag(component, "invert", false);
@@ -247,7 +254,8 @@ gk_status gk_draft_pipeline(gk_draft *draft, json_object *root, gk_error *err) {
     walk(gk_json_get(root, "normalizer"), normalize, &p);
     walk(gk_json_get(root, "pre_tokenizer"), describe, &p);
     /* The nearest that other runtimes have. */
-    vocab->remove_extra_whitespaces = vocab->kind == GK_VOCAB_UNIGRAM && (vocab->flags & GK_VOCAB_COLLAPSE_SPACES);
+    vocab->remove_extra_whitespaces =
+        vocab->kind == GK_VOCAB_UNIGRAM && (vocab->flags & (GK_VOCAB_COLLAPSE_SPACES | GK_VOCAB_WORDS_ONLY));
     gk_status status = check_components(&p, model, err);
     if (status == GK_OK)
         status = name_components(draft, gk_buf_str(&p.components), draft->ignore_merges, err);

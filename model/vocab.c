@@ -37,6 +37,7 @@ static const struct {
     {OUR_KEY("nfkd"), GK_VOCAB_NFKD},
     {OUR_KEY("strip_left"), GK_VOCAB_STRIP_LEFT},
     {OUR_KEY("strip_right"), GK_VOCAB_STRIP_RIGHT},
+    {OUR_KEY("words_only"), GK_VOCAB_WORDS_ONLY},
     {OUR_KEY("collapse_spaces"), GK_VOCAB_COLLAPSE_SPACES},
     {OUR_KEY("split_spaces"), GK_VOCAB_SPLIT_SPACES},
     {OUR_KEY("add_prefix_space"), GK_VOCAB_PREFIX_SPACE},

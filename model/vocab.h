@@ -42,11 +42,12 @@ enum {
     GK_VOCAB_APPLY_MERGES = 1 << 10,
     GK_VOCAB_EMIT_UNKNOWN = 1 << 11,
     GK_VOCAB_FUSE_UNKNOWN = 1 << 12,
-    GK_VOCAB_LOWERCASE = 1 << 13, /* The rest are WordPiece's. It lowers the case unless told to keep it, */
-    GK_VOCAB_KEEP_CASE = 1 << 14,
-    GK_VOCAB_STRIP_ACCENTS = 1 << 15, /* and does to accents what it does to case. */
-    GK_VOCAB_KEEP_ACCENTS = 1 << 16,
-    GK_VOCAB_JOIN_IDEOGRAPHS = 1 << 17,
+    GK_VOCAB_WORDS_ONLY = 1 << 13,
+    GK_VOCAB_LOWERCASE = 1 << 14, /* The rest are WordPiece's. It lowers the case unless told to keep it, */
+    GK_VOCAB_KEEP_CASE = 1 << 15,
+    GK_VOCAB_STRIP_ACCENTS = 1 << 16, /* and does to accents what it does to case. */
+    GK_VOCAB_KEEP_ACCENTS = 1 << 17,
+    GK_VOCAB_JOIN_IDEOGRAPHS = 1 << 18,
     GK_VOCAB_UNICODE_FORMS = GK_VOCAB_NFC | GK_VOCAB_NFD | GK_VOCAB_NFKC | GK_VOCAB_NFKD,
 };
 

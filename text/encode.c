@@ -102,6 +102,8 @@ static void encode_between(gk_encoder *encoder, const char *text, size_t start, 
     }
     if (flags & GK_TOKENIZE_QUOTED)
         stretch = unquoted(encoder, stretch);
+    if (vocab->flags & GK_VOCAB_WORDS_ONLY)
+        stretch = gk_words_only(&encoder->texts, stretch);
     gk_split(encoder, lacks_space(vocab, stretch, flags) ? gk_with_space_first(&encoder->texts, stretch) : stretch);
 }
 

@@ -214,6 +214,21 @@ static gk_str clean_for_wordpiece(const gk_vocab *vocab, gk_arena *arena, gk_str
 
 /* ---- White space */
 
+gk_str gk_words_only(gk_arena *arena, gk_str text) {
+    gk_buf out = {0};
+    bool parted = false;
+    for (size_t at = 0, len; at < text.len; at += len) {
+        len = gk_char_bytes(text, at);
+        bool space = is_space(gk_first_char((gk_str){text.ptr + at, len}), false);
+        if (!space && parted && out.len > 0)
+            gk_buf_append(&out, " ", 1);
+        if (!space)
+            gk_buf_append(&out, text.ptr + at, len);
+        parted = space;
+    }
+    return keep(arena, &out);
+}
+
 static gk_str collapse_spaces(gk_arena *arena, gk_str text) {
     char *copy = GK_NEW(arena, char, text.len);
     size_t len = 0;

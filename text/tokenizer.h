@@ -108,6 +108,9 @@ gk_str gk_normalize(const gk_vocab *vocab, gk_arena *arena, gk_str text, bool ma
 gk_str gk_normalize_unicode(const gk_vocab *vocab, gk_arena *arena, gk_str text);
 gk_str gk_with_space_first(gk_arena *arena, gk_str text);
 
+/* With one space between words, and no other white space. */
+gk_str gk_words_only(gk_arena *arena, gk_str text);
+
 /* Whether spaces count as GK_SPACE_MARK once text is normalized. Metaspace marks them later, and the others never. */
 static inline bool gk_normalizer_marks_spaces(const gk_vocab *vocab) {
     return vocab->kind != GK_VOCAB_BPE && vocab->kind != GK_VOCAB_WORDPIECE && !vocab->prepend;

@@ -141,6 +141,11 @@ CASES = {
         ),
         pre_tokenizer=metaspace("always", True),
     ),
+    "words cut at white space": case(
+        "unigram",
+        normalizer=None,
+        pre_tokenizer=dict(type="Sequence", pretokenizers=[dict(type="WhitespaceSplit"), metaspace("always", True)]),
+    ),
     "no post-processor": case(PIECES, settings=WRAPPED, post_processor=None),
     "start only": case(PIECES, settings=WRAPPED | dict(add_bos_token=False), post_processor=template("<s>", "A")),
     "other start and end": case(PIECES, settings=WRAPPED, post_processor=template("</s>", "A", "<unk>")),
