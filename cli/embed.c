@@ -17,10 +17,10 @@ static gk_status read_texts(const cli_args *args, gk_buf *texts, gk_error *err) 
     for (size_t i = 0; i < files.count; i++) {
         gk_str rest;
         GK_TRY(gk_read_prompt(cli_arena(args), files.items[i], GK_MAX_TEXT_BYTES, &rest, err));
-        for (const char *at = rest.ptr, *end = at + rest.len, *stop; at < end; at = stop + 1) {
-            stop = memchr(at, '\n', (size_t)(end - at));
-            stop = stop ? stop : end;
-            gk_str line = gk_str_trim((gk_str){at, (size_t)(stop - at)});
+        for (size_t at = 0, end; at < rest.len; at = end + 1) {
+            for (end = at; end < rest.len && rest.ptr[end] != '\n' && rest.ptr[end] != '\r';)
+                end++;
+            gk_str line = gk_str_trim((gk_str){rest.ptr + at, end - at});
             gk_buf_append(texts, &line, line.len ? sizeof line : 0);
         }
     }

@@ -114,6 +114,12 @@ static gk_status identify_tensor(const gk_config *config, const char *path, piec
                        "%s: tensor %.*s has type %s, as in a quantized checkpoint; convert the original, in F32, F16 "
                        "or BF16",
                        path, GK_STR_ARG(tensor->name), tensor->type->name);
+    if (!parts && config->hparams.arch->encoder && gk_str_starts(tensor->name, "classifier."))
+        return gk_fail(
+            err, GK_ERR_UNSUPPORTED,
+            "%s: it has the head of a classifier or reranker, and ggkit runs encoders only to embed; convert "
+            "an embedding model",
+            path);
     if (!parts)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
                        "%s: tensor %.*s is no part of a %s language model of %u layers; check that %s belongs to these "

@@ -211,6 +211,12 @@ def test_an_encoder_with_a_further_module_is_refused(tmp_path):
     assert "models.Dense is not supported" in model.refusal()
 
 
+def test_a_classifier_is_refused_as_such(tmp_path):
+    model = make(tmp_path / "bert", {}, model_type="bert")
+    write_safetensors(model / "model.safetensors", {"classifier.weight": normal(1, E)})
+    assert "classifier or reranker" in model.refusal()
+
+
 def test_a_name_that_llama_cpp_takes_for_phi3s_is_respelled(tmp_path):
     model = Checkpoint(tmp_path / "my-Phi-3.5")
     assert "llama.cpp cannot load" in ggkit("convert", model.folder, model.out).stderr

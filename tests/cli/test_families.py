@@ -27,9 +27,10 @@ def test_vectors_have_unit_length_and_print_alike_either_way():
     assert np.array_equal([[float(word) for word in line.split()] for line in plain.splitlines()], vectors)
 
 
-def test_a_file_has_a_text_on_each_line_however_it_was_saved(tmp_path):
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_a_file_has_a_text_on_each_line_however_it_was_saved(tmp_path, end):
     path = tmp_path / "some texts.txt"
-    path.write_bytes(f"\ufeff{TEXTS[0]}\r\n\r\n  \r\n{TEXTS[1]}".encode())
+    path.write_bytes(f"\ufeff{TEXTS[0]}{end}{end}  {end}{TEXTS[1]}".encode())
     assert np.array_equal(embed(TINY_MODEL, "-f", path), embed(TINY_MODEL, "-p", TEXTS[0], "-p", TEXTS[1]))
 
 
