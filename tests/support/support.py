@@ -40,7 +40,7 @@ def refusal(*args, status=1, **options):
 
 
 def llama_perplexity(llama, *args):
-    """The peer's figure after its last chunk. It sometimes exits before its last lines are out, so it may be run again."""
+    """The peer's figure after its last chunk. It sometimes exits before its last lines are out."""
     for _ in range(20):
         result = subprocess.run([llama / "llama-perplexity", *map(str, args)], capture_output=True, errors="replace")
         assert result.returncode == 0, result.stderr
