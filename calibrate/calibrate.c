@@ -18,12 +18,14 @@ static gk_status find_text(const gk_calibration *options, gk_context *context, g
 static gk_status measure(const gk_plan *plan, const gk_calibration *options, gk_context *context, gk_corpus *corpus,
                          gk_imatrix *imatrix, gk_error *err) {
     GK_TRY(gk_plan_check_inputs(plan, &options->progress, err)); /* Loading has marked every weight as used. */
+    GK_TRY(gk_check_room_to_collect(&gk_context_model(context)->program, imatrix->band, err));
     GK_TRY(find_text(options, context, corpus, err));
     bool backwards = gk_has_gradients(&gk_context_model(context)->program);
     /* First, so that its working memory is gone before the correlations fill theirs. */
     if (options->gradient_tokens > 0)
         GK_TRY((backwards ? gk_measure_sensitivities : gk_probe_sensitivities)(
             context, corpus, options->gradient_tokens, &options->progress, imatrix, err));
+    GK_TRY(gk_narrow_sketches(imatrix->file, err));
     return gk_collect_inputs(context, corpus, &options->progress, imatrix, err);
 }
 

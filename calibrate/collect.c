@@ -3,6 +3,7 @@
 #include "calibrate/collect.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/parallel.h"
 #include "base/system.h"
@@ -13,7 +14,9 @@
 enum { STRIP = 128 };
 
 typedef struct step_sums {
-    float *squares, *counts, *products, *first;
+    float *squares, *counts, *first;
+    float *products; /* Freed as soon as they are packed, so that memory never holds both forms of all. */
+    char *correlations;
 } step_sums;
 
 typedef struct collector {
@@ -86,10 +89,10 @@ static gk_status observe(void *state, gk_context *context, int index, gk_error *
 }
 
 /* An expert sees too few tokens for correlations, and a router is never rounded. */
-static int64_t product_count(const collector *c, const gk_step *step) {
-    bool kept = c->band > 0 && step->kind == GK_STEP_LINEAR && !step->linear.stack.matrices &&
+static int64_t product_count(int64_t band, const gk_step *step) {
+    bool kept = band > 0 && step->kind == GK_STEP_LINEAR && !step->linear.stack.matrices &&
                 step->linear.output != GK_BUF_SCORES;
-    return kept ? gk_products_row(c->band, step->linear.matrix[0].cols) : 0;
+    return kept ? gk_products_row(band, step->linear.matrix[0].cols) : 0;
 }
 
 static bool feeds_attention(const gk_step *step) {
@@ -100,13 +103,13 @@ static bool feeds_attention(const gk_step *step) {
     return step->kind == GK_STEP_ATTEND;
 }
 
-static gk_status check_room(const collector *c, gk_error *err) {
+gk_status gk_check_room_to_collect(const gk_program *program, int64_t band, gk_error *err) {
     uint64_t bytes = 0;
-    for (int i = 0; i < c->program->step_count; i++)
-        bytes += sizeof(float) * (uint64_t)product_count(c, &c->program->steps[i]);
+    for (int i = 0; i < program->step_count; i++)
+        bytes += sizeof(float) * (uint64_t)product_count(band, &program->steps[i]);
     if (bytes > gk_usable_memory())
         return gk_fail(err, GK_ERR_MEMORY, "correlations in bands of %d need %s of memory; use narrower bands",
-                       (int)c->band, gk_format_bytes(bytes).text);
+                       (int)band, gk_format_bytes(bytes).text);
     return GK_OK;
 }
 
@@ -117,11 +120,14 @@ static gk_status add_entries(collector *c, gk_imatrix *imatrix, gk_error *err) {
         if (step->kind != GK_STEP_LINEAR)
             continue;
         int64_t cols = step->linear.matrix[0].cols, matrices = gk_stack_size(&step->linear);
-        int64_t products = product_count(c, step);
+        int64_t products = product_count(c->band, step);
         step_sums *sums = &c->sums[i];
         sums->squares = GK_NEW(arena, float, (size_t)(matrices * cols));
         sums->counts = GK_NEW(arena, float, (size_t)matrices);
-        sums->products = products ? GK_NEW(arena, float, (size_t)products) : NULL;
+        sums->products = products ? calloc((size_t)products, sizeof(float)) : NULL;
+        if (products && !sums->products)
+            return gk_fail_memory(err);
+        sums->correlations = products ? GK_NEW(arena, char, gk_correlation_bytes(c->band, cols)) : NULL;
         sums->first = products && feeds_attention(step) ? GK_NEW(arena, float, (size_t)cols) : NULL;
         for (int which = 0; which < gk_tensors_in_step(&step->linear); which++) {
             gk_imatrix_entry entry = {.name = gk_arena_str(arena, step->linear.matrix[which].name),
@@ -129,7 +135,7 @@ static gk_status add_entries(collector *c, gk_imatrix *imatrix, gk_error *err) {
                                       .experts = matrices,
                                       .sums = sums->squares,
                                       .counts = sums->counts,
-                                      .products = sums->products,
+                                      .correlations = sums->correlations,
                                       .first = sums->first};
             GK_TRY(gk_arena_check(arena, err));
             GK_TRY(gk_imatrix_add(imatrix, &entry, err));
@@ -148,11 +154,22 @@ static gk_status check_finite(const gk_imatrix *imatrix, const char *path, gk_er
     return GK_OK;
 }
 
+static void pack_step(void *state, int64_t index, int worker) {
+    (void)worker;
+    const collector *c = state;
+    step_sums *sums = &c->sums[index];
+    int64_t cols = sums->products ? c->program->steps[index].linear.matrix[0].cols : 0;
+    for (int64_t first = 0; first < cols; first += c->band)
+        gk_pack_band(sums->products + gk_products_row(c->band, first), sums->squares + first,
+                     GK_MIN(c->band, cols - first), sums->correlations + gk_correlation_bytes(c->band, first));
+    free(sums->products);
+    sums->products = NULL;
+}
+
 static gk_status collect(collector *c, gk_context *context, const gk_corpus *corpus, const gk_progress *progress,
                          gk_imatrix *imatrix, gk_error *err) {
     int batch = gk_context_capacity(context)->batch;
     int64_t total = (int64_t)corpus->chunk_count * corpus->chunk_size;
-    GK_TRY(check_room(c, err));
     c->sums = GK_NEW(&c->arena, step_sums, (size_t)c->program->step_count);
     c->strips = GK_NEW(&c->arena, float, (size_t)(c->threads * STRIP * c->band));
     GK_TRY(gk_inputs_init(&c->arena, c->program, batch, &c->inputs, err));
@@ -167,6 +184,7 @@ static gk_status collect(collector *c, gk_context *context, const gk_corpus *cor
             context, corpus->tokens + done, c->tokens, 0, &(gk_observer){observe, c}, err));
         GK_TRY(check_finite(imatrix, gk_context_model(context)->plan->path, err));
     }
+    gk_parallel_for(c->threads, c->program->step_count, pack_step, c);
     gk_imatrix_describe(imatrix, corpus->path, (uint32_t)corpus->chunk_count, (uint32_t)corpus->chunk_size);
     return gk_arena_check(&imatrix->file->arena, err);
 }
@@ -178,6 +196,8 @@ gk_status gk_collect_inputs(gk_context *context, const gk_corpus *corpus, const 
                    .threads = gk_context_capacity(context)->threads,
                    .chunks = corpus->chunk_count};
     gk_status status = collect(&c, context, corpus, progress, imatrix, err);
+    for (int i = 0; c.sums && i < c.program->step_count; i++)
+        free(c.sums[i].products);
     gk_arena_free(&c.arena);
     return status;
 }

@@ -145,6 +145,22 @@ gk_status gk_add_sensitivity(gk_plan *file, gk_str weight, gk_use use, int64_t r
     return add_zeros(file, weight, GK_SKETCH_SUFFIX(use), cols, GK_SKETCH_ROWS, &out->sketch, err);
 }
 
+bool gk_is_sketch(gk_str name) {
+    return gk_str_ends(name, GK_SKETCH_SUFFIX(GK_USE_PRODUCT)) || gk_str_ends(name, GK_SKETCH_SUFFIX(GK_USE_LOOKUP));
+}
+
+bool gk_is_sensitivity(gk_str name) {
+    return gk_is_sketch(name) || gk_str_ends(name, GK_ROWS_SUFFIX(GK_USE_PRODUCT)) ||
+           gk_str_ends(name, GK_ROWS_SUFFIX(GK_USE_LOOKUP)) || gk_str_ends(name, GK_ROUNDING_SUFFIX);
+}
+
+gk_status gk_narrow_sketches(gk_plan *file, gk_error *err) {
+    for (gk_tensor *tensor = file->tensors; tensor < file->tensors + file->tensor_count; tensor++)
+        if (gk_is_sketch(tensor->name))
+            GK_TRY(gk_tensor_cast(&file->arena, tensor, GK_TYPE_BF16, err));
+    return GK_OK;
+}
+
 static gk_status add_tally(gk_plan *file, const gk_matrix *matrix, gk_use use, gk_sensitivity *out, gk_error *err) {
     return gk_add_sensitivity(file, matrix->name, use, matrix->rows, matrix->cols, out, err);
 }

@@ -6,7 +6,7 @@
 #include "calibrate/corpus.h"
 #include "quantize/imatrix.h"
 
-/* A tensor is multiplied by, or has rows looked up in it; a tied embedding has both uses. Each is stored as two F32
+/* A tensor is multiplied by, or has rows looked up in it; a tied embedding has both uses. Each is stored as two
  * tensors whose names add a suffix to the weight's. */
 typedef enum gk_use { GK_USE_PRODUCT, GK_USE_LOOKUP, GK_USE_COUNT } gk_use;
 #define GK_ROWS_SUFFIX(use) ((use) == GK_USE_PRODUCT ? ".grad_rows" : ".lookup_rows")
@@ -26,6 +26,13 @@ typedef struct gk_sensitivity {
 /* Adds to `file` the tensors for one use of a weight, as zeros that are still to be filled in. */
 gk_status gk_add_sensitivity(gk_plan *file, gk_str weight, gk_use use, int64_t rows, int64_t cols, gk_sensitivity *out,
                              gk_error *err);
+
+/* Whether a tensor of an importance matrix is any of these, and whether it is a sketch. */
+bool gk_is_sensitivity(gk_str name);
+bool gk_is_sketch(gk_str name);
+
+/* Makes the sketches BF16. Each is a random sample, whose own noise is far larger than that rounding. */
+gk_status gk_narrow_sketches(gk_plan *file, gk_error *err);
 
 /* Whether the backward pass knows every step. */
 bool gk_has_gradients(const gk_program *program);

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <limits.h>
 
+#include "api/imatrix.h"
 #include "cli/model.h"
 
 enum { DEFAULT_GRADIENT_TOKENS = 4096 };
@@ -55,6 +56,8 @@ static const cli_option options[] = {
     CLI_MODEL_OPTIONS("the model: " CLI_MODEL_FORMS),
     {"-f --file", CLI_PATH, "FILE", "the calibration text; - for standard input"},
     {"-o --output --output-file", CLI_OUTPUT, "FILE", "where to write the result (default imatrix.gguf)"},
+    {"--in-file", CLI_PATH, "FILE", "add in an earlier importance matrix, ours or llama-imatrix's (repeatable)"},
+    {"--small", CLI_FLAG, NULL, "write only what llama.cpp reads, for publishing"},
     {"--force", CLI_FLAG, NULL, "replace the output if it exists"},
     CLI_THREADS_OPTION,
     {"-b --batch-size", CLI_INT, "N", "tokens evaluated at once (default: what suits the device)", 1, 1 << 16},
@@ -65,32 +68,68 @@ static const cli_option options[] = {
     {0},
 };
 
-static gk_status collect(const cli_args *args, gk_plan **plan, gk_imatrix **imatrix, gk_error *err) {
-    const char *text = cli_text(args, "-f", NULL), *output = cli_text(args, "-o", "imatrix.gguf");
-    gk_writing write = cli_write_options(args);
+/* As in llama-imatrix, one use may name several files with commas between them. */
+static gk_status read_files(const cli_args *args, gk_texts *out, gk_error *err) {
+    gk_arena *arena = cli_arena(args);
+    gk_texts given = cli_all(args, "--in-file");
+    const char **paths = NULL;
+    size_t count = 0, capacity = 0;
+    for (size_t i = 0; i < given.count; i++) {
+        const char *rest = given.items[i], *separators = gk_path_exists(rest) ? "" : ",";
+        do {
+            if (!(paths = gk_arena_grow(arena, paths, count, &capacity, 4, sizeof *paths)))
+                return gk_fail_memory(err);
+            paths[count++] = gk_arena_str(arena, gk_take_word(&rest, separators)).ptr;
+        } while (*rest);
+    }
+    *out = (gk_texts){paths, count};
+    return gk_arena_check(arena, err);
+}
+
+static gk_status check_options(const cli_args *args, gk_error *err) {
+    static const char *const for_collecting[] = {"--chunks", "--ctx-size", "--band", "--gradient-tokens"};
+    bool collects = cli_has(args, "-f --self-calibrate");
+    if (collects ? !cli_model_path(args) : !cli_has(args, "--in-file"))
+        return gk_fail(
+            err, GK_ERR_ARGUMENT,
+            "name a model with -m FILE and a text with -f FILE or --self-calibrate, or files with --in-file");
+    for (size_t i = 0; i < GK_COUNT(for_collecting); i++)
+        if (!collects && cli_has(args, for_collecting[i]))
+            return gk_fail(err, GK_ERR_ARGUMENT, "%s applies to -f FILE or --self-calibrate; add one, or leave it out",
+                           for_collecting[i]);
+    if (cli_has(args, "--small") && (cli_int(args, "--band", 0) || cli_int(args, "--gradient-tokens", 0)))
+        return gk_fail(err, GK_ERR_ARGUMENT, "--small keeps nothing of --band or --gradient-tokens; leave one out");
+    if (strcmp(cli_text(args, "--output-format", "gguf"), "gguf") != 0)
+        return gk_fail(err, GK_ERR_ARGUMENT, "only --output-format gguf is written; today's llama-quantize reads it");
+    return GK_OK;
+}
+
+static gk_status make(const cli_args *args, gk_plan **model, gk_error *err) {
     gk_calibration calibration;
-    GK_TRY(cli_read_calibration(args, text, &calibration, err));
-    GK_TRY(cli_open(args, cli_model_path(args), GK_FORM_CANONICAL, plan, err));
-    GK_TRY(gk_check_output(output, GK_KIND_GGUF, *plan, &write, err));
-    GK_TRY(gk_calibrate(*plan, &calibration, imatrix, err));
-    GK_TRY(gk_imatrix_write(*imatrix, output, &write, err));
+    GK_TRY(check_options(args, err));
+    GK_TRY(cli_read_calibration(args, cli_text(args, "-f", NULL), &calibration, err));
+    gk_imatrix_job job = {.calibration = calibration.reading.text ? &calibration : NULL,
+                          .band_is_default = !cli_has(args, "--band"),
+                          .small = cli_has(args, "--small"),
+                          .output = cli_text(args, "-o", "imatrix.gguf"),
+                          .write = cli_write_options(args),
+                          .on_note = cli_print_note};
+    GK_TRY(read_files(args, &job.files, err));
+    if (cli_model_path(args))
+        GK_TRY(cli_open(args, cli_model_path(args), GK_FORM_CANONICAL, model, err));
+    job.model = *model;
+    gk_imatrix_summary made;
+    GK_TRY(gk_make_imatrix(&job, &made, err));
     cli_progress_clear();
-    printf("wrote %s: %zu matrices, %.0f tokens\n", cli_escaped(output).text, (*imatrix)->count,
-           (*imatrix)->entries[0].counts[0]);
+    printf("wrote %s: %zu matrices, %.0f tokens\n", cli_escaped(job.output).text, made.matrices, made.tokens);
     return GK_OK;
 }
 
 static int run(const cli_args *args) {
-    if (!cli_model_path(args) || !cli_has(args, "-f --self-calibrate"))
-        return cli_usage(args, "name a model with -m FILE and a text with -f FILE");
-    if (strcmp(cli_text(args, "--output-format", "gguf"), "gguf") != 0)
-        return cli_usage(args, "only --output-format gguf is written; today's llama-quantize reads it");
-    gk_plan *plan = NULL;
-    gk_imatrix *imatrix = NULL;
+    gk_plan *model = NULL;
     gk_error err;
-    int status = collect(args, &plan, &imatrix, &err) == GK_OK ? CLI_OK : cli_fail(&err);
-    gk_imatrix_free(imatrix);
-    gk_plan_free(plan);
+    int status = make(args, &model, &err) == GK_OK ? CLI_OK : cli_fail(&err);
+    gk_plan_free(model);
     return status;
 }
 
@@ -102,7 +141,10 @@ const cli_command cli_imatrix = {
                "error in the matrix moves the output. `ggkit quantize --imatrix` uses all three; llama-quantize reads\n"
                "the same file and uses the first. Tens of thousands of tokens of varied text are enough.\n"
                "\n"
-               "  ggkit imatrix -m model-f16.gguf -f calibration.txt -o model.imatrix.gguf --chunks 64\n",
+               "  ggkit imatrix -m model-f16.gguf -f calibration.txt -o model.imatrix.gguf --chunks 64\n"
+               "  ggkit imatrix -m model-f16.gguf --self-calibrate -o own.imatrix.gguf\n"
+               "  ggkit imatrix --in-file model.imatrix.gguf --in-file own.imatrix.gguf -o both.imatrix.gguf\n"
+               "  ggkit imatrix --in-file both.imatrix.gguf --small -o published.imatrix.gguf\n",
     .options = {options, cli_calibrate_table},
     .max_operands = 1,
     .run = run,

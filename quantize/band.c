@@ -16,7 +16,7 @@ static float evidence(const gk_imatrix_entry *inputs, int64_t band) {
 }
 
 bool gk_bands_help(const gk_imatrix_entry *inputs, int64_t band) {
-    return inputs->products && evidence(inputs, band) > 0.1f;
+    return gk_has_products(inputs) && evidence(inputs, band) > 0.1f;
 }
 
 /* Orders `count` runs of `len` columns, the run with the strongest inputs first. Ties keep their order. */
@@ -135,8 +135,12 @@ gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band_width, int6
     size_t stride = width + 16; /* Rows a power of two apart would evict one another from the cache. */
     size_t header = gk_align_up(sizeof(gk_band), sizeof(lanes));
     gk_band *band = calloc(1, header + width * ((stride + 1) * sizeof(float) + sizeof(int)));
-    if (!band)
+    float *products = gk_band_products(inputs, band_width, first);
+    if (!band || !products) {
+        free(band);
+        free(products);
         return NULL;
+    }
     float *lower = (float *)((char *)band + header), *cost = lower + width * stride;
     *band = (gk_band){.first = first,
                       .width = (int)width,
@@ -144,10 +148,11 @@ gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band_width, int6
                       .order = (int *)(cost + width),
                       .cost = cost,
                       .lower = lower};
-    const float *sums = inputs->sums + first, *products = inputs->products + gk_products_row(band_width, first);
+    const float *sums = inputs->sums + first;
     choose_order(band, scheme, sums);
     float unit = 1 / GK_MAX(typical_sum(sums, band->width, band->cost), 1e-30f);
     load_products(band, products, sums, unit, most_trust * evidence(inputs, band_width));
+    free(products);
     if (inputs->first)
         add_first_token(band, inputs->first + first, inputs->counts[0] * unit);
     if (!factor(band)) {

@@ -59,6 +59,14 @@ void gk_imatrix_describe(gk_imatrix *imatrix, const char *dataset, uint32_t chun
     gk_meta_set_u32(&file->meta, "imatrix.chunk_size", chunk_size);
 }
 
+double gk_imatrix_tokens(const gk_imatrix *imatrix) {
+    double most = 0;
+    for (const gk_imatrix_entry *entry = imatrix->entries; entry < imatrix->entries + imatrix->count; entry++)
+        for (int64_t i = 0; i < entry->experts; i++)
+            most = GK_MAX(most, entry->counts[i]);
+    return most;
+}
+
 const gk_imatrix_entry *gk_imatrix_find(const gk_imatrix *imatrix, gk_str name) {
     int32_t at = gk_strmap_get(&imatrix->index, name);
     return at < 0 ? NULL : &imatrix->entries[at];
@@ -90,11 +98,11 @@ gk_status gk_imatrix_add_tensor(gk_plan *file, gk_str weight, const char *suffix
     return gk_plan_add(file, &tensor, err);
 }
 
-/* Stores products with the first entry that has them; `owners` finds that entry by the pointer's bytes. */
-static gk_status add_products(gk_imatrix *imatrix, size_t index, gk_strmap *owners, gk_error *err) {
+/* Stores correlations with the first entry that has them; `owners` finds that entry by the pointer's bytes. */
+static gk_status add_correlations(gk_imatrix *imatrix, size_t index, gk_strmap *owners, gk_error *err) {
     gk_plan *file = imatrix->file;
     const gk_imatrix_entry *entry = &imatrix->entries[index];
-    gk_str address = {(const char *)&entry->products, sizeof entry->products};
+    gk_str address = {(const char *)&entry->correlations, sizeof entry->correlations};
     int32_t owner = gk_strmap_get(owners, address);
     gk_meta_set_u32(&file->meta, GK_IMATRIX_BAND, (uint32_t)imatrix->band);
     if (owner >= 0) {
@@ -104,9 +112,14 @@ static gk_status add_products(gk_imatrix *imatrix, size_t index, gk_strmap *owne
     }
     if (!gk_strmap_put(owners, address, (int32_t)index))
         return gk_fail_memory(err);
-    /* Every band's triangle is a multiple of 16 long if its width is one of 32. Short rows keep the writer's small. */
-    int64_t count = gk_products_row(imatrix->band, entry->columns), row = count % 16 ? count : 16;
-    return gk_imatrix_add_tensor(file, entry->name, ".in_prod", entry->products, row, count / row, err);
+    /* Short rows keep the writer's chunks small. */
+    int64_t blocks = gk_correlation_count(imatrix->band, entry->columns) / GK_CORRELATION_BLOCK;
+    gk_tensor tensor = {.name = gk_arena_printf(&file->arena, "%.*s.in_corr", GK_STR_ARG(entry->name)),
+                        .type = gk_type_by_id(GK_TYPE_Q8_0),
+                        .rank = 2,
+                        .dim = {GK_CORRELATION_BLOCK, blocks, 1, 1},
+                        .state = entry->correlations};
+    return gk_plan_add(file, &tensor, err);
 }
 
 static gk_status add_entries(gk_imatrix *imatrix, gk_strmap *owners, gk_error *err) {
@@ -115,8 +128,8 @@ static gk_status add_entries(gk_imatrix *imatrix, gk_strmap *owners, gk_error *e
         GK_TRY(gk_imatrix_add_tensor(imatrix->file, entry->name, ".in_sum2", entry->sums, entry->columns,
                                      entry->experts, err));
         GK_TRY(gk_imatrix_add_tensor(imatrix->file, entry->name, ".counts", entry->counts, 1, entry->experts, err));
-        if (entry->products)
-            GK_TRY(add_products(imatrix, i, owners, err));
+        if (entry->correlations)
+            GK_TRY(add_correlations(imatrix, i, owners, err));
         if (entry->first)
             GK_TRY(
                 gk_imatrix_add_tensor(imatrix->file, entry->name, ".in_first", entry->first, entry->columns, 1, err));

@@ -41,6 +41,7 @@ static gk_status read_legacy(gk_imatrix *imatrix, const gk_source *source, gk_er
     }
     if (!plausible)
         return gk_fail(err, GK_ERR_FORMAT, "not an importance matrix, or cut short; make one by calibrating");
+    imatrix->counts_chunks = true;
     uint32_t chunks = gk_cursor_u32(&in); /* The oldest files end before this. */
     gk_str dataset = gk_cursor_str(&in, gk_cursor_u32(&in));
     if (!in.overrun)
@@ -48,17 +49,17 @@ static gk_status read_legacy(gk_imatrix *imatrix, const gk_source *source, gk_er
     return GK_OK;
 }
 
-/* The F32 tensor WEIGHT + SUFFIX, or NULL. */
-static const gk_tensor *find_part(gk_plan *file, const gk_strmap *tensors, gk_str weight, const char *suffix) {
+/* The tensor WEIGHT + SUFFIX if it has that type, or NULL. */
+static const gk_tensor *find_part(gk_plan *file, const gk_strmap *tensors, gk_str weight, const char *suffix,
+                                  gk_type_id type) {
     int32_t at = gk_strmap_get(tensors, gk_arena_printf(&file->arena, "%.*s%s", GK_STR_ARG(weight), suffix));
-    return at >= 0 && gk_type_is(file->tensors[at].type, GK_TYPE_F32) ? &file->tensors[at] : NULL;
+    return at >= 0 && gk_type_is(file->tensors[at].type, type) ? &file->tensors[at] : NULL;
 }
 
 /* Correlations stay in the mapped file. Their values are checked when they are factored. */
-static gk_status map_part(const gk_imatrix_entry *entry, const gk_tensor *part, int64_t count, const float **out,
-                          gk_error *err) {
-    *out = part ? gk_tensor_data(part) : NULL;
-    if (part && (entry->experts != 1 || gk_tensor_elements(part) != count || (uintptr_t)*out % sizeof(float)))
+static gk_status check_part(const gk_imatrix_entry *entry, const gk_tensor *part, int64_t count, gk_error *err) {
+    if (part &&
+        (entry->experts != 1 || gk_tensor_elements(part) != count || (uintptr_t)gk_tensor_data(part) % sizeof(float)))
         return fail_entry(entry->name, "has correlations of the wrong size", err);
     return GK_OK;
 }
@@ -66,17 +67,26 @@ static gk_status map_part(const gk_imatrix_entry *entry, const gk_tensor *part, 
 static gk_status read_products(gk_imatrix *imatrix, const gk_strmap *tensors, gk_imatrix_entry *entry, gk_error *err) {
     gk_plan *file = imatrix->file;
     gk_str key = gk_arena_printf(&file->arena, GK_IMATRIX_SAME_INPUT "%.*s", GK_STR_ARG(entry->name));
-    gk_str owner = gk_meta_string(&file->meta, key.ptr);
-    const gk_tensor *products = find_part(file, tensors, owner.len ? owner : entry->name, ".in_prod");
-    if (owner.len && !products)
+    gk_str other = gk_meta_string(&file->meta, key.ptr), owner = other.len ? other : entry->name;
+    const gk_tensor *correlations = find_part(file, tensors, owner, ".in_corr", GK_TYPE_Q8_0);
+    const gk_tensor *products = find_part(file, tensors, owner, ".in_prod", GK_TYPE_F32);
+    const gk_tensor *first = find_part(file, tensors, entry->name, ".in_first", GK_TYPE_F32);
+    if (other.len && !correlations && !products)
         return fail_entry(entry->name, "shares correlations that are not there", err);
-    GK_TRY(map_part(entry, products, gk_products_row(imatrix->band, entry->columns), &entry->products, err));
-    return map_part(entry, find_part(file, tensors, entry->name, ".in_first"), entry->columns, &entry->first, err);
+    if (correlations && products)
+        return fail_entry(entry->name, "has correlations in two forms", err);
+    GK_TRY(check_part(entry, correlations, gk_correlation_count(imatrix->band, entry->columns), err));
+    GK_TRY(check_part(entry, products, gk_products_row(imatrix->band, entry->columns), err));
+    GK_TRY(check_part(entry, first, entry->columns, err));
+    entry->correlations = correlations ? gk_tensor_data(correlations) : NULL;
+    entry->products = products ? gk_tensor_data(products) : NULL;
+    entry->first = first ? gk_tensor_data(first) : NULL;
+    return GK_OK;
 }
 
 static gk_status read_entry(gk_imatrix *imatrix, const gk_strmap *tensors, gk_str name, gk_error *err) {
-    const gk_tensor *sums = find_part(imatrix->file, tensors, name, ".in_sum2");
-    const gk_tensor *counts = find_part(imatrix->file, tensors, name, ".counts");
+    const gk_tensor *sums = find_part(imatrix->file, tensors, name, ".in_sum2", GK_TYPE_F32);
+    const gk_tensor *counts = find_part(imatrix->file, tensors, name, ".counts", GK_TYPE_F32);
     GK_TRY(gk_arena_check(&imatrix->file->arena, err));
     if (!sums || !counts || gk_tensor_elements(sums) == 0 || gk_tensor_elements(counts) == 0 ||
         gk_tensor_elements(sums) % gk_tensor_elements(counts))
@@ -113,7 +123,7 @@ static gk_status read_entries(gk_imatrix *imatrix, gk_strmap *tensors, gk_error 
 
 /* Leaves in the file only the tensors that no entry stands for. */
 static gk_status drop_parts(gk_imatrix *imatrix, gk_error *err) {
-    static const char *const suffixes[] = {".in_sum2", ".counts", ".in_prod", ".in_first"};
+    static const char *const suffixes[] = {".in_sum2", ".counts", ".in_corr", ".in_prod", ".in_first"};
     gk_plan *file = imatrix->file;
     size_t kept = 0;
     for (size_t i = 0; i < file->tensor_count; i++) {
@@ -129,8 +139,8 @@ static gk_status drop_parts(gk_imatrix *imatrix, gk_error *err) {
         const gk_imatrix_entry *entry = gk_imatrix_find(imatrix, name);
         if (!entry)
             return fail_entry(name, "lacks its sums", err);
-        if (!(const float *[]){entry->sums, entry->counts, entry->products, entry->first}[part])
-            return fail_entry(name, "has correlations that are not F32, or lack " GK_IMATRIX_BAND, err);
+        if (!(const void *[]){entry->sums, entry->counts, entry->correlations, entry->products, entry->first}[part])
+            return fail_entry(name, "has correlations of the wrong type, or without " GK_IMATRIX_BAND, err);
     }
     file->tensor_count = kept;
     return GK_OK;

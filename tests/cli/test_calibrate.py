@@ -26,6 +26,8 @@ def variant(path, change=None):
 
 
 def scale(tensor, factor):
+    if tensor.type == "BF16":
+        tensor.type, tensor.data = "F32", (np.frombuffer(tensor.data, "<u2").astype("<u4") << 16).tobytes()
     tensor.data = (np.frombuffer(tensor.data, "<f4") * np.float32(factor)).tobytes()
 
 

@@ -22,6 +22,7 @@ COMMANDS = {
     "quantize": "quantize {0}/micro.gguf out Q8_0 --allow-requantize",
     "quantize-again": "quantize {0}/huge.gguf out F16 --tensor-type (attn|ffn)_q=q8_0",
     "imatrix": "imatrix -m {0}/micro.gguf -f {0}/text -c 8 --chunks 1 -o out",
+    "imatrix-own": "imatrix {0}/micro.gguf --self-calibrate -c 8 --chunks 2 --in-file {0}/imatrix.gguf -o out",
     "edit": "edit {0}/micro.gguf --set general.name=string:x -o out",
     "split": "split {0}/micro.gguf out --split-max-tensors 8",
     "merge": "merge {0}/micro-00001-of-00002.gguf out",
@@ -45,6 +46,7 @@ def inputs(tmp_path_factory):
     huge.tensors["blk.0.attn_q.weight"] = tensor([[1e9] * 32] * 2)
     huge.write(folder / "huge.gguf")
     ggkit("split", folder / "micro.gguf", "--split-max-tensors", 8)
+    ggkit("imatrix", "micro.gguf", "-f", "text", "-c", 8, cwd=folder)
     ggkit("migrate", folder / "llama.bin", folder / "migrated.gguf")
     return folder
 

@@ -273,8 +273,11 @@ def test_imatrix(base, tmp_path):
             assert name + ".in_first" not in file.tensors
         if not re.search("attn_[kv]|ffn_up", name):  # Those share another's input.
             bands = [x[:, start : start + 256] for start in range(0, x.shape[1], 256)]
-            products = np.concatenate([(band.T @ band)[np.tril_indices(band.shape[1])] for band in bands])
-            assert abs(decode(file.tensors[name + ".in_prod"]).ravel() - products).max() < 1e-4 * products.max()
+            units = [band / np.linalg.norm(band, axis=0) for band in bands]
+            exact = np.concatenate([np.tril(unit.T @ unit, -1)[np.tril_indices(unit.shape[1])] for unit in units])
+            exact = np.pad(exact, (0, -exact.size % 32)).reshape(-1, 32)
+            half_step = abs(exact).max(1, keepdims=True) / 254
+            assert (abs(decode(file.tensors[name + ".in_corr"]) - exact) < half_step + 1e-4).all()
 
 
 def test_imatrix_is_the_same_for_any_threads(tmp_path):

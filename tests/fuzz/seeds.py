@@ -137,6 +137,9 @@ def imatrices():
     yield imatrix.set("imatrix.chunk_count", 1, "u32").set("imatrix.chunk_size", 8, "u32").to_bytes()
     imatrix.tensors |= {"w.in_prod": tensor("F32", 10), "w.in_first": tensor("F32", 4)}
     yield imatrix.set("ggkit.imatrix.band", 256, "u32").set("ggkit.imatrix.same_input.v", "w", "string").to_bytes()
+    del imatrix.tensors["w.in_prod"]
+    imatrix.tensors["w.in_corr"] = tensor("Q8_0", 32)
+    yield imatrix.to_bytes()
 
 
 TEMPLATE = """{%- set ns = namespace(last=messages|length - 1) %}{# comment #}

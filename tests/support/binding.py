@@ -44,7 +44,8 @@ QuantizeOptions = record(
     allow_requantize=c.c_bool,
     threads=c.c_int,
     progress=Progress,
-    reserved=RESERVED,
+    self_calibrate=c.c_bool,
+    reserved=c.c_uint64 * 7,
 )
 Finding = record(next=c.c_void_p, check=c.c_char_p, verdict=c.c_int, tensor=Str, text=Str)
 CANONICAL, STORED, GGJT = 0, 1, 1

@@ -144,6 +144,14 @@ def test_a_checkpoint_in_both_forms(tmp_path):
 
 
 @shared_library
+def test_the_library_calibrates_as_the_program_does(tmp_path):
+    ggkit("quantize", CHECKPOINT, tmp_path / "program.gguf", "Q4_0", "--self-calibrate")
+    with File(CHECKPOINT, "open_with", None) as file:
+        file.call("quantize", QuantizeOptions(b"q4_0", self_calibrate=True))
+        assert file.write(tmp_path / "library.gguf").read_bytes() == (tmp_path / "program.gguf").read_bytes()
+
+
+@shared_library
 def test_rows_come_from_a_callback_one_call_at_a_time(tmp_path):
     weights, inside = np.arange(4096 * 1024, dtype="f4").reshape(-1, 1024), []
 
