@@ -71,7 +71,7 @@ def test_what_is_written_reads_back(tmp_path):
     with File() as file:
         fill(file, values, tensors)
         model = read_gguf(file.write(tmp_path / "plain.gguf", plain=True))
-        file.write(tmp_path / "set", split_max_tensors=10)
+        file.write(tmp_path / "set", split_max_tensors=len(tensors) - 1)
     assert {key: (model.types[key], value) for key, value in model.values.items()} == values
     assert {name: (t.type, t.shape, t.data) for name, t in model.tensors.items()} == tensors
     with File(tmp_path / "set-00001-of-00002.gguf") as file:
