@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "cli/report.h"
+#include "model/arch.h"
 
 static double relative_error(gk_encode_error error) {
     return error.squared_weights > 0 ? sqrt(error.squared_error / error.squared_weights) : 0;
@@ -83,8 +84,23 @@ static int print_json(const gk_plan *plan, const gk_quantize_job *job, const gk_
     return cli_json_print(root);
 }
 
+/* Below 6 bits, calibration is worth its time. It takes a model that runs here. */
+static void suggest_calibration(const gk_plan *plan, const gk_choice *choices) {
+    const gk_arch *arch = gk_arch_by_name(gk_arch_name(&plan->meta));
+    bool coarse = false;
+    for (size_t i = 0; i < plan->tensor_count; i++) {
+        const gk_type *type = plan->tensors[i].type;
+        coarse |= choices[i].error && type->block_bytes * 8 < type->block_len * 6;
+    }
+    if (arch && coarse)
+        cli_note("note: %s would give a better model of about this size",
+                 arch->encoder ? "--calibrate TEXT" : "--self-calibrate");
+}
+
 int cli_report_quantized(const gk_plan *plan, const gk_quantize_job *job, const gk_quantized *result, bool json) {
     cli_progress_clear();
+    if (!job->imatrix && !job->calibration)
+        suggest_calibration(plan, result->choices);
     if (json)
         return print_json(plan, job, result);
     if (job->output) {

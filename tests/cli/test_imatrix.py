@@ -48,7 +48,9 @@ def test_the_own_text_depends_on_the_seed_alone(tmp_path):
 
 def test_questions_go_through_a_template_that_works(tmp_path):
     def run(name, template):
-        result = ggkit("imatrix", with_template(tmp_path / name, template), *OWN, "-c", 256, "-o", tmp_path / f"{name}.i")
+        result = ggkit(
+            "imatrix", with_template(tmp_path / name, template), *OWN, "-c", 256, "-o", tmp_path / f"{name}.i"
+        )
         return read_gguf(tmp_path / f"{name}.i").tensors, result.stderr
 
     plain = imatrix(tmp_path / "i", TINY_MODEL, *OWN, "-c", 256).tensors
@@ -63,7 +65,7 @@ def test_a_model_that_ends_at_once_still_fills_its_chunks(tmp_path):
     model = read_gguf(tmp_path / "m")
     model.values.pop("ggkit.hash.xxh3")
     embedding, output = (floats(model.tensors[f"{name}.weight"]).copy() for name in ("token_embd", "output"))
-    embedding[:, 0], output[model.values["tokenizer.ggml.eos_token_id"], 0] = 1000, 1000
+    embedding[:, 0], output[model.values["tokenizer.ggml.tokens"].index("</s>"), 0] = 1000, 1000
     model.tensors |= {"token_embd.weight": tensor(embedding), "output.weight": tensor(output)}
     assert ggkit("run", model.write(tmp_path / "m"), "-p", "The", "-n", 9).stdout.strip() in ("", "The")
     assert values(imatrix(tmp_path / "i", tmp_path / "m", *OWN).tensors[f"{QUERY}.counts"]) == 5 * 128
@@ -74,13 +76,30 @@ def test_an_encoder_cannot_write(tmp_path):
     assert "bert is an encoder" in message and "-f TEXT" in message
 
 
-def test_the_own_text_beats_none(tmp_path):
-    source = ["quantize", TINY_MODEL, "--allow-requantize", "--pure", "-t", 2]
-    ggkit(*source, tmp_path / "plain", "IQ4_NL")
-    ggkit(*source, tmp_path / "own", "IQ4_NL", "--self-calibrate", "-c", 128)
-    command = ["compare", TINY_MODEL, tmp_path / "plain", tmp_path / "own", "-f", TEXT, "-c", 64, "--chunks", 24]
-    _, plain, own = json.loads(ggkit(*command, "--json").stdout)["models"]
-    assert own["kl_mean"] < 0.8 * plain["kl_mean"]
+def test_the_own_text_gains_nearly_what_the_scored_text_does(tmp_path):
+    ways = {
+        "none": [],
+        "unrelated": ["--calibrate", ROOT / "LICENSE"],
+        "own": ["--self-calibrate"],
+        "scored": ["--calibrate", TEXT],
+    }
+    for name, flags in ways.items():
+        ggkit("quantize", TINY_MODEL, tmp_path / name, "IQ4_NL", "--allow-requantize", "--pure", "-c", 128, *flags)
+    report = ggkit("compare", TINY_MODEL, *(tmp_path / name for name in ways), "-f", TEXT, "-c", 64, "--json")
+    none, unrelated, own, scored = (model["kl_mean"] for model in json.loads(report.stdout)["models"][1:])
+    assert own < unrelated < none and none - own > 0.8 * (none - scored)
+
+
+def test_calibration_is_suggested_where_it_would_help(tmp_path):
+    def notes(model, *args):
+        return ggkit("quantize", model, *args, "--allow-requantize", "--dry-run").stderr
+
+    ggkit("quantize", TINY_MODEL, tmp_path / "m", "F16")
+    assert "--self-calibrate would" in notes(tmp_path / "m", "Q4_0")
+    assert "--calibrate TEXT would" in notes(DATA / "legacy" / "bert-f16.bin", "Q4_0")
+    for args in ["Q8_0"], ["COPY"], ["Q4_0", "--imatrix", THEIRS], ["Q4_0", "--self-calibrate", "--chunks", 1]:
+        assert "calibrate would" not in notes(tmp_path / "m", *args)
+    assert "--self-calibrate" in refusal("quantize", tmp_path / "m", "Q2_K_S", status=2)
 
 
 def test_every_family_writes_or_is_refused(shared, tmp_path):
@@ -115,7 +134,9 @@ def test_special_tokens_are_parsed_on_request(tmp_path):
     model = read_gguf(tmp_path / "m")
     rows = floats(model.tensors["token_embd.weight"])[[1] + [2] * 15]
     epsilon = model.values["llama.attention.layer_norm_rms_epsilon"]
-    inputs = rows / np.sqrt((rows**2).mean(1, keepdims=True) + epsilon) * floats(model.tensors["blk.0.attn_norm.weight"])
+    inputs = (
+        rows / np.sqrt((rows**2).mean(1, keepdims=True) + epsilon) * floats(model.tensors["blk.0.attn_norm.weight"])
+    )
     for flags in [], ["--parse-special"]:
         file = imatrix(tmp_path / "i", tmp_path / "m", "-f", tmp_path / "text", "-c", 16, "--chunks", 1, *flags)
         assert np.allclose(values(file.tensors[f"{QUERY}.in_sum2"]), (inputs**2).sum(0), rtol=1e-3) == bool(flags)
@@ -133,7 +154,8 @@ def products(file, name):
     """Of a weight whose inputs are one band."""
     sizes = np.sqrt(values(file.tensors[f"{name}.in_sum2"]))
     lower = np.tril_indices(len(sizes))
-    return values(file.tensors[f"{name}.in_corr"])[: len(lower[0])] * np.outer(sizes, sizes)[lower]
+    owner = file.values.get(f"ggkit.imatrix.same_input.{name}", name)
+    return values(file.tensors[f"{owner}.in_corr"])[: len(lower[0])] * np.outer(sizes, sizes)[lower]
 
 
 def test_merging_adds_sums_and_weighs_means(parts, tmp_path):
@@ -183,7 +205,9 @@ def test_products_of_the_first_version_become_correlations(tmp_path):
     old.tensors["w.in_prod"] = tensor(exact)
     found = values(merged(tmp_path / "new", old.write(tmp_path / "old")).tensors["w.in_corr"])
     sizes = np.linalg.norm(x, axis=0)
-    expected = [value / (sizes[i] * sizes[k]) if value and i != k else 0 for value, (i, k) in zip(exact, lower, strict=True)]
+    expected = [
+        value / (sizes[i] * sizes[k]) if value and i != k else 0 for value, (i, k) in zip(exact, lower, strict=True)
+    ]
     assert found == pytest.approx(np.pad(expected, (0, -len(lower) % 32)), abs=1 / 254)
 
 
