@@ -72,7 +72,7 @@ def calibrate(args: argparse.Namespace) -> tuple[Path, Path]:
 
 def autoround(args: argparse.Namespace, recipe: str) -> Path:
     """It takes the calibration text as samples of at least 512 tokens, and names its output itself."""
-    path = args.work / f"autoround-{args.autoround_iters}" / f"{recipe}.gguf"
+    path: Path = args.work / f"autoround-{args.autoround_iters}" / f"{recipe}.gguf"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         program, checkpoint = args.autoround
