@@ -10,7 +10,7 @@
 #include "calibrate/sensitivity.h"
 #include "format/gguf.h"
 
-enum { MOST_OFFERS = 16, MOST_GRID = 1 << 16, MOST_TABLE_BYTES = 64 << 20 };
+enum { MOST_OFFERS = 24, MOST_GRID = 1 << 16, MOST_TABLE_BYTES = 64 << 20 };
 
 typedef struct item {
     size_t tensor;

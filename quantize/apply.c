@@ -37,7 +37,7 @@ void gk_quantize_describe(gk_plan *plan, const gk_choice *choices, const gk_enco
     if (!recipe && (after.commonest != before.commonest || options->imatrix))
         recipe = gk_recipe_for(gk_type_by_id(after.commonest));
     if (recipe)
-        gk_meta_set_u32(&plan->meta, "general.file_type", (uint32_t)gk_file_type_by_name(recipe->name));
+        gk_meta_set_u32(&plan->meta, "general.file_type", (uint32_t)gk_file_type_by_name(gk_recipe_label(recipe)));
     gk_meta_set_u32(&plan->meta, "general.quantization_version", 2);
     if (options->imatrix)
         record_imatrix(&plan->meta, options->imatrix);
@@ -60,21 +60,38 @@ static gk_status encode_tensors(gk_plan *plan, gk_choice *choices, const gk_imat
     return gk_arena_check(&plan->arena, err);
 }
 
+/* Only a rule can ask for this. */
+static void note_blind_rounding(gk_plan *plan, const gk_choice *choices) {
+    for (size_t i = 0; i < plan->tensor_count; i++)
+        if (gk_is_rounded_to_blocks(&plan->tensors[i], &choices[i]) && gk_type_needs_importances(choices[i].type) &&
+            gk_is_in_layer(&plan->tensors[i])) {
+            gk_plan_note(plan, "%s, as for %.*s, loses much without an importance matrix; supply one, or calibrate",
+                         choices[i].type->name, GK_STR_ARG(plan->tensors[i].name));
+            return;
+        }
+}
+
 gk_status gk_quantize_apply(gk_plan *plan, gk_choice *choices, const gk_encoding *options, gk_error *err) {
     if (options->recipe && options->recipe->needs_imatrix && !options->imatrix)
         return gk_fail(err, GK_ERR_ARGUMENT, "%s is too coarse without an importance matrix; supply one, or calibrate",
                        options->recipe->name);
     if (options->imatrix)
         GK_TRY(gk_imatrix_fit(options->imatrix, plan, choices, err));
+    else
+        note_blind_rounding(plan, choices);
     if (!options->allow_requantize)
         GK_TRY(gk_refuse_requantizing(plan, choices, err));
-    size_t rounded = 0, matrices = 0;
+    size_t rounded = 0, matrices = 0, fp4 = 0;
     for (size_t i = 0; i < plan->tensor_count; i++) {
         rounded += gk_is_rounded_to_blocks(&plan->tensors[i], &choices[i]);
+        fp4 += gk_type_is(choices[i].type, GK_TYPE_MXFP4);
         matrices += gk_is_weight_matrix(&plan->tensors[i]);
     }
     if (options->recipe && matrices == 0)
         gk_plan_note(plan, "%s has no effect: %s has no weight matrices", options->recipe->name, plan->path);
+    else if (options->recipe && options->recipe->base == GK_TYPE_MXFP4 && fp4 == 0)
+        gk_plan_note(plan, "%s gives MXFP4 only to experts, so no tensor of %s gets it", options->recipe->name,
+                     plan->path);
     if (options->imatrix && rounded == 0)
         gk_plan_note(plan, "%s has no effect: no tensor is rounded to a block type", options->imatrix->file->path);
     gk_quantize_describe(plan, choices, &(gk_encoding){options->recipe, rounded ? options->imatrix : NULL});

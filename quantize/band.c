@@ -39,11 +39,11 @@ static void sort_runs(int *order, int count, int len, const float *sums) {
 
 /* The costliest columns go first, while many others can still make up for them. */
 static void choose_order(gk_band *band, const gk_scheme *scheme, const float *sums) {
-    int block_len = scheme->groups * scheme->group_len;
+    int block_len = scheme->groups * scheme->group_len, together = scheme->codebook.book ? 8 : 1;
     for (int i = 0; i < band->width; i++)
         band->order[i] = i;
     for (int i = 0; i < band->width; i += scheme->group_len)
-        sort_runs(band->order + i, scheme->group_len, 1, sums);
+        sort_runs(band->order + i, scheme->group_len / together, together, sums);
     for (int i = 0; i < band->width; i += block_len)
         sort_runs(band->order + i, scheme->groups, scheme->group_len, sums);
     sort_runs(band->order, band->width / block_len, block_len, sums);

@@ -14,7 +14,7 @@
 typedef struct gk_band {
     int64_t first;
     int width, stride;
-    int *order;   /* The column at each place, counted from `first`. Blocks and groups stay together. */
+    int *order;   /* The column at each place, counted from `first`. Blocks, groups and octets stay whole. */
     float *cost;  /* D */
     float *lower; /* L, in rows `stride` apart. Only what lies below the diagonal counts. NULL if H is damaged. */
 } gk_band;

@@ -9,6 +9,7 @@ typedef struct {
     grid unit;
     grid multiples[GK_MAX_GROUPS];
     lanes levels[GK_MAX_BLOCK];
+    lane_ints rows[GK_MAX_BLOCK / 8][2]; /* Each octet's one or two, in a type with a codebook. */
 } block;
 
 static inline grid times(grid unit, grid multiples) {
@@ -116,9 +117,31 @@ static grid refit_unit(const gk_scheme *scheme, group whole, const block *b) {
     return nearest_half_grid((grid){b->unit.scale + change, b->unit.offset + ratio(o_error - change * so, oo)});
 }
 
+/* MXFP4's scale is a power of two. The first to try lays the largest weight between levels 8 and 16, of which 12 is the
+ * last that there is. The second is twice that, and the third half. */
+static inline grid candidate_power(const gk_scheme *scheme, const lanes *x, int n) {
+    lanes peak = splat(0x1p-60f);
+    for (int i = 0; i < scheme->group_len; i++)
+        peak = greater(peak, magnitude(x[i]));
+    return (grid){power_of_two_below(peak) * (n == 0 ? 0x1p-3f : n == 1 ? 0x1p-2f : 0x1p-4f)};
+}
+
+static grid choose_power(const gk_scheme *scheme, group g, int tries) {
+    grid best = {0};
+    lanes least_loss = splat(__builtin_inff()), levels[GK_MAX_GROUP];
+    for (int n = 0; n < tries; n++) {
+        grid unit = candidate_power(scheme, g.x, n);
+        lanes loss = round_group(scheme, g, unit, levels);
+        best = pick_grid(loss < least_loss, unit, best);
+        least_loss = lesser(loss, least_loss);
+    }
+    return best;
+}
+
 static void encode_block(const gk_scheme *scheme, group whole, int tries, block *out) {
     if (scheme->groups == 1) {
-        out->unit = nearest_half_grid(fit_group(scheme, whole, tries));
+        out->unit = scheme->levels == GK_LEVELS_FP4 ? choose_power(scheme, whole, tries)
+                                                    : nearest_half_grid(fit_group(scheme, whole, tries));
         out->multiples[0] = (grid){splat(1), splat(1)};
         round_group(scheme, whole, out->unit, out->levels);
         return;

@@ -69,12 +69,15 @@ static void note_fallbacks(gk_plan *plan, const gk_choice *choices) {
                      choices[first].wanted->name);
 }
 
-/* Q2_K has too few levels to spend them blindly. An embedding never has importances, and llama.cpp rounds it anyway. */
+/* Some types have too few levels to spend them blindly. An embedding never has importances, and llama.cpp rounds it
+ * anyway. */
 static const gk_type *type_without_importances(const gk_choose_options *options, const gk_tensor *tensor,
                                                const gk_type *usual) {
-    bool too_coarse = gk_type_is(usual, GK_TYPE_Q2_K) && (!options->pure || options->recipe->needs_imatrix) &&
-                      !gk_str_ends(tensor->name, GK_EMBEDDING_NAME) && !gk_str_is(tensor->name, GK_OUTPUT_NAME);
-    return too_coarse ? gk_type_by_id(GK_TYPE_Q3_K) : usual;
+    if (gk_str_ends(tensor->name, GK_EMBEDDING_NAME) || gk_str_is(tensor->name, GK_OUTPUT_NAME))
+        return usual;
+    if (gk_type_is(usual, GK_TYPE_Q2_K) && (!options->pure || options->recipe->needs_imatrix))
+        return gk_type_by_id(GK_TYPE_Q3_K);
+    return gk_type_needs_importances(usual) ? gk_type_by_id(GK_TYPE_IQ3_S) : usual;
 }
 
 static gk_status choose(chooser *c, const gk_choose_options *options, gk_error *err) {

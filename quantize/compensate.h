@@ -61,7 +61,7 @@ static grid fit_with_feedback(const gk_scheme *scheme, const fed_group *g) {
 /* The n-th grid near `wanted`, for a block of one group: stretched by up to 0.7 of a level at its ends, and shifted by
  * up to 0.3 of one. */
 static inline grid candidate_unit(const gk_scheme *scheme, grid wanted, int n) {
-    float span = scheme->uneven ? 15 : scheme->high - scheme->low;
+    float span = scheme->levels == GK_LEVELS_IQ4 ? 15 : scheme->high - scheme->low;
     float stretch = scatter(n, PLASTIC_X, 0.7f, 0.7f) * 2 / span, shift = scatter(n, PLASTIC_Y, 0.3f, 0.3f);
     grid unit = {wanted.scale * (1 + stretch)};
     if (has_offset(scheme))
@@ -72,12 +72,14 @@ static inline grid candidate_unit(const gk_scheme *scheme, grid wanted, int n) {
 /* Rounds the group on several grids, and keeps the one that really costs least: feedback moves the weights, so no
  * fit made beforehand can tell. Returns its unit, or its multiples of `unit` in a block of several groups. */
 static grid choose_with_feedback(const gk_scheme *scheme, const fed_group *g, grid unit, rounding *out) {
-    grid wanted = fit_with_feedback(scheme, g), best = {0};
+    const bool grouped = scheme->groups > 1, powers = scheme->levels == GK_LEVELS_FP4;
+    grid wanted = powers ? (grid){0} : fit_with_feedback(scheme, g), best = {0};
     lanes least_loss = splat(__builtin_inff());
-    bool grouped = scheme->groups > 1;
-    breadth tries = grouped ? breadth_for(scheme, g->plain) : (breadth){6, 1};
+    breadth tries = grouped ? breadth_for(scheme, g->plain) : (breadth){powers ? scheme->weighted_tries : 6, 1};
     for (int n = 0; n < tries.scales * tries.offsets; n++) {
-        grid choice = grouped ? candidate_multiples(scheme, unit, wanted, tries, n) : candidate_unit(scheme, wanted, n);
+        grid choice = grouped  ? candidate_multiples(scheme, unit, wanted, tries, n)
+                      : powers ? candidate_power(scheme, g->target, n)
+                               : candidate_unit(scheme, wanted, n);
         round_with_feedback(scheme, g, times(unit, choice), out);
         best = pick_grid(out->loss < least_loss, choice, best);
         least_loss = lesser(out->loss, least_loss);

@@ -16,13 +16,25 @@ static const gk_scheme schemes[] = {
     {GK_TYPE_Q5_0,    1, 32,  -16,  15,    1,   1,   3.0f, 1.0f,   2, 16},
     {GK_TYPE_Q5_1,    1, 32,    0,  31,    1,   1,   1.4f, 1.2f,   1, 24},
     {GK_TYPE_Q8_0,    1, 32, -127, 127,    1,   1,   8.0f, 0.5f,   1,  2},
-    {GK_TYPE_IQ4_NL,  1, 32, -127, 113,    1,   1,   20,   25,     8, 12, true},
-    {GK_TYPE_IQ4_XS,  8, 32, -127, 113,  -32,  31,   20,   25,     8, 12, true},
+    {GK_TYPE_IQ4_NL,  1, 32, -127, 113,    1,   1,   20,   25,     8, 12, GK_LEVELS_IQ4},
+    {GK_TYPE_IQ4_XS,  8, 32, -127, 113,  -32,  31,   20,   25,     8, 12, GK_LEVELS_IQ4},
     {GK_TYPE_Q2_K,   16, 16,    0,   3,    0,  15,   0.3f, 1.1f,  12, 24},
     {GK_TYPE_Q3_K,   16, 16,   -4,   3,  -32,  31,   0.6f, 1.4f,  12, 16},
     {GK_TYPE_Q4_K,    8, 32,    0,  15,    0,  63,   0.9f, 1.0f,  16, 24},
     {GK_TYPE_Q5_K,    8, 32,    0,  31,    0,  63,   1.4f, 1.0f,  16, 24},
     {GK_TYPE_Q6_K,   16, 16,  -32,  31, -128, 127,   8.0f, 1.0f,  16, 20},
+    {GK_TYPE_MXFP4,   1, 32,  -12,  12,    1,   1,   0,    0,      2,  3, GK_LEVELS_FP4},
+
+#define CODED(type, len, steps, tries, ...) {.id = GK_TYPE_##type, .groups = GK_MAX_BLOCK / (len), .group_len = (len), \
+    .high_multiples = (steps) - 1, .plain_tries = (tries), .weighted_tries = (tries), .codebook = {__VA_ARGS__}}
+    /*           group steps tries                                 fraction typical fed tries */
+    CODED(IQ1_S,   32,  8, 3, &gk_iq1_codebook,     GK_SHIFT_GROUPS, 1,      1.25f, 3),
+    CODED(IQ1_M,   16,  8, 3, &gk_iq1_codebook,     GK_SHIFT_OCTETS, 1,      1.25f, 3),
+    CODED(IQ2_XXS, 32, 16, 4, &gk_iq2_xxs_codebook, GK_SIGNS_EVEN,   0.125f, 36,    6),
+    CODED(IQ2_XS,  16, 16, 4, &gk_iq2_xs_codebook,  GK_SIGNS_EVEN,   0.125f, 36,    6),
+    CODED(IQ2_S,   16, 16, 4, &gk_iq2_s_codebook,   GK_SIGNS_ALL,    0.125f, 36,    6),
+    CODED(IQ3_XXS, 32, 16, 4, &gk_iq3_xxs_codebook, GK_SIGNS_EVEN,   0.25f,  42,    6),
+    CODED(IQ3_S,   32, 16, 4, &gk_iq3_s_codebook,   GK_SIGNS_ALL,    1,      10.3f, 6),
 };
 /* clang-format on */
 

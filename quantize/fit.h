@@ -37,8 +37,17 @@ static inline lanes nearest_uneven_level(lanes position) {
     return below + above;
 }
 
+/* These levels are one apart up to 4, and from there on have two significant bits. */
+static inline lanes nearest_fp4_level(lanes position) {
+    position = clamp(position, -12, 12);
+    lanes rounder = greater(power_of_two_below(position), splat(2)) * 0x1.8p22f;
+    return position + rounder - rounder;
+}
+
 static inline lanes nearest_level(const gk_scheme *scheme, lanes position) {
-    return scheme->uneven ? nearest_uneven_level(position) : nearest(clamp(position, scheme->low, scheme->high));
+    if (scheme->levels == GK_LEVELS_WHOLE)
+        return nearest(clamp(position, scheme->low, scheme->high));
+    return scheme->levels == GK_LEVELS_IQ4 ? nearest_uneven_level(position) : nearest_fp4_level(position);
 }
 
 static inline grid pick_grid(lane_ints mask, grid a, grid b) {

@@ -1,7 +1,7 @@
 /* The block encoder, built once for each instruction set. Define LANES, and KERNEL as the function's name. */
 #include "base/error.h"
-#include "quantize/compensate.h"
-#include "quantize/pack.h"
+#include "quantize/codebook_block.h"
+#include "quantize/codebook_pack.h"
 
 /* Up to LANES rows, encoded side by side. Spare lanes repeat the last row. */
 typedef struct {
@@ -63,14 +63,18 @@ static void encode_tile(const gk_scheme *scheme, const gk_encode_job *job, tile 
             index = (band->first + band->order[place]) / len;
         load_block(&t, index * len, len, x);
         if (band && band->lower) {
-            compensate_block(scheme, band, (int)place, x, errors, &b);
+            (scheme->codebook.book ? code_block_with_feedback : compensate_block)(scheme, band, (int)place, x, errors,
+                                                                                  &b);
         } else {
             if (job->importance)
                 load_costs(job->importance + index * len, len, cost);
-            encode_block(scheme, (group){x, cost}, tries, &b);
+            (scheme->codebook.book ? code_block : encode_block)(scheme, (group){x, cost}, tries, &b);
         }
         add_error(scheme, x, &b, t.count, total);
-        pack_block(scheme, &b, size, t.count, t.dst + index * size, stride);
+        packed bits;
+        memset(&bits, 0, (size + 3) / 4 * sizeof *bits.words);
+        (scheme->codebook.book ? pack_coded : pack_fields)(scheme, &b, &bits);
+        write_blocks(&bits, size, t.count, t.dst + index * size, stride);
     }
 }
 

@@ -72,10 +72,15 @@ static inline lane_ints to_ints(lanes a) {
     return __builtin_convertvector(a, lane_ints);
 }
 
+/* Of the magnitude, and 0 for a subnormal one. */
+static inline lanes power_of_two_below(lanes a) {
+    return (lanes)((lane_ints)a & 0x7f800000);
+}
+
 /* The nearest finite F16 value. */
 static inline lanes nearest_half(lanes a) {
     a = clamp(a, -GK_F16_MAX, GK_F16_MAX);
-    lanes rounder = greater((lanes)((lane_ints)a & 0x7f800000), splat(0x1p-14f)) * 0x1.8p13f;
+    lanes rounder = greater(power_of_two_below(a), splat(0x1p-14f)) * 0x1.8p13f;
     return a + rounder - rounder;
 }
 

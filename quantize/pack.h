@@ -37,8 +37,12 @@ static inline void put_codes(packed *out, unsigned byte, const lane_ints *codes,
 }
 
 static inline lane_ints code_of(const gk_scheme *scheme, lanes level) {
-    if (!scheme->uneven)
+    if (scheme->levels == GK_LEVELS_WHOLE)
         return to_ints(scheme->id == GK_TYPE_Q8_0 ? level : level - scheme->low);
+    if (scheme->levels == GK_LEVELS_FP4) {
+        lanes size = magnitude(level);
+        return to_ints(lesser(size, lesser(size / 2 + 2, size / 4 + 4))) | ((level < 0) & 8);
+    }
     lane_ints code = {0};
     for (int i = 1; i < 16; i++)
         code -= level >= uneven_levels[i];
@@ -63,6 +67,11 @@ static void pack_small(const gk_scheme *scheme, const block *in, const lane_ints
 static void pack_q8_0(const block *in, const lane_ints *codes, packed *out) {
     put_half(out, AT(q8_0, d), in->unit.scale);
     put_codes(out, AT(q8_0, qs), codes, 32, 0, 8, 32);
+}
+
+static void pack_mxfp4(const block *in, const lane_ints *codes, packed *out) {
+    put(out, AT(mxfp4, exponent), 0, 8, ((lane_ints)in->unit.scale >> 23) + 1); /* The levels are doubled. */
+    put_codes(out, AT(mxfp4, qs), codes, 32, 0, 4, 16);
 }
 
 static void pack_q2_k(const block *in, const lane_ints *codes, packed *out) {
@@ -131,6 +140,7 @@ static void pack_fields(const gk_scheme *scheme, const block *in, packed *out) {
         codes[i] = code_of(scheme, in->levels[i]);
     switch (scheme->id) {
     case GK_TYPE_Q8_0: pack_q8_0(in, codes, out); break;
+    case GK_TYPE_MXFP4: pack_mxfp4(in, codes, out); break;
     case GK_TYPE_Q2_K: pack_q2_k(in, codes, out); break;
     case GK_TYPE_Q3_K: pack_q3_k(in, codes, out); break;
     case GK_TYPE_Q4_K: pack_q4_k_or_q5_k(false, in, codes, out); break;
@@ -142,16 +152,14 @@ static void pack_fields(const gk_scheme *scheme, const block *in, packed *out) {
 }
 
 /* Writes the first `count` lanes' blocks of `size` bytes, `stride` apart. */
-static void pack_block(const gk_scheme *scheme, const block *in, size_t size, int count, uint8_t *dst, size_t stride) {
-    packed out;
-    for (size_t w = 0; w <= (size - 1) / 4; w++)
-        out.words[w] = (lane_words){0};
-    pack_fields(scheme, in, &out);
+static void write_blocks(const packed *in, size_t size, int count, uint8_t *dst, size_t stride) {
     for (int lane = 0; lane < count; lane++, dst += stride) {
         for (size_t w = 0; w < size / 4; w++)
-            memcpy(dst + 4 * w, &(uint32_t){out.words[w][lane]}, 4);
-        if (size % 4)
-            memcpy(dst + size - 2, &(uint16_t){(uint16_t)out.words[size / 4][lane]}, 2);
+            memcpy(dst + 4 * w, &(uint32_t){in->words[w][lane]}, 4);
+        if (size % 4 == 1)
+            dst[size - 1] = (uint8_t)in->words[size / 4][lane];
+        if (size % 4 == 2)
+            memcpy(dst + size - 2, &(uint16_t){(uint16_t)in->words[size / 4][lane]}, 2);
     }
 }
 

@@ -8,13 +8,25 @@
 #include "format/limits.h"
 
 /* The first recipe with a given base is the one that the base's own name means. */
+/* clang-format off */
 static const gk_recipe recipes[] = {
-    {"Q2_K", GK_TYPE_Q2_K},   {"Q2_K_S", GK_TYPE_Q2_K, true}, {"Q3_K_M", GK_TYPE_Q3_K},   {"Q3_K_S", GK_TYPE_Q3_K},
-    {"Q3_K_L", GK_TYPE_Q3_K}, {"IQ4_XS", GK_TYPE_IQ4_XS},     {"IQ4_NL", GK_TYPE_IQ4_NL}, {"Q4_0", GK_TYPE_Q4_0},
-    {"Q4_1", GK_TYPE_Q4_1},   {"Q4_K_M", GK_TYPE_Q4_K},       {"Q4_K_S", GK_TYPE_Q4_K},   {"Q5_0", GK_TYPE_Q5_0},
-    {"Q5_1", GK_TYPE_Q5_1},   {"Q5_K_M", GK_TYPE_Q5_K},       {"Q5_K_S", GK_TYPE_Q5_K},   {"Q6_K", GK_TYPE_Q6_K},
-    {"Q8_0", GK_TYPE_Q8_0},   {"F16", GK_TYPE_F16},           {"BF16", GK_TYPE_BF16},     {"F32", GK_TYPE_F32},
+    {"IQ1_S", GK_TYPE_IQ1_S, true},     {"IQ1_M", GK_TYPE_IQ1_M, true},
+    {"IQ2_XXS", GK_TYPE_IQ2_XXS, true}, {"IQ2_XS", GK_TYPE_IQ2_XS, true},
+    {"IQ2_S", GK_TYPE_IQ2_XS, true},    {"IQ2_M", GK_TYPE_IQ2_S, true},
+    {"Q2_K", GK_TYPE_Q2_K},   {"Q2_K_S", GK_TYPE_Q2_K, true}, {"Q2_K_L", GK_TYPE_Q2_K, .widens = "Q2_K"},
+    {"IQ3_XXS", GK_TYPE_IQ3_XXS, true},
+    {"IQ3_S", GK_TYPE_IQ3_S}, {"IQ3_XS", GK_TYPE_IQ3_S, true}, {"IQ3_M", GK_TYPE_IQ3_S},
+    {"Q3_K_M", GK_TYPE_Q3_K}, {"Q3_K_S", GK_TYPE_Q3_K}, {"Q3_K_L", GK_TYPE_Q3_K},
+    {"Q3_K_XL", GK_TYPE_Q3_K, .widens = "Q3_K_L"},
+    {"IQ4_XS", GK_TYPE_IQ4_XS}, {"IQ4_NL", GK_TYPE_IQ4_NL}, {"MXFP4_MOE", GK_TYPE_MXFP4},
+    {"Q4_0", GK_TYPE_Q4_0},   {"Q4_1", GK_TYPE_Q4_1},
+    {"Q4_K_M", GK_TYPE_Q4_K}, {"Q4_K_S", GK_TYPE_Q4_K}, {"Q4_K_L", GK_TYPE_Q4_K, .widens = "Q4_K_M"},
+    {"Q5_0", GK_TYPE_Q5_0},   {"Q5_1", GK_TYPE_Q5_1},
+    {"Q5_K_M", GK_TYPE_Q5_K}, {"Q5_K_S", GK_TYPE_Q5_K}, {"Q5_K_L", GK_TYPE_Q5_K, .widens = "Q5_K_M"},
+    {"Q6_K", GK_TYPE_Q6_K},   {"Q6_K_L", GK_TYPE_Q6_K, .widens = "Q6_K"},
+    {"Q8_0", GK_TYPE_Q8_0},   {"F16", GK_TYPE_F16},     {"BF16", GK_TYPE_BF16}, {"F32", GK_TYPE_F32},
 };
+/* clang-format on */
 
 /* What may be true of a model, and of a tensor's place among the layers. */
 enum {
@@ -28,10 +40,18 @@ enum {
     FIRST_FOUR = 1 << 7,
     FIRST_EIGHTH = 1 << 8,
     FIRST_SIXTEENTH = 1 << 9,
-    FAVORED = 1 << 10, /* The first and last eighth, and every third layer between. */
+    FAVORED = 1 << 10,      /* The first and last eighth, and every third layer between. */
+    MIDDLE = 1 << 11,       /* Neither the first nor the last eighth. */
+    FIRST_DOWNS = 1 << 12,  /* As many down matrices as an eighth of the layers, of which each may have several. */
+    FOUR_EXPERTS = 1 << 13, /* Or more. */
+    EXPERTS = 1 << 14,      /* The tensor is a stack of them. */
+    NARROW = 1 << 15,       /* Its rows are not whole blocks of the base type. */
 };
 
-typedef enum { OTHER, OUTPUT, VALUES, KEYS, ATTENTION_OUTPUT, DOWN } category;
+typedef enum { ANY, OTHER, EMBEDDING, OUTPUT, QUERIES, KEYS, VALUES, ATTENTION_OUTPUT, GATE_OR_UP, DOWN } category;
+
+#define SMALLEST "IQ1_S IQ1_M IQ2_XXS IQ2_XS "
+#define SMALL "IQ2_S IQ2_M "
 
 /* The first that applies decides. */
 static const struct {
@@ -41,30 +61,61 @@ static const struct {
     gk_type_id type;
 } exceptions[] = {
     {OUTPUT, FALCON, NULL, GK_TYPE_Q8_0},
-    {OUTPUT, 0, "Q8_0", GK_TYPE_Q8_0},
+    {OUTPUT, 0, "Q8_0 MXFP4_MOE", GK_TYPE_Q8_0},
+    {OUTPUT, NARROW, SMALLEST SMALL "IQ3_XXS", GK_TYPE_Q8_0},
+    {OUTPUT, 0, SMALLEST SMALL "IQ3_XXS", GK_TYPE_Q5_K},
     {OUTPUT, 0, NULL, GK_TYPE_Q6_K},
 
+    {ANY, EXPERTS, "MXFP4_MOE", GK_TYPE_MXFP4},
+    {ANY, 0, "MXFP4_MOE", GK_TYPE_Q8_0},
+
+    {EMBEDDING, 0, SMALLEST, GK_TYPE_Q2_K},
+    {EMBEDDING, 0, SMALL "IQ3_XXS", GK_TYPE_IQ3_S},
+
+    {KEYS, EIGHT_EXPERTS, SMALLEST SMALL, GK_TYPE_Q4_K},
+    {VALUES, GROUPED, SMALLEST SMALL, GK_TYPE_Q4_K},
+    {VALUES, FOUR_EXPERTS, SMALLEST SMALL, GK_TYPE_Q4_K},
+    {VALUES, 0, SMALLEST, GK_TYPE_Q2_K},
+    {VALUES, 0, SMALL, GK_TYPE_IQ3_S},
+    {ATTENTION_OUTPUT, EIGHT_EXPERTS, SMALLEST SMALL, GK_TYPE_Q5_K},
+    {ATTENTION_OUTPUT, 0, "IQ1_S IQ1_M", GK_TYPE_IQ2_XXS},
+    {ATTENTION_OUTPUT, 0, SMALL, GK_TYPE_IQ3_S},
+    {DOWN, FIRST_DOWNS, SMALLEST, GK_TYPE_Q2_K},
+    {DOWN, FIRST_DOWNS, SMALL, GK_TYPE_IQ3_S},
+
+    {QUERIES, 0, "IQ3_XXS", GK_TYPE_IQ2_S},
+    {QUERIES, 0, "IQ3_XS", GK_TYPE_IQ3_XXS},
+
     {KEYS, EIGHT_EXPERTS, NULL, GK_TYPE_Q8_0},
+    {KEYS, 0, "IQ3_XXS", GK_TYPE_IQ2_S},
+    {KEYS, 0, "IQ3_XS", GK_TYPE_IQ3_XXS},
+
     {VALUES, EIGHT_EXPERTS, NULL, GK_TYPE_Q8_0},
     {VALUES, FAVORED, "Q4_K_M Q5_K_M", GK_TYPE_Q6_K},
-    {VALUES, SEVENTY_B, "Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M", GK_TYPE_Q5_K},
-    {VALUES, SEVENTY_B | GROUPED, "Q2_K_S", GK_TYPE_Q5_K},
-    {VALUES, GROUPED, "Q2_K Q2_K_S", GK_TYPE_Q4_K},
+    {VALUES, SEVENTY_B, "Q2_K IQ3_M Q3_K_S Q3_K_M Q4_K_S Q4_K_M", GK_TYPE_Q5_K},
+    {VALUES, SEVENTY_B | GROUPED, "Q2_K_S IQ3_XXS IQ3_XS IQ3_S", GK_TYPE_Q5_K},
+    {VALUES, GROUPED, "Q2_K Q2_K_S IQ3_XXS IQ3_XS IQ3_S", GK_TYPE_Q4_K},
     {VALUES, GROUPED, "IQ4_NL IQ4_XS", GK_TYPE_Q5_K},
     {VALUES, FIRST_TWO, "Q3_K_M", GK_TYPE_Q5_K},
     {VALUES, FIRST_FOUR, "Q4_K_S", GK_TYPE_Q5_K},
     {VALUES, 0, "Q2_K", GK_TYPE_Q3_K},
-    {VALUES, 0, "Q3_K_M", GK_TYPE_Q4_K},
+    {VALUES, 0, "IQ3_M Q3_K_M", GK_TYPE_Q4_K},
     {VALUES, 0, "Q3_K_L", GK_TYPE_Q5_K},
 
     {ATTENTION_OUTPUT, FALCON, "Q2_K", GK_TYPE_Q2_K},
+    {ATTENTION_OUTPUT, FALCON, "IQ3_XXS", GK_TYPE_IQ3_XXS},
+    {ATTENTION_OUTPUT, FALCON, "IQ3_M", GK_TYPE_IQ3_S},
     {ATTENTION_OUTPUT, FALCON, "Q3_K_M", GK_TYPE_Q3_K},
     {ATTENTION_OUTPUT, FALCON, "Q3_K_L", GK_TYPE_Q4_K},
     {ATTENTION_OUTPUT, EIGHT_EXPERTS, "Q2_K Q3_K_S Q3_K_M Q4_K_S Q4_K_M IQ4_NL IQ4_XS", GK_TYPE_Q5_K},
+    {ATTENTION_OUTPUT, EIGHT_EXPERTS, "IQ3_XXS IQ3_XS IQ3_S IQ3_M", GK_TYPE_Q5_K},
     {ATTENTION_OUTPUT, EIGHT_EXPERTS, "Q3_K_L", GK_TYPE_Q3_K},
     {ATTENTION_OUTPUT, 0, "Q2_K", GK_TYPE_Q3_K},
-    {ATTENTION_OUTPUT, 0, "Q3_K_M", GK_TYPE_Q4_K},
+    {ATTENTION_OUTPUT, 0, "IQ3_XXS", GK_TYPE_IQ3_S},
+    {ATTENTION_OUTPUT, 0, "IQ3_M Q3_K_M", GK_TYPE_Q4_K},
     {ATTENTION_OUTPUT, 0, "Q3_K_L", GK_TYPE_Q5_K},
+
+    {GATE_OR_UP, MIDDLE, "IQ3_XS", GK_TYPE_IQ3_XXS},
 
     {DOWN, FIRST_SIXTEENTH, "Q3_K_M", GK_TYPE_Q5_K},
     {DOWN, FALCON | FIRST_SIXTEENTH, "Q4_K_M", GK_TYPE_Q6_K},
@@ -73,7 +124,9 @@ static const struct {
     {DOWN, FALCON, "Q3_K_M", GK_TYPE_Q3_K},
     {DOWN, FALCON, "Q3_K_L Q4_K_S", GK_TYPE_Q4_K},
     {DOWN, FAVORED, "Q4_K_M Q5_K_M", GK_TYPE_Q6_K},
-    {DOWN, FIRST_EIGHTH, "Q2_K_S", GK_TYPE_Q4_K},
+    {DOWN, FIRST_EIGHTH, "Q2_K_S IQ3_M", GK_TYPE_Q4_K},
+    {DOWN, EIGHT_EXPERTS | FAVORED, "IQ3_M", GK_TYPE_Q4_K},
+    {DOWN, FIRST_EIGHTH | NO_IMATRIX, "IQ3_XXS", GK_TYPE_Q4_K},
     {DOWN, FIRST_EIGHTH, "Q4_K_S", GK_TYPE_Q5_K},
     {DOWN, FIRST_EIGHTH | NO_IMATRIX, "IQ4_NL IQ4_XS", GK_TYPE_Q5_K},
     {DOWN, FIRST_EIGHTH | IMATRIX, "Q4_0", GK_TYPE_Q4_1},
@@ -91,12 +144,13 @@ const gk_recipe *gk_recipe_for(const gk_type *base) {
 }
 
 gk_status gk_recipe_find(const char *name, const gk_recipe **out, gk_error *err) {
-    char *end, known[256] = "";
+    char *end, known[512] = "";
     long number = strtol(name, &end, 10);
     const gk_type *base = gk_type_by_name(name);
     *out = base ? gk_recipe_for(base) : NULL;
     for (size_t i = 0, used = 0; i < GK_COUNT(recipes); i++) {
-        if (*name && !*end ? number == gk_file_type_by_name(recipes[i].name) : strcasecmp(name, recipes[i].name) == 0)
+        if (*name && !*end ? !recipes[i].widens && number == gk_file_type_by_name(recipes[i].name)
+                           : strcasecmp(name, recipes[i].name) == 0)
             *out = &recipes[i];
         used += (size_t)snprintf(known + used, sizeof known - used, "%s, ", recipes[i].name);
     }
@@ -152,10 +206,17 @@ bool gk_is_quantized_by_recipes(const gk_plan *plan, const gk_tensor *tensor) {
     return gk_is_weight_matrix(tensor) && !is_named_in(spared, GK_COUNT(spared), plan, tensor->name);
 }
 
+bool gk_type_needs_importances(const gk_type *type) {
+    return gk_is_listed("IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS", gk_cstr(type->name));
+}
+
 const gk_type *gk_type_that_fits(const gk_type *type, int64_t columns) {
     static const gk_type_id narrower[][2] = {
-        {GK_TYPE_Q2_K, GK_TYPE_Q4_0}, {GK_TYPE_Q3_K, GK_TYPE_Q4_0}, {GK_TYPE_Q4_K, GK_TYPE_Q5_0},
-        {GK_TYPE_Q5_K, GK_TYPE_Q5_1}, {GK_TYPE_Q6_K, GK_TYPE_Q8_0}, {GK_TYPE_IQ4_XS, GK_TYPE_IQ4_NL},
+        {GK_TYPE_Q2_K, GK_TYPE_Q4_0},     {GK_TYPE_Q3_K, GK_TYPE_Q4_0},    {GK_TYPE_Q4_K, GK_TYPE_Q5_0},
+        {GK_TYPE_Q5_K, GK_TYPE_Q5_1},     {GK_TYPE_Q6_K, GK_TYPE_Q8_0},    {GK_TYPE_IQ4_XS, GK_TYPE_IQ4_NL},
+        {GK_TYPE_IQ1_S, GK_TYPE_IQ4_NL},  {GK_TYPE_IQ1_M, GK_TYPE_IQ4_NL}, {GK_TYPE_IQ2_XXS, GK_TYPE_IQ4_NL},
+        {GK_TYPE_IQ2_XS, GK_TYPE_IQ4_NL}, {GK_TYPE_IQ2_S, GK_TYPE_IQ4_NL}, {GK_TYPE_IQ3_XXS, GK_TYPE_IQ4_NL},
+        {GK_TYPE_IQ3_S, GK_TYPE_IQ4_NL},
     };
     if (columns % type->block_len == 0)
         return type;
@@ -181,39 +242,61 @@ static unsigned model_facts(const gk_plan *plan, bool with_imatrix) {
     gk_str arch = gk_arch_name(&plan->meta);
     int64_t heads = model_count(plan, ".attention.head_count", 0);
     int64_t kv_heads = model_count(plan, ".attention.head_count_kv", heads);
-    int64_t layers = model_count(plan, ".block_count", 0);
+    int64_t layers = model_count(plan, ".block_count", 0), experts = model_count(plan, ".expert_count", 0);
     bool seventy_b = layers == 80
                          ? gk_is_listed("qwen2 deci olmo", arch) || (gk_str_is(arch, "llama") && kv_heads != heads)
                          : layers == 68 && gk_str_is(arch, "jais2");
     return (kv_heads > 0 && heads / kv_heads >= 4 ? GROUPED : 0) | (seventy_b ? SEVENTY_B : 0) |
-           (model_count(plan, ".expert_count", 0) == 8 ? EIGHT_EXPERTS : 0) | (gk_str_is(arch, "falcon") ? FALCON : 0) |
-           (with_imatrix ? IMATRIX : NO_IMATRIX);
+           (experts == 8 ? EIGHT_EXPERTS : 0) | (experts >= 4 ? FOUR_EXPERTS : 0) |
+           (gk_str_is(arch, "falcon") ? FALCON : 0) | (with_imatrix ? IMATRIX : NO_IMATRIX);
 }
 
 static unsigned place_facts(int64_t i, int64_t n) {
-    bool favored = i < n / 8 || i >= 7 * n / 8 || (i - n / 8) % 3 == 2;
+    bool middle = i >= n / 8 && i < 7 * n / 8, favored = !middle || (i - n / 8) % 3 == 2;
     return (i < 2 ? FIRST_TWO : 0) | (i < 4 ? FIRST_FOUR : 0) | (i < n / 8 ? FIRST_EIGHTH : 0) |
-           (i < n / 16 ? FIRST_SIXTEENTH : 0) | (favored ? FAVORED : 0);
+           (i < n / 16 ? FIRST_SIXTEENTH : 0) | (favored ? FAVORED : 0) | (middle ? MIDDLE : 0);
+}
+
+static unsigned tensor_facts(const gk_tensor *tensor, const gk_recipe *recipe) {
+    bool experts = gk_str_contains(tensor->name, "_exps.") || gk_str_contains(tensor->name, "_chexps.");
+    return (experts ? EXPERTS : 0) | (tensor->dim[0] % gk_type_by_id(recipe->base)->block_len ? NARROW : 0);
 }
 
 static category category_of(const gk_tensor *tensor, int *layer) {
     gk_str kind = gk_tensor_kind(tensor->name, layer);
     if (*layer < 0)
-        return OTHER;
+        return gk_is_listed(GK_EMBEDDING_NAME " per_layer_" GK_EMBEDDING_NAME, tensor->name) ? EMBEDDING : OTHER;
     if (gk_str_ends(kind, "attn_v") || gk_str_ends(kind, "attn_qkv") || gk_str_ends(kind, "attn_qkv_gate") ||
         gk_str_ends(kind, "attn_kv_b"))
         return gk_str_ends(tensor->name, ".weight") ? VALUES : OTHER;
     if (gk_str_ends(kind, "attn_k"))
         return KEYS;
+    if (gk_str_ends(kind, "attn_q"))
+        return QUERIES;
     if (gk_str_ends(kind, "attn_output"))
         return ATTENTION_OUTPUT;
-    return gk_str_contains(kind, "ffn_down") ? DOWN : OTHER;
+    if (gk_str_contains(kind, "ffn_up") || gk_str_contains(kind, "ffn_gate"))
+        return GATE_OR_UP;
+    return gk_str_contains(kind, "ffn_down") && gk_is_weight_matrix(tensor) ? DOWN : OTHER;
+}
+
+/* Whether fewer than `count` down matrices come before this one, by layer and then by name. */
+static bool is_among_first_downs(const gk_plan *plan, const gk_tensor *tensor, int layer, int64_t count) {
+    for (const gk_tensor *other = plan->tensors; count > 0 && other < plan->tensors + plan->tensor_count; other++) {
+        int at;
+        if (category_of(other, &at) != DOWN || at > layer)
+            continue;
+        count -= at < layer || memcmp(other->name.ptr, tensor->name.ptr, GK_MIN(other->name.len, tensor->name.len)) < 0;
+    }
+    return count > 0;
 }
 
 static gk_type_id type_for(const gk_recipe *recipe, category of, unsigned facts) {
+    if (recipe->widens && (of == EMBEDDING || of == OUTPUT))
+        return GK_TYPE_Q8_0;
     for (size_t i = 0; i < GK_COUNT(exceptions); i++)
-        if (exceptions[i].category == of && (exceptions[i].needs & ~facts) == 0 &&
-            (!exceptions[i].recipes || gk_is_listed(exceptions[i].recipes, gk_cstr(recipe->name))))
+        if ((exceptions[i].category == of || exceptions[i].category == ANY) && (exceptions[i].needs & ~facts) == 0 &&
+            (!exceptions[i].recipes || gk_is_listed(exceptions[i].recipes, gk_cstr(gk_recipe_label(recipe)))))
             return exceptions[i].type;
     return recipe->base;
 }
@@ -235,10 +318,13 @@ void gk_recipe_apply(const gk_recipe *recipe, const gk_plan *plan, bool with_ima
         category of = category_of(&plan->tensors[i], &layer);
         unsigned place =
             of == VALUES ? place_facts(values_before[layer], values_before[GK_MAX_LAYERS]) : place_facts(layer, layers);
+        if (of == DOWN && is_among_first_downs(plan, &plan->tensors[i], layer, layers / 8))
+            place |= FIRST_DOWNS;
         gk_str name = plan->tensors[i].name;
-        if (&plan->tensors[i] == output || (tied && gk_str_is(name, "per_layer_" GK_EMBEDDING_NAME)))
+        if (&plan->tensors[i] == output || (tied && of == EMBEDDING))
             of = OUTPUT;
         bool delicate = is_named_in(never_below_q8_0, GK_COUNT(never_below_q8_0), plan, name);
-        types[i] = gk_type_by_id(delicate ? GK_TYPE_Q8_0 : type_for(recipe, of, facts | place));
+        types[i] = gk_type_by_id(
+            delicate ? GK_TYPE_Q8_0 : type_for(recipe, of, facts | place | tensor_facts(&plan->tensors[i], recipe)));
     }
 }

@@ -4,9 +4,16 @@
 #ifndef GK_QUANTIZE_SCHEME_H
 #define GK_QUANTIZE_SCHEME_H
 
+#include "format/codebooks.h"
 #include "quantize/encode.h"
 
 enum { GK_MAX_BLOCK = 256, GK_MAX_GROUP = 32, GK_MAX_GROUPS = 16 };
+
+typedef enum gk_levels { GK_LEVELS_WHOLE, GK_LEVELS_IQ4, GK_LEVELS_FP4 } gk_levels;
+
+/* What a codebook's rows get: any signs, an even number of minus signs in each octet, or a shift by an eighth that each
+ * octet or each group chooses. */
+typedef enum gk_signs { GK_SIGNS_ALL, GK_SIGNS_EVEN, GK_SHIFT_OCTETS, GK_SHIFT_GROUPS } gk_signs;
 
 typedef struct gk_scheme {
     gk_type_id id;
@@ -17,7 +24,16 @@ typedef struct gk_scheme {
      * levels past them. It tries so many grids without and with an importance matrix. */
     float inside, outside;
     int plain_tries, weighted_tries;
-    bool uneven; /* The levels are GK_IQ4_LEVELS, not every whole number. */
+    gk_levels levels;
+    /* For a type whose levels come in rows of a codebook. A group's scale is then `fraction` of the unit times 2n + 1,
+     * for n up to `high_multiples`, and the tries count such scales. */
+    struct {
+        const gk_codebook *book;
+        gk_signs signs;
+        float fraction;
+        float typical; /* The level on which the search first lays a group's larger weights. */
+        int fed_tries; /* With error feedback. */
+    } codebook;
 } gk_scheme;
 
 /* NULL unless `type` is a block type that we encode. */

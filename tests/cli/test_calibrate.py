@@ -105,7 +105,7 @@ def test_what_happens_downstream_decides(tmp_path):
 
     quantize(calibrated(tmp_path, change), tmp_path / "out.gguf", "--target-bpw", 7)
     chosen = types(tmp_path / "out.gguf")
-    assert {chosen["blk.1.ffn_up"], chosen["blk.1.ffn_gate"]} <= {"Q4_0", "IQ4_NL"}
+    assert {chosen["blk.1.ffn_up"], chosen["blk.1.ffn_gate"]} == {"MXFP4"}
     assert {chosen["blk.0.ffn_up"], chosen["blk.0.ffn_gate"]} <= {"Q5_1", "Q8_0"}
 
 

@@ -70,19 +70,50 @@ def test_recipes_choose_as_llama_quantize(name, tmp_path):
         assert models.summarize(types_of(path, recipe, *options)) == expected, (recipe, weighted)
 
 
-@pytest.mark.parametrize("type", models.BLOCK_TYPES)
+@pytest.mark.parametrize(
+    ("recipe", "base"),
+    [("Q2_K_L", "Q2_K"), ("Q3_K_XL", "Q3_K_L"), ("Q4_K_L", "Q4_K_M"), ("Q5_K_L", "Q5_K_M"), ("Q6_K_L", "Q6_K")],
+)
+def test_large_recipes_widen_the_embedding_and_the_output(recipe, base, source, tied):
+    for path in source, tied:
+        assert quantized(path, recipe) == quantized(path, base, "--tensor-type", "^(output|token_embd)=q8_0")
+
+
+def test_the_smallest_types_ask_for_calibration(model, source):
+    for recipe in models.CALIBRATED_RECIPES:
+        assert "--self-calibrate" in refusal("quantize", source, recipe, status=2)
+    for type, warned in ("iq2_xs", True), ("iq3_s", False):
+        notes = ggkit("quantize", source, "q4_0", "--tensor-type", f"ffn_up={type}", "--dry-run").stderr
+        assert ("--self-calibrate" in notes) == warned
+    del model.tensors["blk.1.ffn_up.weight"]
+    types = types_of(source, "iq2_xxs", "--imatrix", models.even_importance(model).write(source.with_name("i.gguf")))
+    assert [types[f"blk.{layer}.ffn_up.weight"] for layer in (0, 1)] == ["IQ2_XXS", "IQ3_S"]
+
+
+def test_mxfp4_is_for_experts_and_keeps_what_it_can_hold(source, tmp_path):
+    assert "only to experts" in ggkit("quantize", source, "mxfp4_moe", "--dry-run").stderr
+    model, random = models.outline(1, kinds=models.EXPERTS, experts=2), np.random.RandomState(4)
+    levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])[random.randint(0, random.randint(1, 9, (32, 1)), (32, 32))]
+    weights = (levels * random.choice([-1, 1], (32, 32)) * 2.0 ** random.randint(-20, 9, (32, 1))).reshape(2, 2, 256)
+    model.tensors["blk.0.ffn_up_exps.weight"] = tensor(weights)
+    path = model.write(tmp_path / "experts.gguf")
+    assert types_of(path, "mxfp4_moe")["blk.0.ffn_up_exps.weight"] == "MXFP4"
+    assert np.array_equal(round_trip(path, "mxfp4_moe")["blk.0.ffn_up_exps.weight"], weights)
+
+
+@pytest.mark.parametrize("type", models.WRITTEN_TYPES)
 def test_error_is_below_llama_quantize(type, tmp_path):
     model, sums = models.error_trial()
     path, imatrix = model.write(tmp_path / "m.gguf"), models.importance_matrix(sums).write(tmp_path / "i.gguf")
     theirs = json.loads((FIXTURES / "errors.json").read_text())
     for key, options in [(type, []), (f"{type} weighted", ["--imatrix", imatrix])]:
-        ours = round_trip(path, type, "--pure", *options)
+        ours = round_trip(path, "copy", "--tensor-type", f"blk={type}", *options)
         for (name, importance), limit in zip(sums.items(), theirs[key], strict=True):
             squares = (ours[name] - floats(model.tensors[name])) ** 2
             assert (squares * (importance if options else 1)).sum() < limit, (key, name)
 
 
-@pytest.mark.parametrize("type", ["q4_k_m", "Q5_1", "bf16"])
+@pytest.mark.parametrize("type", ["q4_k_m", "Q5_1", "iq3_m", "bf16"])
 def test_reported_error_and_size_are_the_real_ones(type, model, source):
     out = source.with_name("reported.gguf")
     report = json.loads(ggkit("quantize", source, out, type, "--json").stdout)
@@ -109,11 +140,12 @@ def test_operands_as_llama_quantize_takes_them(source):
     assert "--imatrix" in refusal("quantize", source, "q2_k_s", status=2)
 
 
-def test_threads_do_not_change_the_bytes(tmp_path):
+@pytest.mark.parametrize("type", ["q4_0", "iq3_s"])
+def test_threads_do_not_change_the_bytes(type, tmp_path):
     model = models.outline(1, kinds=[], tied=True, rows=4111)
     source = model.write(tmp_path / "m.gguf")
     for threads in 1, 3:
-        ggkit("quantize", source, tmp_path / f"{threads}.gguf", "q4_0", "--pure", threads)
+        ggkit("quantize", source, tmp_path / f"{threads}.gguf", type, "--pure", threads)
     assert (tmp_path / "1.gguf").read_bytes() == (tmp_path / "3.gguf").read_bytes()
 
 
@@ -200,7 +232,7 @@ def test_patterns_match_as_python_s(tmp_path):
 @pytest.mark.parametrize(
     ("rule", "message"),
     [("ffn_dwon=q8_0", "matches no"), ("attn_norm=f16", "matches no"), ("ffn", "REGEX=TYPE"), ("(=f16", "regular")]
-    + [("ffn=q4_k_m", "not a tensor type"), ("ffn=iq2_xxs", "not a tensor type")],
+    + [("ffn=q4_k_m", "not a tensor type"), ("ffn=tq1_0", "not a tensor type")],
 )
 def test_bad_rules(rule, message, source):
     assert message in refusal("quantize", source, "q4_0", "--tensor-type", rule, status=2)

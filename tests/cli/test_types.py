@@ -7,6 +7,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from quantize_models import CODEBOOK_TYPES
 from random_blocks import TYPES, random_blocks
 from support import DATA, ROOT, TENSOR_TYPES, TINY_MODEL, Tensor, ggkit, llama_perplexity, read_gguf, refusal
 
@@ -111,6 +112,18 @@ def test_llama_quantize_s_file_has_llama_cpp_s_perplexity(type, llama, calibrate
     if "invalid ggml_type" in made.stderr:
         pytest.skip(f"this llama.cpp has no {type}")
     assert type in {tensor.type for tensor in read_gguf(tmp_path / "q").tensors.values()}, made.stderr
-    options = ["-m", tmp_path / "q", "-f", text, "-c", "128", "--chunks", "4", "-t", "1"]
+    check_perplexity(llama, tmp_path / "q", text)
+
+
+@pytest.mark.parametrize("type", [*CODEBOOK_TYPES, "MXFP4"])
+def test_our_file_has_the_same_perplexity_in_llama_cpp(type, llama, calibrated, tmp_path):
+    model, imatrix, text = calibrated
+    ggkit("quantize", model, tmp_path / "q", "Q8_0", "--imatrix", imatrix, "--tensor-type", f"ffn_up|attn_q={type}")
+    assert type in {tensor.type for tensor in read_gguf(tmp_path / "q").tensors.values()}
+    check_perplexity(llama, tmp_path / "q", text)
+
+
+def check_perplexity(llama, model, text):
+    options = ["-m", model, "-f", text, "-c", "128", "--chunks", "4", "-t", "1"]
     ours = json.loads(ggkit("perplexity", *options, "--json").stdout)["perplexity"]
     assert ours == pytest.approx(llama_perplexity(llama, *options), rel=0.005)

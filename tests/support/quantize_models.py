@@ -4,8 +4,12 @@ import numpy as np
 from support import Gguf, Tensor
 
 BLOCK_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS".split()
-RECIPES = """Q2_K Q2_K_S Q3_K_S Q3_K_M Q3_K_L IQ4_XS IQ4_NL Q4_0 Q4_1 Q4_K_S Q4_K_M Q5_0 Q5_1 Q5_K_S Q5_K_M Q6_K Q8_0
-             F16 BF16 F32""".split()
+CODEBOOK_TYPES = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S".split()
+WRITTEN_TYPES = [*BLOCK_TYPES, *CODEBOOK_TYPES, "MXFP4"]
+CALIBRATED_RECIPES = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ2_M Q2_K_S IQ3_XXS IQ3_XS".split()
+RECIPES = """Q2_K IQ3_S IQ3_M Q3_K_S Q3_K_M Q3_K_L IQ4_XS IQ4_NL MXFP4_MOE Q4_0 Q4_1 Q4_K_S Q4_K_M Q5_0 Q5_1 Q5_K_S
+             Q5_K_M Q6_K Q8_0 F16 BF16 F32""".split()
+RECIPES += CALIBRATED_RECIPES
 SPLIT = "attn_q attn_k attn_v attn_output ffn_gate ffn_up ffn_down".split()
 FUSED = "attn_qkv attn_output ffn_up ffn_down".split()
 EXPERTS = "attn_q attn_k attn_v attn_output ffn_gate_inp ffn_gate_exps ffn_up_exps ffn_down_exps".split()
@@ -17,6 +21,7 @@ OUTLINES = {
     "narrow": dict(layers=9, kv_heads=4, columns=96),
     "70b": dict(layers=80, kv_heads=1),
     "experts": dict(layers=16, kv_heads=2, kinds=EXPERTS, experts=8),
+    "shared": dict(layers=24, kinds=[*EXPERTS[:-1], "ffn_down_shexp", "ffn_down_exps"], experts=4),
     "fused": dict(layers=12, arch="gpt2", kinds=FUSED, tied=True),
     "falcon": dict(layers=32, arch="falcon", kv_heads=1, kinds=FUSED),
 }

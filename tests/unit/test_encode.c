@@ -14,6 +14,10 @@
 #include "base/half.h"
 #include "quantize/band.h"
 
+#define LANES 4
+#pragma GCC diagnostic ignored "-Wunused-function"
+#include "quantize/octet.h"
+
 enum { ROWS = 11, COLUMNS = 512, COUNT = ROWS * COLUMNS };
 
 /* The hashes are this encoder's own, from x86-64: they hold every other machine and compiler to the same bytes. */
@@ -22,11 +26,14 @@ static const struct {
     float tolerance; /* Of a weight, relative to the largest. */
     uint32_t hash;
 } types[] = {
-    {"Q4_0", 0.15f, 0x2118ba0d}, {"Q4_1", 0.15f, 0xaffaa82a},  {"Q5_0", 0.08f, 0x5a519365},
-    {"Q5_1", 0.08f, 0x98adb324}, {"Q8_0", 0.01f, 0x0602a450},  {"Q2_K", 0.6f, 0xed72e63d},
-    {"Q3_K", 0.3f, 0xd83ce58d},  {"Q4_K", 0.15f, 0xb3cdea38},  {"Q5_K", 0.08f, 0x64336f04},
-    {"Q6_K", 0.04f, 0xcbf620ae}, {"IQ4_NL", 0.2f, 0x557b6926}, {"IQ4_XS", 0.2f, 0x1cdc99ac},
-    {"F16", 0.001f, 0x388fd690}, {"BF16", 0.004f, 0x3e0a4e58},
+    {"Q4_0", 0.15f, 0x2118ba0d},  {"Q4_1", 0.15f, 0xaffaa82a},    {"Q5_0", 0.08f, 0x5a519365},
+    {"Q5_1", 0.08f, 0x98adb324},  {"Q8_0", 0.01f, 0x0602a450},    {"Q2_K", 0.6f, 0xed72e63d},
+    {"Q3_K", 0.3f, 0xd83ce58d},   {"Q4_K", 0.15f, 0xb3cdea38},    {"Q5_K", 0.08f, 0x64336f04},
+    {"Q6_K", 0.04f, 0xcbf620ae},  {"IQ4_NL", 0.2f, 0x557b6926},   {"IQ4_XS", 0.2f, 0x1cdc99ac},
+    {"F16", 0.001f, 0x388fd690},  {"BF16", 0.004f, 0x3e0a4e58},   {"IQ1_S", 0.01f, 0xd148b6b4},
+    {"IQ1_M", 0.01f, 0x043f9c18}, {"IQ2_XXS", 0.01f, 0x9a6331e2}, {"IQ2_XS", 0.01f, 0x819625f3},
+    {"IQ2_S", 0.01f, 0x9dadcccf}, {"IQ3_XXS", 0.01f, 0x917f6d84}, {"IQ3_S", 0.01f, 0x88972845},
+    {"MXFP4", 0.25f, 0x8e13c0cc},
 };
 
 static float weights[COUNT], values[COUNT], sums[COLUMNS], first_input[COLUMNS], products[COLUMNS * (COLUMNS + 1) / 2];
@@ -140,11 +147,74 @@ static void extreme_weights_stay_finite(void **state) {
     }
 }
 
+/* The cost of the errors in the output: e'He for every row. */
+static double output_error(const gk_type *type, mode how) {
+    encode(type, how, NULL, encoded);
+    type->decode(encoded, values, COUNT);
+    double total = 0;
+    for (int row = 0; row < COUNT; row += COLUMNS)
+        for (int i = row, at = 0; i < row + COLUMNS; i++)
+            for (int k = row; k <= i; k++)
+                total += (k < i ? 2.0 : 1.0) * products[at++] * (values[i] - weights[i]) * (values[k] - weights[k]);
+    return total;
+}
+
+static void feedback_lowers_a_codebook_s_output_error(void **state) {
+    (void)state;
+    uint32_t seed = 4;
+    for (int i = 0; i < COUNT; i++) {
+        float a = uniform(&seed), b = uniform(&seed);
+        weights[i] = a + b;
+    }
+    for (size_t t = 0; t < GK_COUNT(types); t++) {
+        const gk_type *type = gk_type_by_name(types[t].name);
+        double share = output_error(type, FED_BACK) / output_error(type, WEIGHTED);
+        if (gk_scheme_of(type) && gk_scheme_of(type)->codebook.book && share > 0.85)
+            fail_msg("%s keeps %.2f of its error", type->name, share);
+    }
+}
+
+static double distance(const gk_codebook *book, unsigned row, const lanes *target, const lanes *cost, int lane) {
+    double sum = 0;
+    for (int i = 0; i < book->width; i++)
+        sum += cost[i][lane] * pow((double)target[i][lane] - gk_codebook_value(book, row, i), 2);
+    return sum;
+}
+
+static void check_search(const gk_codebook *book, uint32_t *seed) {
+    lanes target[8], cost[8], found[8];
+    float top = book->levels[book->width == 8 ? 2 : 7];
+    for (int i = 0; i < 8; i++)
+        for (int lane = 0; lane < LANES; lane++) {
+            target[i][lane] = (book->levels[0] + top) / 2 + (top - book->levels[0]) * 0.7f * uniform(seed);
+            cost[i][lane] = expf(3 * uniform(seed));
+        }
+    lane_ints rows = nearest_row(gk_halves_of(book), target, cost, found);
+    for (int lane = 0; lane < LANES; lane++) {
+        double least = INFINITY;
+        for (unsigned row = 0; row < (unsigned)book->count; row++)
+            least = fmin(least, distance(book, row, target, cost, lane));
+        assert_true(distance(book, (unsigned)rows[lane], target, cost, lane) <= least * 1.0001);
+        for (int i = 0; i < book->width; i++)
+            assert_int_equal((int)found[i][lane], gk_codebook_value(book, (unsigned)rows[lane], i));
+    }
+}
+
+static void the_search_finds_the_nearest_row(void **state) {
+    (void)state;
+    uint32_t seed = 5;
+    for (size_t t = 0; t < GK_COUNT(types); t++) {
+        const gk_scheme *scheme = gk_scheme_of(gk_type_by_name(types[t].name));
+        for (int n = 0; scheme && scheme->codebook.book && n < 50; n++)
+            check_search(scheme->codebook.book, &seed);
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test(bytes_are_the_same_everywhere),
-        cmocka_unit_test(constant_blocks_are_kept),
-        cmocka_unit_test(extreme_weights_stay_finite),
+        cmocka_unit_test(bytes_are_the_same_everywhere),    cmocka_unit_test(constant_blocks_are_kept),
+        cmocka_unit_test(extreme_weights_stay_finite),      cmocka_unit_test(feedback_lowers_a_codebook_s_output_error),
+        cmocka_unit_test(the_search_finds_the_nearest_row),
     };
     return cmocka_run_group_tests(tests, make_inputs, NULL);
 }

@@ -56,10 +56,10 @@ def recipes(folder):
         path, imatrix = model.write(folder / "model.gguf"), models.even_importance(model).write(folder / "imatrix.gguf")
         for recipe in models.RECIPES:
             weighted = choices("--imatrix", imatrix, path, recipe)
-            plain = weighted if recipe == "Q2_K_S" else choices(path, recipe)
-            if recipe != "Q2_K_S":
+            plain = None if recipe in models.CALIBRATED_RECIPES else choices(path, recipe)
+            if plain:
                 lines.append([name, recipe, False, plain])
-            if recipe == "Q2_K_S" or weighted != plain:
+            if weighted != plain:
                 lines.append([name, recipe, True, weighted])
     (HERE / "recipes.json").write_text("[\n" + ",\n".join(map(json.dumps, lines)) + "\n]\n")
 
@@ -68,15 +68,18 @@ def errors(folder):
     model, sums = models.error_trial()
     path, imatrix = model.write(folder / "model.gguf"), models.importance_matrix(sums).write(folder / "imatrix.gguf")
     found = {}
-    for type in models.BLOCK_TYPES:
-        for key, options in [(type, []), (f"{type} weighted", ["--imatrix", imatrix])]:
-            llama("quantize", "--pure", *options, path, folder / "out.gguf", type, 1)
+    even = models.even_importance(model).write(folder / "even.gguf")
+    for type in models.WRITTEN_TYPES:
+        plain = ["--imatrix", even] if type in models.CODEBOOK_TYPES else []
+        for key, options in [(type, plain), (f"{type} weighted", ["--imatrix", imatrix])]:
+            rules = ["--tensor-type", f"blk={type}"]
+            llama("quantize", *rules, *options, path, folder / "out.gguf", "Q8_0", 1)
             out = read_gguf(folder / "out.gguf").tensors
             found[key] = []
             for name, importance in sums.items():
                 weights = models.floats(model.tensors[name])
                 squares = (decode(type, out[name].data).reshape(weights.shape) - weights) ** 2
-                found[key].append(float(f"{(squares * (importance if options else 1)).sum():.5g}"))
+                found[key].append(float(f"{(squares * (importance if key != type else 1)).sum():.5g}"))
     (HERE / "errors.json").write_text("{\n" + ",\n".join(f'"{key}": {found[key]}' for key in found) + "\n}\n")
 
 
