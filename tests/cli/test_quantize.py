@@ -84,7 +84,7 @@ def test_the_smallest_types_ask_for_calibration(model, source):
         assert "--self-calibrate" in refusal("quantize", source, recipe, status=2)
     for type, warned in ("iq2_xs", True), ("iq3_s", False):
         notes = ggkit("quantize", source, "q4_0", "--tensor-type", f"ffn_up={type}", "--dry-run").stderr
-        assert ("--self-calibrate" in notes) == warned
+        assert bool(re.search("loses much.*--self-calibrate", notes)) == warned
     del model.tensors["blk.1.ffn_up.weight"]
     types = types_of(source, "iq2_xxs", "--imatrix", models.even_importance(model).write(source.with_name("i.gguf")))
     assert [types[f"blk.{layer}.ffn_up.weight"] for layer in (0, 1)] == ["IQ2_XXS", "IQ3_S"]

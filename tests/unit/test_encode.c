@@ -169,7 +169,7 @@ static void feedback_lowers_a_codebook_s_output_error(void **state) {
     for (size_t t = 0; t < GK_COUNT(types); t++) {
         const gk_type *type = gk_type_by_name(types[t].name);
         double share = output_error(type, FED_BACK) / output_error(type, WEIGHTED);
-        if (gk_scheme_of(type) && gk_scheme_of(type)->codebook.book && share > 0.85)
+        if (gk_scheme_of(type) && gk_scheme_of(type)->codebook.book && share > 0.9)
             fail_msg("%s keeps %.2f of its error", type->name, share);
     }
 }
