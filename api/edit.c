@@ -68,7 +68,7 @@ static gk_status apply_changes(gk_plan *plan, const gk_edit_job *job, gk_error *
     for (size_t i = 0; i < job->removals.count; i++)
         GK_TRY(gk_edit_remove(plan, gk_cstr(job->removals.items[i]), err));
     for (size_t i = 0; i < job->assignments.count; i++)
-        GK_TRY(gk_meta_assign(&plan->meta, job->assignments.items[i], err));
+        GK_TRY(gk_edit_set(&plan->meta, job->assignments.items[i], err));
     return gk_arena_check(&plan->arena, err);
 }
 

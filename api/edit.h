@@ -18,6 +18,9 @@ typedef struct gk_edit_job {
 /* `plan` is the file as stored, and may only be freed afterwards. `changes` gets lines that are safe to print. */
 gk_status gk_edit(gk_plan *plan, const gk_edit_job *job, gk_buf *changes, gk_error *err);
 
+/* gk_meta_assign, and also arrays in JSON: "KEY=[...]", or "KEY=TYPE[]:[...]" to add a key or change its type. */
+gk_status gk_edit_set(gk_meta *meta, const char *assignment, gk_error *err);
+
 /* Sets keys, and refuses values with which the model no longer loads, if it did as `before`. */
 gk_status gk_edit_assign(gk_plan *plan, const gk_plan *before, gk_texts assignments, gk_error *err);
 

@@ -55,8 +55,10 @@ const cli_command cli_edit = {
     .summary = "change the metadata of a GGUF file",
     .details = "Edits in place when the header still fits, and otherwise rewrites the file atomically.\n"
                "With -o, FILE may be hf:ORG/REPO[:TAG] or ollama:NAME[:TAG].\n"
-               "TYPE is string, bool, u8 to u64, i8 to i64, f32 or f64.\n\n"
-               "  ggkit edit model.gguf --set llama.context_length=4096 --set general.author=string:Me",
+               "TYPE is string, bool, u8 to u64, i8 to i64, f32 or f64. An array is written as JSON, and its type as "
+               "TYPE[].\n\n"
+               "  ggkit edit model.gguf --set llama.context_length=4096 --set general.author=string:Me\n"
+               "  ggkit edit model.gguf --set 'general.tags=[\"chat\", \"code\"]'",
     .options = {options, cli_write_table},
     .min_operands = 1,
     .max_operands = 1,

@@ -43,7 +43,7 @@ static bool parse_integer(const char *text, gk_value *value) {
     return end != text && !*end && errno == 0 && value->u == bits && (stored < 0) == (negative && bits != 0);
 }
 
-static bool parse_value(const char *text, gk_value *value) {
+bool gk_value_parse(const char *text, gk_value *value) {
     char *end;
     switch (value->type) {
     case GK_STRING: value->s = gk_cstr(text); return true;
@@ -83,15 +83,15 @@ gk_status gk_meta_assign(gk_meta *meta, const char *assignment, gk_error *err) {
     gk_value value = {.type = take_type(&text, old)};
     if (value.type == GK_VALUE_TYPE_END && !old)
         return gk_fail(err, GK_ERR_ARGUMENT,
-                       "there is no key %.*s; to add it, write KEY=TYPE:VALUE with a type such as string, u32, f32 "
-                       "or bool",
+                       "there is no key %.*s; to add it, write KEY=TYPE:VALUE with a type such as string, u32, f32, "
+                       "bool or string[]",
                        GK_STR_ARG(key));
     if (value.type == GK_VALUE_TYPE_END)
         value.type = old->type;
     if (value.type == GK_ARRAY)
-        return gk_fail(err, GK_ERR_ARGUMENT, "%.*s: an array cannot be typed in; set a single value or remove the key",
+        return gk_fail(err, GK_ERR_ARGUMENT, "%.*s: it is an array; write it as JSON, such as [\"a\", \"b\"] or [1, 2]",
                        GK_STR_ARG(key));
-    if (!parse_value(text, &value))
+    if (!gk_value_parse(text, &value))
         return gk_fail(err, GK_ERR_ARGUMENT, "%.*s: '%s' is not a value of type %s; correct it, or write TYPE:VALUE",
                        GK_STR_ARG(key), text, gk_value_type_name(value.type));
     return gk_meta_set_checked(meta, key, value, err);

@@ -67,6 +67,9 @@ void gk_meta_remove_all(gk_meta *meta, bool (*test)(gk_str key));
 /* Sets a key for a user. It refuses the writer's own keys, and a value that readers would refuse. */
 gk_status gk_meta_set_checked(gk_meta *meta, gk_str key, gk_value value, gk_error *err);
 
+/* Reads text as a single value of value->type. A string points into the text. */
+bool gk_value_parse(const char *text, gk_value *value);
+
 /* gk_meta_set_checked for "KEY=VALUE", which keeps an existing key's type, or "KEY=TYPE:VALUE". TYPE is a
  * gk_value_type_name, or one of int, float and str. */
 gk_status gk_meta_assign(gk_meta *meta, const char *assignment, gk_error *err);
