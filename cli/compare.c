@@ -1,4 +1,6 @@
 /* ggkit compare: what each of several versions of a model loses against the first. */
+#include <ctype.h>
+
 #include "api/measure.h"
 #include "cli/model.h"
 #include "cli/report.h"
@@ -6,6 +8,7 @@
 static const cli_option options[] = {
     {"--plot", CLI_OUTPUT, "FILE", "draw divergence against size as an SVG chart"},
     {"--force", CLI_FLAG, NULL, "replace the chart if it exists"},
+    {"--markdown", CLI_FLAG, NULL, "print the table in Markdown, for a model card"},
     {"--json", CLI_FLAG, NULL, "print the result as JSON"},
     {0},
 };
@@ -26,6 +29,45 @@ static void print_table(const gk_comparison *c) {
                    r->kl_p99, 100 * r->same_top);
         putchar('\n');
     }
+}
+
+/* A file's name stays text: each character that Markdown or HTML could take for markup is written as a reference. */
+static void print_markdown_name(const char *path) {
+    gk_str whole = gk_cstr(path);
+    while (whole.len > 1 && gk_str_ends(whole, "/"))
+        whole.len--;
+    const char *start = whole.ptr + whole.len;
+    while (start > path && start[-1] != '/')
+        start--;
+    gk_quoted name;
+    gk_escape_terminal_into(name.text, sizeof name.text, (gk_str){start, (size_t)(whole.ptr + whole.len - start)});
+    for (const char *c = name.text; *c; c++) {
+        bool within_word = c > name.text && isalnum((uint8_t)c[-1]) && isalnum((uint8_t)c[1]);
+        if (strchr("\\`*[]<>|&~$", *c) || (*c == '_' && !within_word))
+            printf("&#%d;", *c);
+        else
+            putchar(*c);
+    }
+}
+
+static void print_markdown(const gk_comparison *c) {
+    puts("| File | Size | Bits per weight | Perplexity | Mean KL divergence | 99% KL | Same top token |\n"
+         "|---|---:|---:|---:|---:|---:|---:|");
+    for (int i = 0; i < c->count; i++) {
+        const gk_divergence *r = &c->results[i];
+        fputs("| ", stdout);
+        print_markdown_name(c->plans[i]->path);
+        printf(" | %s | %.2f | %.4f |", gk_format_bytes(c->plans[i]->origin.bytes).text,
+               gk_plan_bits_per_weight(c->plans[i]), r->perplexity);
+        if (i > 0)
+            printf(" %.6f ± %.6f | %.5f | %.2f%% |\n", r->kl, r->kl_error, r->kl_p99, 100 * r->same_top);
+        else
+            puts(" base | | |");
+    }
+    printf("\nMeasured with `ggkit compare` on %d chunk%s of %d tokens from ", c->corpus.chunk_count,
+           c->corpus.chunk_count == 1 ? "" : "s", c->corpus.chunk_size);
+    print_markdown_name(strcmp(c->corpus.path, "-") == 0 ? "standard input" : c->corpus.path);
+    puts(".");
 }
 
 static int print_json(const gk_comparison *c) {
@@ -64,7 +106,7 @@ static int compare(const cli_args *args, gk_comparison *c) {
     cli_progress_clear();
     if (cli_has(args, "--json"))
         return print_json(c);
-    print_table(c);
+    (cli_has(args, "--markdown") ? print_markdown : print_table)(c);
     return CLI_OK;
 }
 
@@ -73,6 +115,10 @@ static int run(const cli_args *args) {
         return cli_usage(args, "name a base model and at least one other");
     if (cli_has(args, "--plot") && !cli_has(args, "-f"))
         return cli_usage(args, "--plot draws divergence on a text; name one with -f FILE");
+    if (cli_has(args, "--markdown") && !cli_has(args, "-f"))
+        return cli_usage(args, "--markdown gives divergence on a text; name one with -f FILE");
+    if (cli_has(args, "--markdown") && cli_has(args, "--json"))
+        return cli_usage(args, "--markdown and --json conflict; give one of them");
     gk_comparison c = {.plans = GK_NEW(cli_arena(args), gk_plan *, (size_t)cli_operand_count(args)),
                        .reading = cli_reading(args, cli_text(args, "-f", NULL)),
                        .plot = cli_text(args, "--plot", NULL),
