@@ -39,7 +39,7 @@ endif
 
 packages = $(shell pkg-config --$1 $2 2>/dev/null)
 RUN_PACKAGES   := json-c libpcre2-8 libutf8proc
-TOOLS_PACKAGES := json-c minizip zlib libdeflate libcrypto libpcre2-8
+TOOLS_PACKAGES := json-c minizip zlib libdeflate libcrypto libpcre2-8 yaml-0.1
 CLI_PACKAGES   := libcurl libedit
 
 WARNINGS := -Wall -Wextra -Wshadow -Wvla -Wformat=2 -Wstrict-prototypes -Wmissing-prototypes -Wundef \

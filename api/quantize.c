@@ -66,7 +66,7 @@ static void spare_mxfp4_experts(const quantizer *q, bool *spared) {
 static gk_status merge_adapters(quantizer *q, gk_error *err) {
     for (size_t i = 0; i < q->job->adapter_count; i++) {
         gk_plan *adapter;
-        GK_TRY(gk_migrate_open(q->job->adapters[i].path, q->plan, &adapter, err));
+        GK_TRY(gk_open_adapter(q->job->adapters[i].path, q->plan, &adapter, err));
         gk_plan_take_notes(q->plan, adapter);
         GK_TRY(gk_lora_merge(q->plan, adapter, q->job->adapters[i].scale, err));
     }
@@ -105,7 +105,7 @@ static gk_status check_weights(const quantizer *q, gk_error *err) {
 
 static gk_status assign_keys(const quantizer *q, gk_error *err) {
     for (size_t i = 0; i < q->job->assignments.count; i++)
-        GK_TRY(gk_meta_assign(&q->plan->meta, q->job->assignments.items[i], err));
+        GK_TRY(gk_edit_set(&q->plan->meta, q->job->assignments.items[i], err));
     return GK_OK;
 }
 

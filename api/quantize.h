@@ -9,11 +9,6 @@ typedef struct gk_donor {
     const char *pattern, *path;
 } gk_donor;
 
-typedef struct gk_scaled_adapter {
-    const char *path;
-    float scale;
-} gk_scaled_adapter;
-
 typedef struct gk_quantize_job {
     const gk_recipe *recipe; /* NULL leaves types to the rules. */
     const gk_rules *rules;   /* May be NULL. */
@@ -31,10 +26,10 @@ typedef struct gk_quantize_job {
 
     bool untie;
     const gk_donor *donors;
-    const gk_scaled_adapter *adapters;
+    const gk_adapter *adapters; /* Here a scale of 0 is 0. */
     size_t donor_count, adapter_count;
     const char *pruned_layers;
-    gk_texts assignments; /* For gk_meta_assign. */
+    gk_texts assignments; /* For gk_edit_set. */
 
     const char *output;        /* Without one, the plan is left ready to be written. */
     const char *recipe_output; /* Where to save the types chosen, or NULL. */

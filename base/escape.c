@@ -102,3 +102,11 @@ gk_quoted gk_quote_path(gk_str path) {
     sprintf(at, "%s", plain ? "" : "'");
     return out;
 }
+
+bool gk_is_utf8(gk_str text) {
+    uint32_t code_point;
+    for (size_t len; text.len; text = (gk_str){text.ptr + len, text.len - len})
+        if ((len = gk_utf8_decode(text, &code_point)) == 0)
+            return false;
+    return true;
+}

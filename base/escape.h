@@ -27,4 +27,6 @@ void gk_repair_utf8(gk_buf *out, gk_str text);
 /* The length of the valid UTF-8 character that starts `text`, or 0. */
 size_t gk_utf8_decode(gk_str text, uint32_t *code_point);
 
+bool gk_is_utf8(gk_str text);
+
 #endif

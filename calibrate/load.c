@@ -1,6 +1,7 @@
 #include "calibrate/load.h"
 
 #include "base/system.h"
+#include "migrate/migrate.h"
 
 /* Learned positions end where they end; other kinds only get worse past the trained length. */
 static void warn_of_length(const gk_loaded *loaded, const gk_loading *options, int wanted) {
@@ -18,7 +19,7 @@ gk_status gk_load(const char *path, const gk_plan *plan, const gk_loading *optio
     gk_context_options context = options->context;
     gk_model_options model = options->model;
     model.context = &context;
-    GK_TRY(plan ? gk_model_load_plan(plan, &model, &out->model, err) : gk_model_load(path, &model, &out->model, err));
+    GK_TRY(gk_model_load_with(path, plan, &model, gk_open_adapter, &out->model, err));
     if (options->trained_length)
         context.length = (int)out->model->hparams.context;
     GK_TRY(gk_context_create(out->model, &context, &out->context, err));

@@ -67,7 +67,7 @@ const cli_command cli_chat = {
                "  ggkit chat model.gguf --system 'Answer in one sentence.'\n"
                "  ggkit chat vicuna-7b.gguf --chat-template vicuna\n"
                "  ggkit chat model.gguf 'Summarize this:' --single-turn < report.txt > summary.txt",
-    .options = {cli_model_table, cli_generate_table, cli_sampling_table, cli_load_table},
+    .options = {cli_model_table, cli_generate_table, cli_sampling_table, cli_adapter_table, cli_load_table},
     .max_operands = 2,
     .run = run,
 };

@@ -40,7 +40,7 @@ typedef struct cli_command {
     const char *operands;           /* "IN [OUT]" */
     const char *summary;            /* One line, for the list of commands. */
     const char *details;            /* Paragraphs and examples for --help, wrapped by hand. May be NULL. */
-    const cli_option *options[6];   /* Tables, each ending with {0}. */
+    const cli_option *options[7];   /* Tables, each ending with {0}. */
     int min_operands, max_operands; /* -1: no maximum. */
     int (*run)(const cli_args *args);
 } cli_command;
@@ -79,6 +79,9 @@ enum { CLI_MODEL_OPTION_COUNT = 4 };
 /* -t, --force and --split-max-size, for every command that writes a model; and what they ask for, with progress. */
 extern const cli_option cli_write_table[];
 gk_writing cli_write_options(const cli_args *args);
+
+/* What goes before an output's default name: "" if `out` is NULL, or the folder that it names. NULL for a file. */
+const char *cli_output_folder(const cli_args *args, const char *out);
 
 /* A message, note or finding of the library's, with this program's commands and flags in its advice. */
 typedef struct {

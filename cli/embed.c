@@ -78,7 +78,7 @@ const cli_command cli_embed = {
                "\n"
                "  ggkit embed -m model.gguf -p 'A cat' -p 'A kitten' --json\n"
                "  ggkit embed -m model.gguf -f sentences.txt",
-    .options = {cli_model_table, options, cli_load_table},
+    .options = {cli_model_table, options, cli_adapter_table, cli_load_table},
     .max_operands = 1,
     .run = run,
 };

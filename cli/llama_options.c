@@ -19,7 +19,8 @@ const cli_option cli_ignored_table[] = {
 
 /* These would change the result. `help` says what to do. */
 const cli_option cli_lacking_table[] = {
-    {"--lora --lora-scaled --lora-base", .help = "merge the adapter first with `ggkit quantize --lora`"},
+    {"--lora --lora-scaled", .help = "merge the adapter first with `ggkit quantize --lora`"},
+    {"--lora-base", .help = "an adapter is applied beside the weights, so it needs no F16 base; leave it out"},
     {"--override-kv", .help = "change the key with `ggkit edit --set`"},
     {"--check-tensors", .help = "check the file with `ggkit verify`"},
     {"-mu --model-url", .help = "download the GGUF file and name it with -m"},

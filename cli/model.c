@@ -94,6 +94,8 @@ void cli_print_model(const cli_args *args, const gk_context *context) {
     fprintf(stderr, "model:   %s: %s, %.3g%c parameters, ", cli_escaped(gk_path_name(plan->path)).text,
             model->hparams.arch->name, parameters / unit, unit == 1e6 ? 'M' : 'B');
     print_types(plan);
+    if (model->updates.count)
+        fprintf(stderr, ", with %zu LoRA update%s", model->updates.count, model->updates.count == 1 ? "" : "s");
 
     const gk_device *device = &gk_model_target(model)->device;
     fprintf(stderr, "\ndevice:  %s (", device->name);
@@ -123,7 +125,7 @@ int cli_model_open(const cli_args *args, const char *path, int length, gk_loaded
         return cli_usage(args, "name a model with -m FILE");
     gk_loading loading = read_loading(args, length);
     if (cli_find(args, path, GK_NEED_RUNNABLE, &path, &err) != GK_OK ||
-        gk_load(path, NULL, &loading, out, &err) != GK_OK)
+        cli_add_adapters(args, &loading.model, &err) != GK_OK || gk_load(path, NULL, &loading, out, &err) != GK_OK)
         return cli_fail(&err);
     cli_print_model(args, out->context);
     return CLI_OK;

@@ -11,6 +11,13 @@ extern const cli_option cli_model_table[];
 /* --device, --list-devices, --no-mmap, --mlock, --rope-freq-base, --rope-freq-scale and --verbose. */
 extern const cli_option cli_load_table[];
 
+/* adapters.c: --lora and --lora-scaled, and the adapters that they name, each fetched if it is on the hub. */
+extern const cli_option cli_adapter_table[];
+gk_status cli_read_adapters(const cli_args *args, const gk_adapter **out, size_t *count, gk_error *err);
+
+/* The same, for a model that is to run. */
+gk_status cli_add_adapters(const cli_args *args, gk_model_options *options, gk_error *err);
+
 /* -f and --chunks. */
 extern const cli_option cli_text_table[];
 

@@ -288,3 +288,9 @@ gk_writing cli_write_options(const cli_args *args) {
                         .split_max_bytes = (uint64_t)cli_int(args, "--split-max-size", 0),
                         .progress = cli_progress()};
 }
+
+const char *cli_output_folder(const cli_args *args, const char *out) {
+    if (!out || gk_str_ends(gk_cstr(out), "/"))
+        return out ? out : "";
+    return gk_path_is_folder(out) ? gk_arena_printf(cli_arena(args), "%s/", out).ptr : NULL;
+}

@@ -55,7 +55,7 @@ const cli_command cli_perplexity = {
                "llama-perplexity does. Lower is better. It prints the running value after each chunk.\n"
                "\n"
                "  ggkit perplexity -m model.gguf -f wiki.test.raw --chunks 20\n",
-    .options = {cli_model_table, cli_text_table, options, cli_load_table},
+    .options = {cli_model_table, cli_text_table, options, cli_adapter_table, cli_load_table},
     .max_operands = 1,
     .run = run,
 };

@@ -1,5 +1,4 @@
 /* ggkit quantize: its options, operands and rules. */
-#include <math.h>
 #include <stdlib.h>
 #include <strings.h>
 
@@ -36,7 +35,8 @@ static const cli_option type_options[] = {
 
 static const cli_option model_options[] = {
     {"--take", CLI_TEXT, "REGEX=FILE", "take the matching tensors from another file of the model (repeatable)"},
-    {"--lora", CLI_PATH, "ADAPTER[:SCALE]", "merge a ggla or GGUF adapter (repeatable)"},
+    {"--lora", CLI_PATH, "ADAPTER[:SCALE]", "merge an adapter: GGUF, ggla or a PEFT folder (repeatable)"},
+    {"--lora-scaled", CLI_PATH, "ADAPTER:SCALE", "the same, as llama.cpp spells it"},
     {"--untie", CLI_FLAG, NULL, "give a model with tied embeddings an output tensor of its own"},
     {"--prune-layers", CLI_TEXT, "N,N,...", "leave out these layers, counted from 0"},
     {"--override-kv", CLI_TEXT, "KEY=TYPE:VALUE", "set a metadata key (repeatable)"},
@@ -74,7 +74,7 @@ static gk_status read_operands(request *r, gk_error *err) {
         r->job.output = first;
         if (cli_operand(r->args, 2))
             GK_TRY(gk_recipe_find(cli_operand(r->args, 2), &r->job.recipe, err));
-        else if (!r->job.mix && !cli_has(r->args, "--recipe --tensor-type-file --take --lora"))
+        else if (!r->job.mix && !cli_has(r->args, "--recipe --tensor-type-file --take --lora --lora-scaled"))
             return gk_fail(err, GK_ERR_ARGUMENT, "no TYPE given; add one such as Q4_K_M, or COPY to keep the types");
     }
     const char *threads = cli_operand(r->args, next);
@@ -174,23 +174,6 @@ static gk_status read_rules(request *r, gk_error *err) {
     return GK_OK;
 }
 
-static gk_status read_adapters(request *r, gk_error *err) {
-    gk_texts given = cli_all(r->args, "--lora");
-    gk_scaled_adapter *adapters = GK_NEW(r->arena, gk_scaled_adapter, given.count);
-    for (size_t i = 0; adapters && i < given.count; i++) {
-        const char *text = given.items[i], *colon = gk_path_exists(text) ? NULL : strrchr(text, ':');
-        char *end = NULL;
-        adapters[i].scale = colon ? strtof(colon + 1, &end) : 1;
-        if (colon && (end == colon + 1 || *end || !isfinite(adapters[i].scale)))
-            return gk_fail(err, GK_ERR_ARGUMENT, "--lora: '%s' is no file, and '%s' no scale; write ADAPTER:0.5", text,
-                           colon + 1);
-        adapters[i].path = colon ? gk_arena_str(r->arena, (gk_str){text, (size_t)(colon - text)}).ptr : text;
-    }
-    r->job.adapters = adapters;
-    r->job.adapter_count = given.count;
-    return gk_arena_check(r->arena, err);
-}
-
 static gk_status read_donors(request *r, gk_error *err) {
     gk_texts given = cli_all(r->args, "--take");
     gk_donor *donors = GK_NEW(r->arena, gk_donor, given.count);
@@ -214,7 +197,7 @@ static gk_status read_request(request *r, gk_error *err) {
     GK_TRY(cli_read_calibration(r->args, cli_text(r->args, "--calibrate", NULL), &r->calibration, err));
     r->calibration.gradient_tokens *= r->job.mix;
     r->job.calibration = r->calibration.reading.text ? &r->calibration : NULL;
-    GK_TRY(read_adapters(r, err));
+    GK_TRY(cli_read_adapters(r->args, &r->job.adapters, &r->job.adapter_count, err));
     return read_donors(r, err);
 }
 

@@ -95,7 +95,7 @@ const cli_command cli_run = {
                "\n"
                "  ggkit run model.gguf 'Once upon a time' -n 100\n"
                "  ggkit run -m model.gguf -f dialogue.txt -i -r 'User:' --color",
-    .options = {cli_model_table, cli_generate_table, options, cli_sampling_table, cli_load_table},
+    .options = {cli_model_table, cli_generate_table, options, cli_sampling_table, cli_adapter_table, cli_load_table},
     .max_operands = 2,
     .run = run,
 };

@@ -87,8 +87,15 @@ static size_t parse_name(const gk_config *config, piece whole, piece *out) {
     return gk_naming_parse(family->naming, name, &out->slot);
 }
 
-/* What a tensor is part of, if that is something that is left out; otherwise NULL. */
-static const char *other_part(const gk_config *config, gk_str name) {
+size_t gk_config_place(const gk_config *config, gk_str name, gk_weight_part parts[2]) {
+    piece pieces[2];
+    size_t count = parse_name(config, (piece){.tensor = &(gk_tensor){.name = name}, .expert = -1}, pieces);
+    for (size_t i = 0; i < count; i++)
+        parts[i] = (gk_weight_part){pieces[i].slot, pieces[i].expert, pieces[i].changes};
+    return count;
+}
+
+const char *gk_config_other_part(const gk_config *config, gk_str name) {
     name = inner_name(config, name);
     int layer = gk_naming_layer(config->family->naming, &name) - (int)config->hparams.layers;
     gk_str first = {name.ptr, strcspn(name.ptr, "._")};
@@ -147,7 +154,7 @@ static gk_status identify(const gk_config *config, gk_plan *plan, const gk_weigh
         for (; i < shards->ends[shard]; i++) {
             if ((config->packing && !tensors[i].name.len) || gk_naming_is_buffer(tensors[i].name))
                 continue;
-            const char *part = other_part(config, tensors[i].name);
+            const char *part = gk_config_other_part(config, tensors[i].name);
             piece whole = {.tensor = &tensors[i], .shard = shard, .expert = -1};
             if (!part) {
                 GK_TRY(identify_tensor(config, shards->paths[shard], whole, pieces + *count, count, err));

@@ -33,4 +33,20 @@ gk_status gk_config_read(gk_plan *plan, const char *path, gk_config *out, gk_err
  * settles the vocabulary size. */
 gk_status gk_config_arrange(gk_config *config, gk_plan *plan, const gk_weight_shards *shards, gk_error *err);
 
+/* What a checkpoint's weight, or a part of it, becomes. */
+typedef struct gk_weight_part {
+    gk_slot slot;
+    int expert;       /* -1 unless it is one of a stack. */
+    unsigned changes; /* A set of gk_tensor_change. */
+} gk_weight_part;
+
+/* Returns how many parts the weight of this name has: 0 if the model has no place for it. */
+size_t gk_config_place(const gk_config *config, gk_str name, gk_weight_part parts[2]);
+
+/* What a tensor is part of, if that is something that is left out; otherwise NULL. */
+const char *gk_config_other_part(const gk_config *config, gk_str name);
+
+/* Holds `query_factor` where Q was multiplied by it, since an adapter's update to Q must be too. */
+#define GK_KEY_QUERY_FACTOR "ggkit.convert.query_factor"
+
 #endif

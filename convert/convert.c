@@ -4,8 +4,11 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "convert/about.h"
 #include "convert/cache.h"
 #include "convert/config.h"
+#include "convert/label.h"
+#include "convert/peft.h"
 #include "convert/pooling.h"
 #include "convert/sampling.h"
 #include "convert/tokenizer.h"
@@ -25,16 +28,12 @@ static gk_status check_file(gk_plan *plan, const char *file, gk_error *err) {
 static gk_status read_config(gk_plan *plan, const char *folder, const char *file, gk_config *config, gk_error *err) {
     const char *hugging_face = gk_path_join(&plan->arena, folder, "config.json");
     const char *meta = gk_path_join(&plan->arena, folder, "params.json");
-    const char *adapter = gk_path_join(&plan->arena, folder, "adapter_config.json");
     GK_TRY(gk_arena_check(&plan->arena, err));
     /* Mistral publishes both layouts in one folder, so the weights at hand say which config is theirs. */
     if (gk_path_exists(meta) && (!gk_path_exists(hugging_face) || gk_weights_are_metas(&plan->arena, folder, file)))
         return gk_config_read(plan, meta, config, err);
     if (gk_path_exists(hugging_face))
         return gk_config_read(plan, hugging_face, config, err);
-    if (gk_path_exists(adapter))
-        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: it is a PEFT adapter, not a model; merge it into its base first",
-                       folder);
     return gk_fail(err, GK_ERR_IO, "%s: it has no config.json or params.json; put the model's own beside its weights",
                    folder);
 }
@@ -92,14 +91,32 @@ static gk_status read_weights(gk_plan *plan, const char *folder, const char *fil
     gk_weight_shards shards;
     GK_TRY(gk_weights_read(plan, folder, file, config->family == &gk_meta_family, &shards, err));
     if (!gk_weights_named(gk_path_is_folder(plan->path) ? NULL : plan->path) &&
-        gk_path_exists(gk_path_join(&plan->arena, folder, "adapter_config.json")) && shards.count)
+        gk_path_exists(gk_path_join(&plan->arena, folder, GK_PEFT_CONFIG)) && shards.count)
         return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: it also holds a PEFT adapter, which transformers would apply; merge that first, or "
-                       "convert the weights alone by naming %s",
+                       "%s: it also holds a PEFT adapter, which transformers would apply; convert the adapter by "
+                       "naming its " GK_PEFT_CONFIG ", or the weights alone by naming %s",
                        folder, shards.paths[0]);
     GK_TRY(gk_config_arrange(config, plan, &shards, err));
     set_file_type(plan);
     return GK_OK;
+}
+
+/* Each source prevails over the one before: the folder's name, the model card, the metadata file and the name given. */
+static gk_status describe(gk_plan *plan, const char *folder, const gk_plan *model, const gk_convert_options *options,
+                          gk_error *err) {
+    GK_TRY(gk_about_from_card(plan, folder, err));
+    if (options->metadata)
+        GK_TRY(gk_about_from_file(plan, options->metadata, err));
+    if (options->name || !gk_meta_get(&plan->meta, "general.name"))
+        GK_TRY(set_name(plan, folder, options->name, err));
+    gk_label_model(plan, model);
+    return gk_arena_check(&plan->arena, err);
+}
+
+bool gk_convert_is_adapter(gk_arena *arena, const char *path) {
+    const char *folder = gk_peft_folder(arena, path);
+    return folder &&
+           (folder != path || (!gk_weights_find(arena, folder) && !gk_weights_are_metas(arena, folder, NULL)));
 }
 
 static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_error *err) {
@@ -120,6 +137,10 @@ static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_erro
 
     gk_config config;
     gk_hparams readable;
+    if (gk_convert_is_adapter(&plan->arena, plan->path) &&
+        !(options->vocab_only && gk_path_exists(gk_path_join(&plan->arena, folder, "config.json"))))
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: it is a PEFT adapter, not a model; load its base with this adapter", plan->path);
     GK_TRY(read_config(plan, folder, file, &config, err));
     GK_TRY(gk_convert_pooling(plan, folder, config.hparams.arch, err));
     GK_TRY(set_name(plan, folder, options->name, err));
@@ -133,8 +154,11 @@ static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_erro
     gk_vocab vocab;
     GK_TRY(gk_tokenizer_files_read(plan, folder, &request, &vocab, err));
     gk_vocab_write(&plan->meta, &vocab);
-    avoid_phi3s_name(plan);
     GK_TRY(gk_convert_sampling(plan, folder, err));
+    GK_TRY(describe(plan, folder, plan, options, err));
+    avoid_phi3s_name(plan);
+    if (config.query_factor != 1 && !config.hparams.arch->qk_norm)
+        gk_meta_set_f32(&plan->meta, GK_KEY_QUERY_FACTOR, config.query_factor);
     GK_TRY(gk_arena_check(&plan->arena, err));
     return gk_hparams_read(plan, &readable, err); /* What the runtime would refuse is refused now. */
 }
@@ -153,6 +177,43 @@ gk_status gk_convert_open(const char *path, const gk_convert_options *options, g
         *out = NULL;
     }
     return status;
+}
+
+static gk_status describe_adapter(gk_plan *plan, gk_plan *base, const gk_convert_options *options, gk_error *err) {
+    GK_TRY(gk_plan_adopt(plan, base, err));
+    const char *folder = gk_peft_folder(&plan->arena, plan->path);
+    GK_TRY(folder ? describe(plan, folder, base, options, err) : gk_fail_memory(err));
+    gk_about_base(plan, gk_meta_string(&base->meta, "general.name"));
+    set_file_type(plan);
+    bool tied = base->tensor_count && !gk_plan_find(base, gk_cstr(GK_OUTPUT_NAME));
+    if (tied && (gk_plan_find(plan, gk_cstr(GK_OUTPUT_NAME ".lora_a")) ||
+                 gk_plan_find(plan, gk_cstr(GK_EMBEDDING_NAME ".lora_a"))))
+        gk_plan_note(plan, "it adapts the embedding or the output, which %s ties; for llama.cpp, make an untied base",
+                     base->path);
+    return gk_arena_check(&plan->arena, err);
+}
+
+gk_status gk_convert_adapter(const char *path, gk_plan *base, const gk_convert_options *options, gk_plan **out,
+                             gk_error *err) {
+    gk_status status = gk_peft_open(path, base, out, err);
+    if (status != GK_OK) {
+        gk_plan_free(base);
+        return status;
+    }
+    status = describe_adapter(*out, base, options, err);
+    if (status != GK_OK)
+        gk_plan_free(*out);
+    return status;
+}
+
+gk_status gk_convert_cast_adapter(gk_plan *adapter, gk_type_id type, gk_error *err) {
+    if (gk_type_by_id(type)->block_len > 1)
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: an adapter's rows are too short to quantize; choose F32, F16 or BF16",
+                       adapter->path);
+    for (size_t i = 0; i < adapter->tensor_count; i++)
+        GK_TRY(gk_tensor_cast(&adapter->arena, &adapter->tensors[i], type, err));
+    set_file_type(adapter);
+    return GK_OK;
 }
 
 gk_status gk_convert_vocab(gk_plan *plan, const char *path, size_t rows, gk_vocab *out, gk_error *err) {

@@ -438,6 +438,10 @@ const gk_checkpoint_family *gk_checkpoint_family_by_type(gk_str model_type) {
     return NULL;
 }
 
+const gk_checkpoint_family *gk_checkpoint_family_at(size_t index) {
+    return index < GK_COUNT(families) ? &families[index] : NULL;
+}
+
 bool gk_family_lists(const char *words, gk_str word) {
     while (words && *words) {
         gk_str listed = gk_take_word(&words, " ");

@@ -83,6 +83,7 @@ extern const gk_checkpoint_family gk_meta_family;
 
 /* NULL if unknown. */
 const gk_checkpoint_family *gk_checkpoint_family_by_type(gk_str model_type);
+const gk_checkpoint_family *gk_checkpoint_family_at(size_t index); /* NULL past the last. */
 
 /* Whether GGUF records which of its layers have windows, or something in place of attention. */
 static inline bool gk_family_has_layer_kinds(const gk_checkpoint_family *family, const gk_arch *arch) {

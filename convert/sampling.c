@@ -4,8 +4,6 @@
 #include <float.h>
 #include <math.h>
 
-#include "convert/json.h"
-
 static const struct setting {
     const char *key, *fields;
     gk_value_type type;
@@ -42,6 +40,30 @@ static bool read_value(const struct setting *s, json_object *given, gk_value *ou
     return s->type == GK_F32 || number == floor(number);
 }
 
+#define PREFIX "general.sampling."
+
+static const struct setting *setting_of(const char *key) {
+    for (size_t i = 0; gk_str_starts(gk_cstr(key), PREFIX) && i < GK_COUNT(settings); i++)
+        if (strcmp(key + strlen(PREFIX), settings[i].key) == 0)
+            return &settings[i];
+    return NULL;
+}
+
+bool gk_is_sampling_key(const char *key) {
+    return setting_of(key) != NULL;
+}
+
+gk_status gk_set_sampling_key(gk_plan *plan, const char *key, json_object *given, gk_error *err) {
+    gk_value value;
+    if (!given)
+        gk_meta_remove(&plan->meta, gk_cstr(key));
+    else if (read_value(setting_of(key), given, &value))
+        gk_meta_set(&plan->meta, gk_cstr(key), value);
+    else
+        return gk_fail(err, GK_ERR_FORMAT, "its %s is no value that a sampler takes; correct or remove it", key);
+    return GK_OK;
+}
+
 static gk_status copy_settings(gk_plan *plan, gk_arena *scratch, const char *path, gk_error *err) {
     json_object *root;
     GK_TRY(gk_json_load(plan, scratch, path, &root, err));
@@ -54,7 +76,7 @@ static gk_status copy_settings(gk_plan *plan, gk_arena *scratch, const char *pat
         if (!read_value(s, given, &value))
             return gk_fail(err, GK_ERR_FORMAT, "%s: its %.*s is no value that a sampler takes; correct or remove it",
                            path, GK_STR_ARG(field));
-        gk_meta_set(&plan->meta, gk_arena_printf(&plan->arena, "general.sampling.%s", s->key), value);
+        gk_meta_set(&plan->meta, gk_arena_printf(&plan->arena, PREFIX "%s", s->key), value);
     }
     return GK_OK;
 }

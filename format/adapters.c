@@ -214,6 +214,22 @@ gk_status gk_tensor_cast(gk_arena *arena, gk_tensor *tensor, gk_type_id id, gk_e
     return GK_OK;
 }
 
+/* ---- Scale */
+
+static gk_status read_scaled(const gk_tensor *tensor, int64_t row, int64_t count, void *dst, gk_error *err) {
+    const gk_wrapped *wrapped = tensor->state;
+    GK_TRY(gk_tensor_read_f32(&wrapped->inner, row, count, dst, err));
+    for (int64_t i = 0; i < count * tensor->dim[0]; i++)
+        ((float *)dst)[i] *= *(const float *)wrapped->extra;
+    return GK_OK;
+}
+
+gk_status gk_tensor_scale(gk_arena *arena, gk_tensor *tensor, float factor, gk_error *err) {
+    GK_TRY(gk_tensor_wrap(arena, tensor, read_scaled, &factor, sizeof factor, err));
+    tensor->type = gk_type_by_id(GK_TYPE_F32);
+    return GK_OK;
+}
+
 /* ---- Join */
 
 typedef struct {

@@ -68,14 +68,6 @@ bool gk_value_has_type(const gk_value *value, gk_value_type type) {
     return value->array.type == type || type == GK_BOOL || (type == GK_U32 && value->array.type == GK_I32);
 }
 
-static bool is_utf8(gk_str text) {
-    uint32_t code_point;
-    for (size_t len; text.len; text = (gk_str){text.ptr + len, text.len - len})
-        if ((len = gk_utf8_decode(text, &code_point)) == 0)
-            return false;
-    return true;
-}
-
 static bool is_plain_key(gk_str key) {
     for (size_t i = 0; i < key.len; i++)
         if ((uint8_t)key.ptr[i] <= ' ' || (uint8_t)key.ptr[i] > '~')
@@ -93,7 +85,7 @@ gk_status gk_key_check(const gk_meta *meta, gk_str key, const gk_value *value, g
     gk_value_float(value, &number);
     if (!is_plain_key(key))
         return refuse("a key is %s; correct it", "ASCII without spaces");
-    if (value->type == GK_STRING && !is_utf8(value->s))
+    if (value->type == GK_STRING && !gk_is_utf8(value->s))
         return refuse("its value is not %s; convert it first", "UTF-8");
     if (gk_is_listed(lists, form) && value->type != GK_ARRAY)
         return refuse("it is %s; take another file's tokenizer", "a list");

@@ -81,6 +81,9 @@ gk_status gk_tensor_transpose(gk_arena *arena, gk_tensor *tensor, gk_error *err)
 /* To F32, F16 or BF16 from any type with a decoder. Reading fails if a finite value overflows. */
 gk_status gk_tensor_cast(gk_arena *arena, gk_tensor *tensor, gk_type_id id, gk_error *err);
 
+/* Every weight times `factor`, in F32. */
+gk_status gk_tensor_scale(gk_arena *arena, gk_tensor *tensor, float factor, gk_error *err);
+
 /* Sets *out to `parts` joined along `axis`: 0 side by side, 1 one below another, 2 as a new third dimension. It takes
  * the first one's name. The parts are copied, and must agree in type and in the other dimensions. */
 gk_status gk_tensor_join(gk_arena *arena, const gk_tensor *parts, size_t count, int axis, gk_tensor *out,

@@ -1,8 +1,11 @@
 /* Which of a repository's files a conversion needs. They are asked for by name, since not every mirror can list a
  * repository, and the config comes first, so that a model we cannot convert is refused before its weights are fetched.
  */
+#include "convert/card.h"
 #include "convert/config.h"
+#include "convert/peft.h"
 #include "convert/weights.h"
+#include "hub/adapter.h"
 #include "hub/hub.h"
 #include "hub/repository.h"
 
@@ -12,7 +15,7 @@ typedef struct job {
     gk_convert_options options;
     int weights;   /* As for gk_repo_file; without GK_REPO_FETCH they are only measured. */
     int64_t bytes; /* Of the weights; -1 if there are none. */
-    gk_plan *plan; /* Of all but the weights. */
+    gk_plan *plan; /* Of all but the weights. NULL for an adapter. */
 } job;
 
 /* Fetches the first of the names, which end with NULL, that the repository has. *found is NULL if it has none. */
@@ -106,26 +109,46 @@ static gk_status fetch_config(gk_repo *repo, const char **name, gk_error *err) {
     return *name || !repo->offline ? GK_OK : FETCH_FIRST(repo, GK_REPO_FETCH, name, err, "config.json");
 }
 
+/* An adapter cannot be described without its weights, which are small. */
+static gk_status fetch_adapter(gk_repo *repo, const job *j, gk_error *err) {
+    const char *found, *revision;
+    if (!(j->weights & GK_REPO_FETCH) || j->options.vocab_only)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: it is a PEFT adapter, with nothing to show but its weights; "
+                       "converting it downloads them",
+                       repo->source);
+    GK_TRY(gk_peft_base_name(repo->arena, repo->snapshot, &found, &revision, err));
+    GK_TRY(FETCH_FIRST(repo, OPTIONAL, &found, err, GK_CARD_FILE));
+    GK_TRY(fetch_first(repo, OPTIONAL, gk_peft_weight_files, &found, err));
+    if (found)
+        gk_repo_move_ref(repo);
+    return GK_OK;
+}
+
 /* Everything but the weights, checked by making a plan of it. */
 static gk_status fetch_description(gk_repo *repo, job *j, bool *meta, gk_error *err) {
-    const char *name, *adapter, *modules;
+    const char *name, *adapter, *modules, *card;
+    gk_plan_free(j->plan);
+    j->plan = NULL;
     GK_TRY(fetch_config(repo, &name, err));
+    if (name)
+        GK_TRY(check_config(repo, name, err));
+    GK_TRY(FETCH_FIRST(repo, OPTIONAL, &adapter, err, GK_PEFT_CONFIG));
+    if (!name && adapter)
+        return fetch_adapter(repo, j, err);
     if (!name)
         return gk_fail(err, GK_ERR_IO,
                        "%s: found no config.json there; check the name and the revision, or name a GGUF file as "
                        "hf:ORG/REPO/FILE.gguf",
                        repo->source);
     *meta = strcmp(name, "params.json") == 0;
-    GK_TRY(check_config(repo, name, err));
-    GK_TRY(FETCH_FIRST(repo, OPTIONAL, &adapter, err, "adapter_config.json"));
+    GK_TRY(FETCH_FIRST(repo, OPTIONAL, &card, err, GK_CARD_FILE));
     GK_TRY(FETCH_FIRST(repo, OPTIONAL, &modules, err, "modules.json"));
     if (modules)
         GK_TRY(FETCH_FIRST(repo, GK_REPO_FETCH, &modules, err, "1_Pooling/config.json"));
     GK_TRY(fetch_tokenizer(repo, err));
     gk_convert_options options = j->options;
     options.vocab_only = true;
-    gk_plan_free(j->plan);
-    j->plan = NULL;
     return gk_convert_open(repo->snapshot, &options, &j->plan, err);
 }
 
@@ -147,6 +170,8 @@ static gk_status fetch_checkpoint(gk_repo *repo, void *state, gk_error *err) {
     bool meta = false, fetch = j->weights & GK_REPO_FETCH;
     j->bytes = -1;
     GK_TRY(fetch_description(repo, j, &meta, err));
+    if (!j->plan)
+        return GK_OK;
     if (fetch && j->options.vocab_only) {
         move_ref_for_tokenizer(repo);
         return GK_OK;
@@ -157,6 +182,8 @@ static gk_status fetch_checkpoint(gk_repo *repo, void *state, gk_error *err) {
         GK_TRY(meta ? fetch_meta_weights(repo, flags, &j->bytes, err)
                     : fetch_weights(repo, j->plan, flags, &j->bytes, err));
     }
+    if (fetch && j->bytes < 0 && gk_peft_folder(repo->arena, repo->snapshot))
+        return fetch_adapter(repo, j, err);
     if (fetch && j->bytes < 0)
         return gk_fail(err, GK_ERR_IO, "%s: %s", repo->source,
                        repo->offline ? "its weights are not in the cache; unset HF_HUB_OFFLINE to download them"
@@ -211,10 +238,16 @@ static gk_status fetch_files(gk_repo *repo, gk_convert_options options, int flag
     return status;
 }
 
-static gk_status write_converted(const char *path, gk_convert_options options, gk_hub_writer *write, void *state,
-                                 gk_error *err) {
+static gk_status write_converted(gk_client *client, const char *path, gk_convert_options options, gk_hub_writer *write,
+                                 void *state, gk_error *err) {
     gk_plan *plan;
-    GK_TRY(gk_convert_open(path, &options, &plan, err));
+    bool adapter = !options.vocab_only && (options.base ? gk_peft_folder(&client->arena, path) != NULL
+                                                        : gk_convert_is_adapter(&client->arena, path));
+    GK_TRY(gk_arena_check(&client->arena, err));
+    if (options.base && !adapter)
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: only the weights of a PEFT adapter have a base; name none", path);
+    GK_TRY(adapter ? gk_hub_open_adapter(client, path, options, &plan, err)
+                   : gk_convert_open(path, &options, &plan, err));
     gk_status status = write(plan, state, err);
     gk_plan_free(plan);
     return status;
@@ -223,7 +256,7 @@ static gk_status write_converted(const char *path, gk_convert_options options, g
 static gk_status convert(gk_client *client, const char *source, gk_convert_options options, gk_hub_writer *write,
                          void *state, gk_error *err) {
     if (gk_path_exists(source))
-        return write_converted(source, options, write, state, err);
+        return write_converted(client, source, options, write, state, err);
     if (gk_str_starts(gk_cstr(source), "ollama:"))
         return gk_fail(err, GK_ERR_ARGUMENT, "%s: it is GGUF already; run, inspect or quantize it as it is", source);
     if (!gk_is_remote(source))
@@ -245,11 +278,11 @@ static gk_status convert(gk_client *client, const char *source, gk_convert_optio
     }
     gk_repo again = repo;
     GK_TRY(fetch_files(&repo, options, GK_REPO_FETCH | GK_REPO_UNCHECKED, err));
-    gk_status status = write_converted(repo.snapshot, options, write, state, err);
+    gk_status status = write_converted(client, repo.snapshot, options, write, state, err);
     bool damage = status == GK_ERR_FORMAT || status == GK_ERR_UNSUPPORTED || status == GK_ERR_LIMIT;
     if (!damage || fetch_files(&again, options, GK_REPO_FETCH, &(gk_error){0}) != GK_OK || !again.downloaded)
         return status;
-    return write_converted(again.snapshot, options, write, state, err);
+    return write_converted(client, again.snapshot, options, write, state, err);
 }
 
 gk_status gk_hub_convert(const char *source, gk_convert_options options, gk_hub_options hub, gk_hub_writer *write,

@@ -25,6 +25,12 @@ typedef struct gk_context_options {
     uint64_t reserved[8];
 } gk_context_options;
 
+/* A GGUF LoRA adapter, which is applied as the model runs. */
+typedef struct gk_adapter {
+    const char *path;
+    float scale; /* Multiplies its effect. Default: 1. */
+} gk_adapter;
+
 typedef struct gk_model_options {
     const char *device; /* "cpu", "scalar", "cuda0", "vulkan0", ... Default: the best GPU if gpu_layers asks for one. */
     int gpu_layers;     /* The last layers go to the GPU. Negative for all, which is the default on a named GPU. */
@@ -33,7 +39,9 @@ typedef struct gk_model_options {
     float rope_freq_base;
     float rope_freq_scale;
     const gk_context_options *context; /* The context that a GPU must have room for, checked before loading. */
-    uint64_t reserved[8];
+    const gk_adapter *adapters;        /* Their effects add up. */
+    size_t adapter_count;
+    uint64_t reserved[6];
 } gk_model_options;
 
 typedef struct gk_device {

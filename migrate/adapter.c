@@ -1,7 +1,9 @@
-/* LoRA adapters: ggla as GGUF, and whether an adapter fits a model. */
-#include "migrate/family.h"
+/* LoRA adapters: ggla as GGUF, and opening one of any kind. */
+#include "model/adapter.h"
 
-#define WRONG_BASE "; name the model that it was trained on"
+#include "convert/peft.h"
+#include "migrate/family.h"
+#include "migrate/migrate.h"
 
 /* One of the two matrices that update a weight. */
 typedef struct factor {
@@ -9,19 +11,13 @@ typedef struct factor {
     bool is_a;
 } factor;
 
-static bool parse_factor(gk_str name, const char *a_suffix, const char *b_suffix, factor *out) {
-    out->is_a = gk_str_ends(name, a_suffix);
-    if (!out->is_a && !gk_str_ends(name, b_suffix))
+static bool parse_factor(gk_str name, factor *out) {
+    out->is_a = gk_str_ends(name, ".loraA");
+    if (!out->is_a && !gk_str_ends(name, ".loraB"))
         return false;
-    out->weight = (gk_str){name.ptr, name.len - strlen(a_suffix)};
+    out->weight = (gk_str){name.ptr, name.len - strlen(".loraA")};
     return true;
 }
-
-static gk_str factor_name(gk_arena *arena, gk_str weight, bool is_a) {
-    return gk_arena_printf(arena, "%.*s.lora_%c", GK_STR_ARG(weight), is_a ? 'a' : 'b');
-}
-
-/* ---- ggla */
 
 typedef struct old_adapter {
     gk_migration *migration;
@@ -52,28 +48,15 @@ static gk_status reorder_rows(gk_plan *plan, gk_tensor *b, gk_role role, int64_t
     return gk_tensor_reorder(&plan->arena, b, role, GK_LAYOUT_ROPE_HALVES, &heads, err);
 }
 
-static gk_status read_scaled(const gk_tensor *tensor, int64_t row, int64_t count, void *dst, gk_error *err) {
-    const gk_wrapped *wrapped = tensor->state;
-    GK_TRY(gk_tensor_read_f32(&wrapped->inner, row, count, dst, err));
-    for (int64_t i = 0; i < count * tensor->dim[0]; i++)
-        ((float *)dst)[i] *= *(const float *)wrapped->extra;
-    return GK_OK;
-}
-
 /* ggla divides alpha by the header's rank, and GGUF by each pair's own. */
 static gk_status keep_scale(gk_plan *plan, gk_tensor *b, int64_t rank, gk_error *err) {
-    float scale = (float)b->dim[0] / (float)rank;
-    if (b->dim[0] == rank)
-        return GK_OK;
-    GK_TRY(gk_tensor_wrap(&plan->arena, b, read_scaled, &scale, sizeof scale, err));
-    b->type = gk_type_by_id(GK_TYPE_F32);
-    return GK_OK;
+    return b->dim[0] == rank ? GK_OK : gk_tensor_scale(&plan->arena, b, (float)b->dim[0] / (float)rank, err);
 }
 
 static gk_status add_factor(const old_adapter *adapter, gk_tensor tensor, gk_error *err) {
     gk_plan *plan = adapter->migration->plan;
     factor f;
-    if (!parse_factor(tensor.name, ".loraA", ".loraB", &f) || tensor.type->block_len != 1)
+    if (!parse_factor(tensor.name, &f) || tensor.type->block_len != 1)
         return gk_fail(err, GK_ERR_FORMAT, "%s: %.*s is no LoRA matrix; the file is damaged, so fetch it again",
                        plan->path, GK_STR_ARG(tensor.name));
     gk_slot slot;
@@ -87,12 +70,11 @@ static gk_status add_factor(const old_adapter *adapter, gk_tensor tensor, gk_err
         GK_TRY(reorder_rows(plan, &tensor, slot.role, adapter->head_size, err));
     if (!f.is_a)
         GK_TRY(keep_scale(plan, &tensor, adapter->rank, err));
-    tensor.name = factor_name(&plan->arena, f.weight, f.is_a != embedding);
+    tensor.name = gk_factor_name(&plan->arena, f.weight, f.is_a != embedding);
     return gk_plan_add(plan, &tensor, err);
 }
 
 gk_status gk_plan_old_adapter(gk_migration *m, const gk_legacy *legacy, const gk_plan *base, gk_error *err) {
-    gk_meta *meta = &m->plan->meta;
     const gk_plan *old = legacy->plan;
     old_adapter adapter = {.migration = m,
                            .base = base,
@@ -100,10 +82,7 @@ gk_status gk_plan_old_adapter(gk_migration *m, const gk_legacy *legacy, const gk
                            .head_size = covers_norms(old) ? 0 : head_size_of(base)};
     if (adapter.rank == 0)
         return gk_fail(err, GK_ERR_FORMAT, "%s: its rank is 0; the file is damaged, so fetch it again", old->path);
-    gk_meta_set_string(meta, "general.architecture", gk_arch_name(&base->meta));
-    gk_meta_set_string(meta, "general.type", gk_cstr("adapter"));
-    gk_meta_set_string(meta, "adapter.type", gk_cstr("lora"));
-    gk_meta_set_f32(meta, "adapter.lora.alpha", (float)gk_meta_int(&old->meta, "alpha", 0));
+    gk_adapter_describe(&m->plan->meta, gk_arch_name(&base->meta), (float)gk_meta_int(&old->meta, "alpha", 0));
     for (size_t i = 0; i < old->tensor_count; i++)
         GK_TRY(add_factor(&adapter, old->tensors[i], err));
     gk_repaired(m, "A matrices transposed%s", adapter.head_size ? ", and Q and K rows put in the model's order" : "");
@@ -113,50 +92,13 @@ gk_status gk_plan_old_adapter(gk_migration *m, const gk_legacy *legacy, const gk
     return GK_OK;
 }
 
-/* ---- Fit */
-
-typedef struct pairing {
-    gk_plan *adapter;
-    const gk_plan *base;
-    const gk_strmap *factors, *weights;
-} pairing;
-
-static gk_status check_factor(const pairing *p, const gk_tensor *tensor, gk_error *err) {
-    const char *path = p->adapter->path;
-    factor f;
-    if (!parse_factor(tensor->name, ".lora_a", ".lora_b", &f))
-        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %.*s is no LoRA matrix; ggkit takes plain LoRA adapters only",
-                       path, GK_STR_ARG(tensor->name));
-    int32_t weight = gk_strmap_get(p->weights, f.weight);
-    int32_t other = gk_strmap_get(p->factors, factor_name(&p->adapter->arena, f.weight, !f.is_a));
-    if (weight < 0)
-        return gk_fail(err, GK_ERR_FORMAT, "%s: it adapts %.*s, which %s lacks" WRONG_BASE, path, GK_STR_ARG(f.weight),
-                       p->base->path);
-    if (other < 0)
-        return gk_fail(err, GK_ERR_FORMAT, "%s: %.*s lacks its partner; the file is cut off, so fetch it again", path,
-                       GK_STR_ARG(tensor->name));
-    const gk_tensor *w = &p->base->tensors[weight], *a = tensor, *b = &p->adapter->tensors[other];
-    bool fits = gk_str_is(f.weight, GK_EMBEDDING_NAME)
-                    ? a->dim[1] == w->dim[1] && b->dim[1] == w->dim[0] && a->dim[0] == b->dim[0]
-                    : a->dim[0] == w->dim[0] && b->dim[1] == w->dim[1] && a->dim[1] == b->dim[0];
-    if (f.is_a && !(fits && a->dim[2] == w->dim[2] && b->dim[2] == w->dim[2] && a->dim[3] * b->dim[3] == 1))
-        return gk_fail(err, GK_ERR_FORMAT,
-                       "%s: its matrices for %.*s, %s and %s, do not fit that tensor's %s in %s" WRONG_BASE, path,
-                       GK_STR_ARG(f.weight), gk_tensor_shape(a).text, gk_tensor_shape(b).text, gk_tensor_shape(w).text,
-                       p->base->path);
-    return GK_OK;
-}
-
-gk_status gk_check_adapter(gk_plan *adapter, const gk_plan *base, gk_error *err) {
-    gk_str made_for = gk_arch_name(&adapter->meta);
-    gk_str arch = gk_arch_name(&base->meta);
-    if (!gk_str_equal(made_for, arch))
-        return gk_fail(err, GK_ERR_FORMAT, "%s: it is for a %.*s model, but %s is a %.*s" WRONG_BASE, adapter->path,
-                       GK_STR_ARG(made_for), base->path, GK_STR_ARG(arch));
-    pairing p = {.adapter = adapter, .base = base};
-    GK_TRY(gk_plan_names(adapter, &adapter->arena, &p.factors, err));
-    GK_TRY(gk_plan_names(base, &adapter->arena, &p.weights, err));
-    for (size_t i = 0; i < adapter->tensor_count; i++)
-        GK_TRY(check_factor(&p, &adapter->tensors[i], err));
-    return GK_OK;
+gk_status gk_open_adapter(const char *path, const gk_plan *base, gk_plan **out, gk_error *err) {
+    gk_arena arena = {0};
+    bool from_peft = gk_peft_folder(&arena, path) != NULL;
+    gk_status status = gk_arena_check(&arena, err);
+    gk_arena_free(&arena);
+    GK_TRY(status);
+    if (!from_peft && gk_path_is_folder(path))
+        return gk_fail(err, GK_ERR_IO, "%s: it has no " GK_PEFT_CONFIG "; name an adapter's folder or GGUF file", path);
+    return (from_peft ? gk_peft_open : gk_migrate_open)(path, base, out, err);
 }

@@ -8,4 +8,7 @@
  * `base`, an adapter for that. Assumptions are in the plan's notes. */
 gk_status gk_migrate_open(const char *path, const gk_plan *base, gk_plan **out, gk_error *err);
 
+/* An adapter for `base`: a GGUF or ggla file, or PEFT's folder. */
+gk_status gk_open_adapter(const char *path, const gk_plan *base, gk_plan **out, gk_error *err);
+
 #endif

@@ -5,6 +5,7 @@
 #include "migrate/gunzip.h"
 #include "migrate/migrate.h"
 #include "migrate/passes.h"
+#include "model/adapter.h"
 
 static gk_status open_old(gk_migration *m, const char *path, const gk_plan *base, gk_error *err) {
     gk_legacy legacy;
@@ -39,10 +40,6 @@ static gk_status open_gguf(gk_migration *m, const char *path, gk_error *err) {
     return gk_plan_stale(m, err);
 }
 
-static bool holds_adapter(const gk_plan *plan) {
-    return gk_str_is(gk_meta_string(&plan->meta, "general.type"), "adapter");
-}
-
 static gk_status open_source(gk_migration *m, const char *path, const gk_plan *base, gk_file_kind *kind,
                              gk_error *err) {
     gk_arena arena = {0};
@@ -65,7 +62,7 @@ static gk_status open_source(gk_migration *m, const char *path, const gk_plan *b
 static gk_status plan_migration(gk_migration *m, const char *path, const gk_plan *base, gk_error *err) {
     gk_file_kind kind;
     GK_TRY(open_source(m, path, base, &kind, err));
-    if (base && !holds_adapter(m->plan))
+    if (base && !gk_holds_adapter(m->plan))
         return gk_fail(err, GK_ERR_ARGUMENT, "%s: it is a model, not a LoRA adapter; name an adapter, or no base",
                        path);
     GK_TRY(gk_apply_settings(m, err));
@@ -117,8 +114,8 @@ bool gk_is_adapter(const char *path) {
         return is_ggla;
     bool old = gk_legacy_read(path, NULL, false, &legacy, NULL) == GK_OK;
     gk_plan *plan = legacy.plan;
-    bool adapter =
-        old ? legacy.family == GK_FAMILY_LORA : gk_gguf_open(path, NULL, &plan, NULL) == GK_OK && holds_adapter(plan);
+    bool adapter = old ? legacy.family == GK_FAMILY_LORA
+                       : gk_gguf_open(path, NULL, &plan, NULL) == GK_OK && gk_holds_adapter(plan);
     gk_plan_free(plan);
     return adapter;
 }

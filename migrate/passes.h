@@ -28,9 +28,6 @@ gk_status gk_repair_tokenizer(gk_migration *m, gk_error *err);
  * them out. */
 gk_status gk_repair_vocab(gk_migration *m, bool may_repeat, gk_error *err);
 
-/* Fails, naming the tensor, unless the GGUF adapter fits the model. */
-gk_status gk_check_adapter(gk_plan *adapter, const gk_plan *base, gk_error *err);
-
 /* ---- Values that a file does not store (settings.c, overrides.c) */
 
 /* Fills in what `hparams` lacks and a chat template, says how each was chosen, and lists what stays in doubt. */

@@ -4,9 +4,8 @@
 
 #include "format/plan.h"
 
-/* Each tensor that the adapter covers becomes an F32 view of weight + scale * alpha / rank * B A. The adapter is one
- * that gk_migrate_open_adapter has checked against `plan`, which owns it afterwards, even on failure. One that
- * no change of weights can stand for is refused. */
+/* Each tensor that the adapter covers becomes an F32 view of weight + scale * alpha / rank * B A. `plan` owns the
+ * adapter afterwards, even on failure. One that no change of weights can stand for is refused. */
 gk_status gk_lora_merge(gk_plan *plan, gk_plan *adapter, float scale, gk_error *err);
 
 #endif

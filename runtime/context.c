@@ -231,7 +231,7 @@ gk_status gk_context_advance(gk_context *context, const gk_token *tokens, int co
                              const gk_observer *observer, gk_error *err) {
     GK_TRY(gk_check_predicts(context->model, err));
     GK_TRY(gk_context_check_tokens(context, tokens, (size_t)count, err));
-    int logits_step = context->model->program.step_count - 1;
+    int logits_step = gk_logits_step(&context->model->program);
     GK_TRY(append(context, tokens, count, first_output, logits_step, observer, err));
     return observer ? observer->before(observer->state, context, logits_step, err) : GK_OK;
 }
@@ -239,7 +239,7 @@ gk_status gk_context_advance(gk_context *context, const gk_token *tokens, int co
 gk_status gk_context_trace(gk_context *context, const gk_token *tokens, int count, int first_step,
                            const gk_observer *observer, gk_error *err) {
     bool predicts = !context->model->hparams.arch->encoder;
-    int end_step = context->model->program.step_count - predicts;
+    int end_step = gk_logits_step(&context->model->program);
     gk_context_truncate(context, 0);
     GK_TRY(gk_context_check_tokens(context, tokens, (size_t)count, err));
     context->latest = (gk_batch){.tokens = tokens, .count = count, .output_count = count, .first_step = first_step};
@@ -263,7 +263,7 @@ gk_status gk_context_run_slice(gk_context *context, int first, int count, int *t
     batch.first_output = first;
     batch.output_count = *taken = GK_MIN(count, context->capacity.outputs);
     batch.end_step = context->model->pieces[last].program.step_count;
-    batch.first_step = batch.end_step - 1;
+    batch.first_step = gk_logits_step(&context->model->pieces[last].program);
     return backend_of(context, last)->run(context->sessions[last], &batch, err);
 }
 

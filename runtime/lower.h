@@ -5,8 +5,23 @@
 #include "model/arch.h"
 #include "runtime/backend.h"
 
-/* Fails as gk_arch_check_tensors does. The program points into the plan, whose arena holds the steps. */
-gk_status gk_lower(gk_plan *plan, const gk_hparams *hparams, gk_program *out, gk_error *err);
+/* What one adapter adds to a matrix: scale * B A. For the embedding, A has a row for each token. */
+typedef struct gk_update {
+    struct gk_update *next;
+    gk_matrix a, b;
+    float scale;
+} gk_update;
+
+typedef gk_update *gk_layer_updates[GK_ROLE_COUNT];
+
+typedef struct gk_updates {
+    gk_layer_updates *by_layer; /* By layer + 1. */
+    size_t count;
+} gk_updates;
+
+/* Fails as gk_arch_check_tensors does. The program points into the plan, whose arena holds the steps.
+ * `updates` may be NULL. */
+gk_status gk_lower(gk_plan *plan, const gk_hparams *hparams, const gk_updates *updates, gk_program *out, gk_error *err);
 
 /* A program without weights, which cannot be run but tells what a context takes. */
 gk_status gk_lower_states(gk_arena *arena, const gk_hparams *hparams, gk_program *out, gk_error *err);

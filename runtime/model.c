@@ -10,6 +10,7 @@
 
 #include "base/system.h"
 #include "format/gguf.h"
+#include "model/adapter.h"
 
 enum { HUGE_PAGE = 2 << 20, TENSOR_ALIGNMENT = 64 };
 
@@ -167,7 +168,7 @@ static gk_status read_weights(gk_model *model, tensor_filter *wanted, gk_error *
         tensor->state = next;
         next += gk_align_up(gk_tensor_bytes(tensor), TENSOR_ALIGNMENT);
     }
-    return gk_lower(plan, &model->hparams, &model->program, err);
+    return gk_lower(plan, &model->hparams, &model->updates, &model->program, err);
 }
 
 static void lock_weights(const gk_model *model) {
@@ -194,7 +195,8 @@ static gk_status place_weights(gk_model *model, const gk_model_options *options,
     unsigned lacking = cut(model, &host, &gpu, gpu_layers);
     if (lacking && model->gpu_layers < gpu_layers)
         gk_plan_note(model->plan, "%s has no kernels for %s, so %d of the %d layers meant for it run on the CPU",
-                     gpu.device.name, gk_feature_name(lacking), gpu_layers - model->gpu_layers, gpu_layers);
+                     gpu.device.name, model->updates.count ? "adapters" : gk_feature_name(lacking),
+                     gpu_layers - model->gpu_layers, gpu_layers);
 
     gk_capacity capacity;
     if (model->gpu_layers > 0) {
@@ -234,10 +236,14 @@ gk_status gk_check_tokenizer_runs(const gk_plan *plan, gk_error *err) {
     return GK_OK;
 }
 
-static gk_status load(gk_model *model, const gk_model_options *options, gk_error *err) {
+static gk_status load(gk_model *model, const gk_model_options *options, gk_adapter_opener *open, gk_error *err) {
+    if (gk_holds_adapter(model->plan))
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: it is a LoRA adapter, not a model; load its base with this adapter", model->plan->path);
     GK_TRY(gk_check_weights_run(model->plan, &model->hparams, err));
     GK_TRY(override_rope(&model->hparams, options, err));
     GK_TRY(gk_tokenizer_create(model->plan, &model->tokenizer, err));
+    GK_TRY(gk_model_read_adapters(model, options, open, err));
     GK_TRY(pin(model, bytes_of(model, needs_reading), "write the model as a GGUF file first", err));
     GK_TRY(read_weights(model, needs_reading, err));
     GK_TRY(place_weights(model, options, err));
@@ -250,18 +256,22 @@ static gk_status load(gk_model *model, const gk_model_options *options, gk_error
     return gk_arena_check(&model->plan->arena, err);
 }
 
-/* Takes over the plan; or, if `status` says that making it failed, frees it. */
-static gk_status adopt(gk_status status, gk_plan *plan, const gk_model_options *options, gk_model **out,
-                       gk_error *err) {
+static gk_status open_model(const char *path, gk_plan **plan, gk_error *err) {
+    GK_TRY(gk_gguf_open(path, NULL, plan, err));
+    const char *why_stale = gk_gguf_why_stale(*plan);
+    return why_stale ? gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %s; upgrade it first", path, why_stale) : GK_OK;
+}
+
+gk_status gk_model_load_with(const char *path, const gk_plan *source, const gk_model_options *options,
+                             gk_adapter_opener *open, gk_model **out, gk_error *err) {
     static const gk_model_options defaults;
     *out = NULL;
-    gk_model *model = status == GK_OK ? calloc(1, sizeof *model) : NULL;
-    if (!model) {
-        gk_plan_free(plan);
-        return status == GK_OK ? gk_fail_memory(err) : status;
-    }
-    model->plan = plan;
-    status = load(model, options ? options : &defaults, err);
+    gk_model *model = calloc(1, sizeof *model);
+    if (!model)
+        return gk_fail_memory(err);
+    gk_status status = source ? gk_plan_view(source, &model->plan, err) : open_model(path, &model->plan, err);
+    if (status == GK_OK)
+        status = load(model, options ? options : &defaults, open, err);
     if (status == GK_OK)
         *out = model;
     else
@@ -272,18 +282,11 @@ static gk_status adopt(gk_status status, gk_plan *plan, const gk_model_options *
 gk_status gk_model_load(const char *path, const gk_model_options *options, gk_model **out, gk_error *err) {
     *out = NULL;
     GK_REQUIRE(path);
-    gk_plan *plan = NULL;
-    gk_status status = gk_gguf_open(path, NULL, &plan, err);
-    const char *why_stale = status == GK_OK ? gk_gguf_why_stale(plan) : NULL;
-    if (why_stale)
-        status = gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %s; upgrade it first", path, why_stale);
-    return adopt(status, plan, options, out, err);
+    return gk_model_load_with(path, NULL, options, NULL, out, err);
 }
 
 gk_status gk_model_load_plan(const gk_plan *source, const gk_model_options *options, gk_model **out, gk_error *err) {
-    gk_plan *plan = NULL;
-    gk_status status = gk_plan_view(source, &plan, err);
-    return adopt(status, plan, options, out, err);
+    return gk_model_load_with(NULL, source, options, NULL, out, err);
 }
 
 void gk_model_free(gk_model *model) {

@@ -19,6 +19,7 @@ struct gk_model {
     gk_plan *plan; /* Its notes are for the user. */
     gk_hparams hparams;
     gk_tokenizer *tokenizer;
+    gk_updates updates;
     gk_program program;
     gk_piece *pieces;
     int piece_count;
@@ -35,6 +36,17 @@ gk_status gk_check_tokenizer_runs(const gk_plan *plan, gk_error *err);
 /* As gk_model_load, for a model that need not be a file. `source` must outlast it. Tensors that cannot be used
  * where they lie are read into memory. */
 gk_status gk_model_load_plan(const gk_plan *source, const gk_model_options *options, gk_model **out, gk_error *err);
+
+/* Opens an adapter as GGUF would hold it. */
+typedef gk_status gk_adapter_opener(const char *path, const gk_plan *base, gk_plan **out, gk_error *err);
+
+/* Loads `source`, or if that is NULL the file at `path`. Without `open`, the adapters must be GGUF files. */
+gk_status gk_model_load_with(const char *path, const gk_plan *source, const gk_model_options *options,
+                             gk_adapter_opener *open, gk_model **out, gk_error *err);
+
+/* adapters.c: fills in model->updates. */
+gk_status gk_model_read_adapters(gk_model *model, const gk_model_options *options, gk_adapter_opener *open,
+                                 gk_error *err);
 
 /* The one that gives the logits. */
 static inline const gk_piece *gk_last_piece(const gk_model *model) {

@@ -80,6 +80,7 @@ static void add_linear(gk_program *program, const gk_linear_step *step) {
     need(program, GK_FEATURE_STACKS, step->stack.matrices);
     need(program, GK_FEATURE_SPANS, step->output_first);
     need(program, GK_FEATURE_SCALES, step->scale != 0 || step->softcap != 0);
+    need(program, GK_FEATURE_SCALES, step->finish == GK_FINISH_ADD && step->clamp != 0);
     for (int i = 0; i < step->matrix_count; i++) {
         need(program, GK_FEATURE_SCALES, step->matrix[i].scale);
         need_type(program, &step->matrix[i]);
@@ -154,6 +155,14 @@ gk_program gk_program_of(const gk_step *steps, int count) {
         }
     }
     return program;
+}
+
+int gk_logits_step(const gk_program *program) {
+    int first = program->step_count;
+    while (first > 0 && program->width[GK_BUF_LOGITS] &&
+           program->steps[first - 1].layer == program->steps[program->step_count - 1].layer)
+        first--;
+    return first;
 }
 
 const char *gk_feature_name(unsigned features) {

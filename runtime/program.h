@@ -23,7 +23,9 @@ typedef enum gk_buffer {
     GK_BUF_EXPERTS,
     GK_BUF_PARTS,
     GK_BUF_LAYER_INPUTS,
-    GK_BUF_LOGITS, /* Its row 0 belongs to the batch's first_output. */
+    GK_BUF_LOW_RANK, /* Between an adapter's two factors. */
+    GK_BUF_PRODUCTS, /* Adapted products, before their activation. */
+    GK_BUF_LOGITS,   /* Its row 0 belongs to the batch's first_output. */
     GK_BUF_COUNT,
 } gk_buffer;
 
@@ -70,7 +72,7 @@ typedef struct gk_embed_step {
 
 typedef enum gk_finish {
     GK_FINISH_STORE,    /* The products of 1 to 3 matrices, side by side, limited by `clamp` or `softcap`. */
-    GK_FINISH_ADD,      /* output += the product of one matrix. */
+    GK_FINISH_ADD,      /* output += the product of one matrix, and the sum is limited likewise. */
     GK_FINISH_ACTIVATE, /* activation(the product of one matrix). */
     GK_FINISH_GATE,     /* activation(first product) * second product. */
 } gk_finish;
@@ -258,6 +260,9 @@ gk_state gk_step_state(const gk_step *step, const gk_capacity *capacity);
 
 /* The program made of these steps, with the buffer widths and features that they need. */
 gk_program gk_program_of(const gk_step *steps, int count);
+
+/* The first of the steps that turn RESIDUAL into LOGITS; the step count if there are none. */
+int gk_logits_step(const gk_program *program);
 
 /* The first of a set of features, in a user's words. */
 const char *gk_feature_name(unsigned features);

@@ -48,7 +48,7 @@ static gk_status eval_together(gk_sequence *sequences, int count, gk_error *err)
         memmove(s->context->tokens + s->context->count, s->tokens, s->count * sizeof *s->tokens);
         gk_rewind_advance(&s->context->rewind, (int)(s->context->count += s->count));
     }
-    GK_TRY(gk_context_run_latest(lead, lead->model->program.step_count - 1, NULL, err));
+    GK_TRY(gk_context_run_latest(lead, gk_logits_step(&lead->model->program), NULL, err));
     for (int i = 0; i < count; i++) {
         int last = lead->segments[i].first + lead->segments[i].count - 1;
         GK_TRY(backend->read(lead->sessions[0], GK_BUF_RESIDUAL, last, 1, lead->residual, err));
@@ -91,7 +91,7 @@ gk_status gk_context_residuals(gk_context *context, const gk_token *const *texts
     const gk_model *model = context->model;
     /* Texts may share one session's states if every step is done with one text before it starts the next. */
     bool packs = gk_model_shares_batches(model) && !model->hparams.shared_cache_layers;
-    int end_step = model->program.step_count - !model->hparams.arch->encoder, batch = context->capacity.batch;
+    int end_step = gk_logits_step(&model->program), batch = context->capacity.batch;
     gk_context_truncate(context, 0);
     for (size_t i = 0; i < count; i++)
         GK_TRY(gk_context_check_tokens(context, texts[i], lengths[i], err));

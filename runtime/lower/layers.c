@@ -4,7 +4,7 @@
 #include <float.h>
 #include <math.h>
 
-enum { MOST_STEPS_IN_LAYER = 40 };
+enum { MOST_STEPS_IN_LAYER = 40, MOST_STEPS_FOR_UPDATE = 10 };
 
 static void scale_residual(gk_lowering *l, gk_norm norm, float scale) {
     if (norm.kind != GK_NORM_NONE || scale != 0)
@@ -202,6 +202,7 @@ static void embed(gk_lowering *l) {
                           .positions = gk_lower_matrix(l, GK_ROLE_POSITION_EMBD),
                           .bias = gk_lower_vector(l, GK_ROLE_TOKEN_TYPES)};
     gk_lower_add(l, (gk_step){.kind = GK_STEP_EMBED, .embed = step});
+    gk_lower_adapted_embedding(l);
     gk_norm norm = arch->embedding.normed ? gk_lower_norm(l, GK_ROLE_TOKEN_EMBD_NORM) : (gk_norm){.kind = GK_NORM_NONE};
     scale_residual(l, arch->embedding.normed_without_gain ? gk_lower_plain_norm(l) : norm, l->h->embedding_scale);
     if (l->h->per_layer_width)
@@ -216,7 +217,10 @@ static void add_logits(gk_lowering *l) {
                              .norm = norm,
                              .softcap = h->logit_cap,
                              .scale = h->logit_scale == 1 ? 0 : h->logit_scale};
-    gk_lower_linear(l, logits, GK_ROLES(gk_lower_tensor(l, GK_ROLE_OUTPUT) ? GK_ROLE_OUTPUT : GK_ROLE_TOKEN_EMBD));
+    /* A tied embedding lends its weights, but not its adapters. */
+    if (!gk_lower_tensor(l, GK_ROLE_OUTPUT))
+        l->tensors[0][GK_ROLE_OUTPUT] = l->tensors[0][GK_ROLE_TOKEN_EMBD];
+    gk_lower_linear(l, logits, GK_ROLES(GK_ROLE_OUTPUT));
 
     /* Past the last mixer no token looks at another, so only those whose logits are wanted need go on. */
     for (gk_step *step = l->steps + l->step_count - 1; step->kind != GK_STEP_EMBED && step->kind < GK_STEP_ATTEND;
@@ -228,7 +232,9 @@ static gk_status lower(gk_lowering *l, gk_program *out, gk_error *err) {
     const gk_hparams *h = l->h;
     size_t widest = GK_MAX(GK_MAX(h->width, h->ssm.state), GK_MAX_HEAD_SIZE);
     float *ones = GK_NEW(l->arena, float, widest);
-    l->steps = GK_NEW(l->arena, gk_step, MOST_STEPS_IN_LAYER * ((size_t)h->layers + 1));
+    size_t updates = l->updates ? l->updates->count : 0;
+    l->steps =
+        GK_NEW(l->arena, gk_step, MOST_STEPS_IN_LAYER * ((size_t)h->layers + 1) + MOST_STEPS_FOR_UPDATE * updates);
     GK_TRY(gk_arena_check(l->arena, err));
     for (size_t i = 0; i < widest; i++)
         ones[i] = 1;
@@ -245,8 +251,9 @@ static gk_status lower(gk_lowering *l, gk_program *out, gk_error *err) {
     return gk_arena_check(l->arena, err);
 }
 
-gk_status gk_lower(gk_plan *plan, const gk_hparams *hparams, gk_program *out, gk_error *err) {
-    gk_lowering l = {.arena = &plan->arena, .h = hparams};
+gk_status gk_lower(gk_plan *plan, const gk_hparams *hparams, const gk_updates *updates, gk_program *out,
+                   gk_error *err) {
+    gk_lowering l = {.arena = &plan->arena, .h = hparams, .updates = updates && updates->count ? updates : NULL};
     GK_TRY(gk_arch_sort_tensors(l.arena, plan, hparams, &l.tensors, err));
     return lower(&l, out, err);
 }

@@ -8,6 +8,7 @@ typedef struct gk_lowering {
     gk_arena *arena;
     const gk_hparams *h;
     gk_layer_tensors *tensors; /* By layer + 1. */
+    const gk_updates *updates; /* NULL without adapters. */
     gk_step *steps;
     int step_count;
     int index; /* Of the current layer, as in gk_step. */
@@ -46,6 +47,16 @@ void gk_lower_project(gk_lowering *l, gk_buffer input, gk_norm norm, gk_buffer o
 
 /* The last product of a branch. */
 void gk_lower_result(gk_lowering *l, gk_role role, gk_buffer input, gk_destination to);
+
+/* ---- adapters.c */
+
+bool gk_lower_is_adapted(const gk_lowering *l, const gk_role *roles);
+
+/* gk_lower_linear for roles of which some are adapted. */
+void gk_lower_adapted(gk_lowering *l, gk_linear_step linear, const gk_role *roles);
+
+/* Adds the embedding's updates to RESIDUAL. */
+void gk_lower_adapted_embedding(gk_lowering *l);
 
 /* ---- positions.c */
 

@@ -70,6 +70,10 @@ static void split_gate(gk_linear_step *linear) {
 }
 
 void gk_lower_linear(gk_lowering *l, gk_linear_step linear, const gk_role *roles) {
+    if (gk_lower_is_adapted(l, roles)) {
+        gk_lower_adapted(l, linear, roles);
+        return;
+    }
     for (; *roles != GK_ROLE_COUNT; roles++) {
         if (gk_lower_tensor(l, *roles))
             linear.matrix[linear.matrix_count++] = gk_lower_matrix(l, *roles);

@@ -12,7 +12,7 @@ static float limit(float x, float bound) {
 /* What an output becomes, given matrix number `which`'s product. A gate takes its two matrices in order. */
 static float finish(const gk_linear_step *step, int which, float output, float product) {
     switch (step->finish) {
-    case GK_FINISH_ADD: return output + product;
+    case GK_FINISH_ADD: product += output; break;
     case GK_FINISH_ACTIVATE: return gk_scalar_activate(step->activation, product);
     case GK_FINISH_GATE:
         if (which == 0)

@@ -148,5 +148,5 @@ gk_status gk_synth_model(gk_synth *synth, const gk_hparams *hparams, gk_program 
             if (gk_slot_is_required(hparams, slot))
                 GK_TRY(add_tensor(synth, hparams, slot, err));
     }
-    return gk_lower(synth->plan, hparams, out, err);
+    return gk_lower(synth->plan, hparams, NULL, out, err);
 }

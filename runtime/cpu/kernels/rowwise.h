@@ -72,7 +72,7 @@ static void finish_row(const gk_linear_step *step, const float *const product[2]
         vf x = biased(product[0], bias[0], i, count) * scale;
         if (finish == GK_FINISH_ADD)
             x += v_load_some(dst + i, count - i, 0);
-        else if (finish == GK_FINISH_STORE)
+        if (finish == GK_FINISH_ADD || finish == GK_FINISH_STORE)
             x = softcap > 0 ? soft_cap(x, softcap) : clamp > 0 ? limit(x, clamp) : x;
         else
             x = activate(activation, x);
