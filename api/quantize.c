@@ -36,7 +36,7 @@ static gk_status keep_imatrix(quantizer *q, gk_status status, gk_error *err) {
 static gk_status take_tensors(quantizer *q, bool *taken, gk_error *err) {
     const gk_quantize_job *job = q->job;
     gk_open_options opening = {
-        .no_trial = !job->output, .threads = job->write.threads, .progress = job->write.progress};
+        .no_trial = !job->output || job->only_check, .threads = job->write.threads, .progress = job->write.progress};
     for (size_t i = 0; i < job->donor_count; i++) {
         gk_plan *donor;
         GK_TRY(gk_file_open_with(job->donors[i].path, &opening, &donor, err));
@@ -150,12 +150,39 @@ static gk_status calibrate_and_mix(quantizer *q, gk_error *err) {
     if (!job->allow_requantize)
         GK_TRY(gk_refuse_requantizing(q->plan, q->choices, err));
     GK_TRY(check_weights(q, err));
-    if (job->calibration)
+    if (job->collected) {
+        q->imatrix = job->collected;
+        GK_TRY(gk_plan_add_inputs(q->plan, q->imatrix->file, err));
+    } else if (job->calibration && !job->only_check) {
         GK_TRY(keep_imatrix(q, gk_calibrate(q->plan, job->calibration, &q->imatrix, err), err));
+    }
+    q->result->imatrix = q->imatrix;
     if (q->imatrix)
         GK_TRY(gk_imatrix_select(q->imatrix, job->weights.items, job->weights.count, job->include_weights, err));
     mix.imatrix = q->imatrix;
     return job->mix ? gk_mix_choose(q->plan, q->choices, &mix, &q->result->divergence, err) : GK_OK;
+}
+
+/* GGUF has no label for a mix, so it gets that of the recipe whose layers usually have as many bits per weight. */
+static void label_mix(gk_plan *plan) {
+    static const struct {
+        const char *name;
+        double bits;
+    } usual[] = {{"IQ1_S", 1.6},  {"IQ1_M", 1.8},    {"IQ2_XXS", 2.1}, {"IQ2_XS", 2.35}, {"IQ2_M", 2.65},
+                 {"Q2_K", 2.95},  {"IQ3_XXS", 3.1},  {"Q3_K_S", 3.45}, {"Q3_K_M", 3.85}, {"IQ4_XS", 4.25},
+                 {"Q4_K_S", 4.55}, {"Q4_K_M", 4.85}, {"Q5_K_S", 5.5},  {"Q5_K_M", 5.7},  {"Q6_K", 6.55},
+                 {"Q8_0", 8.5},   {"F16", 16}};
+    double bits = 0, weights = 0;
+    for (const gk_tensor *t = plan->tensors; t < plan->tensors + plan->tensor_count; t++)
+        if (gk_is_in_layer(t) && gk_is_weight_matrix(t)) {
+            bits += 8 * (double)gk_tensor_bytes(t);
+            weights += (double)gk_tensor_elements(t);
+        }
+    size_t best = 0;
+    while (best + 1 < GK_COUNT(usual) && bits > weights * (usual[best].bits + usual[best + 1].bits) / 2)
+        best++;
+    if (weights > 0)
+        gk_meta_set_u32(&plan->meta, "general.file_type", (uint32_t)gk_file_type_by_name(usual[best].name));
 }
 
 static gk_status add_stages(quantizer *q, gk_error *err) {
@@ -185,7 +212,11 @@ static gk_status add_stages(quantizer *q, gk_error *err) {
     }
     GK_TRY(assign_keys(q, err));
     GK_TRY(calibrate_and_mix(q, err));
+    if (job->only_check && job->calibration)
+        return GK_OK;
     GK_TRY(gk_quantize_apply(plan, q->choices, &(gk_encoding){job->recipe, q->imatrix, job->allow_requantize}, err));
+    if (job->mix)
+        label_mix(plan);
     if (job->pruned_layers)
         GK_TRY(gk_prune_layers(plan, job->pruned_layers, q->choices, err));
     return before ? gk_edit_assign(plan, before, job->assignments, err) : GK_OK; /* Again, to have the last word. */
@@ -281,6 +312,8 @@ gk_status gk_quantize(gk_plan *plan, const gk_quantize_job *job, gk_quantized *o
     plan->tensors_changed = true;
     GK_TRY(gk_gguf_require_little_endian(plan, err));
     GK_TRY(add_stages(&q, err));
+    if (job->only_check)
+        return GK_OK;
     if (job->output || job->mix) { /* A mix has seen the ranges already. */
         gk_status status = write_outputs(&q, err);
         if (!gk_stopped_at_range(status, plan, q.choices))

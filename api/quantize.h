@@ -21,6 +21,7 @@ typedef struct gk_quantize_job {
 
     const char *imatrix;               /* A path, or NULL. */
     const gk_calibration *calibration; /* Or collect one; NULL if not. */
+    gk_imatrix *collected;             /* What that calibration gave an earlier job, if it is not to run again. */
     gk_texts weights;                  /* Parts of the names that the matrix is not to be used for. */
     bool include_weights;              /* Or, with this, of the only names that it is. */
 
@@ -34,6 +35,7 @@ typedef struct gk_quantize_job {
     const char *output;        /* Without one, the plan is left ready to be written. */
     const char *recipe_output; /* Where to save the types chosen, or NULL. */
     bool keep_split;
+    bool only_check; /* Stops before the long work. */
     gk_writing write;
 } gk_quantize_job;
 
@@ -51,6 +53,7 @@ typedef struct gk_tensor_group {
 /* The plan owns it all. */
 typedef struct gk_quantized {
     gk_choice *choices;
+    gk_imatrix *imatrix; /* NULL if none was used. */
     double divergence; /* Estimated, for a mix. */
     uint64_t bytes;
     gk_tensor_group *groups; /* Those of a kind are together. */
@@ -59,5 +62,26 @@ typedef struct gk_quantized {
 
 /* Changes the plan, and writes it if the job has an output. Whatever can be refused is, before the long work. */
 gk_status gk_quantize(gk_plan *plan, const gk_quantize_job *job, gk_quantized *out, gk_error *err);
+
+/* ---- quantize_set.c */
+
+typedef struct gk_set_member {
+    const gk_recipe *recipe;
+    const char *output;
+} gk_set_member;
+
+typedef struct gk_quantize_set {
+    const gk_set_member *members;
+    size_t count;
+    bool dry_run;
+    /* Called as each member is complete, with what lasts until it returns. */
+    void (*report)(void *state, const gk_set_member *member, const gk_plan *plan, const gk_quantize_job *job,
+                   const gk_quantized *result);
+    void *state;
+} gk_quantize_set;
+
+/* Does the job for each member's recipe and output, and calibrates once. All are checked before the first is made. */
+gk_status gk_quantize_each(const gk_plan *source, const gk_quantize_job *job, const gk_quantize_set *set,
+                           gk_error *err);
 
 #endif

@@ -83,6 +83,9 @@ gk_writing cli_write_options(const cli_args *args);
 /* What goes before an output's default name: "" if `out` is NULL, or the folder that it names. NULL for a file. */
 const char *cli_output_folder(const cli_args *args, const char *out);
 
+/* Creates such a folder if it is missing. One that is still empty when the command ends is removed again. */
+gk_status cli_make_folder(const cli_args *args, const char *folder, gk_error *err);
+
 /* A message, note or finding of the library's, with this program's commands and flags in its advice. */
 typedef struct {
     char text[4096];

@@ -91,8 +91,7 @@ static gk_status convert(const cli_args *args, const char *out, gk_error *err) {
     GK_TRY(gk_arena_check(cli_arena(args), err));
     GK_TRY(strcasecmp(type, "auto") == 0 ? GK_OK : gk_recipe_find(type, &r.job.recipe, err));
     GK_TRY(r.job.output ? gk_check_output(out, GK_KIND_GGUF, NULL, &r.job.write, err) : GK_OK);
-    if (r.folder && out && !gk_path_is_folder(out))
-        return gk_fail(err, GK_ERR_IO, "%s: no such folder; create it first", out);
+    GK_TRY(cli_make_folder(args, r.folder, err));
     return gk_hub_convert(cli_operand(args, 0), how, cli_hub(args), write_model, &r, err);
 }
 

@@ -7,6 +7,8 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <strings.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "cli/model.h"
 
@@ -293,4 +295,16 @@ const char *cli_output_folder(const cli_args *args, const char *out) {
     if (!out || gk_str_ends(gk_cstr(out), "/"))
         return out ? out : "";
     return gk_path_is_folder(out) ? gk_arena_printf(cli_arena(args), "%s/", out).ptr : NULL;
+}
+
+static void remove_if_empty(void *folder) {
+    rmdir(folder);
+}
+
+gk_status cli_make_folder(const cli_args *args, const char *folder, gk_error *err) {
+    if (!folder || !*folder || gk_path_is_folder(folder))
+        return GK_OK;
+    if (mkdir(folder, 0777) != 0)
+        return gk_fail_errno(err, folder, "create it");
+    return gk_arena_defer(cli_arena(args), remove_if_empty, (void *)folder) ? GK_OK : gk_fail_memory(err);
 }

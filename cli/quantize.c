@@ -10,6 +10,8 @@ typedef struct {
     const cli_args *args;
     gk_arena *arena;
     gk_quantize_job job;
+    gk_quantize_set set; /* Empty unless several types are named. */
+    const char *folder;  /* OUT, if that is one. */
     gk_rules rules;
     gk_calibration calibration;
 } request;
@@ -47,10 +49,22 @@ static const cli_option model_options[] = {
     {0},
 };
 
-/* "models/x-f16.gguf" gives "models/x-Q4_K_M.gguf". */
-static const char *default_output(gk_arena *arena, const char *input, const char *label) {
+/* A mix is called by its target, since the name is checked before the types are chosen. */
+static const char *label_of(const request *r, const gk_recipe *recipe) {
+    if (recipe || !r->job.mix)
+        return recipe ? recipe->name : "COPY";
+    if (!r->job.target_bytes)
+        return gk_arena_printf(r->arena, "MIX-%gbpw", r->job.target_bits).ptr;
+    gk_size_text size = gk_format_bytes(r->job.target_bytes);
+    const char *unit = size.text;
+    gk_str number = gk_take_word(&unit, " ");
+    return gk_arena_printf(r->arena, "MIX-%.*s%s", GK_STR_ARG(number), unit).ptr;
+}
+
+/* "models/x-f16.gguf" gives "models/x-Q4_K_M.gguf", or that name in the folder given. */
+static const char *default_output(const request *r, const gk_recipe *recipe) {
     static const char *const endings[] = {".gguf", ".bin", ".safetensors", ".pth", "-f16", "-bf16", "-f32"};
-    gk_str stem = gk_cstr(gk_hub_output_base(arena, input));
+    gk_str stem = gk_cstr(gk_hub_output_base(r->arena, cli_operand(r->args, 0)));
     while (stem.len > 1 && gk_str_ends(stem, "/"))
         stem.len--;
     for (size_t i = 0; i < GK_COUNT(endings); i++) {
@@ -58,25 +72,48 @@ static const char *default_output(gk_arena *arena, const char *input, const char
         if (stem.len > len && strncasecmp(stem.ptr + stem.len - len, endings[i], len) == 0)
             stem.len -= len;
     }
-    return gk_arena_printf(arena, "%.*s%s-%s.gguf", (int)stem.len, stem.ptr, gk_str_ends(stem, ".") ? "/model" : "",
-                           label)
-        .ptr;
+    const char *path = gk_arena_printf(r->arena, "%.*s%s-%s.gguf", GK_STR_ARG(stem),
+                                       gk_str_ends(stem, ".") ? "/model" : "", label_of(r, recipe))
+                           .ptr;
+    return r->folder ? gk_arena_printf(r->arena, "%s%s", r->folder, gk_path_name(path)).ptr : path;
+}
+
+/* TYPE, or several with commas between them. */
+static gk_status read_types(request *r, const char *list, gk_error *err) {
+    if (!strchr(list, ','))
+        return gk_recipe_find(list, &r->job.recipe, err);
+    gk_set_member *members = GK_NEW(r->arena, gk_set_member, strlen(list));
+    size_t count = 0;
+    for (; *list; count++) {
+        const char *name = gk_arena_str(r->arena, gk_take_word(&list, ", ")).ptr;
+        GK_TRY(gk_arena_check(r->arena, err));
+        GK_TRY(gk_recipe_find(name, &members[count].recipe, err));
+        members[count].output = default_output(r, members[count].recipe);
+        for (size_t i = 0; i < count; i++)
+            if (members[i].recipe == members[count].recipe)
+                return gk_fail(err, GK_ERR_ARGUMENT, "%s repeats a type of the set; name each once", name);
+    }
+    r->set = (gk_quantize_set){members, count, cli_has(r->args, "--dry-run"), cli_report_member};
+    return GK_OK;
 }
 
 /* IN [OUT] TYPE [THREADS], where other options may say enough to do without TYPE. */
 static gk_status read_operands(request *r, gk_error *err) {
     const char *first = cli_operand(r->args, 1);
-    bool first_is_type = first && gk_recipe_find(first, &r->job.recipe, err) == GK_OK;
+    bool first_is_type = first && read_types(r, first, err) == GK_OK;
     int next = first_is_type ? 2 : 3;
-    if (first && !first_is_type && !cli_operand(r->args, 2) && !strpbrk(first, "./"))
+    if (first && !first_is_type && !cli_operand(r->args, 2) && !strpbrk(first, "./") && !gk_path_is_folder(first))
         return GK_ERR_ARGUMENT; /* A mistyped type, not a file. */
     if (!first_is_type) {
-        r->job.output = first;
+        r->folder = first ? cli_output_folder(r->args, first) : NULL;
+        r->job.output = r->folder ? NULL : first;
         if (cli_operand(r->args, 2))
-            GK_TRY(gk_recipe_find(cli_operand(r->args, 2), &r->job.recipe, err));
+            GK_TRY(read_types(r, cli_operand(r->args, 2), err));
         else if (!r->job.mix && !cli_has(r->args, "--recipe --tensor-type-file --take --lora --lora-scaled"))
             return gk_fail(err, GK_ERR_ARGUMENT, "no TYPE given; add one such as Q4_K_M, or COPY to keep the types");
     }
+    if (r->set.count && r->job.output)
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s: several types need a folder; end OUT with a slash", first);
     const char *threads = cli_operand(r->args, next);
     if (threads) {
         char *end;
@@ -91,10 +128,7 @@ static gk_status read_operands(request *r, gk_error *err) {
     if (cli_has(r->args, "--dry-run"))
         r->job.output = NULL;
     else if (!r->job.output)
-        r->job.output = default_output(r->arena, cli_operand(r->args, 0),
-                                       r->job.recipe ? r->job.recipe->name
-                                       : r->job.mix  ? "MIX"
-                                                     : "COPY");
+        r->job.output = default_output(r, r->job.recipe);
     return gk_arena_check(r->arena, err);
 }
 
@@ -131,6 +165,9 @@ static gk_status check_options(const request *r, gk_error *err) {
             return gk_fail(err, GK_ERR_ARGUMENT,
                            "%s needs calibration; add --self-calibrate, --calibrate TEXT or --imatrix FILE",
                            need_imatrix[i]);
+    if (r->set.count && cli_has(r->args, "--save-recipe --target-size --target-bpw"))
+        return gk_fail(err, GK_ERR_ARGUMENT,
+                       "--save-recipe and a target size apply to one file; leave them out, or the list of types");
     if (r->job.mix && r->job.recipe)
         return gk_fail(err, GK_ERR_ARGUMENT, "a target size chooses the types itself; leave out %s",
                        r->job.recipe->name);
@@ -145,7 +182,7 @@ static void note_idle_options(const request *r) {
             cli_note("note: %s has no effect without --calibrate", for_running[i]);
     if (cli_has(r->args, "--gradient-tokens") && !r->job.mix)
         cli_note("note: --gradient-tokens has no effect without a target size");
-    if (cli_has(r->args, "--pure") && !r->job.recipe)
+    if (cli_has(r->args, "--pure") && !r->job.recipe && !r->set.count)
         cli_note("note: --pure has no effect without a recipe");
 }
 
@@ -198,7 +235,26 @@ static gk_status read_request(request *r, gk_error *err) {
     r->calibration.gradient_tokens *= r->job.mix;
     r->job.calibration = r->calibration.reading.text ? &r->calibration : NULL;
     GK_TRY(cli_read_adapters(r->args, &r->job.adapters, &r->job.adapter_count, err));
-    return read_donors(r, err);
+    GK_TRY(read_donors(r, err));
+    return r->job.output ? cli_make_folder(r->args, r->folder, err) : GK_OK;
+}
+
+static int make_one(const request *r, gk_plan *plan) {
+    gk_error err;
+    gk_quantized result;
+    if (gk_quantize(plan, &r->job, &result, &err) != GK_OK)
+        return cli_fail(&err);
+    return cli_report_quantized(plan, &r->job, &result, cli_has(r->args, "--json"));
+}
+
+static int make_set(request *r, const gk_plan *plan) {
+    gk_error err;
+    bool json = cli_has(r->args, "--json");
+    r->set.state = json ? json_object_new_array() : NULL;
+    if ((json && !r->set.state ? gk_fail_memory(&err) : gk_quantize_each(plan, &r->job, &r->set, &err)) == GK_OK)
+        return json ? cli_json_print(r->set.state) : CLI_OK;
+    json_object_put(r->set.state);
+    return cli_fail(&err);
 }
 
 static int run(const cli_args *args) {
@@ -222,11 +278,9 @@ static int run(const cli_args *args) {
                          .write = cli_write_options(args)}};
     gk_error err;
     gk_plan *plan = NULL;
-    gk_quantized result;
-    bool done = read_request(&r, &err) == GK_OK &&
-                cli_open(args, cli_operand(args, 0), GK_FORM_CANONICAL, &plan, &err) == GK_OK &&
-                gk_quantize(plan, &r.job, &result, &err) == GK_OK;
-    int status = done ? cli_report_quantized(plan, &r.job, &result, cli_has(args, "--json")) : cli_fail(&err);
+    bool opened = read_request(&r, &err) == GK_OK &&
+                cli_open(args, cli_operand(args, 0), GK_FORM_CANONICAL, &plan, &err) == GK_OK;
+    int status = !opened ? cli_fail(&err) : r.set.count ? make_set(&r, plan) : make_one(&r, plan);
     gk_plan_free(plan);
     return status;
 }
@@ -236,7 +290,8 @@ const cli_command cli_quantize = {
     .operands = "IN [OUT] TYPE [THREADS]",
     .summary = "make a smaller model, with any type for any tensor",
     .details = "IN is a GGUF, an old .bin file, a checkpoint folder, hf:ORG/REPO[:TAG] or ollama:NAME[:TAG].\n"
-               "Without OUT, model-f16.gguf becomes model-TYPE.gguf. TYPE, in any letter case, is one of:\n"
+               "Without OUT, or if it is a folder, model-f16.gguf becomes model-TYPE.gguf. Several types with\n"
+               "commas between them make a set, with one calibration. TYPE, in any letter case, is one of:\n"
                "\n"
                "  Q2_K Q2_K_L IQ3_S IQ3_M Q3_K_S Q3_K_M Q3_K_L Q3_K_XL IQ4_XS IQ4_NL MXFP4_MOE Q4_0 Q4_1\n"
                "  Q4_K_S Q4_K_M Q4_K_L Q5_0 Q5_1 Q5_K_S Q5_K_M Q5_K_L Q6_K Q6_K_L Q8_0 F16 BF16 F32 COPY\n"
@@ -244,6 +299,7 @@ const cli_command cli_quantize = {
                "\n"
                "Examples:\n"
                "  ggkit quantize model-f16.gguf Q4_K_M\n"
+               "  ggkit quantize model-f16.gguf release/ Q4_K_M,Q6_K,Q8_0 --self-calibrate\n"
                "  ggkit quantize model-f16.gguf out.gguf Q4_0 --output-tensor-type f16\n"
                "  ggkit quantize model-f16.gguf Q4_K_S --tensor-type 'ffn_down=q6_k' --dry-run\n"
                "  ggkit quantize model-f16.gguf out.gguf --target-size 4.2G --self-calibrate\n"

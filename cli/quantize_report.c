@@ -69,8 +69,7 @@ static void add_tensor_json(json_object *list, const gk_tensor *tensor, const gk
     }
 }
 
-static int print_json(const gk_plan *plan, const gk_quantize_job *job, const gk_quantized *result) {
-    json_object *root = json_object_new_object();
+static json_object *fill_json(json_object *root, const gk_plan *plan, const gk_quantize_job *job, const gk_quantized *result) {
     gk_json_put_text(root, "input", plan->path);
     gk_json_put_text(root, "output", job->output);
     gk_json_put_text(root, "file_type", gk_file_type_name((uint32_t)gk_meta_int(&plan->meta, "general.file_type", -1)));
@@ -81,7 +80,24 @@ static int print_json(const gk_plan *plan, const gk_quantize_job *job, const gk_
     json_object *tensors = gk_json_put_array(root, "tensors");
     for (size_t i = 0; i < plan->tensor_count; i++)
         add_tensor_json(tensors, &plan->tensors[i], &result->choices[i], job->output != NULL);
-    return cli_json_print(root);
+    return root;
+}
+
+static void print_size(const gk_plan *plan, const gk_quantized *result) {
+    printf("%s (%" PRIu64 " bytes), %.3f bits per weight\n", gk_format_bytes(result->bytes).text, result->bytes,
+           gk_plan_bits_per_weight(plan));
+}
+
+void cli_report_member(void *list, const gk_set_member *member, const gk_plan *plan, const gk_quantize_job *job,
+                       const gk_quantized *result) {
+    cli_progress_clear();
+    if (list) {
+        fill_json(gk_json_put_object(list, NULL), plan, job, result);
+        return;
+    }
+    printf("%s %s: ", job->output ? "wrote" : "would write", cli_escaped(member->output).text);
+    print_size(plan, result);
+    fflush(stdout);
 }
 
 /* Below 6 bits, calibration is worth its time. It takes a model that runs here. */
@@ -102,7 +118,7 @@ int cli_report_quantized(const gk_plan *plan, const gk_quantize_job *job, const 
     if (!job->imatrix && !job->calibration)
         suggest_calibration(plan, result->choices);
     if (json)
-        return print_json(plan, job, result);
+        return cli_json_print(fill_json(json_object_new_object(), plan, job, result));
     if (job->output) {
         print_groups(result);
         printf("\nwrote %s: ", cli_escaped(job->output).text);
@@ -110,8 +126,7 @@ int cli_report_quantized(const gk_plan *plan, const gk_quantize_job *job, const 
         print_tensors(plan, result->choices);
         printf("\nwould write ");
     }
-    printf("%s (%" PRIu64 " bytes), %.3f bits per weight\n", gk_format_bytes(result->bytes).text, result->bytes,
-           gk_plan_bits_per_weight(plan));
+    print_size(plan, result);
     if (job->mix)
         printf("estimated KL divergence: %.3g\n", result->divergence);
     return CLI_OK;

@@ -17,6 +17,10 @@ void cli_migrate_json(json_object *json, const gk_migration *migration, const ch
 
 int cli_report_quantized(const gk_plan *plan, const gk_quantize_job *job, const gk_quantized *result, bool json);
 
+/* A gk_quantize_set's report: a line, or an item of `list` if that is a JSON array and not NULL. */
+void cli_report_member(void *list, const gk_set_member *member, const gk_plan *plan, const gk_quantize_job *job,
+                       const gk_quantized *result);
+
 /* Lists how the metadata and tensors of each later plan differ from the first's. */
 int cli_compare_files(const cli_args *args, gk_plan *const *plans, int count);
 
