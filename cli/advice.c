@@ -93,7 +93,6 @@ static const struct {
     {"a GPU layer count of ", "-ngl "},
     {"a context length of ", "-c "},
     {"use the device ", "use --device "},
-    {"try the device ", "try --device "},
     {"an upgrade can set it", "`ggkit migrate` has an option for it"},
 };
 

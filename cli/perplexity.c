@@ -37,6 +37,7 @@ static int run(const cli_args *args) {
     gk_error err;
     int status = CLI_OK;
     if (cli_find(args, path, GK_NEED_RUNNABLE, &path, &err) != GK_OK ||
+        cli_add_adapters(args, &reading.loading.model, &err) != GK_OK ||
         gk_measure_perplexity(path, &reading, print_chunk, &found, &err) != GK_OK)
         status = ferror(stdout) ? CLI_FAILED : cli_fail(&err);
     else if (cli_has(args, "--json"))

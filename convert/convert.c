@@ -119,6 +119,13 @@ bool gk_convert_is_adapter(gk_arena *arena, const char *path) {
            (folder != path || (!gk_weights_find(arena, folder) && !gk_weights_are_metas(arena, folder, NULL)));
 }
 
+gk_status gk_convert_refuse_adapter(gk_arena *arena, const char *path, gk_error *err) {
+    if (!gk_convert_is_adapter(arena, path))
+        return gk_arena_check(arena, err);
+    return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: it is a PEFT adapter, not a model; load its base with this adapter",
+                   path);
+}
+
 static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_error *err) {
     const char *file = gk_path_is_folder(plan->path) ? NULL : plan->path;
     const char *folder = file ? gk_path_folder(&plan->arena, file) : plan->path;
@@ -137,10 +144,8 @@ static gk_status build(gk_plan *plan, const gk_convert_options *options, gk_erro
 
     gk_config config;
     gk_hparams readable;
-    if (gk_convert_is_adapter(&plan->arena, plan->path) &&
-        !(options->vocab_only && gk_path_exists(gk_path_join(&plan->arena, folder, "config.json"))))
-        return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: it is a PEFT adapter, not a model; load its base with this adapter", plan->path);
+    if (!options->vocab_only || !gk_path_exists(gk_path_join(&plan->arena, folder, "config.json")))
+        GK_TRY(gk_convert_refuse_adapter(&plan->arena, plan->path, err));
     GK_TRY(read_config(plan, folder, file, &config, err));
     GK_TRY(gk_convert_pooling(plan, folder, config.hparams.arch, err));
     GK_TRY(set_name(plan, folder, options->name, err));

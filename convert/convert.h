@@ -19,6 +19,7 @@ gk_status gk_convert_open(const char *path, const gk_convert_options *options, g
 
 /* Whether `path` stands for a PEFT adapter, and not for a model that has one beside it. */
 bool gk_convert_is_adapter(gk_arena *arena, const char *path);
+gk_status gk_convert_refuse_adapter(gk_arena *arena, const char *path, gk_error *err);
 
 /* A PEFT adapter as a GGUF one, with its name and model card. It takes over `base`, even on failure. */
 gk_status gk_convert_adapter(const char *path, gk_plan *base, const gk_convert_options *options, gk_plan **out,

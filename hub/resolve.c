@@ -95,7 +95,10 @@ static gk_status resolve(gk_client *client, const char *name, gk_need need, cons
         return (*path = r.path) ? GK_OK : gk_conversion_get(client, &r.conversion, path, err);
     }
     char real[PATH_MAX];
-    if ((need != GK_NEED_RUNNABLE && need != GK_NEED_VOCAB) || !is_checkpoint(&client->arena, name))
+    if (need != GK_NEED_RUNNABLE && need != GK_NEED_VOCAB)
+        return GK_OK;
+    GK_TRY(need == GK_NEED_RUNNABLE ? gk_convert_refuse_adapter(&client->arena, name, err) : GK_OK);
+    if (!is_checkpoint(&client->arena, name))
         return GK_OK;
     /* A file's own link is not followed: it belongs to the folder that has its config. */
     bool is_folder = gk_path_is_folder(name);

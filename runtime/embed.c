@@ -72,7 +72,7 @@ gk_status gk_context_embed(gk_context *context, const gk_str *texts, size_t coun
               .width = h->width};
     p.vectors = vectors;
     if (!h->arch->encoder)
-        p.norm = model->program.steps[model->program.step_count - 1].linear.norm;
+        p.norm = model->program.steps[gk_logits_step(&model->program)].linear.norm;
     gk_arena arena = {0};
     gk_status status = count ? embed(&arena, context, texts, count, &p, err) : GK_OK;
     gk_arena_free(&arena);

@@ -42,7 +42,7 @@ def test_bash_completes_commands_and_options():
         ("isnpect", "did you mean inspect?"),
         ("zzz", "lists the commands"),
         ("inspect --jsno x", "did you mean --json?"),
-        ("run m --lora a", "ggkit quantize --lora"),
+        ("imatrix -m m --lora a", "ggkit quantize --lora"),
         ("perplexity m --rope_scale=2", "--rope-freq-scale"),
         ("inspect", "needs FILE"),
         ("inspect a b", "unexpected argument 'b'"),

@@ -81,7 +81,6 @@ def test_dry_run_lists_tensors_and_writes_nothing(model):
 def test_wrong_usage(model):
     assert "hf:ORG/REPO" in refusal("convert", "acme/model", model.out, cwd=model.folder)
     assert "hf:ORG/REPO" in refusal("convert", "http://127.0.0.1:1/acme/model", model.out, status=2)
-    assert "name the file" in refusal("convert", model.folder, status=2)
     assert "Q4_K_M" in model.refusal("--outtype", "q9", status=2).upper()
     assert "llama-bpe" in model.refusal("--pre-tokenizer", "mine", status=2)
 

@@ -19,6 +19,8 @@ COMMANDS = {
     "migrate-adapter": "migrate {0}/adapter.bin out --base {0}/tiny.gguf",
     "export": "export --format ggjt3 {0}/migrated.gguf out",
     "convert": f"convert {DATA}/convert/models/qwen2 out",
+    "convert-adapter": f"convert {DATA}/adapters/qwen2+output out --base {{0}}/qwen2.gguf --metadata {{0}}/about.json",
+    "quantize-set": "quantize {0}/micro.gguf . Q8_0,F16 --allow-requantize",
     "quantize": "quantize {0}/micro.gguf out Q8_0 --allow-requantize",
     "quantize-again": "quantize {0}/huge.gguf out F16 --tensor-type (attn|ffn)_q=q8_0",
     "imatrix": "imatrix -m {0}/micro.gguf -f {0}/text -c 8 --chunks 1 -o out",
@@ -45,6 +47,8 @@ def inputs(tmp_path_factory):
     huge = outline(1, columns=32, kinds=["attn_q"])
     huge.tensors["blk.0.attn_q.weight"] = tensor([[1e9] * 32] * 2)
     huge.write(folder / "huge.gguf")
+    ggkit("convert", DATA / "convert/models/qwen2", folder / "qwen2.gguf", "--vocab-only")
+    (folder / "about.json").write_text('{"general.tags": ["a"], "general.base_models": ["a/b"]}')
     ggkit("split", folder / "micro.gguf", "--split-max-tensors", 8)
     ggkit("imatrix", "micro.gguf", "-f", "text", "-c", 8, cwd=folder)
     ggkit("migrate", folder / "llama.bin", folder / "migrated.gguf")

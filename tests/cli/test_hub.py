@@ -14,7 +14,7 @@ from support import GGKIT, TINY_MODEL, ggkit, read_gguf, refusal
 
 
 def test_only_needed_files_are_downloaded_and_only_once(hub):
-    hub.files |= dict.fromkeys(["pytorch_model.bin", "vocab.json", "README.md"], b"unused")
+    hub.files |= dict.fromkeys(["pytorch_model.bin", "vocab.json", "LICENSE"], b"unused")
     hub.convert()
     assert hub.downloads() == {"config.json", "tokenizer.json", "model.safetensors"} and hub.converted_right()
     hub.convert()

@@ -172,5 +172,9 @@ def make_seeds(scratch):
         "config": [*files("models/*/config.json"), json.dumps(params).encode()],
         "vocab": files("tokenizers/*/tokenizer.*") + files("tokenizers/*/*piece.model"),
         "recipe": [b"# note\r\nblk\\.[0-3]\\.attn_v = q6_k\noutput=F16\n", b"key=i16:-3"],
+        "card": [
+            b"---\nlicense: &a mit\ntags: [*a, 'b']\nx: {y: ~}\n---\ntext",
+            b'{"general.tags": ["a"], "general.base_models": ["a/b", {"name": "c"}], "general.sampling.temp": 1}',
+        ],
         "template": [TEMPLATE.encode()],
     }

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "convert/about.h"
+#include "convert/card.h"
 #include "convert/config.h"
 #include "convert/convert.h"
 #include "convert/weights.h"
@@ -120,6 +122,12 @@ static void with_plan(const char *path, void (*parse)(gk_plan *, const gk_source
     gk_plan_free(plan);
 }
 
+WITH_PLAN(fuzz_card) {
+    json_object *card;
+    gk_card_read(plan, &plan->arena, source->path, &card, &err);
+    gk_about_from_file(plan, source->path, &err);
+}
+
 WITH_PLAN(fuzz_safetensors) {
     if (gk_safetensors_read(plan, source, &err) == GK_OK)
         read_tensors(plan);
@@ -186,7 +194,7 @@ fuzz_target *fuzz_target_named(const char *name) {
         {"gguf", fuzz_gguf},     {"migrate", fuzz_migrate},   {"adapter", fuzz_adapter},
         {"model", fuzz_model},   {"imatrix", fuzz_imatrix},   {"safetensors", fuzz_safetensors},
         {"torch", fuzz_torch},   {"config", fuzz_config},     {"vocab", fuzz_vocab},
-        {"recipe", fuzz_recipe}, {"template", fuzz_template},
+        {"recipe", fuzz_recipe}, {"template", fuzz_template}, {"card", fuzz_card},
     };
     for (size_t i = 0; i < GK_COUNT(targets); i++)
         if (strcmp(name, targets[i].name) == 0)
