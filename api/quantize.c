@@ -168,10 +168,10 @@ static void label_mix(gk_plan *plan) {
     static const struct {
         const char *name;
         double bits;
-    } usual[] = {{"IQ1_S", 1.6},  {"IQ1_M", 1.8},    {"IQ2_XXS", 2.1}, {"IQ2_XS", 2.35}, {"IQ2_M", 2.65},
-                 {"Q2_K", 2.95},  {"IQ3_XXS", 3.1},  {"Q3_K_S", 3.45}, {"Q3_K_M", 3.85}, {"IQ4_XS", 4.25},
+    } usual[] = {{"IQ1_S", 1.6},   {"IQ1_M", 1.8},   {"IQ2_XXS", 2.1}, {"IQ2_XS", 2.35}, {"IQ2_M", 2.65},
+                 {"Q2_K", 2.95},   {"IQ3_XXS", 3.1}, {"Q3_K_S", 3.45}, {"Q3_K_M", 3.85}, {"IQ4_XS", 4.25},
                  {"Q4_K_S", 4.55}, {"Q4_K_M", 4.85}, {"Q5_K_S", 5.5},  {"Q5_K_M", 5.7},  {"Q6_K", 6.55},
-                 {"Q8_0", 8.5},   {"F16", 16}};
+                 {"Q8_0", 8.5},    {"F16", 16}};
     double bits = 0, weights = 0;
     for (const gk_tensor *t = plan->tensors; t < plan->tensors + plan->tensor_count; t++)
         if (gk_is_in_layer(t) && gk_is_weight_matrix(t)) {

@@ -54,7 +54,7 @@ typedef struct gk_tensor_group {
 typedef struct gk_quantized {
     gk_choice *choices;
     gk_imatrix *imatrix; /* NULL if none was used. */
-    double divergence; /* Estimated, for a mix. */
+    double divergence;   /* Estimated, for a mix. */
     uint64_t bytes;
     gk_tensor_group *groups; /* Those of a kind are together. */
     size_t group_count;

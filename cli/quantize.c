@@ -279,7 +279,7 @@ static int run(const cli_args *args) {
     gk_error err;
     gk_plan *plan = NULL;
     bool opened = read_request(&r, &err) == GK_OK &&
-                cli_open(args, cli_operand(args, 0), GK_FORM_CANONICAL, &plan, &err) == GK_OK;
+                  cli_open(args, cli_operand(args, 0), GK_FORM_CANONICAL, &plan, &err) == GK_OK;
     int status = !opened ? cli_fail(&err) : r.set.count ? make_set(&r, plan) : make_one(&r, plan);
     gk_plan_free(plan);
     return status;

@@ -69,7 +69,8 @@ static void add_tensor_json(json_object *list, const gk_tensor *tensor, const gk
     }
 }
 
-static json_object *fill_json(json_object *root, const gk_plan *plan, const gk_quantize_job *job, const gk_quantized *result) {
+static json_object *fill_json(json_object *root, const gk_plan *plan, const gk_quantize_job *job,
+                              const gk_quantized *result) {
     gk_json_put_text(root, "input", plan->path);
     gk_json_put_text(root, "output", job->output);
     gk_json_put_text(root, "file_type", gk_file_type_name((uint32_t)gk_meta_int(&plan->meta, "general.file_type", -1)));

@@ -93,10 +93,12 @@ static bool extend_list(writer *w, const char *key, json_object *value) {
     for (size_t i = 0; items && i < count; i++)
         items[i] = gk_value_item(old, i).s;
     for (size_t i = 0; items && i < item_count(value); i++) {
-        if (item_at(value, i) && !take_text(w, item_at(value, i), &text))
+        json_object *item = item_at(value, i);
+        if (!item)
+            continue;
+        if (!take_text(w, item, &text))
             return false;
-        if (item_at(value, i))
-            items[count++] = gk_arena_str(&w->plan->arena, text);
+        items[count++] = gk_arena_str(&w->plan->arena, text);
     }
     if (items && count)
         gk_meta_set_array(&w->plan->meta, key, GK_STRING, items, count);

@@ -78,7 +78,8 @@ static void logits_are_those_of_transformers(void **state) {
         assert_int_equal(expected->size, sizeof(float[OUTPUTS][VOCAB]));
         const char *folder = gk_path_folder(&arena, expected->path);
         convert(folder, path);
-        float difference = largest_difference(path, (gk_model_options){.device = on->name}, (const float *)expected->data);
+        float difference =
+            largest_difference(path, (gk_model_options){.device = on->name}, (const float *)expected->data);
         print_message("%-8s %-20s %.1e\n", on->name, gk_path_name(folder), difference);
         wrong += difference > on->tolerance;
         gk_arena_free(&arena);
