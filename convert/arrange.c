@@ -57,6 +57,9 @@ static gk_str inner_name(const gk_config *config, gk_str name) {
     /* transformers 5 gave GPT-NeoX's head the name that it has in the other models. */
     if (config->family->naming == &gk_neox_naming && gk_str_is(name, "lm_head.weight"))
         return gk_cstr("embed_out.weight");
+    /* In memory, and so in adapters, it also calls Nemotron's backbone what it calls the others. */
+    if (strcmp(config->family->naming->prefix, "backbone.") == 0)
+        skip(&name, "model.");
     if (config->multimodal && !skip(&name, "model.language_model."))
         skip(&name, "language_model.");
     return name;

@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 from checkpoints import Checkpoint, write_safetensors
-from support import GGKIT, ggkit, read_gguf
+from support import DATA, GGKIT, ggkit, read_gguf
 
 E, V, X, Y = 32, 352, 12, 32  # The fixture's width and vocabulary; the number and width of experts.
 MOE = dict(num_experts=X, num_experts_per_tok=2, moe_intermediate_size=Y, norm_topk_prob=True)
@@ -178,6 +178,38 @@ def test_gemmas_queries_take_an_unusual_scale(tmp_path):
     layer |= {f"{at}_feedforward_layernorm.weight": normal(E) for at in ("pre", "post")}
     result = make(tmp_path / "gemma", layer, model_type="gemma3_text", query_pre_attn_scalar=32).convert()
     assert (values(result, "blk.0.attn_q_norm.weight") == (1 + layer["self_attn.q_norm.weight"]) / 2).all()
+
+
+@pytest.mark.parametrize("family", ["experts", "scaled queries"])
+def test_an_adapter_does_what_merging_the_checkpoint_does(experts, tmp_path, family):
+    norms = {f"{at}_feedforward_layernorm.weight": normal(E) for at in ("pre", "post")}
+    gemma = dict(model_type="gemma2", query_pre_attn_scalar=32, attn_logit_softcapping=50, final_logit_softcapping=30)
+    model = experts if family == "experts" else make(tmp_path / "gemma", attention() | dense() | norms, **gemma)
+    model.change_weights(lambda weights: weights.update({"model.embed_tokens.weight": normal(V, E) / 4})).convert()
+    base, lora, factors = model.out.rename(tmp_path / "base.gguf"), tmp_path / "lora", {}
+
+    def merge(weights):
+        for name in [name for name in weights if name.endswith("_proj.weight")]:
+            a, b = normal(2, weights[name].shape[1]) / 2, normal(len(weights[name]), 2) / 2
+            factors.update(
+                {f"base_model.model.{name[:-7]}.lora_{x}.weight": v for x, v in zip("AB", (a, b), strict=True)}
+            )
+            weights[name] = weights[name] + 3 / 2 * b @ a
+
+    expected = model.change_weights(merge).convert()
+    lora.mkdir()
+    write_safetensors(lora / "adapter_model.safetensors", factors)
+    (lora / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 3}')
+    ggkit("quantize", base, tmp_path / "merged.gguf", "--lora", lora)
+    merged = read_gguf(tmp_path / "merged.gguf")
+    assert all(np.allclose(values(merged, name), values(expected, name), atol=1e-5) for name in expected.tensors)
+    command = ["perplexity", "-f", DATA / "measure" / "text.txt", "-c", 32, "--chunks", 2, "--json", "-m"]
+    for device in "scalar", "cpu":
+        applied, whole, plain = (
+            json.loads(ggkit(*command, *words, "--device", device).stdout)["perplexity"]
+            for words in ([base, "--lora", lora], [model.out], [base])
+        )
+        assert applied == pytest.approx(whole, rel=1e-3) and plain != pytest.approx(whole, rel=1e-2)
 
 
 def test_yarn_and_longrope_in_a_llama(tmp_path):
