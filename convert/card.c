@@ -15,6 +15,9 @@ static gk_status next_event(reader *r, yaml_event_t *event, gk_error *err) {
         return GK_OK;
     if (!r->parser.problem)
         return gk_fail_memory(err);
+    if (r->parser.error == YAML_READER_ERROR)
+        return gk_fail(err, GK_ERR_FORMAT, "%s: invalid YAML at byte %zu (%s)", r->path, r->parser.problem_offset,
+                       r->parser.problem);
     return gk_fail(err, GK_ERR_FORMAT, "%s: invalid YAML at line %zu (%s)", r->path, r->parser.problem_mark.line + 1,
                    r->parser.problem);
 }
@@ -88,6 +91,17 @@ static gk_status read_node(reader *r, int depth, json_object **out, bool *ended,
     return status;
 }
 
+/* YAML forbids tabs in indentation, but published cards have them. A lone CR ends a line, as it does in Markdown. */
+static gk_str tidied(gk_arena *arena, gk_str text) {
+    char *copy = gk_arena_copy(arena, text.ptr, text.len);
+    for (size_t i = 0; copy && i < text.len; i++)
+        if (copy[i] == '\t')
+            copy[i] = ' ';
+        else if (copy[i] == '\r' && (i + 1 == text.len || copy[i + 1] != '\n'))
+            copy[i] = '\n';
+    return copy ? (gk_str){copy, text.len} : gk_cstr("");
+}
+
 /* From the start of the file, so that line numbers are the file's. Empty if there is no front matter. */
 static gk_str front_matter(gk_str text) {
     gk_str rest = gk_str_trim(text), line;
@@ -111,16 +125,13 @@ gk_status gk_card_read(gk_plan *plan, gk_arena *scratch, const char *path, json_
         return GK_OK;
     GK_TRY(gk_plan_open_source(plan, path, &source, err));
     GK_TRY(gk_read_text(scratch, path, MOST_CARD_BYTES, &text, err));
-    text = front_matter(text);
+    text = front_matter(tidied(scratch, text));
     if (!text.len)
-        return GK_OK;
-    char *yaml = gk_arena_copy(scratch, text.ptr, text.len);
-    for (size_t i = 0; yaml && i < text.len; i++) /* YAML forbids tabs in indentation, but published cards have them. */
-        yaml[i] = yaml[i] == '\t' ? ' ' : yaml[i];
+        return gk_arena_check(scratch, err);
     reader r = {.anchors = json_object_new_object(), .path = path};
-    if (!gk_arena_defer(scratch, release, r.anchors) || !yaml || !r.anchors || !yaml_parser_initialize(&r.parser))
+    if (!gk_arena_defer(scratch, release, r.anchors) || !r.anchors || !yaml_parser_initialize(&r.parser))
         return gk_fail_memory(err);
-    yaml_parser_set_input_string(&r.parser, (const unsigned char *)yaml, text.len);
+    yaml_parser_set_input_string(&r.parser, (const unsigned char *)text.ptr, text.len);
     gk_status status = read_node(&r, 0, out, &(bool){false}, err);
     yaml_parser_delete(&r.parser);
     return gk_arena_defer(scratch, release, *out) ? status : gk_fail_memory(err);

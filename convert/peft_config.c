@@ -43,7 +43,7 @@ static void refuse_unless(gk_settings *s, const char *key, const char *choices, 
 static void refuse_variants(gk_settings *s) {
     if (!gk_setting_typed(s, "peft_type", json_type_string))
         GK_REFUSE(s, GK_ERR_FORMAT, "peft_type is missing; use an adapter that PEFT has saved");
-    refuse_unless(s, "peft_type", "LORA", "and a GGUF adapter can only be a LoRA");
+    refuse_unless(s, "peft_type", "LORA", "and a GGUF adapter can only be of the type LORA");
     refuse_unless(s, "bias", "none", "and a GGUF adapter has no biases");
     refuse_unless(s, "init_lora_weights", "true false gaussian eva orthogonal",
                   "which may have changed the base model's own weights");

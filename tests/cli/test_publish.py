@@ -64,7 +64,10 @@ def names(folder):
 # ---- The card and the metadata file
 
 
-@pytest.mark.parametrize("card", [CARD, "\ufeff" + CARD.replace("\n", "\r\n"), "\n" + CARD.replace("\n  -", "\n\t-")])
+@pytest.mark.parametrize(
+    "card",
+    [CARD, CARD.replace("\n", "\r"), "\ufeff" + CARD.replace("\n", "\r\n"), "\n" + CARD.replace("\n  -", "\n\t-")],
+)
 def test_the_card_is_kept(model, card):
     assert with_card(model, card).convert().values.items() >= FROM_CARD.items()
     assert "README" not in model.notes
