@@ -299,7 +299,7 @@ const cli_command cli_quantize = {
                "\n"
                "Examples:\n"
                "  ggkit quantize model-f16.gguf Q4_K_M\n"
-               "  ggkit quantize model-f16.gguf release/ Q4_K_M,Q6_K,Q8_0 --self-calibrate\n"
+               "  ggkit quantize model-f16.gguf release/ Q4_K_M,IQ3_M,Q8_0 --self-calibrate\n"
                "  ggkit quantize model-f16.gguf out.gguf Q4_0 --output-tensor-type f16\n"
                "  ggkit quantize model-f16.gguf Q4_K_S --tensor-type 'ffn_down=q6_k' --dry-run\n"
                "  ggkit quantize model-f16.gguf out.gguf --target-size 4.2G --self-calibrate\n"
