@@ -10,7 +10,6 @@ import argparse
 import json
 import os
 import re
-import resource
 import shutil
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,16 +19,9 @@ from common import GGKIT, run
 PEER = "llama-quantize"
 
 
-def processor_seconds() -> float:
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
-
-
 def timed(path: Path, command: Sequence[object]) -> None:
     """Keeps the processor time of the command beside the file that it is for."""
-    start = processor_seconds()
-    run(command)
-    path.with_suffix(".seconds").write_text(f"{processor_seconds() - start:.1f}")
+    path.with_suffix(".seconds").write_text(f"{run(command).processor_seconds:.1f}")
 
 
 def seconds(*paths: Path) -> float:

@@ -21,18 +21,20 @@ class Run:
     peak_mib: float
     stdout: str = ""
     stderr: str = ""
+    processor_seconds: float = 0
 
 
 def run(command: Sequence[object]) -> Run:
     """Runs a command to its end. Memory comes from GNU time: a child of Python would inherit Python's own peak."""
     with tempfile.NamedTemporaryFile("r") as usage:
-        words = ["/usr/bin/time", "-f", "%M", "-o", usage.name, *map(str, command)]
+        words = ["/usr/bin/time", "-f", "%M %U %S", "-o", usage.name, *map(str, command)]
         start = time.perf_counter()
         result = subprocess.run(words, stdin=subprocess.DEVNULL, capture_output=True, errors="replace")
         seconds = time.perf_counter() - start
         if result.returncode != 0:
             raise SystemExit(f"{' '.join(words[5:])} failed:\n{result.stderr[-2000:]}")
-        return Run(seconds, int(usage.read()) / 1024, result.stdout, result.stderr)
+        peak, user, system = map(float, usage.read().split())
+        return Run(seconds, peak / 1024, result.stdout, result.stderr, user + system)
 
 
 def copy_and_sync(source: Path, target: Path) -> Run:

@@ -13,6 +13,7 @@ from models import SHAPES, write_model
 
 TIMED = ["Q4_K_M", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL"]
 BLOCK_TYPES = ["Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"]
+CODEBOOK_TYPES = ["IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S"]
 
 
 def programs(args: argparse.Namespace) -> dict[str, list[object]]:
@@ -42,6 +43,20 @@ def compare_speed(args: argparse.Namespace, folder: Path) -> None:
         print(f" {peaks['ggkit']:.0f} | {peaks['llama']:.0f} |", flush=True)
 
 
+def compare_calibrated_speed(args: argparse.Namespace, folder: Path) -> None:
+    """One run each, in processor time. Given llama-imatrix's file, ggkit has no correlations to feed errors back by."""
+    ours, theirs = programs(args).values()
+    runs = [(theirs, args.imatrix), (ours, args.imatrix), (ours, args.feedback)]
+    print("| Recipe | llama-quantize | ggkit | ggkit with feedback |\n|---|---|---|---|")
+    for recipe in args.types or ["IQ2_M", "IQ3_XXS"]:
+        cells = []
+        for program, imatrix in runs:
+            timing = run([*program, "--imatrix", imatrix, args.model, folder / "out.gguf", recipe, args.threads])
+            (folder / "out.gguf").unlink()
+            cells.append(f"{timing.processor_seconds:.1f} s, {timing.peak_mib:.0f} MiB")
+        print(f"| {recipe} | {' | '.join(cells)} |", flush=True)
+
+
 def compare_error(args: argparse.Namespace, folder: Path) -> None:
     """The gguf package reads and decodes both programs' files."""
     import gguf
@@ -66,17 +81,20 @@ def compare_error(args: argparse.Namespace, folder: Path) -> None:
     weights, sums = matrices(source), {t.name: t.data for t in gguf.GGUFReader(args.imatrix).tensors}
 
     def errors(program: list[object], kind: str, weighted: bool) -> np.ndarray:
-        run([*program, "--pure", *(["--imatrix", args.imatrix] if weighted else []), source, out, kind, args.threads])
+        # llama-quantize takes a codebook type only with importances, which the embedding and the output lack.
+        prefix = "blk" if kind in CODEBOOK_TYPES else ""
+        options = ["--tensor-type", f"^{prefix}={kind}", *(["--imatrix", args.imatrix] if weighted else [])]
+        run([*program, *options, source, out, "Q8_0", args.threads])
         found = matrices(out)
         out.unlink()
-        costs = {name: sums.get(f"{name}.in_sum2", 1) if weighted else 1 for name in weights}
-        return np.array([((found[name] - weights[name]) ** 2 * costs[name]).sum() for name in weights])
+        costs = {name: sums.get(f"{name}.in_sum2", 1) if weighted else 1 for name in weights if name.startswith(prefix)}
+        return np.array([((found[name] - weights[name]) ** 2 * costs[name]).sum() for name in costs])
 
     print(f"Squared error as a share of llama-quantize's: the mean and the worst of {len(weights)} matrices.")
     print("| Type | Plain | Weighted by the importance matrix |\n|---|---|---|")
-    for kind in args.types or BLOCK_TYPES:
-        cells = []
-        for weighted in False, True:
+    for kind in args.types or [*BLOCK_TYPES, "MXFP4", *CODEBOOK_TYPES]:
+        cells = [""] if kind in CODEBOOK_TYPES else []
+        for weighted in [True] if cells else [False, True]:
             ours, theirs = (errors(program, kind, weighted) for program in programs(args).values())
             cells.append(f"{(ours / theirs).mean():.3f}, {(ours / theirs).max():.3f}")
         print(f"| {kind} | {' | '.join(cells)} |", flush=True)
@@ -87,6 +105,7 @@ def main() -> None:
     parser.add_argument("llama", type=Path, help="the folder that holds llama-quantize")
     parser.add_argument("--model", type=Path, help="an F16 GGUF (default: the 1.1B shape with random weights)")
     parser.add_argument("--imatrix", type=Path, help="llama-imatrix's file for --model: compare error, not speed")
+    parser.add_argument("--feedback", type=Path, help="ggkit's file too: compare speed with the two")
     parser.add_argument("--every", type=int, default=32, help="for error, use one row in so many")
     parser.add_argument("--layers", type=int, default=SHAPES["1.1b"].layers, help="fewer make a quick measurement")
     parser.add_argument("--types", nargs="+", type=str.upper)
@@ -96,8 +115,12 @@ def main() -> None:
     args = parser.parse_args()
     if args.imatrix and not args.model:
         parser.error("--imatrix needs --model")
+    if args.feedback and not args.imatrix:
+        parser.error("--feedback needs --imatrix")
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        (compare_error if args.imatrix else compare_speed)(args, Path(folder))
+        (compare_calibrated_speed if args.feedback else compare_error if args.imatrix else compare_speed)(
+            args, Path(folder)
+        )
 
 
 if __name__ == "__main__":

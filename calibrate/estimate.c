@@ -4,6 +4,8 @@
 
 #include "calibrate/gemm.h"
 #include "calibrate/sensitivity.h"
+#include "quantize/band.h"
+#include "quantize/feedback.h"
 #include "quantize/stage.h"
 
 enum { LEAST_DRAWS = 48, MOST_DRAWS = 512, ROWS_PER_DRAW = 64 };
@@ -16,6 +18,9 @@ typedef struct estimate {
     int64_t cols, draws, count; /* Rows drawn, over all uses. */
     int64_t rows[GK_USE_COUNT * MOST_DRAWS];
     const float *sketches[GK_USE_COUNT]; /* Of the uses that the tensor has, each with `draws` of the rows. */
+    gk_tensor sample;
+    float *rounded;
+    const float *rounding; /* May be NULL. */
 } estimate;
 
 /* Leaves *out NULL if there is no such tensor. */
@@ -78,15 +83,47 @@ static double divergence_of(const estimate *e, const float *errors) {
     return sum / (double)e->draws;
 }
 
-/* Each view has an arena of its own, since an encoder's state is large. */
-static gk_status read_encoded(const estimate *e, gk_tensor sample, const gk_type *type, const char *path, float *dst,
-                              gk_error *err) {
-    gk_arena arena = {0};
-    gk_status status = gk_tensor_encode(&arena, &sample, type, e->pooled ? e->pooled : e->imatrix, path, NULL, err);
-    if (status == GK_OK)
-        status = gk_tensor_read_f32(&sample, 0, e->count, dst, err);
-    gk_arena_free(&arena);
-    return status;
+static double input_rounding(const estimate *e, const gk_type *type) {
+    return e->rounding && type->block_len > 1 ? e->rounding[type->block_len == GK_LONG_BLOCK] : 0;
+}
+
+/* Of e->rounded, which becomes the errors. */
+static double price(const estimate *e, const gk_type *type) {
+    const float *exact = e->sample.state;
+    for (int64_t i = 0; i < e->count * e->cols; i++)
+        e->rounded[i] -= exact[i];
+    return divergence_of(e, e->rounded) + input_rounding(e, type);
+}
+
+/* Prices types[0]. Factoring the bands takes longer than encoding the sample, so with feedback it also prices the later
+ * types that the same bands serve. */
+static gk_status price_alike(const estimate *e, gk_arena *arena, const char *path, const gk_type *const *types,
+                             int count, double *divergence, gk_error *err) {
+    const gk_imatrix *imatrix = e->pooled ? e->pooled : e->imatrix;
+    const gk_imatrix_entry *inputs = gk_imatrix_find(imatrix, e->sample.name);
+    gk_tensor view = e->sample, repeated = e->sample;
+    repeated.dim[1] *= count; /* So that the bands are kept to the end. */
+    gk_feedback *feedback = NULL;
+    GK_TRY(gk_tensor_encode(arena, &view, types[0], imatrix, path, NULL, err));
+    if (inputs)
+        GK_TRY(gk_feedback_create(arena, &repeated, types[0], inputs, imatrix->band, &feedback, err));
+    if (!feedback) {
+        GK_TRY(gk_tensor_read_f32(&view, 0, e->count, e->rounded, err));
+        divergence[0] = price(e, types[0]);
+        return GK_OK;
+    }
+    gk_encode_job job = {.src = e->sample.state, .rows = e->count, .columns = e->cols, .importance = inputs->sums};
+    if (!(job.dst = GK_NEW(arena, uint16_t, (size_t)(e->count * e->cols))))
+        return gk_fail_memory(err);
+    for (int i = 0; i < count; i++) {
+        if (!gk_bands_serve_both(gk_scheme_of(types[0]), gk_scheme_of(types[i])))
+            continue;
+        job.type = types[i];
+        GK_TRY(gk_feedback_encode(feedback, &job, &(gk_encode_error){0}, err));
+        types[i]->decode(job.dst, e->rounded, e->count * e->cols);
+        divergence[i] = price(e, types[i]);
+    }
+    return GK_OK;
 }
 
 /* A stack has one sketch for all its matrices, so its sample is encoded with their importances added up. */
@@ -111,25 +148,32 @@ static gk_status run(estimate *e, const gk_tensor *tensor, const char *path, con
                        e->imatrix->file->path, GK_STR_ARG(tensor->name));
     float *rounding;
     GK_TRY(read_stored(e, tensor->name, GK_ROUNDING_SUFFIX, 2, 1, &rounding, err));
-    size_t size = (size_t)(e->count * e->cols);
-    float *exact = GK_NEW(&e->arena, float, size), *errors = GK_NEW(&e->arena, float, size);
+    e->rounding = rounding;
+    float *exact = GK_NEW(&e->arena, float, (size_t)(e->count * e->cols));
+    e->rounded = GK_NEW(&e->arena, float, (size_t)(e->count * e->cols));
     GK_TRY(gk_arena_check(&e->arena, err));
     if (tensor->dim[2] > 1)
         GK_TRY(pool_importances(e, tensor, err));
     for (int64_t i = 0; i < e->count; i++)
         GK_TRY(gk_tensor_read_f32(tensor, e->rows[i], 1, exact + i * e->cols, err));
-    gk_tensor sample = {.name = tensor->name,
-                        .type = gk_type_by_id(GK_TYPE_F32),
-                        .rank = 2,
-                        .dim = {e->cols, e->count, 1, 1},
-                        .state = exact};
-    for (int i = 0; i < count; i++) { /* Its own type holds it exactly, and may be one that we cannot encode. */
-        GK_TRY(read_encoded(e, sample, types[i] == tensor->type ? sample.type : types[i], path, errors, err));
-        for (size_t k = 0; k < size; k++)
-            errors[k] -= exact[k];
-        divergence[i] = divergence_of(e, errors);
-        if (rounding && types[i]->block_len > 1)
-            divergence[i] += rounding[types[i]->block_len == GK_LONG_BLOCK];
+    e->sample = (gk_tensor){.name = tensor->name,
+                            .type = gk_type_by_id(GK_TYPE_F32),
+                            .rank = 2,
+                            .dim = {e->cols, e->count, 1, 1},
+                            .state = exact};
+    for (int i = 0; i < count; i++)
+        divergence[i] = -1;
+    for (int i = 0; i < count; i++) {
+        gk_arena arena = {0}; /* One for each, since an encoder's state is large. */
+        gk_status status = GK_OK;
+        if (types[i] == tensor->type) { /* It holds the weights exactly, and may be one that we cannot encode. */
+            status = price_alike(e, &arena, path, &e->sample.type, 1, divergence + i, err);
+            divergence[i] += input_rounding(e, types[i]);
+        } else if (divergence[i] < 0) {
+            status = price_alike(e, &arena, path, types + i, count - i, divergence + i, err);
+        }
+        gk_arena_free(&arena);
+        GK_TRY(status);
     }
     return GK_OK;
 }

@@ -7,8 +7,13 @@
 #include "quantize/lanes.h"
 
 /* A model also meets text unlike its calibration text. So correlations are never trusted in full, and every input gets
- * some energy on top of its own, as a fraction of a typical one's. */
-static const float most_trust = 0.7f, damping = 0.5f;
+ * some energy on top of its own, as a fraction of a typical one's. A codebook's errors are larger, and it gains by more
+ * trust, on other kinds of text too. */
+typedef struct {
+    float most_trust, damping;
+} caution;
+
+static const caution for_levels = {0.7f, 0.5f}, for_codebooks = {0.98f, 0.4f};
 
 /* How much of the measured correlations is real. On few tokens they are mostly chance. */
 static float evidence(const gk_imatrix_entry *inputs, int64_t band) {
@@ -17,6 +22,10 @@ static float evidence(const gk_imatrix_entry *inputs, int64_t band) {
 
 bool gk_bands_help(const gk_imatrix_entry *inputs, int64_t band) {
     return gk_has_products(inputs) && evidence(inputs, band) > 0.1f;
+}
+
+bool gk_bands_serve_both(const gk_scheme *a, const gk_scheme *b) {
+    return a && b && a->groups == b->groups && a->group_len == b->group_len && !a->codebook.book == !b->codebook.book;
 }
 
 /* Orders `count` runs of `len` columns, the run with the strongest inputs first. Ties keep their order. */
@@ -62,7 +71,8 @@ static float typical_sum(const float *sums, int count, float *scratch) {
 }
 
 /* Fills the lower triangle of `lower` with H, in rounding order and times `unit`. */
-static void load_products(gk_band *band, const float *products, const float *sums, float unit, float trust) {
+static void load_products(gk_band *band, const float *products, const float *sums, float unit, float trust,
+                          float damping) {
     for (int i = 0; i < band->width; i++) {
         float *row = band->lower + i * band->stride;
         for (int k = 0; k < i; k++) {
@@ -151,7 +161,8 @@ gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band_width, int6
     const float *sums = inputs->sums + first;
     choose_order(band, scheme, sums);
     float unit = 1 / GK_MAX(typical_sum(sums, band->width, band->cost), 1e-30f);
-    load_products(band, products, sums, unit, most_trust * evidence(inputs, band_width));
+    caution care = scheme->codebook.book ? for_codebooks : for_levels;
+    load_products(band, products, sums, unit, care.most_trust * evidence(inputs, band_width), care.damping);
     free(products);
     if (inputs->first)
         add_first_token(band, inputs->first + first, inputs->counts[0] * unit);

@@ -22,6 +22,9 @@ typedef struct gk_band {
 /* Whether the entry has correlations, from enough text to be of use. */
 bool gk_bands_help(const gk_imatrix_entry *inputs, int64_t band);
 
+/* Whether two types have the same order and factors. */
+bool gk_bands_serve_both(const gk_scheme *a, const gk_scheme *b);
+
 /* Factors the band that starts at column `first`. Returns one allocation, to free(), or NULL if memory runs out. */
 gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band, int64_t first, const gk_scheme *scheme);
 

@@ -12,7 +12,8 @@ typedef struct gk_feedback gk_feedback;
 gk_status gk_feedback_create(gk_arena *arena, const gk_tensor *tensor, const gk_type *type,
                              const gk_imatrix_entry *inputs, int64_t band, gk_feedback **out, gk_error *err);
 
-/* Like gk_encode, for some of the tensor's rows, and adds to *error. Any thread may call this. */
+/* Like gk_encode, for some of the tensor's rows, and adds to *error. Any thread may call this. The job may be for any
+ * type that the same bands serve. */
 gk_status gk_feedback_encode(gk_feedback *feedback, const gk_encode_job *job, gk_encode_error *error, gk_error *err);
 
 #endif

@@ -68,7 +68,8 @@ def test_the_estimate_for_one_tensor_is_what_it_measures(source, tmp_path, name)
     least = re.search(
         r"smallest is --target-size (\d+)", refusal("quantize", *source, "--dry-run", "--target-size", 1, *others)
     )
-    estimate = quantize(source, tmp_path / "out.gguf", "--target-size", least[1], *others)["estimated_divergence"]
+    size = int(least[1]) + int(np.prod(read_gguf(source[0]).tensors[f"{name}.weight"].shape)) // 32  # 4.5 bits.
+    estimate = quantize(source, tmp_path / "out.gguf", "--target-size", size, *others)["estimated_divergence"]
     assert is_close(estimate, divergences(source[0], tmp_path / "out.gguf")[0])
 
 
