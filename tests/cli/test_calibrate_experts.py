@@ -77,7 +77,7 @@ def calibrate(model, path):
 
 
 def sums(source):
-    return {name: floats(stored) for name, stored in read_gguf(source[2]).tensors.items()}
+    return {name: floats(stored) for name, stored in read_gguf(source[2]).tensors.items() if stored.type == "F32"}
 
 
 def divergences(base, *others):
