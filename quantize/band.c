@@ -7,8 +7,8 @@
 #include "quantize/lanes.h"
 
 /* A model also meets text unlike its calibration text. So correlations are never trusted in full, and every input gets
- * some energy on top of its own, as a fraction of a typical one's. A codebook's errors are larger, and it gains by more
- * trust, on other kinds of text too. */
+ * some energy on top of its own, as a fraction of a typical one's. With a codebook's large errors, more trust gains a
+ * tenth on like text and changes little on other. */
 typedef struct {
     float most_trust, damping;
 } caution;

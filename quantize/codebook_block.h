@@ -25,8 +25,8 @@ static inline lanes multiples_at(const gk_scheme *scheme, lanes step) {
     return (2 * step + 1) * scheme->codebook.fraction;
 }
 
-/* A size between the weights' mean and their peak, which follows the best scale better than either. Few rows suit
- * weights that are all of one size, so those get the scale for one that does. */
+/* The best scale follows a size between the weights' mean and their peak. A weight that stands out alone belongs on a
+ * higher level. Few rows suit weights that are all of one size, so those get the scale for one that does. */
 static lanes guess_scale(const gk_scheme *scheme, const gk_halves *book, group g) {
     lanes peak = {0}, sizes = {0}, squares = {0}, cubes = {0};
     for (int i = 0; i < scheme->group_len; i++)
@@ -38,8 +38,9 @@ static lanes guess_scale(const gk_scheme *scheme, const gk_halves *book, group g
         squares += square;
         cubes += square * size;
     }
-    lane_ints flat = sizes > 0.9f * (float)scheme->group_len;
-    return peak * ratio(cubes, squares) / pick(flat, splat(book->flat), splat(scheme->codebook.typical));
+    lanes large = ratio(cubes, squares), mean = sizes / (float)scheme->group_len; /* As shares of the peak. */
+    lanes spike = greater(large - 0.7f, splat(0)) * greater(2 - 4 * mean, splat(0));
+    return peak * large / pick(mean > 0.9f, splat(book->flat), scheme->codebook.typical * (1 + spike));
 }
 
 /* The values at which the octet that starts at `at` would cost nothing, given the errors before it. */

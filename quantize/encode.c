@@ -30,10 +30,10 @@ static const gk_scheme schemes[] = {
     /*           group steps tries                                 fraction typical fed tries */
     CODED(IQ1_S,   32,  8, 3, &gk_iq1_codebook,     GK_SHIFT_GROUPS, 1,      1.25f, 3),
     CODED(IQ1_M,   16,  8, 3, &gk_iq1_codebook,     GK_SHIFT_OCTETS, 1,      1.25f, 3),
-    CODED(IQ2_XXS, 32, 16, 4, &gk_iq2_xxs_codebook, GK_SIGNS_EVEN,   0.125f, 36,    6),
-    CODED(IQ2_XS,  16, 16, 4, &gk_iq2_xs_codebook,  GK_SIGNS_EVEN,   0.125f, 36,    6),
-    CODED(IQ2_S,   16, 16, 4, &gk_iq2_s_codebook,   GK_SIGNS_ALL,    0.125f, 36,    6),
-    CODED(IQ3_XXS, 32, 16, 4, &gk_iq3_xxs_codebook, GK_SIGNS_EVEN,   0.25f,  42,    6),
+    CODED(IQ2_XXS, 32, 16, 5, &gk_iq2_xxs_codebook, GK_SIGNS_EVEN,   0.125f, 36,    6),
+    CODED(IQ2_XS,  16, 16, 5, &gk_iq2_xs_codebook,  GK_SIGNS_EVEN,   0.125f, 36,    6),
+    CODED(IQ2_S,   16, 16, 3, &gk_iq2_s_codebook,   GK_SIGNS_ALL,    0.125f, 36,    6),
+    CODED(IQ3_XXS, 32, 16, 6, &gk_iq3_xxs_codebook, GK_SIGNS_EVEN,   0.25f,  42,    6),
     CODED(IQ3_S,   32, 16, 4, &gk_iq3_s_codebook,   GK_SIGNS_ALL,    1,      10.3f, 6),
 };
 /* clang-format on */

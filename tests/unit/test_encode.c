@@ -30,9 +30,9 @@ static const struct {
     {"Q5_1", 0.08f, 0x98adb324},  {"Q8_0", 0.01f, 0x0602a450},    {"Q2_K", 0.6f, 0xed72e63d},
     {"Q3_K", 0.3f, 0xd83ce58d},   {"Q4_K", 0.15f, 0xb3cdea38},    {"Q5_K", 0.08f, 0x64336f04},
     {"Q6_K", 0.04f, 0xcbf620ae},  {"IQ4_NL", 0.2f, 0x557b6926},   {"IQ4_XS", 0.2f, 0x1cdc99ac},
-    {"F16", 0.001f, 0x388fd690},  {"BF16", 0.004f, 0x3e0a4e58},   {"IQ1_S", 0.01f, 0x8dc41be6},
-    {"IQ1_M", 0.01f, 0x63d69a5b}, {"IQ2_XXS", 0.01f, 0xaff523df}, {"IQ2_XS", 0.01f, 0xf388a0c5},
-    {"IQ2_S", 0.01f, 0x0f974292}, {"IQ3_XXS", 0.01f, 0x81503de8}, {"IQ3_S", 0.01f, 0xafcd685e},
+    {"F16", 0.001f, 0x388fd690},  {"BF16", 0.004f, 0x3e0a4e58},   {"IQ1_S", 0.01f, 0x649a6b41},
+    {"IQ1_M", 0.01f, 0xdb09f0a5}, {"IQ2_XXS", 0.01f, 0xff8480b1}, {"IQ2_XS", 0.01f, 0x1c7692f1},
+    {"IQ2_S", 0.01f, 0xd7194f88}, {"IQ3_XXS", 0.01f, 0xcd832208}, {"IQ3_S", 0.01f, 0x03e53f8d},
     {"MXFP4", 0.25f, 0x8e13c0cc},
 };
 
