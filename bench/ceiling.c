@@ -15,6 +15,7 @@ typedef struct read_job {
     const uint8_t *buffer;
     size_t share; /* Bytes for each thread. */
     int streams;
+    size_t lead; /* Words ahead to prefetch, as the kernels do. */
 } read_job;
 
 /* Reads one word of each cache line, as interleaved streams. */
@@ -26,8 +27,10 @@ static void read_lines(void *state, int64_t part, int worker) {
     size_t length =
         (job->share / LINE / streams - 67) * (LINE / 8); /* An odd gap keeps streams in different cache sets. */
     for (size_t i = 0; i < length; i += LINE / 8)
-        for (int stream = 0; stream < streams; stream++)
+        for (int stream = 0; stream < streams; stream++) {
+            __builtin_prefetch((const uint64_t *)words + stream * length + i + job->lead);
             (void)words[stream * length + i];
+        }
 }
 
 /* In GB/s, by whichever pattern is best. */
@@ -41,9 +44,10 @@ static double read_rate(int threads) {
     memset(buffer, 1, BUFFER_BYTES);
     size_t share = (size_t)BUFFER_BYTES / LINE / threads * LINE;
     double best = 0;
-    for (int try = 0; try < 4 * TRIES; try++) {
+    for (int try = 0; try < 4 * 4 * 2; try++) {
         double start = gk_seconds();
-        gk_parallel_for(threads, threads, read_lines, &(read_job){buffer, share, 1 << try % 4});
+        gk_parallel_for(threads, threads, read_lines,
+                        &(read_job){buffer, share, 1 << try % 4, (size_t)(try / 4 % 4) * 64});
         double rate = BUFFER_BYTES / (gk_seconds() - start) / 1e9;
         best = GK_MAX(best, rate);
     }

@@ -1,4 +1,4 @@
-"""Times ggkit against llama.cpp on generated models with experts and with a delta net, in Q4_K_M."""
+"""Times ggkit against its peers on generated models with experts, a delta net and windows, in Q4_K_M."""
 
 import argparse
 import json
@@ -13,13 +13,14 @@ from common import GGKIT, alternate, processor, ratio, run, summary
 
 Tensors = Iterator[tuple[str, tuple[int, ...], str]]
 WIDTH, LAYERS = 2048, 8  # The vocabularies are cut in proportion to the layers.
+GEMMA_WIDTH, GEMMA_WINDOWS = 2560, [i % 6 != 5 for i in range(LAYERS)]
 
 
-def attention(heads: int, kv_heads: int, size: int, gated: bool, better: str) -> Tensors:
-    yield "attn_q.weight", (WIDTH, heads * size * (1 + gated)), "Q4_K"
-    yield "attn_k.weight", (WIDTH, kv_heads * size), "Q4_K"
-    yield "attn_v.weight", (WIDTH, kv_heads * size), better
-    yield "attn_output.weight", (heads * size, WIDTH), "Q4_K"
+def attention(heads: int, kv_heads: int, size: int, gated: bool, better: str, width: int = WIDTH) -> Tensors:
+    yield "attn_q.weight", (width, heads * size * (1 + gated)), "Q4_K"
+    yield "attn_k.weight", (width, kv_heads * size), "Q4_K"
+    yield "attn_v.weight", (width, kv_heads * size), better
+    yield "attn_output.weight", (heads * size, width), "Q4_K"
     yield from ((f"attn_{part}_norm.weight", (size,), "F32") for part in "qk")
 
 
@@ -48,13 +49,35 @@ def qwen35_layer(index: int, better: str) -> Tensors:
     yield "ffn_down.weight", (6144, WIDTH), better
 
 
+def gemma4_layer(index: int, better: str) -> Tensors:
+    """As in Gemma 4 E4B, which has 42, but with none that shares a cache."""
+    yield from attention(8, 2, 256 if GEMMA_WINDOWS[index] else 512, False, better, GEMMA_WIDTH)
+    yield from (
+        (f"{name}_norm.weight", (GEMMA_WIDTH,), "F32") for name in ("post_attention", "ffn", "post_ffw", "post")
+    )
+    yield from ((f"ffn_{part}.weight", (GEMMA_WIDTH, 10240), "Q4_K") for part in ("gate", "up"))
+    yield "ffn_down.weight", (10240, GEMMA_WIDTH), better
+    yield "inp_gate.weight", (GEMMA_WIDTH, 256), "Q4_K"
+    yield "proj.weight", (256, GEMMA_WIDTH), "Q4_K"
+
+
+def gemma4_inputs(shape: models.Shape) -> Tensors:
+    yield "rope_freqs.weight", (256,), "F32"
+    yield "per_layer_token_embd.weight", (256 * LAYERS, shape.vocab), "Q6_K"
+    yield "per_layer_model_proj.weight", (GEMMA_WIDTH, 256 * LAYERS), "BF16"
+    yield "per_layer_proj_norm.weight", (256,), "F32"
+
+
 def head_keys(size: int) -> dict[str, int]:
     return {"attention.key_length": size, "attention.value_length": size, "rope.dimension_count": size}
 
 
 EXPERTS = {"expert_count": 128, "expert_used_count": 8, "expert_feed_forward_length": 768}
 DELTA_NET = {"ssm.conv_kernel": 4, "ssm.state_size": 128, "ssm.group_count": 16, "ssm.time_step_rank": 16}
+WINDOWS = {"attention.sliding_window": 512, "embedding_length_per_layer_input": 256}
+WINDOWS |= {f"{key}_swa": size for key, size in head_keys(256).items()}
 FAMILIES = {
+    "gemma4": (models.Shape(GEMMA_WIDTH, 10240, LAYERS, 8, 2, 49920), gemma4_layer, head_keys(512) | WINDOWS),
     "qwen3moe": (models.Shape(WIDTH, 6144, LAYERS, 32, 4, 25344), qwen3moe_layer, head_keys(128) | EXPERTS),
     "qwen35": (
         models.Shape(WIDTH, 6144, LAYERS, 8, 2, 82752),
@@ -71,10 +94,13 @@ def write_model(path: Path, arch: str) -> None:
     pairs |= {f"{arch}.{key}": struct.pack("<II", 4, count) for key, count in counts.items()}
     if arch == "qwen35":
         pairs["qwen35.rope.dimension_sections"] = struct.pack("<IIQ4i", 9, 5, 4, 11, 11, 10, 0)
-    table: list[tuple[str, tuple[int, ...], str]] = [("token_embd.weight", (WIDTH, shape.vocab), "Q6_K")]
-    table.append(("output_norm.weight", (WIDTH,), "F32"))
+    table: list[tuple[str, tuple[int, ...], str]] = [("token_embd.weight", (shape.width, shape.vocab), "Q6_K")]
+    table.append(("output_norm.weight", (shape.width,), "F32"))
+    if arch == "gemma4":
+        pairs["gemma4.attention.sliding_window_pattern"] = struct.pack("<IIQ", 9, 7, LAYERS) + bytes(GEMMA_WINDOWS)
+        table += gemma4_inputs(shape)
     for i in range(LAYERS):
-        table.append((f"blk.{i}.attn_norm.weight", (WIDTH,), "F32"))
+        table.append((f"blk.{i}.attn_norm.weight", (shape.width,), "F32"))
         table += [(f"blk.{i}.{name}", dims, kind) for name, dims, kind in layer(i, "Q6_K" if i % 2 else "Q4_K")]
     models.write_gguf(path, table, pairs)
 
@@ -86,6 +112,7 @@ def tokens_per_second(command: list[object], prompt: int, generated: int) -> flo
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--llama", type=Path, required=True, help="the folder of a native llama-bench")
+    parser.add_argument("--ik", type=Path, help="the same for ik_llama.cpp")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
@@ -96,11 +123,14 @@ def main() -> None:
             flags = ["-m", model, "-t", args.threads]
             commands: dict[str, list[object]] = {"ggkit": [GGKIT, "bench", "--json", *flags]}
             commands["llama.cpp"] = [args.llama / "llama-bench", "-o", "json", *flags]
+            if args.ik:
+                commands["ik_llama.cpp -rtr"] = [args.ik / "llama-bench", "-o", "json", "-fa", 1, "-rtr", 1, *flags]
             for task, counts in {"prefill": (512, 0), "decode": (0, 64)}.items():
                 timers = {name: partial(tokens_per_second, command, *counts) for name, command in commands.items()}
                 speeds = alternate(timers, args.rounds)
                 figures = ", ".join(f"{name} {summary(samples)}" for name, samples in speeds.items())
-                print(f"{arch} {task}: {figures} tokens/s, ratio {ratio(speeds['ggkit'], speeds['llama.cpp']):.2f}")
+                lead = min(ratio(speeds["ggkit"], samples) for name, samples in speeds.items() if name != "ggkit")
+                print(f"{arch} {task}: {figures} tokens/s, ratio {lead:.2f}", flush=True)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,8 @@ import models
 from common import GGKIT, alternate, processor, run
 from inference_report import chart, table
 
-DEPTH = 4096
+DEPTH = 16384
+SEQUENCES = 8
 CHUNKS = 2
 MAIN_TYPES = ("Q4_0", "Q8_0", "Q4_K_M")
 TRIAL_LAYERS = 3
@@ -29,10 +30,12 @@ class Work:
     target: float
     depth: int = 0
     tokens: int = 512  # Of a prompt; a quarter as many are generated.
+    sequences: int = 1
 
     @property
     def name(self) -> str:
-        return f"{self.task} {self.shape} {self.type}" + (f" after {self.depth}" if self.depth else "")
+        name = f"{self.task} {self.shape} {self.type}" + (f" after {self.depth}" if self.depth else "")
+        return name + (f", {self.sequences} sequences" if self.sequences > 1 else "")
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,11 @@ class Contender:
 
 def all_work(args: argparse.Namespace) -> Iterator[Work]:
     types = [*MAIN_TYPES, *(kind for kind in models.TYPES if kind not in (*MAIN_TYPES, "Q4_K"))]
-    yield from (Work("prefill", "1.1b", kind, 1.25 if kind in MAIN_TYPES else 1) for kind in types)
+    yield from (Work("prefill", "1.1b", kind, 1.25) for kind in types)
     yield from (Work("decode", "1.1b", kind, 1.1) for kind in types)
     yield Work("decode", "7b", "Q4_0", 1.1)
-    yield from (Work(task, "1.1b", "Q4_0", 1.2, DEPTH) for task in ("prefill", "decode"))
+    yield from (Work("decode", "1.1b", kind, 1.5, sequences=SEQUENCES) for kind in MAIN_TYPES)
+    yield Work("decode", "1.1b", "Q4_0", 1.5, DEPTH)
     if args.real:
         yield from (Work("decode", "real", kind, 1.3) for kind in MAIN_TYPES)
     if args.real and args.text:
@@ -75,26 +79,33 @@ def make_model(args: argparse.Namespace, work: Work, shape: models.Shape | None)
     return path
 
 
+def batched_tokens_per_second(work: Work, who: Contender, flags: list[object]) -> float:
+    prompt, count = max(work.depth, 1), work.tokens // 4
+    flags += ["-c", (prompt + count + 256) * work.sequences, "-npp", prompt, "-ntg", count, "-npl", work.sequences]
+    result = run([who.folder / "llama-batched-bench", *flags])
+    rows = [line.split("|") for line in (result.stdout + result.stderr).splitlines() if re.match(r"\| +\d+ \|", line)]
+    return float(rows[-1][8])
+
+
 def tokens_per_second(args: argparse.Namespace, work: Work, model: Path, who: Contender) -> float:
     flags: list[object] = ["-m", model, "-t", args.threads, *who.flags]
     if work.task == "perplexity":
         program = [GGKIT, "perplexity"] if who.program == "ggkit" else [who.folder / "llama-perplexity"]
         return 512 * CHUNKS / run([*program, *flags, "-f", args.text, "-c", 512, "--chunks", CHUNKS]).seconds
     prefill = work.task == "prefill"
-    if work.depth and who.program == "ik_llama.cpp":  # Its llama-bench has no depth.
-        flags += ["-c", work.depth + 512, "-ub", 512, "-n", 1 if prefill else 128, "--sweep-stride", work.depth // 512]
-        sweep = run([who.folder / "llama-sweep-bench", *flags, "--output-format", "jsonl"])
-        return float(re.findall(rf'"speed_{"pp" if prefill else "tg"}": ([\d.]+)', sweep.stdout + sweep.stderr)[-1])
+    if (work.depth and who.program == "ik_llama.cpp") or (work.sequences > 1 and who.program != "ggkit"):
+        return batched_tokens_per_second(work, who, flags)  # llama-bench has neither, or in ik_llama.cpp no depth.
     flags += ["1"] if "-rtr" in who.flags else []
     flags += ["-r", 1, "-p", work.tokens if prefill else 0, "-n", 0 if prefill else work.tokens // 4]
     flags += ["-d", work.depth] if work.depth else []
+    flags += ["-np", work.sequences] if work.sequences > 1 else []
     program = [GGKIT, "bench", "--json"] if who.program == "ggkit" else [who.folder / "llama-bench", "-o", "json"]
     return float(json.loads(run([*program, *flags]).stdout)[0]["avg_ts"])
 
 
 def finalists(args: argparse.Namespace, work: Work, model: Path) -> list[Contender]:
     """The fastest peer and setting in a short trial, and the runner-up if the trial was too close to tell."""
-    short = replace(work, tokens=256, depth=work.depth // 4)
+    short = replace(work, tokens=128, depth=work.depth // 8)
     speeds = {who: tokens_per_second(args, short, model, who) for who in peers(args)}
     ranked = sorted(speeds, key=lambda who: -speeds[who])
     return [who for who in ranked[:2] if speeds[who] > 0.9 * speeds[ranked[0]]]
@@ -106,7 +117,7 @@ def measure_ceilings(threads: int) -> dict[str, Any]:
 
 def ceiling_share(work: Work, shape: models.Shape | None, ceilings: dict[str, Any]) -> float | None:
     """The share of the machine's ceiling that one token a second takes."""
-    if not shape or work.depth:
+    if not shape or work.depth or work.sequences > 1:
         return None
     matrices = [(name, dims[0] * dims[1], kind) for name, dims, kind in models.tensors(shape, work.type) if dims[1:]]
     if work.task == "decode":

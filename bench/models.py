@@ -115,7 +115,7 @@ def metadata(shape: Shape, kind: str) -> dict[str, bytes]:
     counts = {
         "general.file_type": TYPES[kind].file_type,
         "general.quantization_version": 2,
-        "llama.context_length": 8192,
+        "llama.context_length": 32768,
         "llama.embedding_length": shape.width,
         "llama.feed_forward_length": shape.hidden,
         "llama.block_count": shape.layers,
