@@ -6,11 +6,21 @@
 #include "base/random.h"
 #include "base/system.h"
 
-/* Appends tokens: all at once, or one at a time with the logits of each. */
-static gk_status feed(gk_context *context, const gk_token *tokens, int count, bool singly, gk_error *err) {
-    const float *logits;
-    for (int done = 0, size = singly ? 1 : count; done < count; done += size)
-        GK_TRY(gk_context_eval(context, tokens + done, (size_t)size, &logits, err));
+typedef struct bench {
+    const gk_speed_job *job;
+    gk_model *model;
+    gk_context_options context;
+    int started;
+    gk_sequence sequences[GK_MOST_SEQUENCES];
+} bench;
+
+/* Appends tokens to the first `width` sequences, `size` at a time. Each has the text from another place on. */
+static gk_status feed(bench *b, int width, const gk_token *tokens, int count, int size, gk_error *err) {
+    for (int done = 0; done < count; done += size) {
+        for (int i = 0; i < width; i++)
+            b->sequences[i] = (gk_sequence){b->sequences[i].context, tokens + done + i, (size_t)size};
+        GK_TRY(gk_context_eval_many(b->sequences, (size_t)width, err));
+    }
     return GK_OK;
 }
 
@@ -20,56 +30,53 @@ static double weight_bytes_per_token(const gk_program *program) {
     for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++)
         for (int i = 0; step->kind == GK_STEP_LINEAR && i < step->linear.matrix_count; i++) {
             const gk_matrix *matrix = &step->linear.matrix[i];
-            bytes += (double)gk_row_bytes(matrix->type, matrix->cols) * (double)matrix->rows;
+            bytes += (double)gk_row_bytes(matrix->type, matrix->cols) * (double)matrix->rows *
+                     GK_MAX(step->linear.stack.uses, 1);
         }
     return bytes;
 }
 
-static gk_status time_test(const gk_speed_job *job, gk_context *context, gk_speed t, gk_token *tokens, gk_error *err) {
-    const gk_model *model = gk_context_model(context);
-    int count = t.prompt + t.generation;
+static gk_status time_test(bench *b, gk_speed t, gk_token *tokens, gk_error *err) {
+    int count = t.prompt + t.generation, size = GK_MAX(t.prompt, 1);
     uint64_t random = 0;
-    for (int i = 0; i < t.depth + count; i++)
-        tokens[i] = (gk_token)(gk_random(&random) % model->hparams.vocab);
-    GK_TRY(feed(context, tokens, t.depth, false, err));
-    if (!job->no_warmup)
-        GK_TRY(feed(context, tokens + t.depth, t.prompt ? t.prompt : 1, false, err));
+    for (int i = 0; i < t.depth + count + t.sequences; i++)
+        tokens[i] = (gk_token)(gk_random(&random) % b->model->hparams.vocab);
+    GK_TRY(feed(b, t.sequences, tokens, t.depth, t.depth, err));
+    if (!b->job->no_warmup)
+        GK_TRY(feed(b, t.sequences, tokens + t.depth, size, size, err));
     gk_mean rate = {0};
-    for (int i = job->repetitions; i > 0; i--) {
-        gk_context_truncate(context, (size_t)t.depth);
+    for (int i = b->job->repetitions; i > 0; i--) {
+        for (int s = 0; s < t.sequences; s++)
+            gk_context_truncate(b->sequences[s].context, (size_t)t.depth);
         double start = gk_seconds();
-        GK_TRY(feed(context, tokens + t.depth, count, t.generation > 0, err));
-        gk_mean_add(&rate, count / (gk_seconds() - start));
+        GK_TRY(feed(b, t.sequences, tokens + t.depth, count, size, err));
+        gk_mean_add(&rate, count * t.sequences / (gk_seconds() - start));
     }
     t.rate = rate.value;
     t.deviation = gk_mean_error(&rate) * sqrt(rate.count);
-    t.bandwidth = t.generation ? t.rate * weight_bytes_per_token(&model->program) / 1e9 : NAN;
-    job->on_result(job->user, context, &t);
+    t.bandwidth = t.generation && t.sequences == 1 ? t.rate * weight_bytes_per_token(&b->model->program) / 1e9 : NAN;
+    b->job->on_result(b->job->user, b->sequences[0].context, &t);
     return GK_OK;
 }
 
-typedef struct bench {
-    const gk_speed_job *job;
-    gk_model *model;
-    gk_context_options context;
-    int started;
-} bench;
-
 static gk_status run_test(bench *b, gk_speed t, gk_error *err) {
-    b->context.length = t.depth + t.prompt + t.generation;
-    if (b->context.length == t.depth)
+    if (t.prompt + t.generation == 0 || t.sequences == 0)
         return GK_OK;
+    b->context.length = GK_MAX(t.depth + t.prompt + t.generation, t.sequences); /* A batch is at most that long. */
     if ((uint32_t)b->context.length > gk_model_positions(b->model))
         return gk_fail(err, GK_ERR_LIMIT, "%s: it has only %u positions; time fewer tokens", b->model->plan->path,
                        gk_model_positions(b->model));
-    gk_context *context;
-    GK_TRY(gk_context_create(b->model, &b->context, &context, err));
-    if (!b->started++)
-        b->job->on_start(b->job->user, context);
-    gk_token *tokens = malloc((size_t)b->context.length * sizeof *tokens);
-    gk_status status = tokens ? time_test(b->job, context, t, tokens, err) : gk_fail_memory(err);
+    gk_token *tokens = malloc(((size_t)b->context.length + (size_t)t.sequences) * sizeof *tokens);
+    gk_status status = tokens ? GK_OK : gk_fail_memory(err);
+    int made = 0;
+    for (; status == GK_OK && made < t.sequences; made++)
+        status = gk_context_create(b->model, &b->context, &b->sequences[made].context, err);
+    if (status == GK_OK && !b->started++)
+        b->job->on_start(b->job->user, b->sequences[0].context);
+    status = status == GK_OK ? time_test(b, t, tokens, err) : status;
+    while (made > 0)
+        gk_context_free(b->sequences[--made].context);
     free(tokens);
-    gk_context_free(context);
     return status;
 }
 
@@ -77,9 +84,13 @@ static gk_status run_tests(bench *b, gk_error *err) {
     const gk_speed_job *job = b->job;
     for (const int *depth = job->depths.values; depth < job->depths.values + job->depths.count; depth++) {
         for (int i = 0; i < job->prompts.count; i++)
-            GK_TRY(run_test(b, (gk_speed){.prompt = job->prompts.values[i], .depth = *depth}, err));
-        for (int i = 0; i < job->generations.count; i++)
-            GK_TRY(run_test(b, (gk_speed){.generation = job->generations.values[i], .depth = *depth}, err));
+            GK_TRY(run_test(b, (gk_speed){.prompt = job->prompts.values[i], .depth = *depth, .sequences = 1}, err));
+        for (int i = 0; i < job->generations.count * job->sequences.count; i++)
+            GK_TRY(run_test(b,
+                            (gk_speed){.generation = job->generations.values[i / job->sequences.count],
+                                       .depth = *depth,
+                                       .sequences = job->sequences.values[i % job->sequences.count]},
+                            err));
     }
     return GK_OK;
 }
@@ -96,7 +107,7 @@ gk_status gk_measure_speed(const char *path, const gk_speed_job *job, gk_error *
     gk_model_options loading = job->loading;
     loading.context = &(gk_context_options){.length = gk_counts_largest(&job->depths) + longest,
                                             .batch = gk_counts_largest(&job->batches)};
-    bench b = {job};
+    bench b = {job, .context = {.key_type = job->key_type, .value_type = job->value_type}};
     gk_status status = gk_model_load(path, &loading, &b.model, err);
     status = status == GK_OK ? gk_check_predicts(b.model, err) : status;
     for (int i = 0; status == GK_OK && i < job->batches.count * job->threads.count; i++) {

@@ -4,7 +4,7 @@
 
 #include "calibrate/corpus.h"
 
-enum { GK_MAX_COUNTS = 64 };
+enum { GK_MAX_COUNTS = 64, GK_MOST_SEQUENCES = 256 };
 
 typedef struct gk_counts {
     int values[GK_MAX_COUNTS], count;
@@ -15,12 +15,14 @@ int gk_counts_largest(const gk_counts *counts);
 typedef struct gk_speed {
     int prompt, generation; /* Tokens evaluated at once, or one by one. One of the two is 0. */
     int depth;              /* Tokens already in the cache. */
-    double rate, deviation; /* Tokens per second. */
-    double bandwidth;       /* GB of weights per second; NaN for a prompt. */
+    int sequences;          /* That generate together. */
+    double rate, deviation; /* Tokens per second, of all sequences. */
+    double bandwidth;       /* GB of weights per second; NaN for a prompt or several sequences. */
 } gk_speed;
 
 typedef struct gk_speed_job {
-    gk_counts prompts, generations, depths, threads, batches;
+    gk_counts prompts, generations, depths, threads, batches, sequences;
+    const char *key_type, *value_type;
     int repetitions;
     bool no_warmup;
     gk_model_options loading;

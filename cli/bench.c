@@ -1,4 +1,5 @@
 /* ggkit bench: tokens per second for prompts and for generation, measured as llama-bench measures them. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "calibrate/speed.h"
@@ -9,6 +10,7 @@ static const cli_option options[] = {
     {"-p --n-prompt", CLI_TEXT, "LIST", "tokens of prompt (default 512; 0 for no such test)"},
     {"-n --n-gen", CLI_TEXT, "LIST", "tokens to generate (default 128; 0 for no such test)"},
     {"-d --n-depth", CLI_TEXT, "LIST", "tokens already in the cache (default 0)"},
+    {"-np -npl --parallel", CLI_TEXT, "LIST", "sequences that generate together (default 1)"},
     {"-t --threads", CLI_TEXT, "LIST", "threads (default: one for each physical core)"},
     {"-b --batch-size", CLI_TEXT, "LIST", "tokens evaluated at once (default: what suits the device)"},
     {"-ngl --gpu-layers --n-gpu-layers", CLI_TEXT, "LIST", "layers to run on the GPU"},
@@ -69,8 +71,9 @@ static void print_result(void *user, const gk_context *context, const gk_speed *
     const gk_device *device = &gk_model_target(model)->device;
     if (!b->json) {
         printf("%-8s %7d %6d %7d %6d %11.2f +/- %-8.2f", t->prompt ? "prompt" : "generate", t->prompt + t->generation,
-               t->depth, capacity->threads, t->prompt ? GK_MIN(capacity->batch, t->prompt) : 1, t->rate, t->deviation);
-        printf(t->generation ? " %7.1f\n" : "\n", t->bandwidth);
+               t->depth, capacity->threads, t->prompt ? GK_MIN(capacity->batch, t->prompt) : t->sequences, t->rate,
+               t->deviation);
+        printf(!isnan(t->bandwidth) ? " %7.1f\n" : "\n", t->bandwidth);
         fflush(stdout);
         return;
     }
@@ -86,6 +89,9 @@ static void print_result(void *user, const gk_context *context, const gk_speed *
     gk_json_put_int(row, "n_prompt", t->prompt);
     gk_json_put_int(row, "n_gen", t->generation);
     gk_json_put_int(row, "n_depth", t->depth);
+    gk_json_put_int(row, "n_parallel", t->sequences);
+    gk_json_put_text(row, "type_k", capacity->q8_keys ? "q8_0" : "f16");
+    gk_json_put_text(row, "type_v", capacity->q8_values ? "q8_0" : "f16");
     gk_json_put_real(row, "avg_ts", t->rate);
     gk_json_put_real(row, "stddev_ts", t->deviation);
     gk_json_put_real(row, "gb_per_s", t->bandwidth);
@@ -108,12 +114,15 @@ static int run(const cli_args *args) {
     gk_counts layers = {0};
     gk_speed_job job = {.repetitions = (int)cli_int(args, "-r", 5),
                         .no_warmup = cli_has(args, "--no-warmup"),
+                        .key_type = cli_cache_type(args, "-ctk"),
+                        .value_type = cli_cache_type(args, "-ctv"),
                         .on_start = describe,
                         .on_result = print_result,
                         .user = &b};
     if (!parse_list(args, "-p", 512, 1 << 24, &job.prompts) ||
         !parse_list(args, "-n", 128, 1 << 24, &job.generations) || !parse_list(args, "-d", 0, 1 << 24, &job.depths) ||
         !parse_list(args, "-t", 0, 1024, &job.threads) || !parse_list(args, "-b", 0, 1 << 16, &job.batches) ||
+        !parse_list(args, "-np", 1, GK_MOST_SEQUENCES, &job.sequences) ||
         !parse_list(args, "-ngl", 0, 1 << 24, &layers))
         return CLI_USAGE;
     if (!nth_model(args, 0))

@@ -27,6 +27,13 @@ const cli_option cli_generate_table[] = {
     {"--chat-template-file", CLI_PATH, "FILE", "use the Jinja template in a file"},
     {"--chat-template-kwargs", CLI_TEXT, "JSON", "variables for the template, such as '{\"enable_thinking\": false}'"},
     {"-st --single-turn", CLI_FLAG, NULL, "reply once, to the prompt and all that is piped in"},
+    {"--draft-max --draft --draft-n", CLI_INT, "N",
+     "check up to N guessed tokens in one pass (default 23); the text is the same", 0, GK_LONGEST_DRAFT + 1},
+    {"--no-draft", CLI_FLAG, NULL, "guess none"},
+    {"-md --model-draft", CLI_PATH, "MODEL", "guess with a small model of the same family, not from earlier text"},
+    {"--prompt-cache", CLI_PATH, "FILE", "take the evaluated prompt from this file, and save it there"},
+    {"--prompt-cache-all", CLI_FLAG, NULL, "also save all that follows the prompt"},
+    {"--prompt-cache-ro", CLI_FLAG, NULL, "only read it"},
     {"-co --color", CLI_FLAG, NULL, "tell prompt, input and reply apart by color; on, off or auto may follow"},
     {"--verbose-prompt", CLI_FLAG, NULL, "list the tokens of the prompt and of each input"},
     {0},
@@ -79,18 +86,22 @@ static gk_status read_options(cli_session *s, const char *prompt_operand, bool r
     const cli_args *args = s->args;
     gk_generator *g = &s->g;
     int64_t limit = cli_int(args, "-n", -1);
-    g->options = (gk_generate_options){.context = cli_context_options(args, 0),
-                                       .fixed_length = cli_has(args, "-c"),
-                                       .no_shift = cli_has(args, "--no-context-shift") || limit == UNTIL_FULL,
-                                       .max_tokens = limit,
-                                       .keep = cli_int(args, "--keep", 0),
-                                       .verbatim = true,
-                                       .special = cli_has(args, "--special"),
-                                       .user = g,
-                                       .on_text = print_text,
-                                       .note = cli_note,
-                                       .on_prompt_token = cli_has(args, "--verbose-prompt") ? print_token : NULL,
-                                       .interrupted = is_interrupted};
+    g->options = (gk_generate_options){
+        .context = cli_context_options(args, 0),
+        .fixed_length = cli_has(args, "-c"),
+        .no_shift = cli_has(args, "--no-context-shift") || limit == UNTIL_FULL,
+        .max_tokens = limit,
+        .keep = cli_int(args, "--keep", 0),
+        .verbatim = true,
+        .special = cli_has(args, "--special"),
+        .longest_draft = cli_has(args, "--no-draft") ? 0 : (int)cli_int(args, "--draft-max", GK_DEFAULT_DRAFT),
+        .cache_path = cli_text(args, "--prompt-cache", NULL),
+        .cache_read_only = cli_has(args, "--prompt-cache-ro"),
+        .user = g,
+        .on_text = print_text,
+        .note = cli_note,
+        .on_prompt_token = cli_has(args, "--verbose-prompt") ? print_token : NULL,
+        .interrupted = is_interrupted};
     GK_TRY(cli_read_sampling(args, &g->options.sampling, &g->err));
     GK_TRY(read_text(s, cli_text(args, "-p", prompt_operand ? prompt_operand : ""), "-f", &s->prompt));
     GK_TRY(read_text(s, cli_text(args, "-sys", ""), "-sysf", &s->system));
@@ -115,9 +126,24 @@ static int print_summary(const gk_generator *g, double load_seconds) {
         cli_note("stopped: the context of %zu tokens is full", g->length);
     fprintf(stderr, "\nload        %9.1f ms", load_seconds * 1e3);
     print_timing("prompt", g->prompt_time, g->prompt_time.tokens);
+    if (g->cache)
+        fprintf(stderr, "  %zu more from the prompt cache", g->restored);
     print_timing("generation", g->reply_time, g->generated);
     fprintf(stderr, "  seed %u\n", (unsigned)g->options.sampling.options.seed);
+    if (g->drafted)
+        fprintf(stderr, "drafts      %20zu tokens  %9zu accepted\n", g->drafted, g->confirmed);
     return cli_console_interrupts() ? EXIT_INTERRUPTED : CLI_OK;
+}
+
+/* It runs on the CPU, as the model must that it drafts for. */
+static gk_status load_draft_model(cli_session *s, gk_model **out) {
+    const char *path = cli_text(s->args, "--model-draft", NULL);
+    if (!path)
+        return GK_OK;
+    GK_TRY(cli_find(s->args, path, GK_NEED_RUNNABLE, &path, &s->g.err));
+    GK_TRY(gk_model_load(path, NULL, out, &s->g.err));
+    s->g.options.draft_model = *out;
+    return GK_OK;
 }
 
 int cli_generate(const cli_args *args, cli_input input, void (*talk)(cli_session *)) {
@@ -125,26 +151,33 @@ int cli_generate(const cli_args *args, cli_input input, void (*talk)(cli_session
     int prompts = cli_operand_count(args) - operand + cli_has(args, "-p") + cli_has(args, "-f");
     if (prompts > 1)
         return cli_usage(args, "give the prompt once, and in quotes if it has spaces");
+    if (cli_has(args, "--prompt-cache-all --prompt-cache-ro") && !cli_has(args, "--prompt-cache"))
+        return cli_usage(args, "name the prompt cache with --prompt-cache FILE");
     bool whole = input == CLI_INPUT_CHAT && cli_has(args, "--single-turn");
     bool piped = cli_model_path(args) && (whole || input == CLI_INPUT_PROMPT) && is_piped(args);
     bool wanted = whole || prompts == 0; /* Otherwise a shell loop may be reading it. */
     cli_session s = {.args = args, .input = input};
     gk_loaded loaded = {0};
+    gk_model *small = NULL;
     if (read_options(&s, cli_operand(args, operand), piped && wanted) == GK_OK && gk_generator_ok(&s.g))
         status = cli_model_open(args, cli_model_path(args), 0, &loaded);
     if (status == CLI_OK && piped && !wanted && ioctl(STDIN_FILENO, FIONREAD, &unread) == 0 && unread > 0)
         cli_note("a prompt was given, so standard input is not read; --single-turn reads both, as a chat message");
-    if (status == CLI_OK && gk_generator_open(&s.g, &loaded.context) == GK_OK) {
+    if (status == CLI_OK && load_draft_model(&s, &small) == GK_OK &&
+        gk_generator_open(&s.g, &loaded.context) == GK_OK) {
         cli_print_sampling(&s.g.options.sampling);
         cli_console_open(cli_has(args, "--color") && strcmp(cli_text(args, "--color", ""), "off") != 0);
         talk(&s);
         cli_console_close();
+        if (cli_has(args, "--prompt-cache-all"))
+            gk_generator_save(&s.g);
     }
     if (!gk_generator_ok(&s.g))
         status = cli_fail(&s.g.err);
     else if (status == CLI_OK)
         status = print_summary(&s.g, loaded.seconds);
     gk_generator_close(&s.g);
+    gk_model_free(small);
     gk_unload(&loaded);
     return status;
 }

@@ -8,7 +8,7 @@ const cli_option cli_ignored_table[] = {
     {"-fa --flash-attn -fit --fit -nr --no-repack -nkvo --no-kv-offload --memory-f32 --low-vram -mmq --mul-mat-q "
      "-nommq --no-mul-mat-q",
      CLI_FLAG, NULL, "ggkit chooses its own kernels and cache"},
-    {"-ctk --cache-type-k -ctv --cache-type-v", CLI_TEXT, "TYPE", "the cache is F16"},
+    {"--draft-min --draft-n-min --draft-p-min", CLI_TEXT, "VALUE", "a draft is as long as is likely to pay"},
     {"-tb --threads-batch", CLI_INT, "N", "-t sets the threads for prompts too"},
     {"-ub --ubatch-size", CLI_INT, "N", "-b sets the only batch size"},
     {"--numa --prio --poll -C --cpu-mask", CLI_TEXT, "VALUE", "place ggkit with taskset, numactl or nice"},
@@ -26,8 +26,6 @@ const cli_option cli_lacking_table[] = {
     {"-mu --model-url", .help = "download the GGUF file and name it with -m"},
     {"--rope-scale --rope-scaling", .help = "to stretch the context N times, give 1/N to --rope-freq-scale"},
     {"-mli --multiline-input", .help = "end a line with \\ to add another"},
-    {"--prompt-cache --prompt-cache-all --prompt-cache-ro",
-     .help = "ggkit keeps no cache between runs, so leave it out"},
     {"--grammar --grammar-file -j --json-schema -jf --json-schema-file",
      .help = "ggkit cannot constrain the text to a grammar, so leave it out"},
     {"--samplers --sampling-seq --sampler-seq --top-nsigma --top-n-sigma "

@@ -16,6 +16,8 @@ const cli_option cli_model_table[] = {
 const cli_option cli_load_table[] = {
     {"-dev --device", CLI_TEXT, "NAME", "run on this device: cpu, cuda0, vulkan0, scalar, ..."},
     {"--list-devices", CLI_FLAG, NULL, "list the devices and exit"},
+    {"-ctk --cache-type-k", CLI_TEXT, "TYPE", "cache keys as f16 (default), or as q8_0 in about half the memory"},
+    {"-ctv --cache-type-v", CLI_TEXT, "TYPE", "the same for values"},
     {"--no-mmap", CLI_FLAG, NULL, "read the weights into memory instead of mapping the file"},
     {"--mlock", CLI_FLAG, NULL, "keep the weights from being paged out"},
     {"--rope-freq-base", CLI_REAL, "X", "replace the model's RoPE base", 0, 1e30},
@@ -51,10 +53,33 @@ gk_model_options cli_model_options(const cli_args *args, int gpu_layers) {
     return options;
 }
 
+const char *cli_cache_type(const cli_args *args, const char *option) {
+    static const char *const nearest[][2] = {{"f32", "f16"},   {"bf16", "f16"},  {"q4_0", "q8_0"},  {"q4_1", "q8_0"},
+                                             {"q5_0", "q8_0"}, {"q5_1", "q8_0"}, {"iq4_nl", "q8_0"}};
+    const char *name = cli_text(args, option, NULL);
+    for (size_t i = 0; name && i < GK_COUNT(nearest); i++)
+        if (strcasecmp(name, nearest[i][0]) == 0)
+            return nearest[i][1];
+    return name;
+}
+
+static void note_cache_types(const cli_args *args, const gk_context *context) {
+    const gk_capacity *capacity = gk_context_capacity(context);
+    for (int i = 0; i < 2; i++) {
+        const char *option = i ? "-ctv" : "-ctk", *given = cli_text(args, option, NULL);
+        if (given != cli_cache_type(args, option))
+            cli_note("%s: ggkit has no %s cache, so it uses %s", option, given, cli_cache_type(args, option));
+    }
+    if ((capacity->q8_keys || capacity->q8_values) && !gk_model_has(gk_context_model(context), GK_FEATURE_Q8_CACHE))
+        cli_note("the layers on the GPU keep an f16 cache");
+}
+
 gk_context_options cli_context_options(const cli_args *args, int length) {
     return (gk_context_options){.length = (int)cli_int(args, "-c", length),
                                 .batch = (int)cli_int(args, "-b", 0),
-                                .threads = (int)cli_int(args, "-t", 0)};
+                                .threads = (int)cli_int(args, "-t", 0),
+                                .key_type = cli_cache_type(args, "-ctk"),
+                                .value_type = cli_cache_type(args, "-ctv")};
 }
 
 static void print_metadata(const gk_plan *plan) {
@@ -89,6 +114,7 @@ void cli_print_model(const cli_args *args, const gk_context *context) {
     if (cli_has(args, "--verbose"))
         print_metadata(plan);
     cli_print_notes(plan);
+    note_cache_types(args, context);
 
     double parameters = (double)gk_plan_parameters(plan), unit = parameters < 1e9 ? 1e6 : 1e9;
     fprintf(stderr, "model:   %s: %s, %.3g%c parameters, ", cli_escaped(gk_path_name(plan->path)).text,

@@ -40,6 +40,7 @@ int cli_model_operands(const cli_args *args); /* 1 if that is the first operand,
 
 /* Parts of cli_model_open, for a command that reads -ngl and the rest in its own way. */
 gk_model_options cli_model_options(const cli_args *args, int gpu_layers);
+const char *cli_cache_type(const cli_args *args, const char *option); /* Our nearest to llama.cpp's other types. */
 gk_context_options cli_context_options(const cli_args *args, int length);
 void cli_print_model(const cli_args *args, const gk_context *context);
 

@@ -22,7 +22,9 @@ typedef struct gk_context_options {
     int length;
     int batch; /* Tokens evaluated at once. */
     int threads;
-    uint64_t reserved[8];
+    /* "f16", the default, or "q8_0", which takes about half the memory. A GPU always caches F16. */
+    const char *key_type, *value_type;
+    uint64_t reserved[6];
 } gk_context_options;
 
 /* A GGUF LoRA adapter, which is applied as the model runs. */

@@ -8,7 +8,7 @@
 
 /* A plug-in built for other structs is refused, even if nobody thought to raise the version. */
 #define GK_BACKEND_ABI                                                                                                 \
-    ((uint32_t)(2 + 16 * (sizeof(gk_step) + 1024 * (sizeof(gk_program) + sizeof(gk_batch) + sizeof(gk_backend)))))
+    ((uint32_t)(2 + 16 * (sizeof(gk_step) + 1024 * (sizeof(gk_program) + sizeof(gk_batch) + sizeof(gk_capacity) + sizeof(gk_backend)))))
 
 /* Consecutive tokens of one sequence within a batch. */
 typedef struct gk_segment {
@@ -29,6 +29,15 @@ typedef struct gk_batch {
     const gk_segment *segments;
     int segment_count;
 } gk_batch;
+
+typedef struct gk_state_visitor {
+    void (*visit)(void *state, void *data, size_t size);
+    void *state;
+} gk_state_visitor;
+
+/* Shows, in a fixed order, the memory that holds a sequence of this many positions, to be read or overwritten. Returns
+ * a number that tells this layout from the back end's others. */
+typedef uint32_t gk_visit_states_fn(void *session, int positions, gk_state_visitor to);
 
 typedef struct gk_backend {
     uint32_t abi;
@@ -65,6 +74,8 @@ typedef struct gk_backend {
     /* With windows or recurrence: copy the rings and recurrent states. `save` returns their size, and takes NULL. */
     size_t (*save)(void *session, void *dst);
     void (*restore)(void *session, const void *src);
+
+    gk_visit_states_fn *visit_states; /* NULL if a sequence cannot be saved to a file. */
 } gk_backend;
 
 extern const gk_backend gk_scalar_backend, gk_cpu_backend;

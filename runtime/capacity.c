@@ -1,4 +1,6 @@
 /* How large a context is by default, and whether memory has room for it, worked out before anything is allocated. */
+#include <strings.h>
+
 #include "base/system.h"
 #include "runtime/model.h"
 
@@ -22,13 +24,23 @@ static int default_batch(const gk_hparams *h, const gk_backend *backend) {
     return h->experts.count ? GK_MAX(backend->batch, EXPERT_BATCH) : backend->batch;
 }
 
+/* For each number in a row of a state. The scalar back end holds all in F32, and GPUs cache only F16. */
+static double number_bytes(const gk_step *step, const gk_capacity *capacity, const gk_backend *backend) {
+    if (step->kind != GK_STEP_ATTEND || backend == &gk_scalar_backend)
+        return sizeof(float);
+    double keys = step->attend.head_size, values = gk_head_value_size(&step->attend);
+    double rounded =
+        backend->features & GK_FEATURE_Q8_CACHE ? keys * capacity->q8_keys + values * capacity->q8_values : 0;
+    return sizeof(uint16_t) - (1 - (double)sizeof(uint16_t) / GK_CACHE_BLOCK) * rounded / (keys + values);
+}
+
 /* Those that cannot be rewound count once more for each snapshot. */
-static double state_bytes(const gk_program *program, const gk_capacity *capacity, size_t cache_value, int snapshots) {
+static double state_bytes(const gk_program *program, const gk_capacity *capacity, const gk_backend *backend,
+                          int snapshots) {
     double bytes = 0;
-    for (int i = 0; i < program->step_count; i++) {
-        gk_state state = gk_step_state(&program->steps[i], capacity);
-        size_t value = state.kind == GK_STATE_RECURRENT ? sizeof(float) : cache_value;
-        bytes += (double)state.width * (double)state.length * (double)value *
+    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++) {
+        gk_state state = gk_step_state(step, capacity);
+        bytes += (double)state.width * (double)state.length * number_bytes(step, capacity, backend) *
                  (state.kind == GK_STATE_CACHE ? 1 : 1 + snapshots);
     }
     return bytes;
@@ -40,9 +52,16 @@ uint64_t gk_cache_bytes(const gk_hparams *h, uint64_t length) {
     gk_error err;
     gk_capacity capacity = {.context = (int)GK_MIN(length, INT32_MAX), .batch = default_batch(h, &gk_cpu_backend)};
     double bytes =
-        gk_lower_states(&arena, h, &program, &err) == GK_OK ? state_bytes(&program, &capacity, sizeof(uint16_t), 0) : 0;
+        gk_lower_states(&arena, h, &program, &err) == GK_OK ? state_bytes(&program, &capacity, &gk_cpu_backend, 0) : 0;
     gk_arena_free(&arena);
     return (uint64_t)GK_MIN(bytes, 0x1p62);
+}
+
+static gk_status read_cache_type(const char *name, bool *q8, gk_error *err) {
+    *q8 = name && strcasecmp(name, "q8_0") == 0;
+    if (name && !*q8 && strcasecmp(name, "f16") != 0)
+        return gk_fail(err, GK_ERR_ARGUMENT, "a cache cannot be of the type '%s'; use f16 or q8_0", name);
+    return GK_OK;
 }
 
 gk_status gk_model_capacity(const gk_model *model, const gk_context_options *options, gk_capacity *out, gk_error *err) {
@@ -59,13 +78,12 @@ gk_status gk_model_capacity(const gk_model *model, const gk_context_options *opt
     rows = GK_MAX(rows - rows % SLICE_ROW_MULTIPLE, LEAST_SLICE_ROWS);
     *out = (gk_capacity){
         .context = length, .batch = batch, .outputs = GK_MIN(rows, batch), .threads = gk_thread_count(wanted.threads)};
-    return GK_OK;
+    GK_TRY(read_cache_type(wanted.key_type, &out->q8_keys, err));
+    return read_cache_type(wanted.value_type, &out->q8_values, err);
 }
 
-/* The scalar back end caches F32, and the others F16. */
 static double piece_state_bytes(const gk_piece *piece, const gk_capacity *capacity, int snapshots) {
-    return state_bytes(&piece->program, capacity,
-                       piece->target.backend == &gk_scalar_backend ? sizeof(float) : sizeof(uint16_t), snapshots);
+    return state_bytes(&piece->program, capacity, piece->target.backend, snapshots);
 }
 
 uint64_t gk_model_cache_bytes(const gk_model *model, const gk_capacity *capacity) {
@@ -106,10 +124,10 @@ static int longest_that_fits(const gk_model *model, const gk_piece *piece, const
     int fits = 0;
     for (int too_long = wanted->context; too_long - fits > 1;) {
         int length = fits + (too_long - fits) / 2;
-        gk_capacity trial = {.context = length,
-                             .batch = GK_MIN(wanted->batch, length),
-                             .outputs = GK_MIN(wanted->outputs, length),
-                             .threads = wanted->threads};
+        gk_capacity trial = *wanted;
+        trial.context = length;
+        trial.batch = GK_MIN(wanted->batch, length);
+        trial.outputs = GK_MIN(wanted->outputs, length);
         *(gk_model_fits(model, &piece->target, &trial) ? &fits : &too_long) = length;
     }
     return fits;

@@ -206,13 +206,17 @@ gk_status gk_context_eval(gk_context *context, const gk_token *tokens, size_t co
         GK_TRY(append(context, tokens + done, size, size - outputs, model->program.step_count, NULL, err));
         done += (size_t)size;
     }
-    int last = model->piece_count - 1;
-    GK_TRY(backend_of(context, last)
-               ->read(context->sessions[last], GK_BUF_LOGITS, 0, logits != NULL, context->logits, err));
-    if (!logits)
-        return GK_OK;
+    if (logits)
+        return gk_context_slice_row(context, 0, logits, err);
+    int last = model->piece_count - 1; /* This waits for the device. */
+    return backend_of(context, last)->read(context->sessions[last], GK_BUF_LOGITS, 0, 0, context->logits, err);
+}
+
+gk_status gk_context_slice_row(gk_context *context, int row, const float **logits, gk_error *err) {
+    int last = context->model->piece_count - 1;
+    GK_TRY(backend_of(context, last)->read(context->sessions[last], GK_BUF_LOGITS, row, 1, context->logits, err));
     *logits = context->logits;
-    return gk_context_check_finite(context, context->logits, model->hparams.vocab, err);
+    return gk_context_check_finite(context, context->logits, context->model->hparams.vocab, err);
 }
 
 /* The tail is evaluated afresh. Unlike rotating cached keys, that is exact, and right for every kind of position. */

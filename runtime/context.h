@@ -49,4 +49,7 @@ gk_status gk_context_logits(gk_context *context, int first, int count, float *ds
 gk_status gk_context_losses(gk_context *context, int first, int count, const gk_token *targets, float *losses,
                             gk_error *err);
 
+/* A row of the slice of logits that was computed last. It lasts until the next call on this context. */
+gk_status gk_context_slice_row(gk_context *context, int row, const float **logits, gk_error *err);
+
 #endif

@@ -33,7 +33,7 @@ gk_status gk_context_run_latest(gk_context *context, int end_step, const gk_obse
 /* Makes the states stand at the end of the sequence, as a truncation may have kept them from. */
 gk_status gk_context_catch_up(gk_context *context, gk_error *err);
 
-/* Several tokens at once are a prompt or a draft, and those are where a sequence is gone back to. */
+/* Several tokens at once are a prompt, and that is where a sequence is gone back to. */
 gk_status gk_context_keep_place(gk_context *context, gk_error *err);
 
 /* Fills LOGITS for as many of the tokens as it has rows for, and says how many in *taken. */

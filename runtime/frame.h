@@ -16,7 +16,7 @@ typedef struct gk_frame {
 } gk_frame;
 
 /* The bytes of a state in the back end's own layout. */
-typedef double gk_state_size_fn(const gk_step *step, gk_state state);
+typedef double gk_state_size_fn(const gk_step *step, const gk_capacity *capacity);
 
 /* Makes a session of `size` bytes, or returns NULL. A later failure to allocate is left in its arena. */
 void *gk_frame_create(size_t size, const gk_program *program, const gk_capacity *capacity,

@@ -8,6 +8,20 @@
 
 enum { ROOM_TO_SHIFT = 4, TOKENS_BETWEEN_CHECKS = 512 };
 
+static gk_status open_aids(gk_generator *g) {
+    const gk_generate_options *o = &g->options;
+    bool drafts = gk_model_has(g->model, GK_FEATURE_SAME_BITS);
+    if (o->draft_model && !drafts && o->note)
+        o->note("on a GPU, drafts could change the text, so none are made");
+    if (o->cache_path && !gk_model_saves_states(g->model) && o->note)
+        o->note("on this device the prompt cache holds only the text, which is evaluated again");
+    if (o->longest_draft > 0 && drafts)
+        GK_TRY(gk_drafter_create(g->context, o->draft_model, o->longest_draft, &g->drafter, &g->err));
+    if (o->cache_path)
+        GK_TRY(gk_prompt_cache_open(&g->arena, o->cache_path, g->context, !o->cache_read_only, &g->cache, &g->err));
+    return GK_OK;
+}
+
 gk_status gk_generator_open(gk_generator *g, gk_context **context) {
     g->context = *context;
     *context = NULL;
@@ -16,12 +30,14 @@ gk_status gk_generator_open(gk_generator *g, gk_context **context) {
     g->tokenizer = gk_model_tokenizer(g->model);
     g->length = (size_t)gk_context_length(g->context);
     g->longest = g->options.fixed_length ? g->length : GK_MAX(g->length, g->model->hparams.context);
+    GK_TRY(open_aids(g));
     return gk_sampling_create(&g->options.sampling, gk_model_file(g->model), g->tokenizer,
                               gk_model_vocab_size(g->model), &g->sampler, &g->err);
 }
 
 void gk_generator_close(gk_generator *g) {
     gk_sampler_free(g->sampler);
+    gk_drafter_free(g->drafter);
     gk_context_free(g->context);
     gk_buf_free(&g->options.sampling.biases);
     gk_buf_free(&g->options.sampling.unknown_keys);
@@ -43,7 +59,13 @@ bool gk_generator_ok(gk_generator *g) {
 static size_t cached(const gk_generator *g) {
     size_t count;
     gk_context_tokens(g->context, &count);
-    return count;
+    return count - g->ahead;
+}
+
+static void drop_guesses(gk_generator *g) {
+    if (g->ahead)
+        gk_context_truncate(g->context, cached(g));
+    g->ahead = 0;
 }
 
 static size_t queued(const gk_generator *g) {
@@ -131,6 +153,7 @@ size_t gk_generator_made(const gk_generator *g) {
 
 void gk_generator_set_tokens(gk_generator *g, const gk_token *tokens, size_t count) {
     size_t held, reused = 0;
+    drop_guesses(g);
     const gk_token *cache = gk_context_tokens(g->context, &held);
     while (reused < held && reused < count - 1 && cache[reused] == tokens[reused]) /* The last must give logits. */
         reused++;
@@ -161,7 +184,12 @@ void gk_generator_add_start_token(gk_generator *g) {
 }
 
 bool gk_generator_add_prompt(gk_generator *g, gk_str prompt) {
-    size_t count = gk_generator_add_text(g, prompt, GK_TOKENIZE_BOS);
+    size_t count = 0;
+    const gk_token *saved = g->cache && prompt.len == 0 ? gk_prompt_cache_tokens(g->cache, &count) : NULL;
+    if (count > 0)
+        queue(g, saved, count);
+    g->has_text |= count > 0;
+    count = count ? count : gk_generator_add_text(g, prompt, GK_TOKENIZE_BOS);
     size_t keep = g->options.keep < 0 ? count : (size_t)g->options.keep + (gk_tokenizer_added_bos(g->tokenizer) >= 0);
     g->keep = GK_MIN(keep, count);
     if (count <= g->longest)
@@ -231,6 +259,7 @@ static void release(gk_generator *g, size_t end) {
 
 /* What was held back has not become a stop after all. */
 static void finish(gk_generator *g, gk_finish_reason reason) {
+    drop_guesses(g);
     release(g, g->options.trim ? g->start + gk_str_trim(gk_buf_str(&g->reply)).len : g->reply.len);
     g->finish = gk_generator_ok(g) ? reason : GK_REPLY_FAILED;
 }
@@ -248,23 +277,74 @@ static gk_timing *timing(gk_generator *g) {
     return g->queue_is_reply ? &g->reply_time : &g->prompt_time;
 }
 
-/* A part at a time, so that a long prompt can be interrupted. */
-static gk_finish_reason evaluate_queue(gk_generator *g, const float **logits) {
+static const gk_token *queue_of(const gk_generator *g) {
+    return (const gk_token *)g->queue.data;
+}
+
+static void dequeue(gk_generator *g, size_t count) {
+    g->queue.len -= count * sizeof(gk_token);
+    memmove(g->queue.data, queue_of(g) + count, g->queue.len);
+}
+
+static gk_status evaluate_with_drafts(gk_generator *g, size_t room) {
+    if (g->ahead) { /* The token was guessed, so it has been evaluated. */
+        g->ahead--;
+        g->confirmed++;
+        g->row++;
+    } else {
+        size_t wanted = g->options.max_tokens < 0 ? room : (size_t)g->options.max_tokens - gk_generator_made(g);
+        GK_TRY(gk_drafter_eval(g->drafter, g->context, *queue_of(g), GK_MIN(room, wanted) - 1, &g->ahead, &g->err));
+        g->drafted += g->ahead;
+        g->row = 0;
+    }
+    return gk_context_slice_row(g->context, g->row, &g->logits, &g->err);
+}
+
+/* All but the last `left` tokens, a part at a time, so that a long prompt can be interrupted. */
+static gk_finish_reason evaluate_queue(gk_generator *g, size_t left) {
     size_t part = (size_t)GK_MAX(g->options.context.batch, TOKENS_BETWEEN_CHECKS);
-    while (queued(g) > 0) {
+    while (queued(g) > left) {
         if (g->options.interrupted && g->options.interrupted(g->options.user))
             return GK_REPLY_INTERRUPTED;
-        size_t room = make_room(g), count = GK_MIN(GK_MIN(queued(g), part), room);
+        size_t room = make_room(g), count = GK_MIN(GK_MIN(queued(g) - left, part), room);
         if (count == 0)
             return GK_REPLY_FULL;
-        if (gk_context_eval(g->context, (const gk_token *)g->queue.data, count, count == queued(g) ? logits : NULL,
-                            &g->err) != GK_OK)
+        if (g->drafter && g->queue_is_reply)
+            evaluate_with_drafts(g, room);
+        else
+            gk_context_eval(g->context, queue_of(g), count, count == queued(g) ? &g->logits : NULL, &g->err);
+        if (g->err.status != GK_OK)
             return GK_REPLY_FAILED;
-        g->queue.len -= count * sizeof(gk_token);
-        memmove(g->queue.data, g->queue.data + count * sizeof(gk_token), g->queue.len);
+        dequeue(g, count);
         timing(g)->tokens += count;
     }
-    return *logits ? GK_REPLY_OPEN : GK_REPLY_FAILED;
+    return GK_REPLY_OPEN;
+}
+
+void gk_generator_save(gk_generator *g) {
+    if (g->cache && !g->options.cache_read_only && g->began && gk_generator_ok(g))
+        gk_prompt_cache_save(g->cache, g->context, queue_of(g), queued(g), &g->err);
+}
+
+/* The prompt's last token is left out on both sides: it must give logits, and a recurrent state could not go back. */
+static gk_finish_reason use_prompt_cache(gk_generator *g) {
+    size_t count, length = queued(g);
+    const gk_token *saved = gk_prompt_cache_tokens(g->cache, &count);
+    bool known = count >= length && memcmp(saved, queue_of(g), g->queue.len) == 0;
+    g->began = true;
+    g->restored = gk_prompt_cache_restore(g->cache, g->context, queue_of(g), length - 1);
+    dequeue(g, g->restored);
+    gk_finish_reason reason = evaluate_queue(g, 1);
+    if (reason == GK_REPLY_OPEN && !(known && g->restored == length - 1))
+        gk_generator_save(g);
+    return gk_generator_ok(g) ? reason : GK_REPLY_FAILED;
+}
+
+static gk_finish_reason evaluate(gk_generator *g) {
+    if (queued(g) == 0 || !gk_generator_ok(g))
+        return GK_REPLY_FAILED;
+    gk_finish_reason reason = g->cache && !g->began ? use_prompt_cache(g) : GK_REPLY_OPEN;
+    return reason == GK_REPLY_OPEN ? evaluate_queue(g, 0) : reason;
 }
 
 const float *gk_generator_evaluate(gk_generator *g) {
@@ -272,13 +352,14 @@ const float *gk_generator_evaluate(gk_generator *g) {
     bool wanted = o->max_tokens < 0 || gk_generator_made(g) < (size_t)o->max_tokens;
     if (wanted && g->before_shift && overflows(g) && !o->no_shift)
         wanted = g->before_shift(g->owner);
-    const float *logits = NULL;
     double start = gk_seconds();
-    gk_finish_reason reason = wanted ? evaluate_queue(g, &logits) : GK_REPLY_LENGTH;
+    gk_finish_reason reason = wanted ? evaluate(g) : GK_REPLY_LENGTH;
+    if (!wanted && g->cache && !g->began && queued(g) > 0 && gk_generator_ok(g)) /* A run may only fill the cache. */
+        use_prompt_cache(g);
     timing(g)->seconds += gk_seconds() - start;
     if (reason != GK_REPLY_OPEN)
         finish(g, reason);
-    return reason == GK_REPLY_OPEN ? logits : NULL;
+    return reason == GK_REPLY_OPEN ? g->logits : NULL;
 }
 
 static void extend_reply(gk_generator *g, gk_token token) {
@@ -305,7 +386,7 @@ void gk_generator_accept(gk_generator *g, const float *logits) {
     size_t count;
     double start = gk_seconds();
     const gk_token *history = gk_context_tokens(g->context, &count);
-    gk_token token = gk_sample(g->sampler, logits, history, count);
+    gk_token token = gk_sample(g->sampler, logits, history, cached(g));
     timing(g)->seconds += gk_seconds() - start;
     if (token < 0) {
         gk_error_set(&g->err, GK_ERR_FORMAT, "%s: the model gave no token a usable score; verify its weights",
@@ -316,7 +397,11 @@ void gk_generator_accept(gk_generator *g, const float *logits) {
     gk_buf_append(&g->queue, &token, sizeof token);
     g->queue_is_reply = g->has_text = true;
     g->generated++;
+    if (g->drafter)
+        gk_drafter_learn(g->drafter, token);
     extend_reply(g, token);
+    if (g->ahead && (g->finish != GK_REPLY_OPEN || history[cached(g)] != token))
+        drop_guesses(g);
 }
 
 gk_finish_reason gk_generator_reply(gk_generator *g) {

@@ -2,7 +2,8 @@
 #ifndef GK_RUNTIME_GENERATE_H
 #define GK_RUNTIME_GENERATE_H
 
-#include "ggkit_run.h"
+#include "runtime/draft.h"
+#include "runtime/prompt_cache.h"
 #include "text/sampling_keys.h"
 #include "text/tokenizer.h"
 
@@ -30,6 +31,11 @@ typedef struct gk_generate_options {
     bool verbatim;
     bool special; /* With `verbatim`, send the names of control tokens. */
     bool trim;    /* Without `verbatim`, send no white space at either end of a reply. */
+
+    int longest_draft;           /* 0 for no drafts. */
+    const gk_model *draft_model; /* NULL to draft from earlier text. */
+    const char *cache_path;      /* A prompt cache, which is read and then gets the first prompt; or NULL. */
+    bool cache_read_only;
 
     void *user; /* For the callbacks, any of which may be NULL. */
     void (*on_text)(void *user, gk_str text);
@@ -59,6 +65,16 @@ typedef struct gk_generator {
     gk_buf queue;
     bool queue_is_reply; /* It holds only the token last chosen. */
     bool has_text;       /* More than a start token has been queued. */
+
+    gk_prompt_cache *cache;
+    bool began;      /* The first prompt has gone to the context. */
+    size_t restored; /* Its tokens that came from the file. */
+
+    gk_drafter *drafter;
+    size_t ahead; /* Guesses at the context's end that have not been confirmed. */
+    int row;      /* Of the logits that were last used, in their slice. */
+    const float *logits;
+    size_t drafted, confirmed;
 
     gk_buf reply, reply_tokens; /* The latest reply, as text and as tokens. */
     size_t start, sent;         /* The part of that text which has been sent. */
@@ -90,6 +106,9 @@ void gk_generator_add_start_token(gk_generator *g);
 
 /* Adds a user's input, which is only ever text, between two such parts. It fits whole or is refused. */
 void gk_generator_add_input(gk_generator *g, gk_str prefix, gk_str input, bool line_break, gk_str suffix);
+
+/* Puts all the text so far in the prompt cache. */
+void gk_generator_save(gk_generator *g);
 
 /* The tokens so far of a reply that is under way. */
 size_t gk_generator_made(const gk_generator *g);

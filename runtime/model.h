@@ -6,7 +6,8 @@
 #include "runtime/device.h"
 #include "runtime/lower.h"
 
-enum { GK_SNAPSHOTS = 2 }; /* Copies that a context keeps of the states that cannot be rewound. */
+/* Copies that a context keeps of the states that cannot be rewound. The last is for drafts. */
+enum { GK_SNAPSHOTS = 3 };
 
 typedef struct gk_piece {
     gk_target target;
@@ -58,6 +59,13 @@ static inline const gk_piece *gk_piece_at(const gk_model *model, int step) {
     while (piece->first_step > step)
         piece--;
     return piece;
+}
+
+/* Whether every back end that it is on has this gk_feature. */
+static inline bool gk_model_has(const gk_model *model, unsigned feature) {
+    for (int i = 0; i < model->piece_count; i++)
+        feature &= model->pieces[i].target.backend->features;
+    return feature != 0;
 }
 
 /* The device that a user would say it runs on: the GPU, if that has any of it. */

@@ -176,7 +176,9 @@ const char *gk_feature_name(unsigned features) {
                                         "this activation",
                                         "rows of several widths",
                                         "this type of weights",
-                                        "several sequences in a batch"};
+                                        "several sequences in a batch",
+                                        "a q8_0 cache",
+                                        "drafts"};
     _Static_assert(1 << GK_COUNT(names) == GK_ALL_FEATURES + 1, "a name for each feature");
     return names[__builtin_ctz(features)];
 }

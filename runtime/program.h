@@ -220,7 +220,9 @@ typedef enum gk_feature {
     GK_FEATURE_SPANS = 1 << 8,
     GK_FEATURE_MORE_TYPES = 1 << 9, /* Those beyond gk_type_is_basic. */
     GK_FEATURE_SEGMENTS = 1 << 10,  /* Asked for by a batch, not a program. */
-    GK_ALL_FEATURES = (1 << 11) - 1,
+    GK_FEATURE_Q8_CACHE = 1 << 11,  /* Asked for by a capacity. */
+    GK_FEATURE_SAME_BITS = 1 << 12, /* A token's results do not depend on the batch that it is in. */
+    GK_ALL_FEATURES = (1 << 13) - 1,
 } gk_feature;
 
 /* The types that every back end runs: F32, F16, BF16, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL and IQ4_XS. */
@@ -241,6 +243,7 @@ typedef struct gk_capacity {
     int batch;   /* Rows of each buffer but LOGITS. */
     int outputs; /* Rows of LOGITS. */
     int threads;
+    bool q8_keys, q8_values; /* With GK_FEATURE_Q8_CACHE, they are cached as gk_round_for_cache has them. */
 } gk_capacity;
 
 /* What a step remembers of one sequence: `length` rows of `width` numbers. */
@@ -254,7 +257,7 @@ typedef struct gk_state {
     int64_t width, length;
 } gk_state;
 
-enum { GK_RING_MULTIPLE = 256 };
+enum { GK_RING_MULTIPLE = 256, GK_CACHE_BLOCK = 32 };
 
 gk_state gk_step_state(const gk_step *step, const gk_capacity *capacity);
 

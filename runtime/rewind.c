@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 enum { NEAREST_SNAPSHOT = 32 }; /* A shorter start is quick to evaluate again. */
+enum { FOR_DRAFTS = GK_SNAPSHOTS - 1 };
 
 gk_rewind gk_rewind_create(const gk_model *model, void *const *sessions, const gk_capacity *capacity) {
     gk_rewind rewind = {.model = model, .sessions = sessions};
@@ -60,20 +61,29 @@ int gk_rewind_resume(gk_rewind *rewind) {
 }
 
 bool gk_rewind_wants(const gk_rewind *rewind, int position) {
-    for (int i = 0; i < GK_SNAPSHOTS; i++)
+    for (int i = 0; i < FOR_DRAFTS; i++)
         if (rewind->snapshots[i].position == position)
             return false;
     return rewind->recurrent ? position >= NEAREST_SNAPSHOT : rewind->ring && position >= rewind->window;
 }
 
+static void save_in(gk_rewind *rewind, gk_snapshot *snapshot) {
+    snapshot->data = snapshot->data ? snapshot->data : malloc(GK_MAX(copy_states(rewind, NULL, false), 1));
+    if (!snapshot->data)
+        return;
+    copy_states(rewind, snapshot->data, false);
+    snapshot->position = rewind->position;
+    snapshot->oldest = rewind->oldest;
+}
+
 void gk_rewind_save(gk_rewind *rewind) {
     gk_snapshot *oldest = rewind->snapshots;
-    for (int i = 1; i < GK_SNAPSHOTS; i++)
+    for (int i = 1; i < FOR_DRAFTS; i++)
         oldest = rewind->snapshots[i].position < oldest->position ? &rewind->snapshots[i] : oldest;
-    oldest->data = oldest->data ? oldest->data : malloc(GK_MAX(copy_states(rewind, NULL, false), 1));
-    if (!oldest->data)
-        return;
-    copy_states(rewind, oldest->data, false);
-    oldest->position = rewind->position;
-    oldest->oldest = rewind->oldest;
+    save_in(rewind, oldest);
+}
+
+void gk_rewind_save_for_draft(gk_rewind *rewind) {
+    if (rewind->recurrent)
+        save_in(rewind, &rewind->snapshots[FOR_DRAFTS]);
 }

@@ -37,4 +37,7 @@ bool gk_rewind_wants(const gk_rewind *rewind, int position);
 /* Takes one where the states stand, in place of the oldest. Without memory for it, going back is only slower. */
 void gk_rewind_save(gk_rewind *rewind);
 
+/* The same before a draft, without displacing those. A ring needs none: it has room to take a batch back. */
+void gk_rewind_save_for_draft(gk_rewind *rewind);
+
 #endif

@@ -32,9 +32,10 @@ static gk_status load(int device, const gk_program *program, void **out, gk_erro
 
 /* ---- Sessions */
 
-static double state_size(const gk_step *step, gk_state state) {
+static double state_size(const gk_step *step, const gk_capacity *capacity) {
     if (step->kind == GK_STEP_ATTEND)
-        return gk_cpu_cache_size(&step->attend, state);
+        return gk_cpu_cache_size(step, capacity);
+    gk_state state = gk_step_state(step, capacity);
     return (double)gk_round_up(state.width, GK_CPU_ROW_GROUP) * (double)state.length * sizeof(float);
 }
 
@@ -126,4 +127,5 @@ const gk_backend gk_cpu_backend = {
     .save = gk_frame_save,
     .restore = gk_frame_restore,
     .score = score,
+    .visit_states = gk_cpu_visit_states,
 };

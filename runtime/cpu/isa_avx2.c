@@ -17,8 +17,8 @@ INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word) {
     return (vi)_mm256_add_epi16((__m256i)sums, pairs);
 }
 
-INLINE vi v_widen(vi sums, int16_t factor) {
-    return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(factor));
+INLINE vi v_widen(vi sums) {
+    return (vi)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }
 
 INLINE vi v_dot_shorts(vi sums, vu a, vu b) {

@@ -25,6 +25,10 @@ INLINE vu v_load_shorts(const void *src) {
     return (vu)_mm256_cvtepu16_epi32(_mm_loadu_si128(src));
 }
 
+INLINE vi v_load_bytes(const void *src) {
+    return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(src));
+}
+
 INLINE vf v_load_halves(const void *src) {
     return _mm256_cvtph_ps(_mm_loadu_si128(src));
 }

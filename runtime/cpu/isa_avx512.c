@@ -9,7 +9,7 @@
 #define HAS_FMA 1
 #define HAS_DOT 1
 #define SIGNED_DOT 0
-#define HAS_SHORT_DOT 1
+#define HAS_SHORT_DOT 0
 #include "runtime/cpu/isa_x86.h"
 
 INLINE vf v_fma(vf a, vf b, vf c) {
@@ -30,6 +30,10 @@ INLINE float v_largest(vf a) {
 
 INLINE vu v_load_shorts(const void *src) {
     return (vu)_mm512_cvtepu16_epi32(_mm256_loadu_si256(src));
+}
+
+INLINE vi v_load_bytes(const void *src) {
+    return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(src));
 }
 
 INLINE vf v_load_halves(const void *src) {
@@ -74,10 +78,6 @@ INLINE vu v_min_bytes(vu a, vu b) {
 
 INLINE vi v_dot(vi sums, vu codes, const int8_t *x, int word) {
     return (vi)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, _mm512_set1_epi32(load_word(x, word)));
-}
-
-INLINE vi v_dot_shorts(vi sums, vu a, vu b) {
-    return (vi)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
 }
 
 #include "runtime/cpu/kernels/table.h"

@@ -9,15 +9,11 @@
 #define HAS_FMA 1
 #define HAS_DOT 1
 #define SIGNED_DOT 0
-#define HAS_SHORT_DOT 1
+#define HAS_SHORT_DOT 0
 #include "runtime/cpu/isa_avx2.h"
 
 INLINE vi v_dot(vi sums, vu codes, const int8_t *x, int word) {
     return (vi)_mm256_dpbusd_avx_epi32((__m256i)sums, (__m256i)codes, _mm256_set1_epi32(load_word(x, word)));
-}
-
-INLINE vi v_dot_shorts(vi sums, vu a, vu b) {
-    return (vi)_mm256_dpwssd_avx_epi32((__m256i)sums, (__m256i)a, (__m256i)b);
 }
 
 #include "runtime/cpu/kernels/table.h"

@@ -34,6 +34,10 @@ INLINE vu v_load_shorts(const void *src) {
     return (vu)vmovl_u16(vreinterpret_u16_u8(vld1_u8(src)));
 }
 
+INLINE vi v_load_bytes(const void *src) {
+    return (vi)vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(load_word(src, 0))))));
+}
+
 INLINE vf v_load_halves(const void *src) {
     return (vf)vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(src)));
 }

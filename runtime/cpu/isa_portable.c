@@ -45,6 +45,11 @@ INLINE vu v_load_shorts(const void *src) {
     return __builtin_convertvector(shorts, vu);
 }
 
+INLINE vi v_load_bytes(const void *src) {
+    const int8_t *bytes = src;
+    return (vi){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
 INLINE vf v_load_halves(const void *src) {
     return v_low_halves(v_load_shorts(src));
 }
@@ -89,8 +94,8 @@ INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word) {
     return (vi)((vshorts)sums + ((vshorts)codes & 255) * even + ((vshorts)codes >> 8 & 255) * odd);
 }
 
-INLINE vi v_widen(vi sums, int16_t factor) {
-    return (((vi)((vu)sums << 16) >> 16) + (sums >> 16)) * factor;
+INLINE vi v_widen(vi sums) {
+    return (((vi)((vu)sums << 16) >> 16) + (sums >> 16));
 }
 
 #include "runtime/cpu/kernels/table.h"

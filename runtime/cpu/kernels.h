@@ -36,11 +36,17 @@ typedef struct gk_cpu_product {
     void (*multiply)(const gk_cpu_input *input, const uint8_t *weights, int rows, float *out);
 } gk_cpu_product;
 
-/* One head's cache, in F16. Both are cut into panels of gk_cpu_kernels.panel columns, the way products read them. */
+/* One head's keys or values: F16, or with `scales`, signed bytes. */
+typedef struct gk_cpu_plane {
+    uint8_t *data;
+    uint16_t *scales; /* [dimension / GK_CACHE_BLOCK][position] */
+} gk_cpu_plane;
+
+/* One head's cache. Both planes are cut into panels of gk_cpu_kernels.panel columns, the way products read them. */
 typedef struct gk_cpu_cache {
-    uint16_t *keys;   /* [position / panel][dimension][position % panel] */
-    uint16_t *values; /* [dimension / panel][position][dimension % panel] */
-    int capacity;     /* Position p is at p % capacity. If that can wrap, it is a multiple of GK_CPU_KEY_BLOCK. */
+    gk_cpu_plane keys;   /* [position / panel][dimension][position % panel] */
+    gk_cpu_plane values; /* [dimension / panel][position][dimension % panel] */
+    int capacity;        /* Position p is at p % capacity. If that can wrap, it is a multiple of GK_CPU_KEY_BLOCK. */
     int head_size, value_size;
     float softcap;
 } gk_cpu_cache;

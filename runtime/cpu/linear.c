@@ -2,12 +2,14 @@
 #include "runtime/cpu/session.h"
 
 #include <assert.h>
+#include <math.h>
 #include <string.h>
 
 enum {
     OUTPUT_LEAD = 8,                       /* Tokens. */
     STACK_TOKENS = 8 * GK_CPU_TOKEN_GROUP, /* The most that go through one matrix of a stack together. */
-    FEWEST_TOGETHER = 3,                   /* Fewer are quicker one by one, with the matrix in the cache. */
+    OWN_TOKENS = GK_CPU_TOKEN_GROUP,       /* So few are quicker for each worker to encode than to wait for. */
+    OUTLIER = 16,                          /* Times the mean size in its row. */
 };
 
 _Static_assert(GK_CPU_LONG_STRIP <= GK_CPU_TOKEN_GROUP * GK_CPU_STRIP, "room for a single token's products");
@@ -23,6 +25,7 @@ typedef struct linear_job {
     const gk_cpu_scratch *scratch;
     int first_token, tokens;
     gk_cpu_input inputs[3];
+    bool apart;            /* Each token goes in as two: without its outliers, and with nothing else. */
     int choice;            /* The matrix of a stack. */
     const stack_use *uses; /* With a stack, in place of consecutive tokens. */
 } linear_job;
@@ -42,7 +45,7 @@ static int input_of(const gk_linear_step *step, int matrix) {
 void gk_cpu_prepare_linear(gk_cpu_session *session) {
     gk_frame *frame = &session->frame;
     size_t input[3] = {0}, own_input[3] = {0}, last_row = 0;
-    size_t tokens = (size_t)gk_round_up(frame->capacity.batch, GK_CPU_TOKEN_GROUP);
+    size_t tokens = (size_t)gk_round_up(GK_MAX(frame->capacity.batch, 2 * frame->capacity.outputs), GK_CPU_TOKEN_GROUP);
     for (const gk_step *step = frame->program->steps; step < frame->program->steps + frame->program->step_count;
          step++) {
         for (int m = 0; step->kind == GK_STEP_LINEAR && m < step->linear.matrix_count; m++) {
@@ -50,7 +53,7 @@ void gk_cpu_prepare_linear(gk_cpu_session *session) {
             int slot = input_of(&step->linear, m);
             size_t size = gk_cpu_product_for(session->kernels, matrix->type)->input_size(matrix->cols);
             input[slot] = GK_MAX(input[slot], size);
-            own_input[slot] = GK_MAX(own_input[slot], step->linear.stack.matrices ? size * STACK_TOKENS : size);
+            own_input[slot] = GK_MAX(own_input[slot], size * (step->linear.stack.matrices ? STACK_TOKENS : OWN_TOKENS));
             if (matrix->rows % GK_CPU_ROW_GROUP)
                 last_row = GK_MAX(last_row, row_bytes(matrix));
         }
@@ -59,6 +62,7 @@ void gk_cpu_prepare_linear(gk_cpu_session *session) {
         session->inputs[m] = gk_frame_alloc(frame, tokens, input[m]);
     for (int i = 0; i < session->team.running; i++) {
         gk_cpu_scratch *scratch = &session->scratch[i];
+        scratch->part = gk_frame_alloc(frame, (size_t)gk_program_widest(frame->program), sizeof(float));
         scratch->last_rows = gk_frame_alloc(frame, GK_CPU_ROW_GROUP, last_row);
         for (int m = 0; m < 3; m++)
             scratch->inputs[m] = gk_frame_alloc(frame, 1, own_input[m]);
@@ -78,16 +82,56 @@ static const gk_cpu_product *product_of(const linear_job *job, int matrix) {
     return gk_cpu_product_for(job->session->kernels, job->step->matrix[matrix].type);
 }
 
-static void encode_token(const linear_job *job, int token) {
+static const float *input_row(const linear_job *job, int token) {
     const gk_linear_step *step = job->step;
     const float *row = token_row(job, step->input, step->stack.input_stride, token);
-    if (step->norm.kind != GK_NORM_NONE) {
-        job->session->kernels->norm(&step->norm, row, job->scratch->row, step->matrix[0].cols);
-        row = job->scratch->row;
+    if (step->norm.kind == GK_NORM_NONE)
+        return row;
+    job->session->kernels->norm(&step->norm, row, job->scratch->row, step->matrix[0].cols);
+    return job->scratch->row;
+}
+
+/* The size above which a value is an outlier, or infinity if none is. */
+static float outlier_bound(const float *row, int64_t count) {
+    float sum = 0, largest = 0;
+#pragma omp simd reduction(+ : sum) reduction(max : largest)
+    for (int64_t i = 0; i < count; i++) {
+        sum += fabsf(row[i]);
+        largest = GK_MAX(largest, fabsf(row[i]));
     }
-    for (int m = 0; m < step->matrix_count; m++)
-        if (input_of(step, m) == m)
-            product_of(job, m)->encode(&job->inputs[m], token, row);
+    float bound = OUTLIER * sum / (float)count;
+    return largest > bound ? bound : INFINITY;
+}
+
+/* An outlier coarsens the rounding of its whole run, and before the logits no later layer makes up for that. */
+static bool takes_outliers_apart(const linear_job *job) {
+    const gk_matrix *matrix = job->step->matrix;
+    for (int token = 0; job->step->output == GK_BUF_LOGITS && matrix->type->block_len > 1 && token < job->tokens;
+         token++)
+        if (outlier_bound(input_row(job, token), matrix->cols) < INFINITY)
+            return true;
+    return false;
+}
+
+static void encode_row(const linear_job *job, int place, const float *row) {
+    for (int m = 0; m < job->step->matrix_count; m++)
+        if (input_of(job->step, m) == m)
+            product_of(job, m)->encode(&job->inputs[m], place, row);
+}
+
+static void encode_token(const linear_job *job, int token) {
+    const float *row = input_row(job, token);
+    if (!job->apart) {
+        encode_row(job, token, row);
+        return;
+    }
+    int64_t cols = job->step->matrix[0].cols;
+    float bound = outlier_bound(row, cols), *part = job->scratch->part;
+    for (int outliers = 0; outliers < 2; outliers++) {
+        for (int64_t i = 0; i < cols; i++)
+            part[i] = (fabsf(row[i]) > bound) == outliers ? row[i] : 0;
+        encode_row(job, 2 * token + outliers, part);
+    }
 }
 
 static void encode_batch(const linear_job *job, gk_worker *worker) {
@@ -97,6 +141,12 @@ static void encode_batch(const linear_job *job, gk_worker *worker) {
         for (int token = first; token < GK_MIN(job->tokens, first + GK_CPU_TOKEN_GROUP); token++)
             encode_token(job, token);
     }
+}
+
+static void add_parts(const float *parts, float *dst, int rows) {
+#pragma omp simd
+    for (int i = 0; i < rows; i++)
+        dst[i] = parts[i] + parts[GK_CPU_STRIP + i];
 }
 
 /* `rows` is whole groups, or else the part of a group that ends the matrix. */
@@ -110,6 +160,8 @@ static void multiply_strip(const linear_job *job, int m, int64_t first, int rows
         rows = GK_CPU_ROW_GROUP;
     }
     product_of(job, m)->multiply(&job->inputs[m], weights, rows, out);
+    for (int token = 0; job->apart && token < job->tokens; token++)
+        add_parts(out + 2 * token * GK_CPU_STRIP, out + token * GK_CPU_STRIP, rows);
     for (int token = 0; matrix->scale && token < job->tokens; token++)
         job->session->kernels->scale(out + token * GK_CPU_STRIP, matrix->scale[job->choice], out + token * GK_CPU_STRIP,
                                      rows);
@@ -165,7 +217,7 @@ static void run_groups(const linear_job *job, int64_t first_group, int64_t end_g
  * input less often, but narrow ones share out better. */
 static int count_tasks(const linear_job *job, int64_t groups) {
     int threads = job->session->team.running;
-    if (job->tokens == 1)
+    if (job->inputs->tokens == 1)
         return (int)GK_MIN(groups, gk_round_up(gk_ceil_div(groups * GK_CPU_ROW_GROUP, GK_CPU_LONG_STRIP), threads));
     int64_t wide = gk_ceil_div(groups * GK_CPU_ROW_GROUP, GK_CPU_STRIP);
     return (int)(wide >= 8 * threads ? wide : groups);
@@ -176,19 +228,20 @@ static void point_inputs(linear_job *job, void *const memory[3]) {
         job->inputs[m] = (gk_cpu_input){.type = job->step->matrix[m].type,
                                         .data = memory[input_of(job->step, m)],
                                         .cols = job->step->matrix[m].cols,
-                                        .tokens = job->tokens};
+                                        .tokens = job->tokens * (1 + job->apart)};
 }
 
 static void run_matrices(linear_job *job, gk_worker *worker, int64_t groups) {
-    bool encoded = job->tokens > 1; /* One token is quicker for each worker to encode than to wait for. */
+    job->apart = takes_outliers_apart(job);
+    bool encoded = job->tokens * (1 + job->apart) > OWN_TOKENS;
     point_inputs(job, encoded ? job->session->inputs : job->scratch->inputs);
     if (encoded)
         encode_batch(job, worker);
     int tasks = count_tasks(job, groups);
     assert(tasks > 0);
     for (int task = gk_first_task(worker, tasks); task >= 0; task = gk_next_task(worker)) {
-        if (!encoded)
-            encode_token(job, 0);
+        for (int token = 0; !encoded && token < job->tokens; token++)
+            encode_token(job, token);
         encoded = true;
         run_groups(job, groups * task / tasks, groups * (task + 1) / tasks);
     }
@@ -197,15 +250,14 @@ static void run_matrices(linear_job *job, gk_worker *worker, int64_t groups) {
 /* ---- Stacks */
 
 static void run_uses(linear_job job, const stack_use *uses, int count, int64_t first_group, int64_t end_group) {
-    job.tokens = count < FEWEST_TOGETHER ? 1 : count;
-    int64_t strip = (job.tokens == 1 ? GK_CPU_LONG_STRIP : GK_CPU_STRIP) / GK_CPU_ROW_GROUP;
+    int64_t strip = (count == 1 ? GK_CPU_LONG_STRIP : GK_CPU_STRIP) / GK_CPU_ROW_GROUP;
+    job.tokens = count;
+    job.uses = uses;
     point_inputs(&job, job.scratch->inputs);
-    for (job.uses = uses; job.uses < uses + count; job.uses += job.tokens) {
-        for (int token = 0; token < job.tokens; token++)
-            encode_token(&job, token);
-        for (int64_t group = first_group; group < end_group; group += strip)
-            run_groups(&job, group, GK_MIN(group + strip, end_group));
-    }
+    for (int token = 0; token < count; token++)
+        encode_token(&job, token);
+    for (int64_t group = first_group; count > 0 && group < end_group; group += strip)
+        run_groups(&job, group, GK_MIN(group + strip, end_group));
 }
 
 /* A task is some rows of one matrix, and finds its own tokens: that costs far less than multiplying them, and spares

@@ -12,11 +12,11 @@ typedef struct gk_cpu_weights {
 
 /* What one worker has to itself. */
 typedef struct gk_cpu_scratch {
-    float *row;      /* Room for a row of any buffer. */
-    void *inputs[3]; /* The inputs of a single token, or of those that use one matrix of a stack. */
+    float *row, *part; /* Each has room for a row of any buffer. */
+    void *inputs[3];   /* The inputs of a few tokens, or of those that use one matrix of a stack. */
     float *products[2];
-    uint8_t *last_rows; /* The end of a matrix, padded to a whole group of rows. */
-    gk_cpu_query *queries;
+    uint8_t *last_rows;              /* The end of a matrix, padded to a whole group of rows. */
+    gk_cpu_query *queries, *earlier; /* Their attention to one span, and to those before it. */
     gk_scan_rates *rates;
 } gk_cpu_scratch;
 
@@ -50,7 +50,11 @@ void gk_cpu_prepare_team(gk_cpu_session *session, int workers);
 void gk_cpu_prepare_linear(gk_cpu_session *session);
 void gk_cpu_prepare_attend(gk_cpu_session *session);
 
-double gk_cpu_cache_size(const gk_attend_step *step, gk_state state);
+/* cache.c. `step` is the one that writes the cache. Appending takes keys that have been normed and rotated. */
+double gk_cpu_cache_size(const gk_step *step, const gk_capacity *capacity);
+gk_cpu_cache gk_cpu_cache_of(const gk_cpu_session *session, const gk_step *step, int kv_head);
+void gk_cpu_cache_append(const gk_cpu_cache *cache, int panel, int position, const float *key, const float *value);
+gk_visit_states_fn gk_cpu_visit_states;
 
 /* The best kernels that this processor runs, or those that the variable GGKIT_CPU names. */
 gk_status gk_cpu_choose(const gk_cpu_kernels **kernels, const char **name, gk_error *err);

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/half.h"
 #include "base/parallel.h"
 
 gk_attend_step gk_attend_for(const gk_attend_step *step, gk_segment segment) {
@@ -49,6 +50,34 @@ void gk_scalar_place(const gk_attend_step *step, float *qkv, int position) {
     gk_scalar_rotate(step, qkv, position);
 }
 
+void gk_round_for_cache(const float *head, int size, int8_t *codes, uint16_t *scales) {
+    for (int first = 0; first < size; first += GK_CACHE_BLOCK) {
+        int end = GK_MIN(first + GK_CACHE_BLOCK, size);
+        float largest = 0, unusable = 0; /* NaN unless all are finite. */
+#pragma omp simd reduction(max : largest) reduction(+ : unusable)
+        for (int d = first; d < end; d++) {
+            largest = GK_MAX(largest, fabsf(head[d]));
+            unusable += head[d] * 0;
+        }
+        /* Too large rather than too small, so that no code passes 127. */
+        *scales = gk_f32_to_f16(largest / 127 + 0x1p-24f + unusable);
+        float inverse = 1 / gk_f16_to_f32(*scales++);
+#pragma omp simd
+        for (int d = first; d < end; d++)
+            codes[d] = (int8_t)gk_f32_bits(head[d] * inverse + 0x1.8p23f);
+    }
+}
+
+static void round_heads(float *heads, int count, int size) {
+    int8_t codes[GK_MAX_HEAD_SIZE];
+    uint16_t scales[GK_MAX_HEAD_SIZE / GK_CACHE_BLOCK];
+    for (int head = 0; head < count; head++, heads += size) {
+        gk_round_for_cache(heads, size, codes, scales);
+        for (int d = 0; d < size; d++)
+            heads[d] = (float)codes[d] * gk_f16_to_f32(scales[d / GK_CACHE_BLOCK]);
+    }
+}
+
 typedef struct attend_job {
     const gk_reference *r;
     gk_attend_step step;
@@ -59,6 +88,16 @@ typedef struct attend_job {
 
 static float *cache_row(const attend_job *job, int position) {
     return job->cache + position % job->shape.length * job->shape.width;
+}
+
+static void append(const attend_job *job, float *qkv, int position) {
+    const gk_attend_step *step = &job->step;
+    const gk_capacity *capacity = &((const gk_frame *)job->segment.session)->capacity;
+    if (capacity->q8_keys)
+        round_heads(qkv + gk_key_column(step, 0), step->kv_heads, step->head_size);
+    if (capacity->q8_values)
+        round_heads(qkv + gk_value_column(step, 0), step->kv_heads, gk_head_value_size(step));
+    memcpy(cache_row(job, position), qkv + gk_key_column(step, 0), (size_t)job->shape.width * sizeof(float));
 }
 
 static void attend_head(const attend_job *job, int head, int token, float *scores) {
@@ -109,8 +148,7 @@ void gk_reference_attend(const gk_reference *r, const gk_step *step, const gk_ba
             float *qkv = gk_frame_row(&r->frame, GK_BUF_QKV, segment.first + token);
             gk_scalar_place(&job.step, qkv, segment.position + token);
             if (!job.step.cache_from)
-                memcpy(cache_row(&job, segment.position + token), qkv + gk_key_column(&job.step, 0),
-                       (size_t)job.shape.width * sizeof(float));
+                append(&job, qkv, segment.position + token);
         }
         gk_parallel_for(r->frame.capacity.threads, job.step.heads, attend_tokens, &job);
     }

@@ -15,8 +15,8 @@ static gk_status run(void *session, const gk_batch *batch, gk_error *err) {
     return GK_OK;
 }
 
-static double state_size(const gk_step *step, gk_state state) {
-    (void)step;
+static double state_size(const gk_step *step, const gk_capacity *capacity) {
+    gk_state state = gk_step_state(step, capacity);
     return (double)state.width * (double)state.length * sizeof(float);
 }
 

@@ -40,6 +40,9 @@ static inline int gk_stack_choice(const gk_frame *frame, const gk_stack *stack, 
 /* The step with the RoPE table that suits the segment's context. */
 gk_attend_step gk_attend_for(const gk_attend_step *step, gk_segment segment);
 
+/* A head for a q8_0 cache: codes, and an F16 scale for every GK_CACHE_BLOCK of them and for the rest. */
+void gk_round_for_cache(const float *head, int size, int8_t *codes, uint16_t *scales);
+
 /* What multiplies the scores of a query at this position. */
 float gk_query_scale(const gk_attend_step *step, int position);
 

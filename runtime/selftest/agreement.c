@@ -3,6 +3,7 @@
 #include "runtime/selftest/agreement.h"
 
 #include <math.h>
+#include <stdlib.h>
 
 #include "base/arena.h"
 #include "base/random.h"
@@ -65,14 +66,17 @@ static gk_status compare(runner *r, int rows, int64_t width, const char *what, g
 static void fill_random(runner *r, float *values, int rows, int64_t width) {
     for (int row = 0; row < rows; row++, values += width) {
         float offset = gk_random_between(&r->random, -0.5f, 0.5f);
-        for (int64_t i = 0; i < width; i++) {
+        for (int64_t i = 0, last = 0; i < width; i++) {
+            /* Wherever a scale's span starts, its largest value is 127, and no pair of neighbours adds up to more. */
             int byte = (int)(gk_random(&r->random) % 255) - 127;
+            byte = i % 16 == 0 ? (byte < 0 ? -127 : 127) : i % 2 && llabs(last + byte) > 127 ? -byte : byte;
+            last = byte;
             if (r->test_case->input == GK_INPUT_RANDOM)
                 values[i] = offset + gk_random_between(&r->random, -2.5f, 2.5f);
             else if (r->test_case->input == GK_INPUT_EXTREME)
                 values[i] = (row % 2 ? -127.0f : 127.0f) / 64;
-            else /* Wherever a scale's span starts, its largest value is 127; and the scales differ. */
-                values[i] = (float)(i % 16 ? byte : byte < 0 ? -127 : 127) / (float)(32 << (i / 256 + row) % 3);
+            else
+                values[i] = (float)byte / (float)(32 << (i / 256 + row) % 3);
         }
     }
 }

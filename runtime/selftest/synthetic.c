@@ -69,7 +69,7 @@ typedef struct moments {
 
 static moments measure(const gk_type *type, float scale, float minimum) {
     enum { WEIGHTS = 4 * GK_LONGEST_BLOCK };
-    _Alignas(float) uint8_t block[GK_LONGEST_BLOCK];
+    _Alignas(float) uint8_t block[GK_LONGEST_BLOCK] = {0};
     float weights[GK_LONGEST_BLOCK];
     uint64_t random = 1;
     moments found = {0};

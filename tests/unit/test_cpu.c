@@ -40,15 +40,17 @@ static float *random_floats(int64_t count, float size) {
     return values;
 }
 
-/* Eight bits hold these exactly, whichever two groups of 16 within 64 share a scale. The first two tokens are the
- * extremes, which overflow any sum that can. */
+/* Eight bits hold these exactly, whichever two groups of 16 within 64 share a scale, and even if the sums of pairs
+ * count. The first two tokens are the extremes, which overflow any sum that can. */
 static float *exact_activations(int tokens, int64_t cols) {
     float *values = GK_NEW(&arena, float, tokens *cols), scale = 0;
+    int last = 0;
     for (int64_t i = 0; i < tokens * cols; i++) {
         int64_t token = i / cols, col = i % cols;
         if (col % (cols % 256 ? 32 : 64) == 0)
             scale = (1.5f + random_float()) / 127;
-        int code = col % 16 == (token + col / 16) % 16 ? 127 : (int)random_below(255) - 127;
+        int code = col % 16 == (token + col / 16) % 8 * 2 ? 127 : (int)random_below(255) - 127;
+        last = code = col % 2 && abs(last + code) > 127 ? -code : code;
         values[i] = scale * (float)(tokens > 2 && token < 2 ? 127 - 254 * token : code);
     }
     return values;
@@ -171,13 +173,11 @@ static float exact_dot(const float *a, const float *b, int64_t count) {
     return (float)sum;
 }
 
-/* A batch times BF16 may be in fixed point, with 12 bits. */
 static void check_product(gk_type_id id, int64_t rows, int64_t cols, int tokens) {
     gk_linear_step step = {.input = GK_BUF_RESIDUAL, .output = GK_BUF_HIDDEN, .matrix_count = 1};
     const gk_matrix *matrix = memcpy(step.matrix, (gk_matrix[]){random_matrix(id, rows, cols, false)}, sizeof *matrix);
     const float *input = exact_activations(tokens, cols);
     const float *got = run_linear(&gk_cpu_backend, step, (gk_batch){.count = tokens}, input, NULL, 1);
-    const float *alone = run_linear(&gk_cpu_backend, step, (gk_batch){.count = 1}, input, NULL, 1);
     float *weights = GK_NEW(&arena, float, cols);
     for (int64_t row = 0; row < rows; row++) {
         float size = 0;
@@ -185,11 +185,7 @@ static void check_product(gk_type_id id, int64_t rows, int64_t cols, int tokens)
         for (int64_t i = 0; i < cols; i++)
             size += fabsf(weights[i]);
         for (int64_t i = row; i < tokens * rows; i += rows)
-            assert_near(matrix->type->name, i, got[i], exact_dot(weights, input + i / rows * cols, cols),
-                        (id == GK_TYPE_BF16 ? 0x1p-13f : 4e-6f) * size);
-        assert_near(matrix->type->name, row, alone[row], exact_dot(weights, input, cols), 4e-6f * size);
-        if (matrix->type->block_len > 1)
-            assert_near("one token and a batch", row, alone[row], got[row], 0);
+            assert_near(matrix->type->name, i, got[i], exact_dot(weights, input + i / rows * cols, cols), 4e-6f * size);
     }
 }
 
@@ -212,6 +208,62 @@ static void every_type_multiplies_exactly(void **state) {
     check_product(GK_TYPE_Q8_0, 2 * GK_CPU_LONG_STRIP + 1, 32, 1);
     check_product(GK_TYPE_Q4_1, 256, 256, 1); /* Streams a multiple of 1024 bytes apart. */
     check_product(GK_TYPE_F16, 8 * GK_CPU_STRIP + 1, 19, 3);
+}
+
+static gk_linear_step one_product(gk_type_id id, int64_t rows, int64_t cols, gk_buffer output) {
+    return (gk_linear_step){.input = GK_BUF_RESIDUAL,
+                            .output = output,
+                            .matrix_count = 1,
+                            .matrix = {random_matrix(id, rows, cols, false)}};
+}
+
+static float *multiply(const gk_backend *backend, gk_linear_step step, const float *input, int tokens) {
+    return run_linear(backend, step, (gk_batch){.count = tokens, .output_count = tokens}, input, NULL, 1);
+}
+
+/* Every other token has an outlier. */
+static void check_batch_sizes(gk_type_id id, int64_t cols, gk_buffer output, int most) {
+    enum { ROWS = 32 };
+    gk_linear_step step = one_product(id, ROWS, cols, output);
+    float *input = random_floats(most * cols, 1);
+    for (int token = 1; token < most; token += 2)
+        input[token * cols + random_below((uint32_t)cols)] = 300;
+    const float *all = multiply(&gk_cpu_backend, step, input, most);
+    for (int tokens = 1; tokens <= 5; tokens++)
+        for (int first = 0; first < 2; first++)
+            assert_all_near(step.matrix->type->name, multiply(&gk_cpu_backend, step, input + first * cols, tokens),
+                            all + first * ROWS, tokens * ROWS, 0);
+}
+
+static void no_batch_changes_a_bit(void **state) {
+    (void)state;
+    for (uint32_t id = 0; id < GK_TYPE_ID_END; id++)
+        if (gk_type_by_id(id) && gk_type_by_id(id)->decode)
+            check_batch_sizes(id, gk_round_up(531, gk_type_by_id(id)->block_len), GK_BUF_HIDDEN, 7);
+    check_batch_sizes(GK_TYPE_Q8_0, 544, GK_BUF_HIDDEN, 67); /* Past what counts as a few. */
+    check_batch_sizes(GK_TYPE_F16, 1531, GK_BUF_HIDDEN, 67);
+    check_batch_sizes(GK_TYPE_Q6_K, 512, GK_BUF_LOGITS, 7);
+}
+
+/* Rounded beside such an outlier, the 31 other values of its run would all be 0. */
+static void outliers_spare_their_neighbours(void **state) {
+    (void)state;
+    enum { ROWS = 32, COLS = 1024 };
+    const gk_linear_step steps[] = {one_product(GK_TYPE_Q8_0, ROWS, COLS, GK_BUF_HIDDEN),
+                                    one_product(GK_TYPE_Q4_0, ROWS, COLS, GK_BUF_LOGITS)};
+    float input[2][COLS] = {[0][40] = 500, [1][40] = 500};
+    memcpy(input[1], random_floats(40, 1), 40 * sizeof(float));
+    memset(input[1], 0, 32 * sizeof(float));
+    for (const gk_linear_step *step = steps; step < steps + GK_COUNT(steps); step++) {
+        const float *got = multiply(&gk_cpu_backend, *step, input[0], 2),
+                    *want = multiply(&gk_scalar_backend, *step, input[0], 2);
+        float error = 0, share = 0;
+        for (int row = 0; row < ROWS; row++) {
+            error += fabsf(got[ROWS + row] - want[ROWS + row]);
+            share += fabsf(want[ROWS + row] - want[row]);
+        }
+        assert_true(error < 0.02f * share);
+    }
 }
 
 static void check_linear(const char *what, gk_linear_step step) {
@@ -270,22 +322,6 @@ static void linear_steps_norm_and_finish(void **state) {
                                             .finish = GK_FINISH_STORE});
 }
 
-static void parallel_vectors_do_not_overflow(void **state) {
-    (void)state;
-    enum { COLS = 1024 };
-    uint16_t weights[COLS];
-    float input[2][COLS];
-    for (int i = 0; i < COLS; i++) {
-        weights[i] = gk_f32_to_bf16(0x1p80f);
-        input[0][i] = 0x1p-80f;
-        input[1][i] = i ? 0 : -0x1p-80f;
-    }
-    gk_matrix matrix = {.type = gk_type_by_id(GK_TYPE_BF16), .rows = 1, .cols = COLS, .data = weights};
-    gk_linear_step step = {.input = GK_BUF_RESIDUAL, .output = GK_BUF_HIDDEN, .matrix_count = 1, .matrix = {matrix}};
-    const float *got = run_linear(&gk_cpu_backend, step, (gk_batch){.count = 2}, input[0], NULL, 1);
-    assert_all_near("BF16", got, (const float[]){COLS, -1}, 2, 0x1p-11f);
-}
-
 static void zeros_stay_zero_and_nans_stay_nan(void **state) {
     (void)state;
     gk_linear_step step = {.input = GK_BUF_RESIDUAL,
@@ -301,16 +337,18 @@ static void zeros_stay_zero_and_nans_stay_nan(void **state) {
 /* ---- Other steps */
 
 /* `batches` holds positions and counts. The tolerance is that of an F16 cache. */
-static void check_attention(gk_attend_step attend, int context, const int (*batches)[2], size_t batch_count) {
+static void check_attention(gk_attend_step attend, gk_capacity capacity, const int (*batches)[2], size_t batch_count) {
     attend.scale = 3 / sqrtf((float)attend.head_size);
     attend.rope_freq = random_floats(attend.rope_pairs, 1);
     gk_program *program = GK_NEW(&arena, gk_program, 1);
     *program = (gk_program){gk_arena_copy(&arena, &(gk_step){GK_STEP_ATTEND, .attend = attend}, sizeof(gk_step)), 1};
     int64_t in = program->width[GK_BUF_QKV] = (attend.heads + 2 * attend.kv_heads) * attend.head_size;
     int64_t out = program->width[GK_BUF_ATTN] = attend.heads * attend.head_size;
-    runner runners[] = {start(&gk_scalar_backend, program, (gk_capacity){context, context, 1, 1}),
-                        start(&gk_cpu_backend, program, (gk_capacity){context, context, 1, 1}),
-                        start(&gk_cpu_backend, program, (gk_capacity){context, context, 1, 3})};
+    runner runners[3];
+    for (int i = 0; i < 3; i++) {
+        capacity.threads = i == 2 ? 3 : 1;
+        runners[i] = start(i ? &gk_cpu_backend : &gk_scalar_backend, program, capacity);
+    }
     for (size_t b = 0; b < batch_count; b++) {
         int count = batches[b][1];
         const float *qkv = random_floats(count * in, 1), *results[3];
@@ -321,6 +359,10 @@ static void check_attention(gk_attend_step attend, int context, const int (*batc
         }
         assert_all_near("attention", results[1], results[0], count * out, 1e-3f);
         assert_all_near("three threads and one", results[2], results[1], count * out, 0);
+        put(runners[2], GK_BUF_QKV, 1, qkv + (count - 1) * in);
+        run(runners[2], (gk_batch){.position = batches[b][0] + count - 1, .count = 1});
+        assert_all_near("alone and in a batch", get(runners[2], GK_BUF_ATTN, 1), results[1] + (count - 1) * out, out,
+                        0);
     }
 }
 
@@ -334,15 +376,24 @@ static void attention_has_every_option(void **state) {
         {3, 3, 50, .alibi = (const float[]){0.5f, 0.1f, 0.01f}}, {2, 1, GK_BASIC_HEAD_SIZE},
     };
     for (size_t i = 0; i < GK_COUNT(steps); i++)
-        check_attention(steps[i], 35, batches, GK_COUNT(batches));
+        check_attention(steps[i], (gk_capacity){35, 35, 1}, batches, GK_COUNT(batches));
+    for (int q8 = 1; q8 < 4; q8++) /* Without RoPE or norms, so that both back ends round the very same keys. */
+        for (size_t i = 4; i < GK_COUNT(steps); i++)
+            check_attention(steps[i], (gk_capacity){35, 35, 1, .q8_keys = q8 & 1, .q8_values = q8 & 2}, batches,
+                            GK_COUNT(batches));
 }
 
 static void attention_spans_a_long_cache(void **state) {
     (void)state;
     static const int batches[][2] = {{0, 250}, {250, 261}, {511, 1}, {512, 1}, {513, 520}, {1033, 1}, {256, 1}};
-    check_attention(
-        (gk_attend_step){.heads = 4, .kv_heads = 2, .head_size = 6, .alibi = (const float[]){0, 0.001f, 0.01f, 0.5f}},
-        1034, batches, GK_COUNT(batches));
+    gk_attend_step step = {.heads = 4, .kv_heads = 2, .head_size = 6, .alibi = (const float[]){0, 0.001f, 0.01f, 0.5f}};
+    check_attention(step, (gk_capacity){1034, 520, 1}, batches, GK_COUNT(batches));
+    step.window = 600;
+    step.sinks = (const float[]){-1, 0, 5, 200};
+    check_attention(step, (gk_capacity){1034, 520, 1, .q8_keys = true, .q8_values = true}, batches, GK_COUNT(batches));
+    /* More spans than are shared out at once. Both caches start as zeros. */
+    check_attention((gk_attend_step){2, 1, 6}, (gk_capacity){8500, 300, 1},
+                    (const int[][2]){{0, 300}, {8190, 9}, {8199, 1}}, 3);
 }
 
 static void embeds_and_scores(void **state) {
@@ -423,7 +474,8 @@ static int test_table(const char *name, const gk_cpu_kernels *emulated) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_teardown(every_type_multiplies_exactly, reset),
         cmocka_unit_test_teardown(linear_steps_norm_and_finish, reset),
-        cmocka_unit_test_teardown(parallel_vectors_do_not_overflow, reset),
+        cmocka_unit_test_teardown(no_batch_changes_a_bit, reset),
+        cmocka_unit_test_teardown(outliers_spare_their_neighbours, reset),
         cmocka_unit_test_teardown(zeros_stay_zero_and_nans_stay_nan, reset),
         cmocka_unit_test_teardown(attention_has_every_option, reset),
         cmocka_unit_test_teardown(attention_spans_a_long_cache, reset),

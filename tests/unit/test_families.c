@@ -3,16 +3,18 @@
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <unistd.h>
 
 #include <cmocka.h>
 
 #include "base/random.h"
 #include "format/gguf.h"
-#include "runtime/context.h"
+#include "runtime/generate.h"
 #include "runtime/selftest/synthetic.h"
 
-enum { LENGTH = 900, BATCH = 100, MOST_VOCAB = 4096, MOST_WIDTH = 256 };
+enum { LENGTH = 900, BATCH = 100, REPEAT = 480, MOST_VOCAB = 4096, MOST_WIDTH = 256 };
 
 static gk_error err;
 
@@ -25,7 +27,8 @@ static gk_plan *plan;
 static gk_model *tried, *scalar;
 static gk_token text[LENGTH];
 static size_t vocab;
-static float expected[LENGTH * MOST_VOCAB]; /* After each token, by the scalar back end in whole batches. */
+/* After each token of one batch, by the back end that is tried and by the scalar one. */
+static float expected[LENGTH * MOST_VOCAB], reference[LENGTH * MOST_VOCAB];
 
 static gk_context *create(const gk_model *model, int batch) {
     gk_context *context;
@@ -42,12 +45,19 @@ static double distance(const float *a, const float *b, size_t count) {
     return sqrt(error / size);
 }
 
-/* The scalar back end does the same sums however tokens are grouped. The CPU's F16 cache rounds. */
-static void check(const float *logits, size_t count) {
-    const gk_backend *backend = gk_model_target(tried)->backend;
+static void check_bits(const float *logits, size_t count) {
     double off = distance(logits, expected + (count - 1) * vocab, vocab);
-    if (!(off <= (backend == &gk_scalar_backend ? 0 : 0.01)))
-        fail_msg("%s, %s: the logits after %zu tokens are %g off", plan->path, backend->name, count, off);
+    if (off != 0)
+        fail_msg("%s, %s: the logits after %zu tokens are %g off", plan->path, gk_model_target(tried)->backend->name,
+                 count, off);
+}
+
+/* The CPU's F16 cache rounds. */
+static void check(const float *logits, size_t count) {
+    double off = distance(logits, reference + (count - 1) * vocab, vocab);
+    if (!(off <= 0.01))
+        fail_msg("%s: the logits after %zu tokens are %g from the scalar ones", plan->path, count, off);
+    check_bits(logits, count);
 }
 
 static void extend(gk_context *context, size_t end) {
@@ -110,6 +120,70 @@ static void check_chat(void) {
     gk_context_free(context);
 }
 
+/* The text is dictated. It repeats an earlier part with changes, so some guesses are right and some wrong. */
+static void check_drafts(void) {
+    gk_context *context = create(tried, BATCH);
+    gk_generator g = {.options = {.max_tokens = -1, .fixed_length = true, .longest_draft = 12}};
+    g.options.sampling.options = gk_sampler_defaults();
+    g.options.sampling.options.temperature = 0;
+    assert_int_equal(gk_generator_open(&g, &context), GK_OK);
+    gk_generator_set_tokens(&g, text, REPEAT + 20);
+    g.finish = GK_REPLY_END;
+    for (size_t i = REPEAT + 20; i < REPEAT + 100; i++) {
+        float dictated[MOST_VOCAB] = {0};
+        dictated[text[i]] = 1;
+        if (g.finish != GK_REPLY_OPEN)
+            gk_generator_begin(&g);
+        const float *logits = gk_generator_evaluate(&g);
+        assert_non_null(logits);
+        check_bits(logits, i);
+        gk_generator_accept(&g, dictated);
+    }
+    assert_in_range(g.confirmed, 1, g.drafted - 1);
+    gk_generator_close(&g);
+}
+
+/* Returns how many tokens a new context took from the file. */
+static size_t resume(const char *path, size_t count, int batch) {
+    gk_arena arena = {0};
+    gk_prompt_cache *cache;
+    gk_context *context = create(tried, batch);
+    ok(gk_prompt_cache_open(&arena, path, context, false, &cache, &err));
+    size_t restored = gk_prompt_cache_restore(cache, context, text, count);
+    extend(context, count + 3);
+    assert_int_equal(gk_context_evaluated(context), count + 3 - restored);
+    gk_context_free(context);
+    gk_arena_free(&arena);
+    return restored;
+}
+
+static void check_prompt_cache(void) {
+    char path[4096];
+    snprintf(path, sizeof path, "%s/ggkit-cache-XXXXXX", getenv("TMPDIR") ? getenv("TMPDIR") : P_tmpdir);
+    assert_int_equal(close(mkstemp(path)), 0);
+    gk_arena arena = {0};
+    gk_prompt_cache *cache;
+    gk_context *context = create(tried, BATCH);
+    ok(gk_prompt_cache_open(&arena, path, context, true, &cache, &err));
+    extend(context, 333);
+    ok(gk_prompt_cache_save(cache, context, text + 333, 2, &err));
+    assert_int_equal(resume(path, 340, BATCH), 333);
+    bool rewinds = !(tried->program.needs & (GK_FEATURE_WINDOWS | GK_FEATURE_RECURRENCE));
+    assert_in_range(resume(path, 45, BATCH), rewinds ? 45 : 0, 45);
+    assert_in_range(resume(path, 333, 500), rewinds ? 333 : 0, 333);
+    unlink(path);
+    gk_context_free(context);
+    gk_arena_free(&arena);
+}
+
+/* With a batch as long as the context, no cache is a ring. */
+static gk_status evaluate_whole(const gk_model *model, float *logits) {
+    gk_context *whole = create(model, LENGTH);
+    gk_status status = gk_context_eval_all(whole, text, LENGTH, logits, &err);
+    gk_context_free(whole);
+    return status;
+}
+
 static void check_embedding(void) {
     const gk_str texts[] = {gk_cstr("The king"), gk_cstr("is dead, and long may the next one reign over us all"),
                             gk_cstr("No")};
@@ -134,17 +208,23 @@ static void check_model(const char *device) {
     assert_in_range(vocab, 1, MOST_VOCAB);
     uint64_t random = 1;
     for (size_t i = 0; i < LENGTH; i++)
-        text[i] = (gk_token)(gk_random(&random) % vocab);
+        text[i] = i > REPEAT && i < REPEAT + 100 && (i - REPEAT) % 23 ? text[i - 300]
+                                                                      : (gk_token)(gk_random(&random) % vocab);
     check_embedding();
-    /* With a batch as long as the context, no cache is a ring. */
-    gk_context *whole = create(scalar, LENGTH);
-    gk_status status = gk_context_eval_all(whole, text, LENGTH, expected, &err);
+    gk_status status = evaluate_whole(scalar, reference);
     assert_int_equal(status, tried->hparams.arch->encoder ? GK_ERR_UNSUPPORTED : GK_OK);
-    gk_context_free(whole);
     if (status == GK_OK) {
+        if (gk_model_target(tried)->backend == &gk_scalar_backend)
+            memcpy(expected, reference, LENGTH * vocab * sizeof(float));
+        else
+            ok(evaluate_whole(tried, expected));
+        assert_true(distance(expected, reference, LENGTH * vocab) <= 0.01);
         check_feeding();
         check_neighbours();
         check_chat();
+        check_drafts();
+        if (gk_model_saves_states(tried))
+            check_prompt_cache();
     }
     gk_model_free(tried);
     gk_model_free(scalar);

@@ -36,30 +36,74 @@ static float weigh_scores(gk_cpu_query *query, float *scores, int first, int cou
     return worth;
 }
 
-INLINE void attend_block(const gk_cpu_cache *cache, int first, int count, gk_cpu_query *queries, int rows) {
-    _Alignas(vf) float scores[FLOAT_TILE][GK_CPU_KEY_BLOCK];
-    const size_t slot = (size_t)(first % cache->capacity);
-    for (int i = 0; i < count; i += PANEL) {
-        vf totals[2 * FLOAT_TILE] = {0};
-        const uint16_t *keys = cache->keys + (slot + i) * cache->head_size;
-        multiply_panel((float_rows){.first = (float *)queries, .count = rows, .row_stride = QUERY_FLOATS, .stride = 1},
-                       GK_TYPE_F16, keys, cache->head_size, totals);
-        store_totals(totals, rows, (float *)scores + i, GK_CPU_KEY_BLOCK);
+typedef float block_scores[FLOAT_TILE][GK_CPU_KEY_BLOCK];
+
+/* `count` positions from this slot of the cache on, for `rows` queries. */
+typedef struct cache_block {
+    const gk_cpu_cache *cache;
+    size_t slot;
+    int count, rows;
+} cache_block;
+
+INLINE const uint16_t *scales_at(cache_block block, gk_cpu_plane plane, int dimension) {
+    return plane.scales + (size_t)dimension / GK_CACHE_BLOCK * block.cache->capacity + block.slot;
+}
+
+INLINE void score_keys(gk_type_id type, cache_block block, const gk_cpu_query *queries, block_scores scores) {
+    const int size = block.cache->head_size, step = type == GK_TYPE_F16 ? size : GK_CACHE_BLOCK;
+    for (int i = 0; i < block.count; i += PANEL)
+        for (int d = 0; d < size; d += step) {
+            vf totals[2 * FLOAT_TILE] = {0};
+            const uint8_t *keys = block.cache->keys.data + ((block.slot + i) * size + d * PANEL) * float_size(type);
+            multiply_panel((float_rows){(const float *)queries + d, block.rows, QUERY_FLOATS, 1}, type, keys,
+                           GK_MIN(step, size - d), totals);
+            EACH(j, 2 * block.rows) {
+                float *dst = scores[j / 2] + i + j % 2 * LANES;
+                if (type == GK_TYPE_Q8_0)
+                    totals[j] = v_fma(totals[j], v_load_halves(scales_at(block, block.cache->keys, d) + i + j % 2 * LANES),
+                                      d ? v_load(dst) : (vf){0});
+                v_store(dst, totals[j]);
+            }
+        }
+}
+
+/* The scales of values go into the weights, which are far fewer. */
+INLINE void mix_values(gk_type_id type, cache_block block, block_scores weights, const float *worth,
+                       gk_cpu_query *queries) {
+    _Alignas(vf) block_scores scaled;
+    const gk_cpu_cache *cache = block.cache;
+    for (int d = 0; d < cache->value_size; d += PANEL) {
+        for (int i = 0; type == GK_TYPE_Q8_0 && d % GK_CACHE_BLOCK == 0 && i < block.count; i += LANES) {
+            vf scales = v_load_halves(scales_at(block, cache->values, d) + i);
+            EACH(r, block.rows) {
+                v_store(scaled[r] + i, v_load(weights[r] + i) * scales);
+            }
+        }
+        vf totals[2 * FLOAT_TILE];
+        EACH(j, 2 * block.rows) {
+            totals[j] = v_load(queries[j / 2].out + d + j % 2 * LANES) * worth[j / 2];
+        }
+        const uint8_t *values = cache->values.data + ((size_t)d * cache->capacity + block.slot * PANEL) * float_size(type);
+        multiply_panel((float_rows){(float *)(type == GK_TYPE_Q8_0 ? scaled : weights), block.rows, GK_CPU_KEY_BLOCK, 1}, type,
+                       values, block.count, totals);
+        store_totals(totals, block.rows, queries->out + d, QUERY_FLOATS);
     }
+}
+
+INLINE void attend_block(const gk_cpu_cache *cache, int first, int count, gk_cpu_query *queries, int rows) {
+    _Alignas(vf) block_scores scores;
+    cache_block block = {cache, (size_t)(first % cache->capacity), count, rows};
+    if (cache->keys.scales)
+        score_keys(GK_TYPE_Q8_0, block, queries, scores);
+    else
+        score_keys(GK_TYPE_F16, block, queries, scores);
     float worth[FLOAT_TILE];
     for (int r = 0; r < rows; r++)
         worth[r] = weigh_scores(&queries[r], scores[r], first, count, cache->softcap);
-    for (int d = 0; d < cache->value_size; d += PANEL) {
-        vf totals[2 * FLOAT_TILE];
-        EACH(j, 2 * rows) {
-            totals[j] = v_load(queries[j / 2].out + d + j % 2 * LANES) * worth[j / 2];
-        }
-        const uint16_t *values = cache->values + (size_t)d * cache->capacity + slot * PANEL;
-        multiply_panel(
-            (float_rows){.first = (float *)scores, .count = rows, .row_stride = GK_CPU_KEY_BLOCK, .stride = 1},
-            GK_TYPE_F16, values, count, totals);
-        store_totals(totals, rows, queries->out + d, QUERY_FLOATS);
-    }
+    if (cache->values.scales)
+        mix_values(GK_TYPE_Q8_0, block, scores, worth, queries);
+    else
+        mix_values(GK_TYPE_F16, block, scores, worth, queries);
 }
 
 static void attend(const gk_cpu_cache *cache, int first, int end, gk_cpu_query *queries, int count) {

@@ -39,7 +39,8 @@
  *     16 rows | next   |        |            +-----------+-----------+- -
  *             +--------+--------+- -
  *
- * Each tile in turn passes over the panel's runs, and stores its totals until the panel of the next 512 columns. */
+ * Each tile in turn passes over the panel's runs, and stores its totals until the panel of the next 512 columns.
+ * With few tokens, the time goes into waiting for weights, so the next rows are fetched meanwhile. */
 #ifndef GK_RUNTIME_CPU_KERNELS_INTEGER_H
 #define GK_RUNTIME_CPU_KERNELS_INTEGER_H
 
@@ -58,6 +59,7 @@ typedef struct run_target {
     block_format format;
     token_product *token;
     vu **panel;
+    read_ahead *ahead; /* With `panel`. */
 } run_target;
 
 /* Emits the runs of one block. */
@@ -91,23 +93,29 @@ INLINE void multiply_int_scaled_run(block_format format, const weight_run *run, 
     COMPUTE_NOW(product->total);
 }
 
-INLINE void multiply_next_run(block_format format, const weight_run *run, token_product *product) {
+INLINE void multiply_run(block_format format, const weight_run *run, const input_run *x, token_product *product) {
     scale_last_run(format, product);
     EACH(g, format.groups) {
         product->sums[g] = (vi){0};
-        dot_group(format, (int_tile){1, 1}, run->codes, NULL, product->next, g, &product->sums[g]);
+        dot_group(format, (int_tile){1, 1}, run->codes, NULL, x, g, &product->sums[g]);
         product->scale[g] = run->scale[g];
         product->min[g] = run->min[g];
     }
-    product->last = product->next;
-    product->next += planes(format);
+    product->last = x;
+}
+
+INLINE void multiply_next_run(block_format format, const weight_run *run, token_product *product) {
+    const input_run *x = product->next++;
+    multiply_run(format, run, x, product);
+    if (has_rests(format) && __builtin_expect(x->rest != 0, 0))
+        multiply_run(format, run, x + x->rest, product);
 }
 
 /* Each lane takes `depth` consecutive rows, because memory is fastest read as several long streams. */
 INLINE void multiply_streams(block_format format, unpack_fn *unpack, const gk_cpu_input *input, const uint8_t *weights,
                              int depth, float *out) {
     row_cursor at = rows_at(weights, depth * row_size(format, input));
-    const input_run *x = input->data, *end = x + input->cols / RUN * planes(format);
+    const input_run *x = input->data, *end = x + input->cols / RUN;
     for (int row = 0, fetched = 0; row < depth; row++) {
         token_product product = {.next = x, .last = x};
         while (product.next < end) {
@@ -158,13 +166,18 @@ INLINE void pack_run(block_format format, const weight_run *run, vu **panel) {
     *panel += packed_size(format);
 }
 
-INLINE void fill_panel(block_format format, unpack_fn *unpack, const uint8_t *first, size_t stride, int runs,
-                       vu *panel) {
+/* Steps of reading ahead while a run of LANES rows is unpacked. A pass over both halves takes twice as many. */
+INLINE int steps_in_a_run(block_format format) {
+    return (int)gk_ceil_div(LANES * format.bytes, 2 * STREAMS * CACHE_LINE * format.runs);
+}
+
+INLINE void fill_panel(block_format format, unpack_fn *unpack, const uint8_t *first, size_t stride, int runs, vu *panel,
+                       read_ahead *ahead) {
     for (int half = 0; half < 2; half++) {
         row_cursor at = rows_at(first + half * LANES * stride, stride);
         vu *next = panel + half;
         for (int block = 0; block < runs / format.runs; block++) {
-            unpack(&at, (run_target){format, .panel = &next});
+            unpack(&at, (run_target){format, .panel = &next, .ahead = ahead});
             advance(&at, format.bytes);
         }
     }
@@ -176,16 +189,16 @@ INLINE vf scale_sum(vi sum, vf scale) {
     return HAS_FMA ? v_fma((vf)sum, scale, scale * -ROUNDER) : ((vf)sum - ROUNDER) * scale;
 }
 
-INLINE void multiply_packed_run(block_format format, const vu *packed, const input_run *x, vf *totals) {
+INLINE void multiply_packed_run(block_format format, int tokens, const vu *packed, const input_run *x, vf *totals) {
     EACH(g, format.groups) {
         const vu *scales = packed + 2 * (RUN_WORDS + g), *mins = scales + 2 * format.groups;
         vi sums[2 * INT_TILE];
-        EACH(i, 2 * INT_TILE) {
-            sums[i] = (vi){0} + (format.has_min ? ROUNDER_BITS : x[i / 2 * planes(format)].start[g]);
+        EACH(i, 2 * tokens) {
+            sums[i] = (vi){0} + (format.has_min ? ROUNDER_BITS : x[i / 2].start[g]);
         }
-        dot_group(format, (int_tile){INT_TILE, 2}, packed, NULL, x, g, sums);
-        EACH(i, 2 * INT_TILE) {
-            const input_run *token = &x[i / 2 * planes(format)];
+        dot_group(format, (int_tile){tokens, 2}, packed, NULL, x, g, sums);
+        EACH(i, 2 * tokens) {
+            const input_run *token = &x[i / 2];
             totals[i] = v_fma(scale_sum(sums[i], (vf)scales[i % 2]), v_splat(token->scale), totals[i]);
             if (format.has_min)
                 totals[i] = v_fma((vf)mins[i % 2], v_splat(token->sum[g]), totals[i]);
@@ -194,43 +207,88 @@ INLINE void multiply_packed_run(block_format format, const vu *packed, const inp
     }
 }
 
-INLINE void multiply_packed_int_scaled_run(block_format format, const vu *packed, const input_run *x, vf *totals) {
+INLINE void multiply_packed_int_scaled_run(block_format format, int tokens, const vu *packed, const input_run *x,
+                                           vf *totals) {
     const vu *scales = packed + 2 * RUN_WORDS, *mins = format.has_min ? scales + 4 : scales;
     vi sums[2 * INT_TILE] = {0};
     EACH(g, 2) {
-        dot_group(format, (int_tile){INT_TILE, 2}, packed, scales + 2, x, g, sums);
+        dot_group(format, (int_tile){tokens, 2}, packed, scales + 2, x, g, sums);
     }
-    EACH(i, 2 * INT_TILE) {
+    EACH(i, 2 * tokens) {
         totals[i] = add_int_scaled_run(format, sums[i], mins[2 + i % 2], (vf)scales[i % 2], (vf)mins[i % 2], &x[i / 2],
                                        totals[i]);
         COMPUTE_NOW(totals[i]);
     }
 }
 
+/* Some tokens' pass over a panel. */
+typedef struct panel_pass {
+    const vu *panel;
+    const input_run *x;
+    int runs;
+    bool resume;
+    float *corner;
+} panel_pass;
+
+INLINE void pass_over_panel(block_format format, int tokens, panel_pass pass, read_ahead *ahead) {
+    vf totals[2 * INT_TILE];
+    load_totals(totals, tokens, pass.resume, pass.corner, GK_CPU_STRIP);
+    for (int run = 0; run < pass.runs; run++, pass.x += INT_TILE) {
+        if (ahead->step)
+            fetch_steps(ahead, 2 * steps_in_a_run(format));
+        if (format.int_scales)
+            multiply_packed_int_scaled_run(format, tokens, pass.panel + run * packed_size(format), pass.x, totals);
+        else
+            multiply_packed_run(format, tokens, pass.panel + run * packed_size(format), pass.x, totals);
+        EACH(t, has_rests(format) * tokens) {
+            if (__builtin_expect(pass.x[t].rest != 0, 0)) {
+                const vu *again = pass.panel + run * packed_size(format);
+                OPAQUE(again); /* Loading the codes again is cheaper than keeping them. */
+                multiply_packed_run(format, 1, again, pass.x + t + pass.x[t].rest, totals + 2 * t);
+            }
+        }
+    }
+    store_totals(totals, tokens, pass.corner, GK_CPU_STRIP);
+}
+
+/* Tokens that do not fill a tile go in pairs, and the last alone. */
+INLINE int count_passes(int tokens) {
+    return tokens / INT_TILE + (tokens % INT_TILE + 1) / 2;
+}
+
+INLINE void pass_over_rest(block_format format, int tokens, panel_pass pass, read_ahead *ahead) {
+    NO_UNROLL for (; tokens >= 2; tokens -= 2, pass.x += 2, pass.corner += 2 * GK_CPU_STRIP) {
+        pass_over_panel(format, 2, pass, ahead);
+    }
+    if (tokens)
+        pass_over_panel(format, 1, pass, ahead);
+}
+
+/* A few tokens finish a panel's rows before the next. The inputs of many are too large to be read that often. */
 INLINE void multiply_batch(block_format format, unpack_fn *unpack, const gk_cpu_input *input, const uint8_t *weights,
                            int rows, float *out) {
     vu panel[PANEL_RUNS * 2 * (RUN_WORDS + 4)];
-    int64_t runs = input->cols / RUN;
+    int64_t runs = input->cols / RUN, steps = STREAMS * steps_in_a_run(format) * (1 + count_passes(input->tokens));
+    bool few = input->tokens <= FEW_TOKENS;
     size_t stride = row_size(format, input), span = (size_t)PANEL_RUNS / format.runs * format.bytes;
-    for (int64_t first = 0; first < runs; first += PANEL_RUNS, weights += span) {
-        int depth = (int)GK_MIN(PANEL_RUNS, runs - first);
-        for (int row = 0; row < rows; row += PANEL) {
-            fill_panel(format, unpack, weights + row * stride, stride, depth, panel);
-            const input_run *x = input_runs(format, input, INT_TILE, 0, first, depth);
-            for (int tile = 0; tile * INT_TILE < input->tokens; tile++) {
-                prefetch_later_panel(weights + row * stride, stride, span, tile);
-                float *corner = out + tile * INT_TILE * GK_CPU_STRIP + row;
-                vf totals[2 * INT_TILE];
-                load_totals(totals, INT_TILE, first > 0, corner, GK_CPU_STRIP);
-                for (int run = 0; run < depth; run++, x += INT_TILE * planes(format)) {
-                    if (format.int_scales)
-                        multiply_packed_int_scaled_run(format, panel + run * packed_size(format), x, totals);
-                    else
-                        multiply_packed_run(format, panel + run * packed_size(format), x, totals);
+    size_t step = few ? (size_t)gk_ceil_div(LANES * format.bytes, format.runs * steps) : 0;
+    for (int top = 0, together = few ? PANEL : rows; top < rows; top += together) {
+        read_ahead ahead = {weights + (few ? top + PANEL : 0) * stride, step, PANEL / STREAMS * stride};
+        for (int64_t first = 0; first < runs; first += PANEL_RUNS)
+            for (int row = top; row < top + together; row += PANEL) {
+                const uint8_t *start = weights + row * stride + first / PANEL_RUNS * span;
+                int depth = (int)GK_MIN(PANEL_RUNS, runs - first);
+                panel_pass pass = {panel, input_runs(input, INT_TILE, 0, first, depth), depth, first > 0, out + row};
+                fill_panel(format, unpack, start, stride, depth, panel, &ahead);
+                for (int tile = 0; tile < input->tokens / INT_TILE; tile++) {
+                    if (!few)
+                        prefetch_later_panel(start, stride, span, tile);
+                    pass_over_panel(format, INT_TILE, pass, &ahead);
+                    pass.x += depth * INT_TILE;
+                    pass.corner += INT_TILE * GK_CPU_STRIP;
                 }
-                store_totals(totals, INT_TILE, corner, GK_CPU_STRIP);
+                pass_over_rest(format, input->tokens % INT_TILE, pass, &ahead);
             }
-        }
     }
 }
 
@@ -243,13 +301,15 @@ INLINE void emit(run_target to, const weight_run *run) {
         multiply_next_run(to.format, run, to.token);
     else
         pack_run(to.format, run, to.panel);
+    if (!to.token)
+        fetch_steps(to.ahead, steps_in_a_run(to.format));
 }
 
 /* Defines the product NAME, from unpack_NAME and the fields of a block_format. */
 #define DEFINE_PRODUCT(name, ...)                                                                                      \
     static const block_format format_##name = {sizeof(gk_block_##name), __VA_ARGS__};                                  \
     static size_t input_size_##name(int64_t cols) {                                                                    \
-        return (size_t)cols / RUN * planes(format_##name) * sizeof(input_run);                                         \
+        return (size_t)cols / RUN * (1 + has_rests(format_##name)) * sizeof(input_run);                                     \
     }                                                                                                                  \
     static void encode_##name(const gk_cpu_input *input, int token, const float *row) {                                \
         encode_runs(format_##name, input, token, row);                                                                 \

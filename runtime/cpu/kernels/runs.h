@@ -29,11 +29,12 @@ typedef struct block_format {
     int offset;
     bool has_min;
     bool int_scales; /* The two groups' scales and minimums stay whole multiples of the block's. See INT_SCALES_PAY. */
+    bool exact; /* So nearly that outliers among the activations would cause most of the error. */
 } block_format;
 
 /* Where 16-bit sums must be widened by a multiplication anyway, that can apply a group's multiples for free. A run then
  * needs one conversion and one scale, not two. */
-enum { INT_SCALES_PAY = !HAS_DOT && HAS_SHORT_DOT };
+enum { INT_SCALES_PAY = HAS_SHORT_DOT };
 
 /* Byte b of codes[w] belongs to weight 4w + b. */
 typedef struct weight_run {
@@ -49,51 +50,62 @@ typedef struct input_run {
         int16_t whole[2]; /* With int_scales: the sum of the codes, times minus any offset. */
         float sum[2];     /* For weights with minimums. */
         int32_t start[2]; /* For the rest: ROUNDER_BITS, less what their offset adds to a dot product. */
+        struct {          /* With rests, which have one group. */
+            int32_t first_start;
+            int32_t rest; /* How many runs further on lies what rounding left of this one, or 0. */
+        };
     };
 } input_run;
 
 /* The exception to unsigned codes: where v_dot is signed, 8-bit codes are too, and have no offset. */
 enum { WIDE_OFFSET = SIGNED_DOT ? 0 : 128 };
 
-/* Products of two whole bytes overflow v_add_pairs, so there each activation is split in two, as 16 * high + low. The
- * high parts take an input_run of their own, after the low ones. */
-INLINE int planes(block_format format) {
-    return !HAS_DOT && format.bits == 8 ? 2 : 1;
-}
-
 /* ---- Rounding activations */
 
-INLINE void store_codes(block_format format, input_run *run, int first, vi codes) {
-    if (planes(format) == 2) {
-        vi high = (vi)((vu)codes + 8) >> 4;
-        v_store_bytes(run[1].codes + first, high);
-        codes = (vi)((vu)codes - ((vu)high << 4));
-    }
-    v_store_bytes(run->codes + first, codes);
+/* With whole bytes for weights, v_add_pairs has room for two activations only if their sum would fit in a code too. */
+INLINE bool limits_pairs(block_format format) {
+    return !HAS_DOT && format.bits == 8;
 }
 
-/* Rounding errors are as good as random, so the better of two scales has about 7% less squared error than either. */
-INLINE float choose_top_code(const float *src, float inverse) {
+/* Whether a run that rounds too coarsely is followed up by its rest. */
+INLINE bool has_rests(block_format format) {
+    return format.exact || limits_pairs(format);
+}
+
+/* Of the values, and with `paired` also of the sums of pairs. */
+INLINE float largest_of(const float *src, int count, bool paired) {
+    typedef uint64_t pairs __attribute__((vector_size(4 * LANES)));
+    vf top = v_splat(0x1p-100f);
+    for (int run = 0; run < count; run += RUN)
+        EACH(i, RUN / LANES) {
+            vf x = v_load(src + run + i * LANES);
+            top = v_max(top, paired ? v_max(v_abs(x), v_abs(x + (vf)((pairs)x >> 32))) : v_abs(x));
+        }
+    return v_largest(top);
+}
+
+/* Rounding errors are as good as random, so the better of two scales has about 7% less squared error than either. A
+ * pair of equal values needs an even code to share. */
+INLINE float choose_top_code(block_format format, const float *src, float inverse) {
+    const float other = limits_pairs(format) ? 126 : 125;
     vf gain = {0};
     EACH(i, RUN / LANES) {
         vf x = v_load(src + i * LANES) * inverse;
         vf fine = v_fma(v_fma(x, v_splat(127), v_splat(ROUNDER)) - ROUNDER, v_splat(-1.0f / 127), x);
-        vf coarse = v_fma(v_fma(x, v_splat(125), v_splat(ROUNDER)) - ROUNDER, v_splat(-1.0f / 125), x);
+        vf coarse = v_fma(v_fma(x, v_splat(other), v_splat(ROUNDER)) - ROUNDER, v_splat(-1.0f / other), x);
         gain = v_fma(fine - coarse, fine + coarse, gain);
     }
-    return 127 - 2 * (float)(v_sum(gain) > 0);
+    return 127 - (127 - other) * (float)(v_sum(gain) > 0);
 }
 
 INLINE void encode_run(block_format format, const float *src, input_run *run) {
-    vf top = v_splat(0x1p-100f), sums[2] = {0};
-    EACH(i, RUN / LANES) {
-        top = v_max(top, v_abs(v_load(src + i * LANES)));
-    }
-    float largest = v_largest(top), inverse = 1 / largest, top_code = choose_top_code(src, inverse);
+    vf sums[2] = {0};
+    float largest = largest_of(src, RUN, limits_pairs(format)), inverse = 1 / largest,
+          top_code = choose_top_code(format, src, inverse);
     float scale = largest / top_code;
     EACH(i, RUN / LANES) {
         vf rounded = v_fma(v_load(src + i * LANES), v_splat(top_code * inverse), v_splat(ROUNDER));
-        store_codes(format, run, i * LANES, (vi)((vu)rounded - ROUNDER_BITS));
+        v_store_bytes(run->codes + i * LANES, (vi)((vu)rounded - ROUNDER_BITS));
         sums[i * LANES * format.groups / RUN] += rounded - ROUNDER;
     }
     run->scale = scale;
@@ -109,9 +121,8 @@ INLINE void encode_run(block_format format, const float *src, input_run *run) {
     }
 }
 
-INLINE input_run *input_runs(block_format format, const gk_cpu_input *input, int tile, int token, int64_t first,
-                             int64_t depth) {
-    return (input_run *)input->data + tiled_index(input, tile, token, first, depth) * planes(format);
+INLINE input_run *input_runs(const gk_cpu_input *input, int tile, int token, int64_t first, int64_t depth) {
+    return (input_run *)input->data + tiled_index(input, tile, token, first, depth);
 }
 
 /* A split run takes 16 weights from here, skips 16, and takes 16 more. Those are packed in the same 16 bytes of
@@ -136,17 +147,48 @@ INLINE const float *values_of_run(block_format format, const float *row, int64_t
     return room;
 }
 
+/* A run's error grows with its largest value, so a few runs with outliers cause most of a row's. This is the
+ * scale that about a fifth of a real model's runs exceed. */
+INLINE float outlier_scale(block_format format, const float *row, int64_t runs) {
+    float sum = 0;
+    for (int64_t i = 0; i < runs; i++)
+        sum += largest_of(row + i * RUN, RUN, limits_pairs(format));
+    return 1.25f * sum / (float)runs / 126;
+}
+
+/* Pairs may not make a scale much coarser than that of plain 8-bit codes for the 256 values from `src` on. */
+INLINE float coarsest_scale(block_format format, const float *src, int64_t runs_left) {
+    return limits_pairs(format) ? 1.4f * largest_of(src, (int)GK_MIN(runs_left, 8) * RUN, false) / 126 : INFINITY;
+}
+
+INLINE void encode_rest(block_format format, const float *src, input_run *run, int32_t distance) {
+    float rest[RUN];
+    EACH(i, RUN / LANES) {
+        vf codes = __builtin_convertvector(v_load_bytes(run->codes + i * LANES), vf);
+        v_store(rest + i * LANES, v_fma(codes, v_splat(-run->scale), v_load(src + i * LANES)));
+    }
+    encode_run(format, rest, run + distance);
+    run->rest = distance;
+}
+
 INLINE void encode_runs(block_format format, const gk_cpu_input *input, int token, const float *row) {
     int tile = input->tokens == 1 ? 1 : INT_TILE;
     int64_t runs = input->cols / RUN;
-    float room[RUN];
-    for (int copy = token; copy < end_of_copies(input, tile, token); copy++)
-        for (int64_t first = 0; first < runs; first += PANEL_RUNS) {
-            int64_t depth = GK_MIN(PANEL_RUNS, runs - first);
-            input_run *dst = input_runs(format, input, tile, copy, first, depth);
-            for (int64_t i = 0; i < depth; i++)
-                encode_run(format, values_of_run(format, row, first + i, room), dst + i * tile * planes(format));
+    float room[RUN], outlier = format.exact ? outlier_scale(format, row, runs) : INFINITY, coarsest = 0;
+    for (int64_t first = 0; first < runs; first += PANEL_RUNS) {
+        int64_t depth = GK_MIN(PANEL_RUNS, runs - first);
+        input_run *dst = input_runs(input, tile, token, first, depth);
+        for (int64_t i = 0; i < depth; i++, dst += tile) {
+            const float *src = values_of_run(format, row, first + i, room);
+            encode_run(format, src, dst);
+            if (!has_rests(format))
+                continue;
+            dst->rest = 0;
+            coarsest = i % 8 ? coarsest : coarsest_scale(format, src, depth - i);
+            if (dst->scale > GK_MIN(outlier, coarsest))
+                encode_rest(format, src, dst, (int32_t)(runs * gk_round_up(input->tokens, tile)));
         }
+    }
 }
 
 /* ---- Dot products */
@@ -166,6 +208,15 @@ INLINE vf add_int_scaled_run(block_format format, vi sum, vu multiples, vf scale
         value = v_fma(__builtin_convertvector(shift, vf), min, value);
     return v_fma(value, v_splat(x->scale), total);
 }
+
+#if !HAS_DOT
+INLINE vi add_pairs(block_format format, vi sum, vi pairs, const vu *multiples, int vector, int group) {
+    sum = format.int_scales ? v_dot_shorts(sum, (vu)pairs, group_multiples(multiples[vector], group))
+                            : (vi)((vu)sum + (vu)v_widen(pairs));
+    COMPUTE_NOW(sum);
+    return sum;
+}
+#endif
 
 /* `tokens` tokens by `width` vectors of rows. Its cell i is for token i / width and vector i % width. */
 typedef struct int_tile {
@@ -194,26 +245,21 @@ INLINE void dot_group(block_format format, int_tile tile, const vu *codes, const
         }
     }
 #else
-    int chain = GK_MIN(words, 128 >> format.bits / planes(format)); /* Words whose sums fit in 16 bits. */
-    EACH(part, planes(format) * words / chain) {
-        int plane = part * chain / words;
+    int chain = GK_MIN(words, GK_MAX(128 >> format.bits, 1)); /* Words whose sums fit in 16 bits. */
+    EACH(part, words / chain) {
         vi pairs[2 * INT_TILE] = {0};
-        if (plane > 0 && tile.tokens > 1)
-            OPAQUE(codes); /* Loading them again is cheaper than keeping them. */
         EACH(n, chain) {
-            int w = group * words + part * chain % words + n;
+            int w = group * words + part * chain + n;
             EACH(i, cells) {
-                const input_run *token = &x[i / tile.width * planes(format) + plane];
-                pairs[i] = v_add_pairs(pairs[i], codes[w * tile.width + i % tile.width], token->codes, w);
-                COMPUTE_NOW(pairs[i]);
+                pairs[i] = v_add_pairs(pairs[i], codes[w * tile.width + i % tile.width], x[i / tile.width].codes, w);
+                if (chain == 1)
+                    sums[i] = add_pairs(format, sums[i], pairs[i], multiples, i % tile.width, group);
+                else
+                    COMPUTE_NOW(pairs[i]);
             }
         }
-        EACH(i, cells) {
-            if (format.int_scales)
-                sums[i] = v_dot_shorts(sums[i], (vu)pairs[i], group_multiples(multiples[i % tile.width], group));
-            else
-                sums[i] = (vi)((vu)sums[i] + (vu)v_widen(pairs[i], plane ? 16 : 1));
-            COMPUTE_NOW(sums[i]);
+        EACH(i, cells * (chain > 1)) {
+            sums[i] = add_pairs(format, sums[i], pairs[i], multiples, i % tile.width, group);
         }
     }
 #endif

@@ -1,6 +1,5 @@
 /* Compiles every kernel over the operations of the including file, and exports them as the table named KERNELS. */
 #include "runtime/cpu/kernels/attention.h"
-#include "runtime/cpu/kernels/fixed.h"
 #include "runtime/cpu/kernels/floating.h"
 #include "runtime/cpu/kernels/recurrent.h"
 #include "runtime/cpu/kernels/rowwise.h"

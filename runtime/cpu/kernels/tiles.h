@@ -6,7 +6,9 @@
 
 enum {
     PANEL = 2 * LANES, /* Matrix rows that a product keeps in registers. */
+    FEW_TOKENS = 64, /* Up to here, the wait for weights matters more than that for inputs. */
     CACHE_LINE = 64,
+    STREAMS = 4, /* Memory is fastest read as several long streams. */
     STREAM_LEAD = 256, /* How far ahead to fetch each of several streams. */
 };
 
@@ -56,6 +58,22 @@ INLINE void prefetch(const uint8_t *start, size_t bytes) {
 INLINE void prefetch_later_panel(const uint8_t *panel_start, size_t stride, size_t span, int tile) {
     if (tile < PANEL)
         prefetch(panel_start + tile * stride + span, span + CACHE_LINE - 1);
+}
+
+/* A few tokens wait for memory unless it is kept busy. So the next panel's rows are fetched in small steps, all through
+ * the work on this one's. */
+typedef struct read_ahead {
+    const uint8_t *next;
+    size_t step, gap;
+} read_ahead;
+
+INLINE void fetch_steps(read_ahead *ahead, int count) {
+    EACH(i, count) {
+        EACH(s, STREAMS) {
+            __builtin_prefetch(ahead->next + s * ahead->gap, 0, 2);
+        }
+        ahead->next += ahead->step;
+    }
 }
 
 INLINE void prefetch_rows(const row_cursor *at, size_t offset, size_t bytes) {

@@ -53,7 +53,7 @@ INLINE void unpack_q8_0(const row_cursor *at, run_target to) {
     }
     emit(to, &run);
 }
-DEFINE_PRODUCT(q8_0, .runs = 1, .bits = 8, .groups = 1, .offset = WIDE_OFFSET);
+DEFINE_PRODUCT(q8_0, .runs = 1, .bits = 8, .groups = 1, .offset = WIDE_OFFSET, .exact = true);
 
 INLINE void unpack_iq4_nl(const row_cursor *at, run_target to) {
     weight_run run = {.scale = {v_gather_halves(at)}};

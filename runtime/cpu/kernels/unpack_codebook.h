@@ -30,40 +30,31 @@ INLINE vu in_both_halves(vu word) {
     return v_shuffle_bytes(word, own_byte(0) + 0x01000100);
 }
 
-/* Row numbers wait in memory, from where each is one load. Taking them out of a register costs more. */
-typedef union row_numbers {
-    vu words[2];
-    uint8_t bytes[2][LANES][4];
-    uint16_t shorts[2][LANES][2];
-} row_numbers;
-
-#define IN_MEMORY(value) __asm__("" : "+m"(value))
-
-/* Row numbers l of 0 to 3 have byte l of `low` under `count` bits of `high` from bit l * step. */
-INLINE void join_row_numbers(vu low, vu high, int step, int count, row_numbers *out) {
+/* Row numbers l of 0 to 3 have byte l of `low` under `count` bits of `high` from bit l * step. They come out in
+ * 16 bits each, in the order 0, 2, 1, 3. */
+INLINE void join_row_numbers(vu low, vu high, int step, int count, vu numbers[2]) {
     vu both = in_both_halves(high), factors = (vu){0} + (0x100 | 0x1000000u >> 2 * step);
     EACH(odd, 2) {
         vu raised = (vu)((vu16)(both >> odd * step) * (vu16)factors);
-        out->words[odd] = (low >> 8 * odd & 0x00ff00ff) | (raised & ((1u << count) - 1) * 0x01000100);
+        numbers[odd] = (low >> 8 * odd & 0x00ff00ff) | (raised & ((1u << count) - 1) * 0x01000100);
     }
-    IN_MEMORY(*out);
 }
 
-/* Single loads, because the gather instructions are slower. */
-INLINE vu rows_by_short(const uint32_t *table, const row_numbers *numbers, int word, int half) {
-    vu rows = {0};
-    EACH(lane, LANES) {
-        rows[lane] = table[numbers->shorts[word][lane][half]];
-    }
-    return rows;
+INLINE int joined(int l) {
+    return l % 2 * 2 + l / 2;
 }
 
-INLINE vu rows_by_byte(const uint32_t *table, const row_numbers *numbers, int word, int byte) {
-    vu rows = {0};
-    EACH(lane, LANES) {
-        rows[lane] = table[numbers->bytes[word][lane][byte]];
+/* A whole block's rows, from `count` words that are `step` apart and hold numbers of `width` bits. They go through
+ * memory one by one, which is quicker than gathering them or putting them into registers. */
+INLINE void look_up_rows(const uint32_t *table, const vu *numbers, int count, int step, int width, vu *rows) {
+    NO_UNROLL for (int i = 0; i < count; i++, numbers += step, rows += 32 / width) {
+        EACH(lane, LANES) {
+            uint32_t word = ((const volatile uint32_t *)numbers)[lane];
+            EACH(n, 32 / width) {
+                ((volatile uint32_t *)&rows[n])[lane] = table[word >> n * width & ((1u << width) - 1)];
+            }
+        }
     }
-    return rows;
 }
 
 /* Adds to the seven signs in each byte the eighth, which makes their count even. */
@@ -87,10 +78,6 @@ INLINE void set_eight_codes(weight_run *run, int group, vu rows, vu signs) {
     EACH(i, 2) {
         run->codes[2 * group + i] = bits(rows | (signs & 0x88888888), 4 * i, 4, 0);
     }
-}
-
-INLINE void set_four_codes(weight_run *run, int word, vu rows, vu signs) {
-    run->codes[word] = rows | bits(sign_nibbles(signs, word / 2), word % 2 * 4 + 3, 1, 3);
 }
 
 INLINE vf odd_multiple(vf unit, vu s) {
@@ -117,17 +104,15 @@ INLINE void set_two_scales(weight_run *run, vf unit, vu fields, int width, int o
 /* ---- Types */
 
 INLINE void unpack_iq2_xxs(const row_cursor *at, run_target to) {
-    vu words[16];
+    vu words[16], rows[32];
     vf unit = v_gather_halves(at) / 8;
     load_many_words(at, offsetof(gk_block_iq2_xxs, runs), 16, words);
+    look_up_rows(gk_iq2_xxs_rows, words, 8, 2, 8, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         weight_run run = {.scale = {odd_multiple(unit, words[2 * r + 1] >> 28)}};
         vu signs = spread_signs(words[2 * r + 1]);
-        row_numbers numbers;
-        numbers.words[0] = words[2 * r];
-        IN_MEMORY(numbers);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows_by_byte(gk_iq2_xxs_rows, &numbers, 0, l), sign_nibbles(signs, l));
+            set_eight_codes(&run, l, rows[4 * r + l], sign_nibbles(signs, l));
         }
         look_up_levels(iq2_levels, 43, &run);
         emit(to, &run);
@@ -136,18 +121,19 @@ INLINE void unpack_iq2_xxs(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(iq2_xxs, .runs = 8, .bits = 7, .groups = 1, .offset = 43);
 
 INLINE void unpack_iq2_xs(const row_cursor *at, run_target to) {
-    vu words[16], tail[4];
+    vu words[16], tail[4], numbers[16], rows[32];
     vf unit = v_gather_halves(at) / 8;
     load_many_words(at, offsetof(gk_block_iq2_xs, qs), 16, words);
     load_words(at, sizeof(gk_block_iq2_xs) - 16, tail);
+    EACH(i, 16) {
+        numbers[i] = words[i] & 0x01ff01ff;
+    }
+    look_up_rows(gk_iq2_xs_rows, numbers, 16, 1, 16, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         weight_run run = {0};
-        row_numbers numbers = {{words[2 * r] & 0x01ff01ff, words[2 * r + 1] & 0x01ff01ff}};
         vu signs = complete_signs((vu)((vu16)words[2 * r] >> 9) | (words[2 * r + 1] >> 1 & 0x7f007f00));
-        IN_MEMORY(numbers);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows_by_short(gk_iq2_xs_rows, &numbers, l / 2, l % 2),
-                            sign_nibbles(signs, l % 2 * 2 + l / 2));
+            set_eight_codes(&run, l, rows[4 * r + l], sign_nibbles(signs, joined(l)));
         }
         look_up_levels(iq2_levels, 43, &run);
         set_two_scales(&run, unit, run_field(tail + 2, r, 8), 4, 43);
@@ -157,16 +143,18 @@ INLINE void unpack_iq2_xs(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(iq2_xs, .runs = 8, .bits = 7, .offset = 43, TWO_SCALES);
 
 INLINE void unpack_iq2_s(const row_cursor *at, run_target to) {
-    vu words[20];
+    vu words[20], numbers[16], rows[32];
     const vu *signs = words + 8, *high = words + 16, *scales = words + 18;
     vf unit = v_gather_halves(at) / 8;
     load_many_words(at, offsetof(gk_block_iq2_s, qs), 20, words);
+    EACH(r, 8) {
+        join_row_numbers(words[r], run_field(high, r, 8), 2, 2, numbers + 2 * r);
+    }
+    look_up_rows(gk_iq2_s_rows, numbers, 16, 1, 16, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         weight_run run = {0};
-        row_numbers numbers;
-        join_row_numbers(words[r], run_field(high, r, 8), 2, 2, &numbers);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows_by_short(gk_iq2_s_rows, &numbers, l % 2, l / 2), sign_nibbles(signs[r], l));
+            set_eight_codes(&run, l, rows[4 * r + joined(l)], sign_nibbles(signs[r], l));
         }
         look_up_levels(iq2_levels, 43, &run);
         set_two_scales(&run, unit, run_field(scales, r, 8), 4, 43);
@@ -176,16 +164,15 @@ INLINE void unpack_iq2_s(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(iq2_s, .runs = 8, .bits = 7, .offset = 43, TWO_SCALES);
 
 INLINE void unpack_iq3_xxs(const row_cursor *at, run_target to) {
-    vu words[24];
+    vu words[24], rows[64];
     vf unit = v_gather_halves(at) / 2;
     load_many_words(at, offsetof(gk_block_iq3_xxs, qs), 24, words);
+    look_up_rows(gk_iq3_xxs_rows, words, 16, 1, 8, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         weight_run run = {.scale = {odd_multiple(unit, words[16 + r] >> 28)}};
-        row_numbers numbers = {{words[2 * r], words[2 * r + 1]}};
         vu signs = spread_signs(words[16 + r]);
-        IN_MEMORY(numbers);
-        EACH(w, RUN_WORDS) {
-            set_four_codes(&run, w, rows_by_byte(gk_iq3_xxs_rows, &numbers, w / 4, w % 4), signs);
+        EACH(l, 4) {
+            set_eight_codes(&run, l, rows[8 * r + 2 * l] | rows[8 * r + 2 * l + 1] << 4, sign_nibbles(signs, l));
         }
         look_up_levels(iq3_xxs_levels, 31, &run);
         emit(to, &run);
@@ -194,20 +181,21 @@ INLINE void unpack_iq3_xxs(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(iq3_xxs, .runs = 8, .bits = 6, .groups = 1, .offset = 31);
 
 INLINE void unpack_iq3_s(const row_cursor *at, run_target to) {
-    vu words[24], tail[4];
+    vu words[24], tail[4], numbers[32], rows[64];
     const vu *high = words + 16;
     vf unit = v_gather_halves(at);
     load_many_words(at, offsetof(gk_block_iq3_s, qs), 24, words);
     load_words(at, sizeof(gk_block_iq3_s) - 16, tail);
+    EACH(i, 16) {
+        join_row_numbers(words[i], run_field(high, i, 4), 1, 1, numbers + 2 * i);
+    }
+    look_up_rows(gk_iq3_s_rows, numbers, 32, 1, 16, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         weight_run run = {.scale = {odd_multiple(unit, tail[3] >> 4 * r & 15)}};
-        row_numbers numbers[2];
         vu signs = r < 6 ? words[18 + r] : tail[r - 5];
-        EACH(half, 2) {
-            join_row_numbers(words[2 * r + half], run_field(high, r, 8) >> 4 * half, 1, 1, &numbers[half]);
-        }
-        EACH(w, RUN_WORDS) {
-            set_four_codes(&run, w, rows_by_short(gk_iq3_s_rows, &numbers[w / 4], w % 2, w / 2 % 2), signs);
+        EACH(l, 4) {
+            const vu *pair = rows + 8 * r + l / 2 * 4 + l % 2;
+            set_eight_codes(&run, l, pair[0] | pair[2] << 4, sign_nibbles(signs, l));
         }
         look_up_levels(iq3_s_levels, 15, &run);
         emit(to, &run);
@@ -216,16 +204,18 @@ INLINE void unpack_iq3_s(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(iq3_s, .runs = 8, .bits = 5, .groups = 1, .offset = 15);
 
 INLINE void unpack_iq1_s(const row_cursor *at, run_target to) {
-    vu words[12];
+    vu words[12], numbers[16], rows[32];
     vf unit = v_gather_halves(at) / 8;
     load_many_words(at, offsetof(gk_block_iq1_s, qs), 12, words);
+    EACH(r, 8) {
+        join_row_numbers(words[r], run_field(words + 8, r, 16), 3, 3, numbers + 2 * r);
+    }
+    look_up_rows(gk_iq1_rows, numbers, 16, 1, 16, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         vu word = run_field(words + 8, r, 16), down = (vu)((vi)(word << 16) >> 31);
         weight_run run = {.scale = {odd_multiple(unit, word >> 12 & 7)}};
-        row_numbers numbers;
-        join_row_numbers(words[r], word, 3, 3, &numbers);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows_by_short(gk_iq1_rows, &numbers, l % 2, l / 2), down);
+            set_eight_codes(&run, l, rows[4 * r + joined(l)], down);
         }
         look_up_levels(iq1_levels, 9, &run);
         emit(to, &run);
@@ -234,19 +224,20 @@ INLINE void unpack_iq1_s(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(iq1_s, .runs = 8, .bits = 5, .groups = 1, .offset = 9);
 
 INLINE void unpack_iq1_m(const row_cursor *at, run_target to) {
-    vu words[12], tail[4];
+    vu words[12], tail[4], numbers[16], rows[32];
     load_many_words(at, offsetof(gk_block_iq1_m, qs), 12, words);
     load_words(at, sizeof(gk_block_iq1_m) - 16, tail);
     vu tops = (tail[2] >> 12 & 0x000f000f) | (tail[3] >> 4 & 0x0f000f00);
     vf unit = v_low_halves(tops | tops >> 12) / 8;
+    EACH(r, 8) {
+        join_row_numbers(words[r], run_field(words + 8, r, 16), 4, 3, numbers + 2 * r);
+    }
+    look_up_rows(gk_iq1_rows, numbers, 16, 1, 16, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         vu high = run_field(words + 8, r, 16);
         weight_run run = {0};
-        row_numbers numbers;
-        join_row_numbers(words[r], high, 4, 3, &numbers);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows_by_short(gk_iq1_rows, &numbers, l % 2, l / 2),
-                            (vu)((vi)(high << (28 - 4 * l)) >> 31));
+            set_eight_codes(&run, l, rows[4 * r + joined(l)], (vu)((vi)(high << (28 - 4 * l)) >> 31));
         }
         look_up_levels(iq1_levels, 9, &run);
         set_two_scales(&run, unit, run_field(tail + 2, r / 2, 16) >> r % 2 * 6, 3, 9);

@@ -6,7 +6,7 @@
  *   HAS_FMA        whether v_fma rounds only once
  *   HAS_DOT        whether it has v_dot; otherwise it has v_add_pairs and v_widen
  *   SIGNED_DOT     whether v_dot takes codes as signed
- *   HAS_SHORT_DOT  whether it has an instruction for v_dot_shorts */
+ *   HAS_SHORT_DOT  whether it has an instruction for v_dot_shorts, and none for v_dot */
 #ifndef GK_RUNTIME_CPU_KERNELS_VECTOR_H
 #define GK_RUNTIME_CPU_KERNELS_VECTOR_H
 
@@ -61,6 +61,7 @@ INLINE vf v_max(vf a, vf b);       /* NaN if `b` is. */
 INLINE float v_sum(vf a);
 INLINE float v_largest(vf a);
 INLINE vu v_load_shorts(const void *src);
+INLINE vi v_load_bytes(const void *src); /* Signed. */
 INLINE vf v_load_halves(const void *src);
 INLINE vf v_low_halves(vu words);                  /* Reads each lane's low 16 bits as F16. */
 INLINE void v_store_bytes(int8_t *dst, vi values); /* Each is within ±127. */
@@ -75,7 +76,7 @@ INLINE vu v_min_bytes(vu a, vu b);
 INLINE vi v_dot(vi sums, vu codes, const int8_t *x, int word);
 #else
 INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word); /* Into two 16-bit sums, which must fit. */
-INLINE vi v_widen(vi sums, int16_t factor); /* Adds each lane's two 16-bit sums, times `factor`. */
+INLINE vi v_widen(vi sums);                                          /* Adds each lane's two 16-bit sums. */
 #endif
 
 /* Adds both products of signed 16-bit halves. */

@@ -20,8 +20,6 @@ static vf fused_multiply_add(vf a, vf b, vf c) {
 
 #undef _mm256_dpbusd_avx_epi32
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
-#undef _mm256_dpwssd_avx_epi32
-#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 
 #ifndef _mm512_cvtph_ps
 static inline __m512 _mm512_cvtph_ps(__m256i halves) {
@@ -32,6 +30,10 @@ static inline __m512 _mm512_cvtph_ps(__m256i halves) {
 
 #ifndef _mm512_cvtepu16_epi32
 #define _mm512_cvtepu16_epi32(a) ((__m512i) __builtin_convertvector((uint16_t __attribute__((vector_size(32))))(a), vu))
+#endif
+
+#ifndef _mm512_cvtepi8_epi32
+#define _mm512_cvtepi8_epi32(a) ((__m512i) __builtin_convertvector((int8_t __attribute__((vector_size(16))))(a), vi))
 #endif
 
 #ifndef _mm512_cvtepi32_epi16
