@@ -8,7 +8,8 @@
 
 /* A plug-in built for other structs is refused, even if nobody thought to raise the version. */
 #define GK_BACKEND_ABI                                                                                                 \
-    ((uint32_t)(2 + 16 * (sizeof(gk_step) + 1024 * (sizeof(gk_program) + sizeof(gk_batch) + sizeof(gk_capacity) + sizeof(gk_backend)))))
+    ((uint32_t)(2 + 16 * (sizeof(gk_step) +                                                                            \
+                          1024 * (sizeof(gk_program) + sizeof(gk_batch) + sizeof(gk_capacity) + sizeof(gk_backend)))))
 
 /* Consecutive tokens of one sequence within a batch. */
 typedef struct gk_segment {

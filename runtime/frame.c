@@ -25,7 +25,8 @@ static void place_states(gk_frame *frame, gk_state_size_fn *state_size) {
         for (int i = 0; !frame->arena.failed && i < program->step_count; i++) {
             gk_state state = gk_step_state(&program->steps[i], &frame->capacity);
             size_t bytes =
-                state.kind ? (size_t)GK_MIN(state_size(&program->steps[i], &frame->capacity), (double)(SIZE_MAX >> 16)) : 0;
+                state.kind ? (size_t)GK_MIN(state_size(&program->steps[i], &frame->capacity), (double)(SIZE_MAX >> 16))
+                           : 0;
             if (pass)
                 frame->states[i] =
                     state.kind == GK_STATE_CACHE ? gk_frame_alloc(frame, bytes, 1) : frame->fixed + frame->fixed_bytes;

@@ -11,9 +11,9 @@ enum { APPEND_TOKENS = 16, TASK_QUERIES = 48, SPAN = 2 * GK_CPU_KEY_BLOCK, SPANS
 typedef struct attend_job {
     const gk_cpu_session *session;
     const gk_attend_step *step;
-    gk_segment segment; /* Tokens are counted from its start. */
+    gk_segment segment;    /* Tokens are counted from its start. */
     const gk_step *writer; /* Of the cache. */
-    int group; /* Query heads for each cache head. */
+    int group;             /* Query heads for each cache head. */
 } attend_job;
 
 void gk_cpu_prepare_attend(gk_cpu_session *session) {
@@ -143,7 +143,8 @@ static void finish_query(const attend_job *job, int token, int head, const gk_cp
 /* The part of a span that lies from `start` to `end` - 1. */
 static void attend_span(const attend_job *job, const gk_cpu_cache *cache, int span, int start, int end,
                         gk_cpu_query *queries, int count) {
-    job->session->kernels->attend(cache, GK_MAX(start, span * SPAN), span * SPAN + GK_MIN(SPAN, end - span * SPAN), queries, count);
+    job->session->kernels->attend(cache, GK_MAX(start, span * SPAN), span * SPAN + GK_MIN(SPAN, end - span * SPAN),
+                                  queries, count);
 }
 
 /* Returns the queries with their attention to all spans. */

@@ -26,7 +26,8 @@ static size_t head_bytes(const gk_attend_step *step, const gk_capacity *capacity
 }
 
 double gk_cpu_cache_size(const gk_step *step, const gk_capacity *capacity) {
-    return (double)cached_positions(step, capacity) * step->attend.kv_heads * (double)head_bytes(&step->attend, capacity);
+    return (double)cached_positions(step, capacity) * step->attend.kv_heads *
+           (double)head_bytes(&step->attend, capacity);
 }
 
 static gk_cpu_plane plane_at(uint8_t *start, size_t positions, size_t size, bool q8) {
@@ -110,7 +111,8 @@ uint32_t gk_cpu_visit_states(void *opaque, int positions, gk_state_visitor to) {
     const gk_frame *frame = &session->frame;
     size_t count = (size_t)gk_round_up(positions, GK_CPU_ROW_GROUP);
     for (const gk_step *step = frame->program->steps; step < frame->program->steps + frame->program->step_count; step++)
-        for (int head = 0; gk_step_state(step, &frame->capacity).kind == GK_STATE_CACHE && head < step->attend.kv_heads; head++) {
+        for (int head = 0; gk_step_state(step, &frame->capacity).kind == GK_STATE_CACHE && head < step->attend.kv_heads;
+             head++) {
             gk_cpu_cache cache = gk_cpu_cache_of(session, step, head);
             visit_head(&cache, (size_t)session->kernels->panel, count, to);
         }

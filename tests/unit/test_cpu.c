@@ -231,7 +231,7 @@ static void check_batch_sizes(gk_type_id id, int64_t cols, gk_buffer output, int
     const float *all = multiply(&gk_cpu_backend, step, input, most);
     for (int tokens = 1; tokens <= 5; tokens++)
         for (int first = 0; first < 2; first++)
-            assert_all_near(step.matrix->type->name, multiply(&gk_cpu_backend, step, input + first * cols, tokens),
+            assert_all_near("a smaller batch", multiply(&gk_cpu_backend, step, input + first * cols, tokens),
                             all + first * ROWS, tokens * ROWS, 0);
 }
 

@@ -60,8 +60,9 @@ INLINE void score_keys(gk_type_id type, cache_block block, const gk_cpu_query *q
             EACH(j, 2 * block.rows) {
                 float *dst = scores[j / 2] + i + j % 2 * LANES;
                 if (type == GK_TYPE_Q8_0)
-                    totals[j] = v_fma(totals[j], v_load_halves(scales_at(block, block.cache->keys, d) + i + j % 2 * LANES),
-                                      d ? v_load(dst) : (vf){0});
+                    totals[j] =
+                        v_fma(totals[j], v_load_halves(scales_at(block, block.cache->keys, d) + i + j % 2 * LANES),
+                              d ? v_load(dst) : (vf){0});
                 v_store(dst, totals[j]);
             }
         }
@@ -83,9 +84,11 @@ INLINE void mix_values(gk_type_id type, cache_block block, block_scores weights,
         EACH(j, 2 * block.rows) {
             totals[j] = v_load(queries[j / 2].out + d + j % 2 * LANES) * worth[j / 2];
         }
-        const uint8_t *values = cache->values.data + ((size_t)d * cache->capacity + block.slot * PANEL) * float_size(type);
-        multiply_panel((float_rows){(float *)(type == GK_TYPE_Q8_0 ? scaled : weights), block.rows, GK_CPU_KEY_BLOCK, 1}, type,
-                       values, block.count, totals);
+        const uint8_t *values =
+            cache->values.data + ((size_t)d * cache->capacity + block.slot * PANEL) * float_size(type);
+        multiply_panel(
+            (float_rows){(float *)(type == GK_TYPE_Q8_0 ? scaled : weights), block.rows, GK_CPU_KEY_BLOCK, 1}, type,
+            values, block.count, totals);
         store_totals(totals, block.rows, queries->out + d, QUERY_FLOATS);
     }
 }

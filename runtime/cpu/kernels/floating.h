@@ -1,7 +1,8 @@
 /* Products with F32, F16 and BF16 weights, in single precision throughout. Rows may have any length.
  *
- * A few tokens read the rows in place, so each lane sums a strand: every LANES-th product of a stretch. Many tokens pass
- * over a transposed panel, a strand at a time. Both add the strands to the result in order, and so give the same bits. */
+ * A few tokens read the rows in place, so each lane sums a strand: every LANES-th product of a stretch. Many tokens
+ * pass over a transposed panel, a strand at a time. Both add the strands to the result in order, and so give the same
+ * bits. */
 #ifndef GK_RUNTIME_CPU_KERNELS_FLOATING_H
 #define GK_RUNTIME_CPU_KERNELS_FLOATING_H
 
@@ -247,8 +248,8 @@ INLINE void multiply_floats(gk_type_id type, const gk_cpu_input *input, const ui
 
 #define DEFINE_FLOAT_PRODUCT(name, type)                                                                               \
     static void multiply_##name(const gk_cpu_input *input, const uint8_t *weights, int rows, float *out) {             \
-        multiply_floats(type, input, weights, rows, out); \
-    } \
+        multiply_floats(type, input, weights, rows, out);                                                              \
+    }                                                                                                                  \
     static const gk_cpu_product product_##name = {float_input_size, encode_floats, multiply_##name}
 
 DEFINE_FLOAT_PRODUCT(f32, GK_TYPE_F32);

@@ -309,7 +309,7 @@ INLINE void emit(run_target to, const weight_run *run) {
 #define DEFINE_PRODUCT(name, ...)                                                                                      \
     static const block_format format_##name = {sizeof(gk_block_##name), __VA_ARGS__};                                  \
     static size_t input_size_##name(int64_t cols) {                                                                    \
-        return (size_t)cols / RUN * (1 + has_rests(format_##name)) * sizeof(input_run);                                     \
+        return (size_t)cols / RUN * (1 + has_rests(format_##name)) * sizeof(input_run);                                \
     }                                                                                                                  \
     static void encode_##name(const gk_cpu_input *input, int token, const float *row) {                                \
         encode_runs(format_##name, input, token, row);                                                                 \

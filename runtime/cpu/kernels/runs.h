@@ -29,7 +29,7 @@ typedef struct block_format {
     int offset;
     bool has_min;
     bool int_scales; /* The two groups' scales and minimums stay whole multiples of the block's. See INT_SCALES_PAY. */
-    bool exact; /* So nearly that outliers among the activations would cause most of the error. */
+    bool exact;      /* So nearly that outliers among the activations would cause most of the error. */
 } block_format;
 
 /* Where 16-bit sums must be widened by a multiplication anyway, that can apply a group's multiples for free. A run then

@@ -6,9 +6,9 @@
 
 enum {
     PANEL = 2 * LANES, /* Matrix rows that a product keeps in registers. */
-    FEW_TOKENS = 64, /* Up to here, the wait for weights matters more than that for inputs. */
+    FEW_TOKENS = 64,   /* Up to here, the wait for weights matters more than that for inputs. */
     CACHE_LINE = 64,
-    STREAMS = 4, /* Memory is fastest read as several long streams. */
+    STREAMS = 4,       /* Memory is fastest read as several long streams. */
     STREAM_LEAD = 256, /* How far ahead to fetch each of several streams. */
 };
 
