@@ -26,7 +26,8 @@ static inline lanes multiples_at(const gk_scheme *scheme, lanes step) {
 }
 
 /* The best scale follows a size between the weights' mean and their peak. A weight that stands out alone belongs on a
- * higher level. Few rows suit weights that are all of one size, so those get the scale for one that does. */
+ * higher level, if there is one. Few rows suit weights that are all of one size, so those get the scale for one that
+ * does. */
 static lanes guess_scale(const gk_scheme *scheme, const gk_halves *book, group g) {
     lanes peak = {0}, sizes = {0}, squares = {0}, cubes = {0};
     for (int i = 0; i < scheme->group_len; i++)
@@ -39,7 +40,9 @@ static lanes guess_scale(const gk_scheme *scheme, const gk_halves *book, group g
         cubes += square * size;
     }
     lanes large = ratio(cubes, squares), mean = sizes / (float)scheme->group_len; /* As shares of the peak. */
-    lanes spike = greater(large - 0.7f, splat(0)) * greater(2 - 4 * mean, splat(0));
+    lanes spike = {0};
+    if (scheme->codebook.typical < book->level[book->levels - 1])
+        spike = greater(large - 0.7f, splat(0)) * greater(2 - 4 * mean, splat(0));
     return peak * large / pick(mean > 0.9f, splat(book->flat), scheme->codebook.typical * (1 + spike));
 }
 
