@@ -58,7 +58,7 @@ static gk_status add_pair(gk_model *model, const gk_plan *adapter, const gk_lora
     if (!update)
         return gk_fail_memory(err);
     gk_update **first = &model->updates.by_layer[slot.layer + 1][slot.role];
-    *update = (gk_update){.next = *first, .scale = pair->scale};
+    *update = (gk_update){.next = *first, .stacked = pair->a->dim[2], .scale = pair->scale};
     *first = update;
     model->updates.count++;
     GK_TRY(read_factor(model, adapter, pair->a, &update->a, err));

@@ -9,6 +9,7 @@
 typedef struct gk_update {
     struct gk_update *next;
     gk_matrix a, b;
+    int64_t stacked; /* Of each factor: one for every expert, or else 1. */
     float scale;
 } gk_update;
 

@@ -51,15 +51,20 @@ static void hash_tensor(void *state, int64_t index, int worker) {
     job->sum += hash_on(name, data, data ? gk_tensor_bytes(tensor) : 0);
 }
 
-static uint64_t hash_matrix(uint64_t hash, const gk_matrix *matrix) {
-    return hash_on(hash, matrix->data, (size_t)matrix->rows * gk_row_bytes(matrix->type, matrix->cols));
+static uint64_t hash_stack(uint64_t hash, const gk_matrix *first, int64_t count) {
+    return hash_on(hash, first->data, (size_t)(count * first->rows) * gk_row_bytes(first->type, first->cols));
+}
+
+static uint64_t hash_update(uint64_t hash, const gk_update *update) {
+    hash = hash_on(hash_on(hash, update->a.name.ptr, update->a.name.len), &update->scale, sizeof update->scale);
+    return hash_stack(hash_stack(hash, &update->a, update->stacked), &update->b, update->stacked);
 }
 
 static uint64_t hash_adapters(uint64_t hash, const gk_model *model) {
     for (uint32_t layer = 0; model->updates.count && layer <= model->hparams.layers; layer++)
         for (int role = 0; role < GK_ROLE_COUNT; role++)
             for (const gk_update *update = model->updates.by_layer[layer][role]; update; update = update->next)
-                hash = hash_matrix(hash_matrix(hash_on(hash, &update->scale, sizeof(float)), &update->a), &update->b);
+                hash = hash_update(hash, update);
     return hash;
 }
 
@@ -106,7 +111,8 @@ static uint64_t visit_states(const gk_context *context, size_t positions, gk_sta
         return 0;
     for (int i = 0; i < model->piece_count; i++) {
         uint32_t layout = model->pieces[i].target.backend->visit_states(context->sessions[i], (int)positions, to);
-        hash = hash_on(hash, &layout, sizeof layout);
+        const char *kernels = model->pieces[i].target.device.description; /* Others may round in another way. */
+        hash = hash_on(hash_on(hash, &layout, sizeof layout), kernels, strlen(kernels));
     }
     for (const gk_step *step = model->program.steps; step < model->program.steps + model->program.step_count; step++) {
         gk_state state = gk_step_state(step, capacity);

@@ -3,8 +3,10 @@
 import json
 import re
 
+import numpy as np
 import pytest
-from support import DATA, TINY_MODEL, Tensor, ggkit, read_gguf, refusal
+from quantize_models import tensor
+from support import DATA, TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
 
 TEXT = DATA / "measure" / "text.txt"
 VERSE = "KING:\nWhat news, my lord, from the far north?\n\nQUEEN:\nNone that is good.\n\n"
@@ -22,10 +24,8 @@ def restored(result):
 def altered(folder):
     """The same model but for one bit of one weight, under the same name."""
     model = read_gguf(TINY_MODEL)
-    tensor = model.tensors["blk.0.ffn_down.weight"]
-    model.tensors["blk.0.ffn_down.weight"] = Tensor(
-        tensor.type, tensor.shape, tensor.data[:-1] + bytes([tensor.data[-1] ^ 1])
-    )
+    old = model.tensors["blk.0.ffn_down.weight"]
+    model.tensors["blk.0.ffn_down.weight"] = Tensor(old.type, old.shape, old.data[:-1] + bytes([old.data[-1] ^ 1]))
     return model.write(folder / TINY_MODEL.name)
 
 
@@ -113,6 +113,30 @@ def test_a_foreign_or_damaged_prompt_cache_is_refused_and_kept(tmp_path):
     assert "not one of ggkit's prompt caches" in refuse(TINY_MODEL.read_bytes())
     assert "absent" in refusal("run", TINY_MODEL, "a", "--prompt-cache", tmp_path / "absent" / "cache")
     assert "--prompt-cache FILE" in refusal("run", TINY_MODEL, "a", "--prompt-cache-all", status=2)
+
+
+def test_a_prompt_cache_knows_every_factor_of_an_adapter_and_its_place(tmp_path):
+    model = read_gguf(TINY_MODEL).set("llama.expert_count", 2, "u32").set("llama.expert_used_count", 2, "u32")
+    for layer in range(2):
+        model.tensors[f"blk.{layer}.ffn_gate_inp.weight"] = tensor(np.zeros((2, 128)))
+        for role in ("gate", "up", "down"):
+            one = model.tensors.pop(f"blk.{layer}.ffn_{role}.weight")
+            model.tensors[f"blk.{layer}.ffn_{role}_exps.weight"] = Tensor(one.type, (*one.shape, 2), one.data * 2)
+    model = model.write(tmp_path / "experts.gguf")
+
+    def adapted(layer, second_expert):
+        adapter = Gguf().set("general.architecture", "llama", "string").set("general.type", "adapter", "string")
+        adapter.set("adapter.type", "lora", "string").set("adapter.lora.alpha", 1, "f32")
+        name = f"blk.{layer}.ffn_up_exps.weight"
+        adapter.tensors[f"{name}.lora_a"] = tensor(np.full((2, 1, 128), 0.1))
+        adapter.tensors[f"{name}.lora_b"] = tensor([np.full((384, 1), 0.1), np.full((384, 1), second_expert)])
+        return ["--prompt-cache", tmp_path / "cache", "--lora", adapter.write(tmp_path / "lora.gguf")]
+
+    first, again = (run(*adapted(0, 0.1), model=model) for _ in range(2))
+    assert restored(again) > 50
+    assert first.stdout == again.stdout == run(*adapted(0, 0.1)[2:], "--no-draft", model=model).stdout
+    for other in [(0, 0.2), (1, 0.1)]:
+        assert "other adapters" in refusal("run", model, VERSE, "-n", 1, *adapted(*other))
 
 
 def test_a_q8_0_cache_is_smaller_and_nearly_as_exact():
