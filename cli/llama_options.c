@@ -4,11 +4,19 @@
 /* The text is the same without these, so the command still runs. `help` is the note to print, if any. */
 const cli_option cli_ignored_table[] = {
     {"--mmap --warmup --no-warmup --simple-io --jinja --context-shift --display-prompt --perf --no-perf "
-     "--log-disable --no-penalize-nl"},
+     "--log-disable --no-penalize-nl --spec-default"},
     {"-fa --flash-attn -fit --fit -nr --no-repack -nkvo --no-kv-offload --memory-f32 --low-vram -mmq --mul-mat-q "
      "-nommq --no-mul-mat-q",
      CLI_FLAG, NULL, "ggkit chooses its own kernels and cache"},
-    {"--draft-min --draft-n-min --draft-p-min", CLI_TEXT, "VALUE", "a draft is as long as is likely to pay"},
+    {"--draft-min --draft-n-min --draft-p-min --spec-draft-n-min --spec-draft-p-min", CLI_TEXT, "VALUE",
+     "a draft is as long as is likely to pay"},
+    {"--spec-type -lcs --lookup-cache-static -lcd --lookup-cache-dynamic", CLI_TEXT, "VALUE",
+     "drafts come from earlier text, unless --model-draft or --no-draft is given"},
+    {"-ngld --gpu-layers-draft --n-gpu-layers-draft --spec-draft-ngl -devd --device-draft --spec-draft-device "
+     "-td --threads-draft --spec-draft-threads -tbd --threads-batch-draft --spec-draft-threads-batch "
+     "-cd --ctx-size-draft -ctkd --cache-type-k-draft --spec-draft-type-k -ctvd --cache-type-v-draft "
+     "--spec-draft-type-v",
+     CLI_TEXT, "VALUE", "a draft model runs on the CPU, with the model's threads and context and an f16 cache"},
     {"-tb --threads-batch", CLI_INT, "N", "-t sets the threads for prompts too"},
     {"-ub --ubatch-size", CLI_INT, "N", "-b sets the only batch size"},
     {"--numa --prio --poll -C --cpu-mask", CLI_TEXT, "VALUE", "place ggkit with taskset, numactl or nice"},
@@ -24,6 +32,7 @@ const cli_option cli_lacking_table[] = {
     {"--override-kv", .help = "change the key with `ggkit edit --set`"},
     {"--check-tensors", .help = "check the file with `ggkit verify`"},
     {"-mu --model-url", .help = "download the GGUF file and name it with -m"},
+    {"-hfd -hfrd --hf-repo-draft --spec-draft-hf", .help = "give hf:ORG/REPO to --model-draft"},
     {"--rope-scale --rope-scaling", .help = "to stretch the context N times, give 1/N to --rope-freq-scale"},
     {"-mli --multiline-input", .help = "end a line with \\ to add another"},
     {"--grammar --grammar-file -j --json-schema -jf --json-schema-file",

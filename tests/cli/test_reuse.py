@@ -1,4 +1,4 @@
-"""Drafts, the prompt cache and the q8_0 cache. tests/unit/test_families.c tries the first two with every architecture."""
+"""Drafts, the prompt cache and the q8_0 cache. unit/test_families.c tries the first two with every architecture."""
 
 import json
 import re
@@ -46,6 +46,13 @@ def test_a_repetition_is_drafted():
     result = run("--temp", 0, "-l", "300+1000", prompt="a", count=200)
     drafted, accepted = map(int, re.search(r"drafts +(\d+) tokens +(\d+) accepted", result.stderr).groups())
     assert drafted == accepted > 0
+
+
+def test_drafts_take_the_flags_of_llama_cpp():
+    flags = ["--spec-draft-model", TINY_MODEL, "-ngld", 99, "-td", 2, "-cd", 512, "--spec-type", "draft-simple"]
+    result = run(*flags, "--spec-draft-n-max", 128, "--spec-draft-n-min", 2, "--spec-default")
+    assert result.stdout == run("--no-draft").stdout and result.stderr.count("has no effect") == 5
+    assert "drafts" not in run("--temp", 0, "-l", "300+1000", "--spec-draft-n-max", 0, prompt="a").stderr
 
 
 def test_a_draft_model_needs_the_same_vocabulary(tmp_path):
