@@ -116,6 +116,22 @@ def test_an_edit_leaves_the_old_metadata_or_the_new(name, fault, inputs, tmp_pat
     assert list(contents(model.parent)) == [model.name]
 
 
+@pytest.mark.parametrize("fault", ["alloc", "write", "kill"])
+def test_a_prompt_cache_is_the_old_one_or_the_whole_new_one(fault, inputs, tmp_path):
+    cache, model = tmp_path / "work" / "cache", inputs / "micro.gguf"
+    cache.parent.mkdir()
+    words = ["run", model, "-n", 3, "--temp", 0, "--ignore-eos", "--prompt-cache", cache, "-md", model, "-p"]
+    ggkit(*words, "ab a")
+    old = cache.read_bytes()
+    words.append("ab ab")
+    text, new = ggkit(*words).stdout, cache.read_bytes()
+    assert new != old
+    for result in faulty_runs(words, fault, cache.parent, tmp_path / "mark", lambda: cache.write_bytes(old)):
+        assert cache.read_bytes() in ([old, new] if result.returncode else [new]), result.stderr
+        assert result.returncode or result.stdout == text
+    assert list(contents(cache.parent)) == [cache.name]
+
+
 def test_a_mapped_file_that_shrinks_ends_in_a_message(tmp_path):
     model = shutil.copy(TINY_MODEL, tmp_path / "model.gguf")
     command = [GGKIT, "run", model, "The", "-n", "-1", "--ignore-eos", "-t", "1"]

@@ -177,4 +177,5 @@ def make_seeds(scratch):
             b'{"general.tags": ["a"], "general.base_models": ["a/b", {"name": "c"}], "general.sampling.temp": 1}',
         ],
         "template": [TEMPLATE.encode()],
+        "prompt-cache": [b"", bytes(65), *(bytes(at) + b"\x07\x00" for at in range(24, 64, 2))],
     }

@@ -1,5 +1,8 @@
 #include "tests/fuzz/targets.h"
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -10,11 +13,13 @@
 #include "convert/convert.h"
 #include "convert/weights.h"
 #include "format/gguf.h"
+#include "format/outfile.h"
 #include "ggkit_run.h"
 #include "ggkit_tools.h"
 #include "migrate/migrate.h"
 #include "quantize/imatrix.h"
 #include "quantize/rules.h"
+#include "runtime/prompt_cache.h"
 #include "text/template.h"
 
 #define TINY_MODEL "tests/data/models/gqa-q4_0.gguf"
@@ -186,15 +191,74 @@ WITH_PLAN(fuzz_template) {
     gk_buf_free(&out);
 }
 
+/* Flips the input's bits in the start of a true file, and makes its hash right again. An input of odd size also
+ * cuts that many bytes from the end. */
+static void distort_prompt_cache(gk_arena *arena, const char *path, const gk_source *flips) {
+    const gk_source *saved;
+    uint64_t hash;
+    if (gk_source_open(arena, path, &saved, &err) != GK_OK)
+        abort();
+    char *bytes = gk_arena_copy(arena, saved->data, saved->size);
+    if (!bytes)
+        abort();
+    size_t size = saved->size - sizeof hash;
+    size -= GK_MIN(size, flips->size % 2 * flips->size);
+    for (size_t i = 0; i < GK_MIN(size, flips->size); i++)
+        bytes[i] = (char)(bytes[i] ^ flips->data[i]);
+    hash = XXH3_64bits(bytes, size);
+    memcpy(bytes + size, &hash, sizeof hash);
+    if (gk_outfile_save(path, NULL, true, (gk_str){bytes, size + sizeof hash}, &err) != GK_OK)
+        abort();
+}
+
+static void fuzz_prompt_cache(const char *path, const char *scratch) {
+    static const gk_token prompt[] = {1, 300, 301, 302};
+    gk_arena arena = {0};
+    const gk_source *flips;
+    gk_model *model;
+    gk_context *context;
+    gk_prompt_cache *cache;
+    unlink(scratch);
+    if (gk_source_open(&arena, path, &flips, &err) != GK_OK || gk_model_load(TINY_MODEL, NULL, &model, &err) != GK_OK ||
+        gk_context_create(model, &(gk_context_options){.length = 8, .threads = 1}, &context, &err) != GK_OK ||
+        gk_context_eval(context, prompt, 3, NULL, &err) != GK_OK ||
+        gk_prompt_cache_open(&arena, scratch, context, true, &cache, &err) != GK_OK ||
+        gk_prompt_cache_save(cache, context, prompt + 3, 1, &err) != GK_OK)
+        abort();
+    distort_prompt_cache(&arena, scratch, flips);
+    gk_context_truncate(context, 0);
+    size_t count, restored = 0;
+    if (gk_prompt_cache_open(&arena, scratch, context, false, &cache, &err) == GK_OK) {
+        const gk_token *tokens = gk_prompt_cache_tokens(cache, &count);
+        const float *logits;
+        restored = gk_prompt_cache_restore(cache, context, tokens, count);
+        gk_context_eval(context, prompt, 1, &logits, &err);
+    }
+    if (flips->size == 0 && restored != 3)
+        abort(); /* What we write, we must read. */
+    gk_context_free(context);
+    gk_model_free(model);
+    gk_arena_free(&arena);
+}
+
 fuzz_target *fuzz_target_named(const char *name) {
     static const struct {
         const char *name;
         fuzz_target *run;
     } targets[] = {
-        {"gguf", fuzz_gguf},     {"migrate", fuzz_migrate},   {"adapter", fuzz_adapter},
-        {"model", fuzz_model},   {"imatrix", fuzz_imatrix},   {"safetensors", fuzz_safetensors},
-        {"torch", fuzz_torch},   {"config", fuzz_config},     {"vocab", fuzz_vocab},
-        {"recipe", fuzz_recipe}, {"template", fuzz_template}, {"card", fuzz_card},
+        {"gguf", fuzz_gguf},
+        {"migrate", fuzz_migrate},
+        {"adapter", fuzz_adapter},
+        {"model", fuzz_model},
+        {"imatrix", fuzz_imatrix},
+        {"safetensors", fuzz_safetensors},
+        {"torch", fuzz_torch},
+        {"config", fuzz_config},
+        {"vocab", fuzz_vocab},
+        {"recipe", fuzz_recipe},
+        {"template", fuzz_template},
+        {"card", fuzz_card},
+        {"prompt-cache", fuzz_prompt_cache},
     };
     for (size_t i = 0; i < GK_COUNT(targets); i++)
         if (strcmp(name, targets[i].name) == 0)
