@@ -26,7 +26,9 @@ static gk_status measure(const gk_plan *plan, const gk_calibration *options, gk_
         GK_TRY((backwards ? gk_measure_sensitivities : gk_probe_sensitivities)(
             context, corpus, options->gradient_tokens, &options->progress, imatrix, err));
     GK_TRY(gk_narrow_sketches(imatrix->file, err));
-    return gk_collect_inputs(context, corpus, &options->progress, imatrix, err);
+    GK_TRY(gk_collect_inputs(context, corpus, &options->progress, imatrix, err));
+    gk_imatrix_set_own_share(imatrix, options->own_text ? 1 : 0);
+    return gk_arena_check(&imatrix->file->arena, err);
 }
 
 gk_status gk_calibrate(const gk_plan *plan, const gk_calibration *options, gk_imatrix **out, gk_error *err) {

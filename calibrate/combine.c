@@ -320,6 +320,16 @@ static gk_status describe(const combiner *c, gk_error *err) {
     return failed ? gk_fail_memory(err) : gk_arena_check(c->arena, err);
 }
 
+static float own_share(const combiner *c) {
+    double own = 0, all = 0;
+    for (size_t p = 0; p < c->count; p++) {
+        double tokens = GK_MAX(gk_imatrix_tokens(c->parts[p]), 1) * tokens_per_count(c, c->parts[p]);
+        own += tokens * c->parts[p]->entries[0].own_share;
+        all += tokens;
+    }
+    return (float)(own / all);
+}
+
 static void note_gaps(const combiner *c, const gk_imatrix *part) {
     gk_plan *file = c->sum->file;
     const char *path = part->file->path;
@@ -352,6 +362,7 @@ gk_status gk_imatrix_combine(const gk_imatrix *const *parts, size_t count, bool 
     }
     for (size_t p = 0; p < count; p++)
         note_gaps(&c, parts[p]);
+    gk_imatrix_set_own_share(c.sum, own_share(&c));
     GK_TRY(gk_narrow_sketches(c.sum->file, err));
     return describe(&c, err);
 }

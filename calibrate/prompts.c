@@ -81,8 +81,8 @@ static const struct {
     const char *const *texts;
     uint32_t count, sixteenths;
 } kinds[] = {
-    {prose, GK_COUNT(prose), 6},
-    {code, GK_COUNT(code), 5},
+    {prose, GK_COUNT(prose), 8},
+    {code, GK_COUNT(code), 3},
     {questions, GK_COUNT(questions), 3},
     {languages, GK_COUNT(languages), 2},
 };

@@ -15,6 +15,17 @@ typedef struct {
 
 static const caution for_levels = {0.7f, 0.5f}, for_codebooks = {0.98f, 0.4f};
 
+/* The model's own text is of every kind, so less is unlike it. */
+static const caution for_levels_on_own_text = {0.9f, 0.1f};
+
+static caution caution_for(const gk_imatrix_entry *inputs, const gk_scheme *scheme) {
+    caution usual = for_levels, own = for_levels_on_own_text;
+    if (scheme->codebook.book)
+        return for_codebooks;
+    return (caution){usual.most_trust + (own.most_trust - usual.most_trust) * inputs->own_share,
+                     usual.damping + (own.damping - usual.damping) * inputs->own_share};
+}
+
 /* How much of the measured correlations is real. On few tokens they are mostly chance. */
 static float evidence(const gk_imatrix_entry *inputs, int64_t band) {
     return inputs->counts[0] / (inputs->counts[0] + 3 * (float)GK_MIN(band, inputs->columns));
@@ -161,7 +172,7 @@ gk_band *gk_band_create(const gk_imatrix_entry *inputs, int64_t band_width, int6
     const float *sums = inputs->sums + first;
     choose_order(band, scheme, sums);
     float unit = 1 / GK_MAX(typical_sum(sums, band->width, band->cost), 1e-30f);
-    caution care = scheme->codebook.book ? for_codebooks : for_levels;
+    caution care = caution_for(inputs, scheme);
     load_products(band, products, sums, unit, care.most_trust * evidence(inputs, band_width), care.damping);
     free(products);
     if (inputs->first)

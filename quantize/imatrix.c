@@ -59,6 +59,14 @@ void gk_imatrix_describe(gk_imatrix *imatrix, const char *dataset, uint32_t chun
     gk_meta_set_u32(&file->meta, "imatrix.chunk_size", chunk_size);
 }
 
+void gk_imatrix_set_own_share(gk_imatrix *imatrix, float share) {
+    if (share == 0 || !imatrix->band)
+        return;
+    gk_meta_set_f32(&imatrix->file->meta, GK_IMATRIX_OWN_SHARE, share);
+    for (size_t i = 0; i < imatrix->count; i++)
+        imatrix->entries[i].own_share = share;
+}
+
 double gk_imatrix_tokens(const gk_imatrix *imatrix) {
     double most = 0;
     for (const gk_imatrix_entry *entry = imatrix->entries; entry < imatrix->entries + imatrix->count; entry++)

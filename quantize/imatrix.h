@@ -9,6 +9,7 @@
 enum { GK_BAND_MULTIPLE = 256, GK_BAND_DEFAULT = 1024, GK_BAND_MAX = 8192 };
 
 #define GK_IMATRIX_BAND "ggkit.imatrix.band"
+#define GK_IMATRIX_OWN_SHARE "ggkit.imatrix.own_share"
 #define GK_IMATRIX_SAME_INPUT "ggkit.imatrix.same_input." /* And the weight's name. */
 
 typedef struct gk_imatrix_entry {
@@ -22,6 +23,7 @@ typedef struct gk_imatrix_entry {
     const void *correlations; /* From gk_pack_band. */
     const float *products;    /* As they are, in a file of version 0.1.0. */
     const float *first;       /* NULL, or for a weight that feeds attention the mean input of a chunk's first token. */
+    float own_share;          /* Of the tokens, the share that the model wrote itself. */
 } gk_imatrix_entry;
 
 typedef struct gk_imatrix {
@@ -75,6 +77,9 @@ gk_status gk_imatrix_add(gk_imatrix *imatrix, const gk_imatrix_entry *entry, gk_
 
 /* Records the calibration text's name and how it was cut. */
 void gk_imatrix_describe(gk_imatrix *imatrix, const char *dataset, uint32_t chunk_count, uint32_t chunk_size);
+
+/* Records it in the file and in every entry so far, unless it is 0 or there are no correlations for it to bear on. */
+void gk_imatrix_set_own_share(gk_imatrix *imatrix, float share);
 
 /* The most tokens that any matrix has seen. */
 double gk_imatrix_tokens(const gk_imatrix *imatrix);

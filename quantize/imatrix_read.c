@@ -118,6 +118,11 @@ static gk_status read_entries(gk_imatrix *imatrix, gk_strmap *tensors, gk_error 
     }
     if (imatrix->count == 0)
         return gk_fail(err, GK_ERR_FORMAT, "a GGUF file, but not an importance matrix; make one by calibrating");
+    const gk_value *stated = gk_meta_get(&file->meta, GK_IMATRIX_OWN_SHARE);
+    double own_share = 0;
+    if (stated && !(gk_value_float(stated, &own_share) && own_share >= 0 && own_share <= 1))
+        return gk_fail(err, GK_ERR_FORMAT, GK_IMATRIX_OWN_SHARE " is not between 0 and 1; collect it again");
+    gk_imatrix_set_own_share(imatrix, (float)own_share);
     return GK_OK;
 }
 

@@ -176,6 +176,26 @@ def test_merging_adds_sums_and_weighs_means(parts, tmp_path):
     assert np.linalg.norm(products(both, QUERY) - expected) < 0.01 * np.linalg.norm(expected)
 
 
+def test_the_share_of_own_text_is_kept_merged_and_used(parts, tmp_path):
+    key = "ggkit.imatrix.own_share"
+    own = imatrix(tmp_path / "own", TINY_MODEL, *OWN, "--band", 256)
+    assert own.values[key] == 1 and key not in read_gguf(parts[0]).values
+    assert merged(tmp_path / "i", tmp_path / "own", parts[0]).values[key] == pytest.approx(640 / (640 + 768))
+    assert key not in imatrix(tmp_path / "i", "--in-file", tmp_path / "own", "--small").values
+
+    command = ["quantize", TINY_MODEL, tmp_path / "out", "Q4_1", "--allow-requantize", "--force"]
+
+    def quantized(*flags):
+        ggkit(*command, *flags)
+        return read_gguf(tmp_path / "out").tensors
+
+    ggkit("edit", tmp_path / "own", "--remove", key, "-o", tmp_path / "unmarked")
+    direct = quantized(*OWN, "--band", 256)
+    assert direct == quantized("--imatrix", tmp_path / "own") != quantized("--imatrix", tmp_path / "unmarked")
+    ggkit("edit", tmp_path / "own", "--set", f"{key}=f32:2")
+    assert "between 0 and 1" in refusal(*command, "--imatrix", tmp_path / "own")
+
+
 def test_a_text_is_added_to_a_file_in_that_file_s_bands(parts, tmp_path):
     command = [TINY_MODEL, "-f", ROOT / "LICENSE", "-c", 64, "--chunks", 4, "--in-file", parts[0]]
     assert imatrix(tmp_path / "one", *command).tensors == merged(tmp_path / "two", *parts).tensors
