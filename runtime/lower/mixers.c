@@ -52,15 +52,36 @@ static void gate_heads(gk_lowering *l, const gk_attend_step *step, gk_norm norm)
     gk_lower_map(l, map);
 }
 
+/* Where keys are not rotated, their bias adds the same to all of a query's scores, which a softmax ignores. Training
+ * leaves it free to grow, and it would then take up most of the precision of a cache. */
+static void drop_key_bias(gk_lowering *l, const gk_attend_step *attend, gk_linear_step *linear) {
+    int64_t first = gk_key_column(attend, 0) - linear->output_first,
+            count = (int64_t)attend->kv_heads * attend->head_size;
+    int rotated = attend->rope == GK_ROPE_NONE ? 0 : 2 * attend->rope_pairs;
+    for (gk_matrix *matrix = linear->matrix; matrix < linear->matrix + linear->matrix_count; first -= matrix++->rows) {
+        if (!matrix->bias || rotated == attend->head_size)
+            continue;
+        float *bias = gk_arena_copy(l->arena, matrix->bias, (size_t)matrix->rows * sizeof *bias);
+        for (int64_t row = GK_MAX(first, 0); bias && row < GK_MIN(first + count, matrix->rows); row++)
+            bias[row] = (row - first) % attend->head_size < rotated ? bias[row] : 0;
+        matrix->bias = bias;
+    }
+}
+
 static void add_attention(gk_lowering *l, gk_norm norm) {
     const gk_arch *arch = l->h->arch;
     gk_attend_step step = start_attention(l, l->layer.head_size);
     step.query_gap = arch->output_gate == GK_GATE_IN_QUERY ? step.head_size : 0;
     bool has_cache = l->layer.cache_layer == l->index;
     gk_linear_step project = {.input = GK_BUF_RESIDUAL, .output = GK_BUF_QKV, .norm = norm, .clamp = l->h->clamp};
+    int first_step = l->step_count;
     gk_lower_linear(l, project,
                     has_cache ? GK_ROLES(GK_ROLE_ATTN_QKV, GK_ROLE_ATTN_Q, GK_ROLE_ATTN_K, GK_ROLE_ATTN_V)
                               : GK_ROLES(GK_ROLE_ATTN_Q));
+    bool plain_keys = project.clamp == 0 && step.softcap == 0 && !step.sinks && !arch->value_norm &&
+                      !gk_lower_tensor(l, GK_ROLE_ATTN_K_NORM);
+    for (int i = first_step; plain_keys && i < l->step_count; i++)
+        drop_key_bias(l, &step, &l->steps[i].linear);
 
     gk_span keys = in_qkv(gk_key_column(&step, 0), step.head_size),
             values = in_qkv(gk_value_column(&step, 0), step.head_size);

@@ -156,3 +156,15 @@ def test_a_q8_0_cache_is_smaller_and_nearly_as_exact():
     assert (keys[1] / size, both[1] / size) == pytest.approx((49 / 64, 34 / 64), rel=0.01)
     assert measure("-ctk", "q4_0") == keys
     assert "'q9'" in refusal("run", TINY_MODEL, "a", "-ctv", "q9", status=2)
+
+
+def test_a_large_key_bias_costs_the_cache_nothing(tmp_path):
+    def perplexity(model):
+        flags = ["-f", TEXT, "-c", 32, "--chunks", 2, "--json", "-ctk", "q8_0"]
+        return json.loads(ggkit("perplexity", model, *flags).stdout)["perplexity"]
+
+    ggkit("convert", DATA / "convert" / "models" / "gpt2", plain := tmp_path / "plain.gguf")
+    model = read_gguf(plain)
+    bias = model.tensors["blk.0.attn_qkv.bias"]
+    bias.data = (np.frombuffer(bias.data, "<f4").reshape(3, -1) + np.float32([[0], [1000], [0]])).tobytes()
+    assert perplexity(model.write(tmp_path / "biased.gguf")) == perplexity(plain)
