@@ -30,6 +30,7 @@ PASSAGE = (
 )
 TASKS = {
     "Editing code": (f"Change 0.9 to 0.8 in this code, and print all of it.\n\n```python\n{CODE}\n```", 0),
+    "Changing a word in a passage": (f'Copy this text word for word, but change "coffee" to "tea":\n\n{PASSAGE}', 0),
     "Rewriting a passage": (f"Repeat this text with its spelling corrected:\n\n{PASSAGE}", 0),
     "Free writing": ("Write a long story about a lighthouse keeper.", 0.8),
 }

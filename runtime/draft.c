@@ -9,7 +9,9 @@
 
 enum {
     LONGEST_MATCH = 32,
-    GRADES = 7, /* Of evidence for a guess: the length of the match behind it, or the small model's confidence. */
+    COPYING = 5,      /* A match this long is taken for a copy, */
+    SMALL_CHANGE = 8, /* which is likely to go on after a change of up to so many tokens. */
+    GRADES = 7,       /* Of evidence for a guess: the length of the match behind it, or the small model's confidence. */
     MOST_PADDING = 512, /* Tokens by which two sizes of one family's vocabulary may differ. */
 };
 
@@ -25,7 +27,9 @@ struct gk_drafter {
 
     gk_token tokens[1 + GK_LONGEST_DRAFT]; /* The token that was chosen, and then the guesses. */
     int grades[1 + GK_LONGEST_DRAFT];
-    int guessed, judged; /* Guesses are judged even if they were not worth checking, so learning costs nothing. */
+    int guessed, judged;  /* Guesses are judged even if they were not worth checking, so learning costs nothing. */
+    int source, count;    /* If the guesses copy the text: from where, and to where. */
+    int copied, copy_end; /* Where the last copy stopped, in the same two places. */
     float right[GRADES], tried[GRADES];
 
     double pass_seconds, check_cost, guess_cost;
@@ -76,6 +80,10 @@ void gk_drafter_learn(gk_drafter *d, gk_token token) {
     d->right[grade] = d->right[grade] * 0.97f + (float)right;
     d->tried[grade] = d->tried[grade] * 0.97f + 1;
     d->guessed = right ? d->guessed : 0;
+    if (right && d->source) {
+        d->copied = d->source + d->judged;
+        d->copy_end = d->count + d->judged;
+    }
 }
 
 /* ---- What is worth checking */
@@ -145,9 +153,13 @@ static void guess_from_text(gk_drafter *d, const gk_token *text, int count, int 
         int length = text[end] == d->tokens[0];
         while (length && length <= end && length < LONGEST_MATCH && text[end - length] == text[count - length])
             length++;
+        if (length && end >= d->copied && end - d->copied <= SMALL_CHANGE && count - d->copy_end <= SMALL_CHANGE)
+            length += COPYING;
         next = length > longest ? end + 1 : next;
         longest = GK_MAX(longest, length);
     }
+    d->source = longest >= COPYING ? next : 0;
+    d->count = count + 1;
     for (; longest && d->guessed < most; next++) { /* A short period runs on into the guesses themselves. */
         d->grades[d->guessed + 1] = grade_of_match(longest + d->guessed);
         d->tokens[d->guessed + 1] = next < count ? text[next] : d->tokens[next - count];

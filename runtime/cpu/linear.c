@@ -103,11 +103,12 @@ static float outlier_bound(const float *row, int64_t count) {
     return largest > bound ? bound : INFINITY;
 }
 
-/* An outlier coarsens the rounding of its whole run, and before the logits no later layer makes up for that. */
+/* An outlier coarsens the rounding of its whole run, and before the logits no later layer makes up for that. Q8_0's
+ * kernels see to it themselves. */
 static bool takes_outliers_apart(const linear_job *job) {
     const gk_matrix *matrix = job->step->matrix;
-    for (int token = 0; job->step->output == GK_BUF_LOGITS && matrix->type->block_len > 1 && token < job->tokens;
-         token++)
+    bool rounds = matrix->type->block_len > 1 && !gk_type_is(matrix->type, GK_TYPE_Q8_0);
+    for (int token = 0; rounds && job->step->output == GK_BUF_LOGITS && token < job->tokens; token++)
         if (outlier_bound(input_row(job, token), matrix->cols) < INFINITY)
             return true;
     return false;
