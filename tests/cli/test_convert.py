@@ -636,5 +636,7 @@ def test_llama_cpp_agrees(llama, tmp_path, name):
     text.write_text(" ".join(json.loads((FIXTURES / "tokenizers" / "texts.json").read_text()) * 4))
     flags = ["-m", out, "-f", text, "-c", "32", "-t", "1"]
     ours = json.loads(ggkit("perplexity", *flags, "--chunks", 1, "--json").stdout)["perplexity"]
-    theirs = subprocess.run([llama / "llama-perplexity", *flags, "-b", "32"], capture_output=True, errors="replace")
-    assert float(re.search(r"\[1\]([\d.]+)", theirs.stdout)[1]) == pytest.approx(ours, rel=2e-3)
+    # It sometimes exits before its last lines are out.
+    runs = (subprocess.run([llama / "llama-perplexity", *flags, "-b", "32"], capture_output=True) for _ in range(20))
+    theirs = next(filter(None, (re.search(rb"\[1\]([\d.]+),", run.stdout) for run in runs)))
+    assert float(theirs[1]) == pytest.approx(ours, rel=2e-3)

@@ -3,13 +3,12 @@
 import json
 import os
 import re
-import subprocess
 
 import numpy as np
 import pytest
 import quantize_models as models
 from quantize_models import floats, tensor
-from support import DATA, TINY_MODEL, Gguf, Tensor, ggkit, read_gguf, refusal
+from support import DATA, TINY_MODEL, Gguf, Tensor, ggkit, llama_perplexity, read_gguf, refusal
 
 FIXTURES = DATA / "quantize"
 
@@ -660,12 +659,8 @@ def test_poor_correlations_do_no_harm(tmp_path):
 def test_llama_cpp_gives_the_same_perplexity(recipe, shared, llama, tmp_path):
     source, out = shared / "corpus" / "llama" / "wide-ggjt3-q4_0-hf.bin", tmp_path / "out.gguf"
     text, size = shared / "corpus" / "eval.txt", ["-c", "256", "-t", "1"]
-    calibration = ["--calibrate", text, "--chunks", 4] if recipe == "Q2_K_S" else []
+    calibration = ["--calibrate", text, "--chunks", 4] if recipe in models.CALIBRATED_RECIPES else []
     ggkit("quantize", source, out, recipe, "--allow-requantize", *calibration, *size)
     options = ["-m", out, "-f", text, "--chunks", "12", *size]
     ours = re.search(r"\[12\]([\d.]+)", ggkit("perplexity", *options).stdout)
-    # llama-perplexity sometimes exits before its last lines are out.
-    runs = (subprocess.run([llama / "llama-perplexity", *options], capture_output=True, check=True) for _ in range(6))
-    theirs = next(filter(None, (re.search(rb"\[12\]([\d.]+),", run.stdout) for run in runs)))
-    print(recipe, ours[1], theirs[1].decode())
-    assert float(ours[1]) == pytest.approx(float(theirs[1]), rel=0.002)
+    assert float(ours[1]) == pytest.approx(llama_perplexity(llama, *options), rel=0.002)

@@ -27,7 +27,8 @@ static float weigh_scores(gk_cpu_query *query, float *scores, int first, int cou
         top = v_max(top, v_max(v_load(scores + i), v_load(scores + i + LANES)));
     float max = v_largest(top), worth = v_exp(v_splat(query->max - max))[0];
     for (int i = 0; i < padded; i += LANES) {
-        vf weights = v_exp(v_load(scores + i) - max);
+        /* What is masked must weigh exactly 0: any trace of it would break ties in rounding. */
+        vf score = v_load(scores + i), weights = (vf)((vi)v_exp(score - max) & (score != -INFINITY));
         v_store(scores + i, weights);
         sums += weights;
     }
