@@ -8,6 +8,8 @@
 #include "base/io.h"
 #include "base/source.h"
 #include "model/chat_templates.h"
+#include "runtime/context.h"
+#include "text/grammar.h"
 
 enum { UNTIL_FULL = -2, PATIENCE_MS = 2000, EXIT_INTERRUPTED = 130 };
 
@@ -27,6 +29,10 @@ const cli_option cli_generate_table[] = {
     {"--chat-template-file", CLI_PATH, "FILE", "use the Jinja template in a file"},
     {"--chat-template-kwargs", CLI_TEXT, "JSON", "variables for the template, such as '{\"enable_thinking\": false}'"},
     {"-st --single-turn", CLI_FLAG, NULL, "reply once, to the prompt and all that is piped in"},
+    {"--grammar", CLI_TEXT, "GBNF", "hold each reply to this grammar"},
+    {"--grammar-file", CLI_PATH, "FILE", "read the grammar from a file"},
+    {"-j --json-schema", CLI_TEXT, "JSON", "make each reply JSON that fits this schema; {} for any"},
+    {"-jf --json-schema-file", CLI_PATH, "FILE", "read the schema from a file"},
     {"--draft-max --draft --draft-n --spec-draft-n-max", CLI_INT, "N",
      "check up to N guessed tokens in one pass (default 23); the text is the same", 0, 1 << 16},
     {"--no-draft", CLI_FLAG, NULL, "guess none"},
@@ -62,7 +68,7 @@ static bool is_piped(const cli_args *args) {
     struct stat input;
     if (fstat(STDIN_FILENO, &input) != 0 || S_ISCHR(input.st_mode))
         return false;
-    static const char *const options[] = {"-f", "-sysf", "--chat-template-file"};
+    static const char *const options[] = {"-f", "-sysf", "--chat-template-file", "--grammar-file", "-jf"};
     for (size_t i = 0; i < GK_COUNT(options); i++)
         if (!strcmp(cli_text(args, options[i], ""), "-") || gk_path_names(cli_text(args, options[i], ""), STDIN_FILENO))
             return false;
@@ -147,6 +153,21 @@ static gk_status load_draft_model(cli_session *s, gk_model **out) {
     return GK_OK;
 }
 
+static gk_status load_grammar(cli_session *s, const gk_context *context, gk_grammar **out) {
+    const char *path = cli_text(s->args, "--grammar-file", cli_text(s->args, "-jf", NULL));
+    const char *given = cli_text(s->args, "--grammar", cli_text(s->args, "-j", NULL));
+    if (!path && !given)
+        return GK_OK;
+    gk_str text = gk_cstr(given ? given : "");
+    if (path)
+        GK_TRY(gk_read_text(&s->g.arena, path, GK_MAX_GRAMMAR_BYTES, &text, &s->g.err));
+    const gk_tokenizer *tokenizer = gk_model_tokenizer(gk_context_model(context));
+    gk_status status = cli_has(s->args, "-j -jf") ? gk_grammar_from_schema(text, tokenizer, out, &s->g.err)
+                                                  : gk_grammar_parse(text, tokenizer, out, &s->g.err);
+    s->g.options.grammar = *out;
+    return path ? gk_error_within(&s->g.err, status, path) : status;
+}
+
 int cli_generate(const cli_args *args, cli_input input, void (*talk)(cli_session *)) {
     int operand = cli_model_operands(args), status = CLI_FAILED, unread = 0;
     int prompts = cli_operand_count(args) - operand + cli_has(args, "-p") + cli_has(args, "-f");
@@ -154,18 +175,21 @@ int cli_generate(const cli_args *args, cli_input input, void (*talk)(cli_session
         return cli_usage(args, "give the prompt once, and in quotes if it has spaces");
     if (cli_has(args, "--prompt-cache-all --prompt-cache-ro") && !cli_has(args, "--prompt-cache"))
         return cli_usage(args, "name the prompt cache with --prompt-cache FILE");
+    if (cli_has(args, "--grammar") + cli_has(args, "--grammar-file") + cli_has(args, "-j") + cli_has(args, "-jf") > 1)
+        return cli_usage(args, "give one grammar or one schema");
     bool whole = input == CLI_INPUT_CHAT && cli_has(args, "--single-turn");
     bool piped = cli_model_path(args) && (whole || input == CLI_INPUT_PROMPT) && is_piped(args);
     bool wanted = whole || prompts == 0; /* Otherwise a shell loop may be reading it. */
     cli_session s = {.args = args, .input = input};
     gk_loaded loaded = {0};
     gk_model *small = NULL;
+    gk_grammar *grammar = NULL;
     if (read_options(&s, cli_operand(args, operand), piped && wanted) == GK_OK && gk_generator_ok(&s.g))
         status = cli_model_open(args, cli_model_path(args), 0, &loaded);
     if (status == CLI_OK && piped && !wanted && ioctl(STDIN_FILENO, FIONREAD, &unread) == 0 && unread > 0)
         cli_note("a prompt was given, so standard input is not read; --single-turn reads both, as a chat message");
-    if (status == CLI_OK && load_draft_model(&s, &small) == GK_OK &&
-        gk_generator_open(&s.g, &loaded.context) == GK_OK) {
+    if (status == CLI_OK && load_grammar(&s, loaded.context, &grammar) == GK_OK &&
+        load_draft_model(&s, &small) == GK_OK && gk_generator_open(&s.g, &loaded.context) == GK_OK) {
         cli_print_sampling(&s.g.options.sampling);
         cli_console_open(cli_has(args, "--color") && strcmp(cli_text(args, "--color", ""), "off") != 0);
         talk(&s);
@@ -178,6 +202,7 @@ int cli_generate(const cli_args *args, cli_input input, void (*talk)(cli_session
     else if (status == CLI_OK)
         status = print_summary(&s.g, loaded.seconds);
     gk_generator_close(&s.g);
+    gk_grammar_free(grammar);
     gk_model_free(small);
     gk_unload(&loaded);
     return status;

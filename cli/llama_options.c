@@ -35,8 +35,6 @@ const cli_option cli_lacking_table[] = {
     {"-hfd -hfrd --hf-repo-draft --spec-draft-hf", .help = "give hf:ORG/REPO to --model-draft"},
     {"--rope-scale --rope-scaling", .help = "to stretch the context N times, give 1/N to --rope-freq-scale"},
     {"-mli --multiline-input", .help = "end a line with \\ to add another"},
-    {"--grammar --grammar-file -j --json-schema -jf --json-schema-file",
-     .help = "ggkit cannot constrain the text to a grammar, so leave it out"},
     {"--samplers --sampling-seq --sampler-seq --top-nsigma --top-n-sigma "
      "--dry-multiplier --dry-base --dry-allowed-length --dry-penalty-last-n --dynatemp-range --dynatemp-exp",
      .help = "ggkit has the sampling stages that `ggkit run --help` lists, in one order"},

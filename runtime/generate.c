@@ -244,6 +244,49 @@ static bool begins_stop(const gk_generator *g, gk_str name) {
     return false;
 }
 
+/* ---- Grammars */
+
+/* What closes the reasoning, if the text so far ends with a tag that opens it. One further back may be a user's. */
+static const char *closing_tag(const gk_generator *g) {
+    static const char *const tags[][2] = {{"<think>", "</think>"},
+                                          {"[THINK]", "[/THINK]"},
+                                          {"<seed:think>", "</seed:think>"},
+                                          {"<|START_THINKING|>", "<|END_THINKING|>"},
+                                          {"<|channel>thought", "<channel|>"}};
+    char tail[64];
+    size_t held, start = sizeof tail;
+    const gk_token *tokens = gk_context_tokens(g->context, &held), *waiting = (const gk_token *)g->queue.data;
+    held -= g->ahead;
+    for (size_t at = held + queued(g); at-- > 0 && start > 0;) {
+        gk_str text = gk_token_text_or_name(g->tokenizer, at < held ? tokens[at] : waiting[at - held]);
+        while (text.len > 0 && start > 0)
+            tail[--start] = text.ptr[--text.len];
+    }
+    for (size_t i = 0; i < GK_COUNT(tags); i++)
+        if (gk_str_ends(gk_str_trim((gk_str){tail + start, sizeof tail - start}), tags[i][0]))
+            return tags[i][1];
+    return NULL;
+}
+
+static void begin_grammar(gk_generator *g) {
+    g->closing_tag = g->options.grammar ? closing_tag(g) : NULL;
+    g->tag_matched = 0;
+    gk_sampler_constrain(g->sampler, g->closing_tag ? NULL : g->options.grammar, &g->err);
+}
+
+/* No tag holds its own first character again, so a mismatch goes back at most to that. */
+static void follow_reasoning(gk_generator *g, gk_token token) {
+    gk_str text = gk_token_text_or_name(g->tokenizer, token);
+    for (size_t i = 0; i < text.len && g->closing_tag; i++) {
+        g->tag_matched =
+            text.ptr[i] == g->closing_tag[g->tag_matched] ? g->tag_matched + 1 : text.ptr[i] == *g->closing_tag;
+        if (!g->closing_tag[g->tag_matched]) {
+            g->closing_tag = NULL;
+            gk_sampler_constrain(g->sampler, g->options.grammar, &g->err);
+        }
+    }
+}
+
 /* ---- Replying */
 
 static void send_text(const gk_generator *g, gk_str text) {
@@ -271,6 +314,8 @@ void gk_generator_begin(gk_generator *g) {
         gk_generator_add_start_token(g);
     if (queued(g) == 0 && gk_generator_ok(g))
         gk_error_set(&g->err, GK_ERR_ARGUMENT, "this model has no start token, so it needs a prompt; give it one");
+    if (gk_generator_ok(g))
+        begin_grammar(g);
 }
 
 static gk_timing *timing(gk_generator *g) {
@@ -389,8 +434,9 @@ void gk_generator_accept(gk_generator *g, const float *logits) {
     gk_token token = gk_sample(g->sampler, logits, history, cached(g));
     timing(g)->seconds += gk_seconds() - start;
     if (token < 0) {
-        gk_error_set(&g->err, GK_ERR_FORMAT, "%s: the model gave no token a usable score; verify its weights",
-                     g->tokenizer->path);
+        if (gk_sampler_check(g->sampler, &g->err) == GK_OK)
+            gk_error_set(&g->err, GK_ERR_FORMAT, "%s: the model gave no token a usable score; verify its weights",
+                         g->tokenizer->path);
         finish(g, GK_REPLY_FAILED);
         return;
     }
@@ -399,6 +445,7 @@ void gk_generator_accept(gk_generator *g, const float *logits) {
     g->generated++;
     if (g->drafter)
         gk_drafter_learn(g->drafter, token);
+    follow_reasoning(g, token);
     extend_reply(g, token);
     if (g->ahead && (g->finish != GK_REPLY_OPEN || history[cached(g)] != token))
         drop_guesses(g);

@@ -2,6 +2,7 @@
 #ifndef GK_RUNTIME_GENERATE_H
 #define GK_RUNTIME_GENERATE_H
 
+#include "ggkit_grammar.h"
 #include "runtime/draft.h"
 #include "runtime/prompt_cache.h"
 #include "text/sampling_keys.h"
@@ -21,6 +22,9 @@ typedef enum gk_finish_reason {
 
 typedef struct gk_generate_options {
     gk_sampling sampling;
+    /* Or NULL. Each reply follows it from the start, or from the end of the reasoning that its prompt ends by opening.
+     */
+    const gk_grammar *grammar;
     gk_context_options context; /* The batch and the threads for a longer context. */
     bool fixed_length, no_shift;
     int64_t max_tokens; /* In a reply; negative for no limit. */
@@ -78,6 +82,8 @@ typedef struct gk_generator {
 
     gk_buf reply, reply_tokens; /* The latest reply, as text and as tokens. */
     size_t start, sent;         /* The part of that text which has been sent. */
+    const char *closing_tag;    /* While the grammar waits for the reasoning to end. */
+    size_t tag_matched;
     gk_finish_reason finish;
     gk_timing prompt_time, reply_time;
     size_t generated;

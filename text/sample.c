@@ -6,7 +6,7 @@
 #include <string.h>
 
 #include "base/arena.h"
-#include "ggkit_text.h"
+#include "text/constraint.h"
 
 enum { SCAN_BLOCK = 32, MIROSTAT_FIT_TOKENS = 100 };
 
@@ -26,7 +26,9 @@ struct gk_sampler {
     candidate *list;
     size_t count;
     uint64_t random;
-    double max_surprise; /* Mirostat's mu. */
+    double max_surprise;       /* Mirostat's mu. */
+    gk_constraint *constraint; /* NULL without a constraint. */
+    bool stuck;                /* The constraint left no token to choose. */
 };
 
 gk_sampler_options gk_sampler_defaults(void) {
@@ -80,9 +82,33 @@ gk_status gk_sampler_create(int vocab_size, const gk_sampler_options *options, g
 }
 
 void gk_sampler_free(gk_sampler *sampler) {
-    if (sampler)
-        gk_arena_free(&sampler->arena);
+    if (!sampler)
+        return;
+    gk_constraint_free(sampler->constraint);
+    gk_arena_free(&sampler->arena);
     free(sampler);
+}
+
+gk_status gk_sampler_constrain(gk_sampler *sampler, const gk_grammar *grammar, gk_error *err) {
+    GK_REQUIRE(sampler);
+    gk_constraint *constraint = NULL;
+    if (grammar)
+        GK_TRY(gk_constraint_create(grammar, sampler->vocab_size, &constraint, err));
+    gk_constraint_free(sampler->constraint);
+    sampler->constraint = constraint;
+    sampler->stuck = false;
+    return GK_OK;
+}
+
+gk_status gk_sampler_check(const gk_sampler *sampler, gk_error *err) {
+    GK_REQUIRE(sampler);
+    if (sampler->constraint)
+        GK_TRY(gk_constraint_check(sampler->constraint, err));
+    if (sampler->stuck)
+        return gk_fail(
+            err, GK_ERR_ARGUMENT,
+            "the grammar or schema allows no token that the model can choose here; loosen it, or forbid fewer tokens");
+    return GK_OK;
 }
 
 /* ---- Biases and penalties */
@@ -169,9 +195,10 @@ static void sift_down(candidate *heap, size_t count, size_t at, candidate item) 
 /* The best `count` logits, in order. The worst so far is a floor that soon lets whole blocks be passed over. */
 static void pick_best(gk_sampler *s, const float *logits, size_t count) {
     size_t i = 0;
-    for (s->count = 0; i < s->vocab_size && s->count < count; i++)
-        if (logits[i] > -INFINITY)
-            s->list[s->count++] = (candidate){.token = (gk_token)i, .logit = logits[i]};
+    for (s->count = 0; s->count < count && (i = skip_blocks(logits, i, s->vocab_size, -INFINITY)) < s->vocab_size;)
+        for (size_t end = GK_MIN(i + SCAN_BLOCK, s->vocab_size); i < end && s->count < count; i++)
+            if (logits[i] > -INFINITY)
+                s->list[s->count++] = (candidate){.token = (gk_token)i, .logit = logits[i]};
     for (size_t at = s->count / 2; at-- > 0;)
         sift_down(s->list, s->count, at, s->list[at]);
     while ((i = skip_blocks(logits, i, s->vocab_size, s->list[0].logit)) < s->vocab_size)
@@ -180,6 +207,36 @@ static void pick_best(gk_sampler *s, const float *logits, size_t count) {
                 sift_down(s->list, s->count, 0, (candidate){.token = (gk_token)i, .logit = logits[i]});
     sort_by_logit(s);
 }
+
+/* ---- Constraints */
+
+/* Where a grammar allows much, finding all of it is slow, but the best `count` that it allows are among the first. */
+static bool pick_best_allowed(gk_sampler *s, const float *logits, size_t count) {
+    size_t kept = 0;
+    pick_best(s, logits, 2 * count);
+    for (size_t i = 0; i < s->count && kept < count; i++)
+        if (gk_constraint_allows(s->constraint, s->list[i].token))
+            s->list[kept++] = s->list[i];
+    s->count = kept;
+    return kept == count;
+}
+
+static const float *forbid(gk_sampler *s, const float *logits) {
+    const uint64_t *mask = gk_constraint_mask(s->constraint);
+    float none[64];
+    for (size_t i = 0; i < GK_COUNT(none); i++)
+        none[i] = -INFINITY;
+    for (size_t at = 0; at < s->vocab_size; at += 64) {
+        uint64_t allowed = mask ? mask[at / 64] : 0;
+        size_t count = GK_MIN(s->vocab_size - at, 64);
+        memmove(s->adjusted + at, allowed ? logits + at : none, count * sizeof *logits);
+        for (uint64_t rest = allowed ? ~allowed << (64 - count) >> (64 - count) : 0; rest; rest &= rest - 1)
+            s->adjusted[at + (size_t)__builtin_ctzll(rest)] = -INFINITY;
+    }
+    return s->adjusted;
+}
+
+/* ---- Weights */
 
 /* How likely a token is beside the best one. */
 static float weight(float logit, float best, float temperature) {
@@ -282,7 +339,10 @@ static void keep_by_filters(gk_sampler *s, const float *logits) {
     bool tail_free = o->tail_free < 1;
     bool typical = o->typical_p < 1;
     bool by_weight = o->top_k <= 0 && !tail_free && !typical;
-    pick_best(s, logits, by_weight ? 1 : o->top_k > 0 ? (size_t)o->top_k : s->vocab_size);
+    if (!s->constraint || o->top_k <= 0 || !pick_best_allowed(s, logits, (size_t)o->top_k)) {
+        logits = s->constraint ? forbid(s, logits) : logits;
+        pick_best(s, logits, by_weight ? 1 : o->top_k > 0 ? (size_t)o->top_k : s->vocab_size);
+    }
     if (s->count == 0)
         return;
     double total = by_weight ? pick_without_top_k(s, logits) : 0;
@@ -324,11 +384,10 @@ static void keep_by_mirostat(gk_sampler *s, const float *logits) {
         pick_by_weight(s, logits, temperature, exp2(-s->max_surprise) * vocabulary_weight(s, logits, temperature));
 }
 
-gk_token gk_sample(gk_sampler *s, const float *logits, const gk_token *history, size_t history_count) {
+static gk_token draw(gk_sampler *s, const float *logits) {
     const gk_sampler_options *o = &s->options;
-    logits = adjust(s, logits, history, history_count);
     if (o->mirostat)
-        keep_by_mirostat(s, logits);
+        keep_by_mirostat(s, s->constraint ? forbid(s, logits) : logits);
     else
         keep_by_filters(s, logits);
     if (s->count == 0)
@@ -344,4 +403,14 @@ gk_token gk_sample(gk_sampler *s, const float *logits, const gk_token *history, 
     if (o->mirostat)
         s->max_surprise -= o->mirostat_eta * (-log2f(chosen->probability) - o->mirostat_tau);
     return chosen->token;
+}
+
+gk_token gk_sample(gk_sampler *s, const float *logits, const gk_token *history, size_t history_count) {
+    gk_token token = draw(s, adjust(s, logits, history, history_count));
+    if (!s->constraint)
+        return token;
+    s->stuck = token < 0;
+    if (token >= 0)
+        gk_constraint_advance(s->constraint, token);
+    return gk_constraint_check(s->constraint, NULL) == GK_OK ? token : -1;
 }

@@ -232,6 +232,7 @@ void gk_tokenizer_free(gk_tokenizer *tokenizer) {
     if (!tokenizer)
         return;
     gk_arena_free(&tokenizer->arena);
+    free(tokenizer->trie);
     free(tokenizer);
 }
 

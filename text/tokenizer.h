@@ -48,6 +48,7 @@ struct gk_tokenizer {
     gk_prefixes specials;            /* Control and added tokens. */
     gk_prefixes normalized_specials; /* Those with GK_TRAIT_NORMALIZED, by their normalized names. */
     bool whole_pieces;               /* A word that is a token skips merging. */
+    struct gk_token_trie *trie;      /* For grammars; reach it through gk_token_trie_of. */
 
     /* SentencePiece, unigram and WordPiece: */
     bool spans_words; /* Some token has a space after another character, so the text cannot be cut at spaces. */
