@@ -249,7 +249,7 @@ gpu-check: all $(BUILD)/gpu-threads $(if $(CUBLAS),$(BUILD)/cuda-ceilings)
 # ---- The examples, and the programs through which tests reach the sampler and the template engine
 
 EXAMPLES    := $(patsubst %.c,$(BUILD)/%,$(wildcard examples/*.c))
-TEXT_PROBES := $(addprefix $(BUILD)/tests/support/,render sample)
+TEXT_PROBES := $(addprefix $(BUILD)/tests/support/,constrain render sample)
 
 # Each links only the libraries that it needs, which shows that files need no runtime, and generating no tools.
 $(addprefix $(BUILD)/examples/,metadata tensor write): $(FORMAT_LIB)

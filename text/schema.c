@@ -135,7 +135,8 @@ static unsigned type_of(const json_object *json) {
 
 static long double number_of(const json_object *json, long double otherwise) {
     if (json_object_is_type(json, json_type_int))
-        return (long double)json_object_get_int64(json);
+        return json_object_get_int64(json) < 0 ? (long double)json_object_get_int64(json)
+                                               : (long double)json_object_get_uint64(json);
     return json ? json_object_get_double(json) : otherwise;
 }
 
@@ -235,9 +236,30 @@ static gk_phrase text(compiler *c, const char *bytes) {
     return gk_phrase_text(c->b, gk_cstr(bytes));
 }
 
+/* json-c reads NaN, and puts a larger integer at the end of the range. */
+static bool has_odd_number(json_object *json) {
+    unsigned type = type_of(json);
+    if (json_object_is_type(json, json_type_int))
+        return json_object_get_int64(json) == INT64_MIN || json_object_get_uint64(json) == UINT64_MAX;
+    for (size_t i = 0; type == ARRAY && i < length_of(json); i++)
+        if (has_odd_number(json_object_array_get_idx(json, i)))
+            return true;
+    if (type == OBJECT) {
+        json_object_iter member;
+        json_object_object_foreachC(json, member) {
+            if (has_odd_number(member.val))
+                return true;
+        }
+    }
+    return type == FRACTION && !isfinite(json_object_get_double(json));
+}
+
 static gk_phrase literal(compiler *c, json_object *value) {
+    errno = 0;
     const char *json = json_object_to_json_string_ext(value, JSON_C_TO_STRING_PLAIN | JSON_C_TO_STRING_NOSLASHESCAPE);
-    c->b->arena.failed |= !json;
+    c->b->arena.failed |= !json || errno == ENOMEM;
+    if (has_odd_number(value))
+        gk_grammar_fail(c->b, GK_ERR_FORMAT, "the schema lists NaN or a number past 64 bits; make it a string");
     if (json && !gk_is_utf8(gk_cstr(json)))
         gk_grammar_fail(c->b, GK_ERR_FORMAT, "the schema has a string that is not Unicode; mend its escapes");
     return json ? text(c, json) : (gk_phrase){0};
@@ -393,7 +415,7 @@ static gk_phrase object(compiler *c, const demands *d) {
     gk_strmap missing = {0};
     for (size_t i = 0; i < length_of(required) && gk_grammar_ok(b); i++) {
         json_object *name = json_object_array_get_idx(required, i);
-        if (type_of(name) != STRING || strlen(text_of(name).ptr) != text_of(name).len)
+        if (type_of(name) != STRING)
             gk_grammar_fail(b, GK_ERR_FORMAT, "the schema's required holds something that is not a name; remove that");
         b->arena.failed |= spend(c, 1 + text_of(name).len) && !gk_strmap_put(&missing, text_of(name), 1);
     }
@@ -422,7 +444,7 @@ static gk_phrase object(compiler *c, const demands *d) {
                                                   gk_phrase_call(b, other)));
         add_member(c, &m, GK_SEQUENCE(b, gk_phrase_call(b, extra), more(c, extra, 0, GK_UNBOUNDED)), false);
     }
-    return enclosed(c, "{", (gk_phrase){m.start, m.some.last}, m.none.last != 0, "}");
+    return enclosed(c, "{", (gk_phrase){m.start, m.some.last}, m.none.first != 0, "}");
 }
 
 /* ---- Schemas */
@@ -536,6 +558,9 @@ static json_object *parse(gk_grammar_builder *b, gk_str source) {
     enum json_tokener_error error = json_tokener_get_error(tokener);
     size_t end = json_tokener_get_parse_end(tokener);
     json_tokener_free(tokener);
+    for (const char *at = strchr(source.ptr, '\\'); at && at[1]; at = strchr(at + 2, '\\'))
+        if (strncmp(at, "\\u0000", 6) == 0) /* json-c would cut a name there. */
+            gk_grammar_fail(b, GK_ERR_UNSUPPORTED, "the schema holds the character U+0000; remove it");
     if (error == json_tokener_error_depth)
         gk_grammar_fail(b, GK_ERR_LIMIT, "the schema is more than %d deep; move parts to $defs", GK_MAX_GRAMMAR_DEPTH);
     if (error != json_tokener_success || end < source.len)

@@ -132,6 +132,18 @@ def test_a_prompt_cache_is_the_old_one_or_the_whole_new_one(fault, inputs, tmp_p
     assert list(contents(cache.parent)) == [cache.name]
 
 
+@pytest.mark.parametrize(
+    "constraint",
+    [["--grammar", 'root ::= [ab]{3} x\nx ::= "a" !<s>'], ["-j", '{"items": {"const": "a"}, "maxItems": 1}']],
+    ids=["grammar", "schema"],
+)
+def test_a_constrained_reply_is_the_same_or_an_error(constraint, tmp_path):
+    words = ["run", TINY_MODEL, "a", "-c", 16, "-n", 6, "--temp", 0, *constraint]
+    text = ggkit(*words).stdout
+    for result in faulty_runs(words, "alloc", tmp_path, tmp_path / "mark", lambda: None):
+        assert result.returncode or result.stdout == text, result.stderr
+
+
 def test_a_mapped_file_that_shrinks_ends_in_a_message(tmp_path):
     model = shutil.copy(TINY_MODEL, tmp_path / "model.gguf")
     command = [GGKIT, "run", model, "The", "-n", "-1", "--ignore-eos", "-t", "1"]

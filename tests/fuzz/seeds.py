@@ -149,6 +149,13 @@ TEMPLATE = """{%- set ns = namespace(last=messages|length - 1) %}{# comment #}
 {% if tools is defined or not x in [1, 2] %}{{ {'a': none} | tojson }}{% elif true -%}
 {{ bos_token + 'a' }}{% endif %}"""
 
+GRAMMARS = [
+    b'root ::= (a | <s> !<[2]>+){1,3} # note\na ::= "x\\u00e9"? [^a-z\\n]* . | "(" root ")"',
+    b'{"properties": {"a": {"$ref": "#"}, "b": {"enum": [1, "x"]}}, "required": ["b"], "additionalProperties": {}}',
+    b'{"anyOf": [{"minimum": -1.5, "exclusiveMaximum": 20}, {"type": ["string", "null"], "maxLength": 3}]}',
+    b'{"prefixItems": [{"const": {}}], "items": {"allOf": [{"$ref": "#/$defs/a"}]}, "$defs": {"a": true}}',
+]
+
 
 def make_seeds(scratch):
     """Seeds by target. `scratch` is a file that may be written."""
@@ -176,6 +183,7 @@ def make_seeds(scratch):
             b"---\nlicense: &a mit\ntags: [*a, 'b']\nx: {y: ~}\n---\ntext",
             b'{"general.tags": ["a"], "general.base_models": ["a/b", {"name": "c"}], "general.sampling.temp": 1}',
         ],
+        "grammar": GRAMMARS,
         "template": [TEMPLATE.encode()],
         "prompt-cache": [b"", bytes(65), *(bytes(at) + b"\x07\x00" for at in range(24, 64, 2))],
     }

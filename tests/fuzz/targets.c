@@ -14,6 +14,7 @@
 #include "convert/weights.h"
 #include "format/gguf.h"
 #include "format/outfile.h"
+#include "ggkit_grammar.h"
 #include "ggkit_run.h"
 #include "ggkit_tools.h"
 #include "migrate/migrate.h"
@@ -21,6 +22,7 @@
 #include "quantize/rules.h"
 #include "runtime/prompt_cache.h"
 #include "text/template.h"
+#include "text/tokenizer.h"
 
 #define TINY_MODEL "tests/data/models/gqa-q4_0.gguf"
 
@@ -191,6 +193,43 @@ WITH_PLAN(fuzz_template) {
     gk_buf_free(&out);
 }
 
+static void follow_grammar(const gk_grammar *grammar, const gk_tokenizer *tokenizer, int top_k, bool is_json) {
+    static const float logits[1 << 12];
+    gk_sampler_options options = gk_sampler_defaults();
+    options.top_k = top_k;
+    gk_sampler *sampler;
+    gk_buf reply = {0};
+    gk_token token = -1;
+    if (gk_sampler_create((int)tokenizer->vocab.count, &options, &sampler, &err) != GK_OK)
+        abort();
+    bool started = gk_sampler_constrain(sampler, grammar, &err) == GK_OK;
+    for (int i = 0; started && i < 64 && (token = gk_sample(sampler, logits, NULL, 0)) >= 0; i++)
+        gk_buf_append(&reply, gk_token_text(tokenizer, token).ptr, gk_token_text(tokenizer, token).len);
+    if (gk_token_is_end(tokenizer, token) && (!gk_is_utf8(gk_buf_str(&reply)) || (is_json && reply.len == 0)))
+        abort();
+    if (is_json && gk_sampler_check(sampler, &err) == GK_ERR_ARGUMENT)
+        abort(); /* With a token for every byte, there is no dead end. */
+    gk_buf_free(&reply);
+    gk_sampler_free(sampler);
+}
+
+WITH_PLAN(fuzz_grammar) {
+    (void)plan;
+    gk_str text = {(const char *)source->data, source->size};
+    gk_plan *file;
+    gk_tokenizer *tokenizer;
+    if (gk_gguf_open(TINY_MODEL, NULL, &file, &err) != GK_OK || gk_tokenizer_create(file, &tokenizer, &err) != GK_OK)
+        abort();
+    for (int is_json = 0; is_json < 2; is_json++) {
+        gk_grammar *grammar;
+        if ((is_json ? gk_grammar_from_schema : gk_grammar_parse)(text, tokenizer, &grammar, &err) == GK_OK)
+            follow_grammar(grammar, tokenizer, text.len % 2 ? 4 : 0, is_json);
+        gk_grammar_free(grammar);
+    }
+    gk_tokenizer_free(tokenizer);
+    gk_plan_free(file);
+}
+
 /* Flips the input's bits in the start of a true file, and makes its hash right again. An input of odd size also
  * cuts that many bytes from the end. */
 static void distort_prompt_cache(gk_arena *arena, const char *path, const gk_source *flips) {
@@ -246,19 +285,13 @@ fuzz_target *fuzz_target_named(const char *name) {
         const char *name;
         fuzz_target *run;
     } targets[] = {
-        {"gguf", fuzz_gguf},
-        {"migrate", fuzz_migrate},
-        {"adapter", fuzz_adapter},
-        {"model", fuzz_model},
-        {"imatrix", fuzz_imatrix},
-        {"safetensors", fuzz_safetensors},
-        {"torch", fuzz_torch},
-        {"config", fuzz_config},
-        {"vocab", fuzz_vocab},
-        {"recipe", fuzz_recipe},
-        {"template", fuzz_template},
-        {"card", fuzz_card},
-        {"prompt-cache", fuzz_prompt_cache},
+        {"gguf", fuzz_gguf},         {"migrate", fuzz_migrate},
+        {"adapter", fuzz_adapter},   {"model", fuzz_model},
+        {"imatrix", fuzz_imatrix},   {"safetensors", fuzz_safetensors},
+        {"torch", fuzz_torch},       {"config", fuzz_config},
+        {"vocab", fuzz_vocab},       {"recipe", fuzz_recipe},
+        {"template", fuzz_template}, {"card", fuzz_card},
+        {"grammar", fuzz_grammar},   {"prompt-cache", fuzz_prompt_cache},
     };
     for (size_t i = 0; i < GK_COUNT(targets); i++)
         if (strcmp(name, targets[i].name) == 0)

@@ -97,6 +97,21 @@ static void a_verbatim_reply_includes_its_stop(void **state) {
     say("c", "xabcabc", GK_REPLY_OPEN);
 }
 
+static void a_grammar_waits_for_open_reasoning(void **state) {
+    (void)state;
+    gk_grammar *grammar;
+    assert_int_equal(gk_grammar_parse(gk_cstr("root ::= \"7\"+"), g.tokenizer, &grammar, NULL), GK_OK);
+    g.options.grammar = grammar;
+    g.options.max_tokens = 16;
+    assert_true(gk_generator_add_prompt(&g, gk_cstr("a<think>\n")));
+    gk_generator_begin(&g);
+    say("x<</think>x", "x<</think>7", GK_REPLY_OPEN);
+    gk_generator_add_text(&g, gk_cstr("<think> b"), 0);
+    gk_generator_begin(&g);
+    say("x", "x<</think>77", GK_REPLY_OPEN);
+    gk_grammar_free(grammar);
+}
+
 /* Replies to `tokens`, and gives how many of them had to be evaluated. */
 static size_t reply_to(const gk_token *tokens, size_t count) {
     size_t before = g.prompt_time.tokens, held;
@@ -127,7 +142,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         TEST(a_stop_that_spans_tokens_is_held_back),  TEST(a_whole_stop_prevails_over_the_start_of_another),
         TEST(held_text_is_sent_when_the_reply_ends),  TEST(a_verbatim_reply_includes_its_stop),
-        TEST(only_what_the_cache_lacks_is_evaluated),
+        TEST(only_what_the_cache_lacks_is_evaluated), TEST(a_grammar_waits_for_open_reasoning),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
