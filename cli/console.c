@@ -11,6 +11,7 @@
 #include <unistd.h>
 #include <utf8proc.h>
 
+#include "cli/paste.h"
 #include "text/tokenizer.h"
 
 enum { HISTORY_LINES = 1000, TAB_COLUMNS = 8, IMPATIENT = 3 };
@@ -20,7 +21,7 @@ static volatile sig_atomic_t interrupts, reading;
 static struct {
     bool terminal, color;
     cli_style style;
-    bool mid_line;
+    bool mid_line, ends_pasted;
     char partial[4]; /* The start of a character whose other bytes are yet to come. */
     size_t partial_len;
     gk_buf row;
@@ -37,6 +38,7 @@ static void on_signal(int number) {
     if (reading) /* In case the read had not quite begun, another signal follows to break it off. */
         alarm(1);
     if (++interrupts >= IMPATIENT) { /* One batch of a large model can take minutes. */
+        cli_paste_stop();
         signal(SIGINT, SIG_DFL);
         raise(SIGINT);
     }
@@ -62,8 +64,10 @@ void cli_console_forgive(void) {
 /* ---- Output */
 
 static void set_style(cli_style style) {
-    static const char *const codes[] = {"\033[0m", "\033[0;33m", "\033[0;1;32m"};
-    if (console.color && style != console.style)
+    static const char *const codes[] = {"\033[0m", "\033[0;33m", "\033[0;1;32m", "\033[0;2m"};
+    if (!console.color && style != CLI_STYLE_REASONING)
+        style = CLI_STYLE_REPLY;
+    if (style != console.style)
         fputs(codes[style], stdout);
     console.style = style;
 }
@@ -163,13 +167,16 @@ static bool edit_line(const char *prompt, gk_buf *out) {
     gk_buf_append(&console.row, prompt, strlen(prompt));
     int count;
     const char *line = el_gets(console.editor, &count);
+    console.ends_pasted = cli_paste_end_line(console.editor);
     console.mid_line = !line;
     start_row();
     set_style(CLI_STYLE_REPLY);
     if (!line)
         return false;
-    size_t start = out->len;
-    gk_buf_append(out, line, strcspn(line, "\r\n"));
+    size_t start = out->len, len = strlen(line);
+    while (len > 0 && (line[len - 1] == '\n' || line[len - 1] == '\r'))
+        len--;
+    gk_buf_append(out, line, len);
     if (out->len > start)
         history(console.history, &(HistEvent){0}, H_ENTER, out->data + start);
     return true;
@@ -198,12 +205,23 @@ bool cli_console_attended(void) {
     return isatty(STDIN_FILENO);
 }
 
+bool cli_console_edit(bool commands) {
+    if (!console.editor && console.terminal && cli_console_attended() && start_editor())
+        cli_paste_start(console.editor, commands);
+    return console.editor;
+}
+
+bool cli_console_ends_pasted(void) {
+    return console.ends_pasted;
+}
+
 bool cli_console_read(const char *prompt, gk_buf *out, gk_error *err) {
-    bool edit = console.terminal && cli_console_attended() && (console.editor || start_editor()), whole = false;
+    bool edit = console.editor, whole = false;
     out->len = 0;
     catch_interrupts(true);
     while (!whole && !interrupts && (edit ? edit_line(prompt, out) : read_plain_line(prompt, out))) {
-        whole = out->failed || out->len > GK_MAX_TEXT_BYTES || !gk_str_ends(gk_buf_str(out), "\\");
+        whole =
+            out->failed || out->len > GK_MAX_TEXT_BYTES || console.ends_pasted || !gk_str_ends(gk_buf_str(out), "\\");
         if (!whole)
             out->data[out->len - 1] = '\n';
         prompt = *prompt ? "  " : "";
@@ -235,6 +253,7 @@ void cli_console_close(void) {
     fflush(stdout);
     if (console.editor)
         el_end(console.editor);
+    cli_paste_stop();
     if (console.history)
         history_end(console.history);
     gk_buf_free(&console.row);

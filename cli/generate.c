@@ -28,6 +28,8 @@ const cli_option cli_generate_table[] = {
     {"--chat-template", CLI_TEXT, "NAME", "one that the model names, or " GK_CHAT_TEMPLATE_NAMES},
     {"--chat-template-file", CLI_PATH, "FILE", "use the Jinja template in a file"},
     {"--chat-template-kwargs", CLI_TEXT, "JSON", "variables for the template, such as '{\"enable_thinking\": false}'"},
+    {"-rea --reasoning", CLI_TEXT, "WHEN", "whether a chat model reasons before it answers: on, off or auto (default)"},
+    {"--reasoning-budget", CLI_INT, "N", "0 is --reasoning off; -1 (default): no limit", -1, 0},
     {"-st --single-turn", CLI_FLAG, NULL, "reply once, to the prompt and all that is piped in"},
     {"--grammar", CLI_TEXT, "GBNF", "hold each reply to this grammar"},
     {"--grammar-file", CLI_PATH, "FILE", "read the grammar from a file"},

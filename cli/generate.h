@@ -31,5 +31,6 @@ void cli_print_sampling(const gk_sampling *sampling);
 
 /* chat.c: a conversation, in which the prompt is the first message. */
 void cli_converse(cli_session *s);
+int cli_check_reasoning(const cli_args *args); /* Returns the exit status. */
 
 #endif

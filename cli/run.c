@@ -20,7 +20,8 @@ static const cli_option options[] = {
 static bool take_input(cli_session *s, gk_str prefix, gk_str suffix) {
     gk_buf line = {0};
     cli_console_write(prefix, CLI_STYLE_PROMPT);
-    bool read = cli_console_read("", &line, &s->g.err), slash = gk_str_ends(gk_buf_str(&line), "/");
+    bool read = cli_console_read("", &line, &s->g.err);
+    bool slash = gk_str_ends(gk_buf_str(&line), "/") && !cli_console_ends_pasted();
     if (read && line.len > 0) {
         cli_console_write(suffix, CLI_STYLE_PROMPT);
         if (cli_has(s->args, "--in-prefix-bos"))
@@ -49,6 +50,8 @@ static bool take_reply(gk_generator *g) {
 static void continue_text(cli_session *s) {
     if (cli_has(s->args, "-sys -sysf"))
         cli_note("with -no-cnv there is no conversation, so the system message has no effect");
+    if (cli_has(s->args, "--reasoning --reasoning-budget"))
+        cli_note("with -no-cnv there is no chat template, so the setting for reasoning has no effect");
     gk_str prompt = s->piped.len > 0 ? s->piped : s->prompt;
     gk_str prefix = cli_expand(s, cli_text(s->args, "--in-prefix", ""));
     gk_str suffix = cli_expand(s, cli_text(s->args, "--in-suffix", ""));
@@ -56,6 +59,8 @@ static void continue_text(cli_session *s) {
         fputs("Ctrl-C interrupts the model, an empty line lets it go on, and Ctrl-D exits.\n"
               "End a line with \\ to add another, or with / to leave out its line break.\n\n",
               stderr);
+    if (s->input == CLI_INPUT_TURNS)
+        cli_console_edit(false);
     if (!gk_generator_add_prompt(&s->g, prompt))
         return;
     if (!cli_has(s->args, "--no-display-prompt"))
@@ -79,7 +84,10 @@ static void chat(cli_session *s) {
 }
 
 static int run(const cli_args *args) {
+    if (cli_check_reasoning(args) != CLI_OK)
+        return CLI_USAGE;
     bool chats =
+        cli_has(args, "--reasoning --reasoning-budget") ||
         cli_has(args, "-sys -sysf -cnv -st -cml -ins --chat-template --chat-template-file --chat-template-kwargs");
     if (chats && !cli_has(args, "-no-cnv"))
         return cli_generate(args, CLI_INPUT_CHAT, chat);

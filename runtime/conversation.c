@@ -28,13 +28,42 @@ static void add_message(gk_conversation *c, const char *role, gk_str content) {
     add_quoted(c, role);
 }
 
+/* What takes a reply that would begin so straight to its answer, or NULL. */
+static const char *way_to_answer(const gk_reply *opening) {
+    if (opening->part == GK_PART_REASONING)
+        return strcmp(opening->closing, "</think>") == 0 ? "\n</think>\n\n" : opening->closing;
+    return opening->part == GK_PART_HEADER ? "<|channel|>final" GK_MESSAGE_TAG : NULL;
+}
+
+/* Takes `tokens`. NULL on failure. */
+static gk_token *close_reasoning(gk_generator *g, gk_token *tokens, size_t *count) {
+    gk_reply opening = gk_reply_after(g->tokenizer, tokens, *count, GK_CALLS_NONE);
+    const char *text = way_to_answer(&opening);
+    g->arena.failed |= opening.content.failed;
+    if (!text)
+        return tokens;
+    gk_token *more = NULL;
+    size_t added = 0;
+    gk_buf all = {0};
+    gk_tokenize(g->tokenizer, text, strlen(text), GK_TOKENIZE_SPECIAL | GK_TOKENIZE_CONTINUE, &more, &added, &g->err);
+    gk_buf_append(&all, tokens, *count * sizeof *tokens);
+    gk_buf_append(&all, more, added * sizeof *more);
+    free(tokens);
+    free(more);
+    *count += added;
+    g->arena.failed |= all.failed;
+    if (!gk_generator_ok(g))
+        gk_buf_free(&all);
+    return (gk_token *)all.data;
+}
+
 /* NULL on failure. */
 static gk_token *tokenize(gk_conversation *c, const void *messages, size_t length, size_t *count) {
     gk_token *tokens = NULL;
     if (gk_generator_ok(c->g))
         gk_chat_tokenize_quoted(c->g->tokenizer, c->template, c->variables, messages, length, &tokens, count,
                                 &c->g->err);
-    return tokens;
+    return tokens && c->skip_reasoning ? close_reasoning(c->g, tokens, count) : tokens;
 }
 
 /* Whether the context can hold the latest message, with the system message but no earlier turn. */
@@ -87,6 +116,8 @@ static void find_stops(gk_conversation *c) {
 
 static void forget_oldest_exchange(gk_conversation *c) {
     gk_message *oldest = (gk_message *)c->messages.data + c->first_turn;
+    gk_buf_append(&c->forgotten, oldest, 2 * sizeof *oldest);
+    c->g->arena.failed |= c->forgotten.failed;
     c->messages.len -= 2 * sizeof *oldest;
     memmove(oldest, oldest + 2, (message_count(c) - c->first_turn) * sizeof *oldest);
 }
@@ -130,6 +161,8 @@ static void queue_conversation(gk_conversation *c) {
                      g->tokenizer->path);
     else if (tokens)
         gk_generator_set_tokens(g, tokens, count);
+    if (tokens)
+        c->opening = gk_reply_after(g->tokenizer, tokens, count, GK_CALLS_NONE);
     free(tokens);
     if (g->longest < longest) /* Memory has allowed less than was planned for. */
         queue_conversation(c);
@@ -194,6 +227,7 @@ void gk_conversation_close(gk_conversation *c) {
     c->g->before_shift = NULL;
     gk_buf_free(&c->messages);
     gk_buf_free(&c->quoted);
+    gk_buf_free(&c->forgotten);
 }
 
 void gk_conversation_ask(gk_conversation *c, gk_str question) {
@@ -201,13 +235,67 @@ void gk_conversation_ask(gk_conversation *c, gk_str question) {
     queue_conversation(c);
 }
 
-void gk_conversation_withdraw(gk_conversation *c) {
-    c->g->err.status = GK_OK;
-    c->messages.len -= sizeof(gk_message);
+/* If no turn is left, the latest forgotten one comes back. */
+static void drop_messages(gk_conversation *c, size_t count) {
+    const size_t exchange = 2 * sizeof(gk_message);
+    c->messages.len -= count * sizeof(gk_message);
+    if (message_count(c) == c->first_turn && c->forgotten.len > 0) {
+        c->forgotten.len -= exchange;
+        gk_buf_append(&c->messages, c->forgotten.data + c->forgotten.len, exchange);
+    }
 }
 
-gk_finish_reason gk_conversation_reply(gk_conversation *c) {
-    if (gk_generator_reply(c->g) != GK_REPLY_FAILED)
+void gk_conversation_withdraw(gk_conversation *c) {
+    c->g->err.status = GK_OK;
+    drop_messages(c, 1);
+}
+
+gk_finish_reason gk_conversation_reply(gk_conversation *c, void (*on_token)(void *user), void *user) {
+    gk_generator *g = c->g;
+    gk_generator_begin(g);
+    while (g->finish == GK_REPLY_OPEN) {
+        const float *logits = gk_generator_evaluate(g);
+        if (logits)
+            gk_generator_accept(g, logits);
+        if (on_token && gk_generator_ok(g))
+            on_token(user);
+    }
+    if (gk_generator_ok(g) && g->finish != GK_REPLY_FAILED)
         remember_reply(c);
-    return gk_generator_ok(c->g) ? c->g->finish : GK_REPLY_FAILED;
+    return gk_generator_ok(g) ? g->finish : GK_REPLY_FAILED;
+}
+
+/* ---- Going back */
+
+bool gk_conversation_ask_again(gk_conversation *c) {
+    if (message_count(c) == c->first_turn)
+        return false;
+    c->messages.len -= sizeof(gk_message);
+    queue_conversation(c);
+    return true;
+}
+
+bool gk_conversation_undo(gk_conversation *c) {
+    if (message_count(c) == c->first_turn)
+        return false;
+    drop_messages(c, 2);
+    return true;
+}
+
+const gk_message *gk_conversation_transcript(const gk_conversation *c, gk_arena *arena, size_t *count) {
+    const gk_message *kept = (const gk_message *)c->messages.data, *old = (const gk_message *)c->forgotten.data;
+    size_t old_count = c->forgotten.len / sizeof *old;
+    *count = message_count(c) + old_count;
+    gk_message *all = GK_NEW(arena, gk_message, *count);
+    for (size_t i = 0; all && i < *count; i++) {
+        gk_message quoted = i < c->first_turn               ? kept[i]
+                            : i < c->first_turn + old_count ? old[i - c->first_turn]
+                                                            : kept[i - old_count];
+        char *text = GK_NEW(arena, char, quoted.content.len);
+        all[i] = (gk_message){quoted.role, {text, 0}};
+        for (size_t at = 0; text && at < quoted.content.len; at++)
+            if (quoted.content.ptr[at] != GK_QUOTE)
+                text[all[i].content.len++] = quoted.content.ptr[at];
+    }
+    return all;
 }
