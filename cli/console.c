@@ -159,6 +159,11 @@ static bool start_editor(void) {
     return true;
 }
 
+static void trim_line_ends(gk_buf *text, size_t start) {
+    while (text->len > start && (text->data[text->len - 1] == '\n' || text->data[text->len - 1] == '\r'))
+        text->data[--text->len] = '\0';
+}
+
 static bool edit_line(const char *prompt, gk_buf *out) {
     flush_partial();
     set_style(CLI_STYLE_INPUT);
@@ -173,12 +178,14 @@ static bool edit_line(const char *prompt, gk_buf *out) {
     set_style(CLI_STYLE_REPLY);
     if (!line)
         return false;
-    size_t start = out->len, len = strlen(line);
-    while (len > 0 && (line[len - 1] == '\n' || line[len - 1] == '\r'))
-        len--;
-    gk_buf_append(out, line, len);
+    size_t start = out->len;
+    gk_buf_append(out, line, strlen(line));
+    trim_line_ends(out, start);
     if (out->len > start)
         history(console.history, &(HistEvent){0}, H_ENTER, out->data + start);
+    out->len = start;
+    cli_paste_unfold(out, gk_cstr(line));
+    trim_line_ends(out, start);
     return true;
 }
 
@@ -254,6 +261,7 @@ void cli_console_close(void) {
     if (console.editor)
         el_end(console.editor);
     cli_paste_stop();
+    cli_paste_free();
     if (console.history)
         history_end(console.history);
     gk_buf_free(&console.row);

@@ -3,8 +3,10 @@
 #include <errno.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <sys/ioctl.h>
 #include <termios.h>
 #include <unistd.h>
+#include <utf8proc.h>
 #include <wchar.h>
 
 #include "cli/cli.h"
@@ -14,7 +16,13 @@ static const int ways_out[] = {SIGHUP, SIGTERM, SIGQUIT, SIGTSTP, SIGPIPE, SIGXC
 
 static volatile sig_atomic_t started;
 
+typedef struct {
+    char label[64];
+    gk_buf text;
+} fold;
+
 static struct {
+    gk_buf folds; /* They stay, since the history has their labels. */
     struct termios original;
     struct sigaction previous[GK_COUNT(ways_out)];
     bool guard_slash, colors;
@@ -67,6 +75,61 @@ static void on_way_out(int number) {
     errno = saved;
 }
 
+/* ---- Long blocks. The editor cannot draw a line that is taller than the screen. */
+
+static size_t fold_count(void) {
+    return paste.folds.len / sizeof(fold);
+}
+
+/* Never too few. */
+static size_t rows_of(const wchar_t *text, size_t len, size_t columns) {
+    size_t cells = 0;
+    for (size_t i = 0; i < len; i++)
+        cells += text[i] == '\n' ? columns : text[i] == '\t' ? 8 : text[i] >= ' ' && text[i] <= '~' ? 1 : 2;
+    return cells / columns + 1;
+}
+
+static bool fits_on_screen(const LineInfoW *line, const wchar_t *text) {
+    struct winsize size;
+    if (ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) != 0 || size.ws_row == 0 || size.ws_col == 0)
+        size = (struct winsize){.ws_row = 24, .ws_col = 80};
+    size_t used = rows_of(line->buffer, (size_t)(line->lastchar - line->buffer), size.ws_col);
+    return used + rows_of(text, wcslen(text), size.ws_col) < size.ws_row;
+}
+
+static bool insert_folded(EditLine *editor, const wchar_t *text) {
+    fold *f = gk_buf_extend(&paste.folds, sizeof *f);
+    if (!f)
+        return false;
+    size_t lines = 0;
+    for (; *text; text++) {
+        uint8_t bytes[4];
+        gk_buf_append(&f->text, bytes, (size_t)utf8proc_encode_char((int32_t)*text, bytes));
+        lines += *text == '\n' || !text[1];
+    }
+    snprintf(f->label, sizeof f->label, "[paste %zu: %zu line%s]", fold_count(), lines, lines == 1 ? "" : "s");
+    return !f->text.failed && el_insertstr(editor, f->label) == 0;
+}
+
+void cli_paste_unfold(gk_buf *out, gk_str line) {
+    const fold *folds = (const fold *)paste.folds.data;
+    for (size_t at = 0; at < line.len;) {
+        gk_str rest = {line.ptr + at, line.len - at};
+        size_t i = 0;
+        while (i < fold_count() && !gk_str_starts(rest, folds[i].label))
+            i++;
+        gk_str piece = i < fold_count() ? gk_buf_str(&folds[i].text) : (gk_str){rest.ptr, 1};
+        gk_buf_append(out, piece.ptr, piece.len);
+        at += i < fold_count() ? strlen(folds[i].label) : 1;
+    }
+}
+
+void cli_paste_free(void) {
+    for (size_t i = 0; i < fold_count(); i++)
+        gk_buf_free(&((fold *)paste.folds.data)[i].text);
+    gk_buf_free(&paste.folds);
+}
+
 /* ---- In the editor */
 
 /* False if the input ends first. */
@@ -96,7 +159,7 @@ static unsigned char insert_block(EditLine *editor, wint_t key) {
     if (whole && *text) {
         if (paste.guard_slash && line->cursor == line->buffer && text[wcsspn(text, L" ")] == '/')
             el_winsertstr(editor, L" ");
-        whole = el_winsertstr(editor, text) == 0;
+        whole = fits_on_screen(el_wline(editor), text) ? el_winsertstr(editor, text) == 0 : insert_folded(editor, text);
         line = el_wline(editor);
         paste.line_len = line->cursor == line->lastchar ? line->lastchar - line->buffer : 0;
     }

@@ -3,7 +3,8 @@
 #define GK_CLI_PASTE_H
 
 #include <histedit.h>
-#include <stdbool.h>
+
+#include "base/buf.h"
 
 /* From here until the stop, or a signal that ends or suspends the program, the terminal marks pastes and echoes
  * nothing, so that what arrives during a reply waits for the editor. With `guard_slash`, a paste that would begin the
@@ -13,5 +14,9 @@ void cli_paste_stop(void); /* Safe in a signal handler. */
 
 /* Call it after each line that the editor returns. True if the line's last character was pasted. */
 bool cli_paste_end_line(EditLine *editor);
+
+/* A block that would not fit on the screen is a label in the line. This appends the line with such blocks in place. */
+void cli_paste_unfold(gk_buf *out, gk_str line);
+void cli_paste_free(void);
 
 #endif

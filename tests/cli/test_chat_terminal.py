@@ -8,7 +8,7 @@ import termios
 
 import pytest
 from support import ggkit, refusal
-from test_generate import GREEDY, TEMPLATE, Terminal, fed, scripted
+from test_generate import GREEDY, LONG, TEMPLATE, Terminal, fed, scripted
 
 MARKS_ON, MARKS_OFF, DIM, PLAIN = "\x1b[?2004h", "\x1b[?2004l", "\x1b[0;2m", "\x1b[0m"
 
@@ -59,13 +59,26 @@ def test_a_pasted_block_is_one_message(model):
     assert MARKS_ON.encode() in chat.screen and b"\x1b[2J" not in chat.screen and b"\x15" not in chat.screen
 
 
+def test_a_paste_that_the_screen_cannot_hold_is_folded(tmp_path):
+    tall, wide = "/exit\n" + "é\n" * 40, "x" * 5000
+    with Chat(scripted(tmp_path, "Hi", "</s>", keys=LONG)) as chat:
+        chat.answer("\n> ", pasted(tall))
+        chat.answer("[paste 1: 41 lines]", "and " + pasted(tall) + "\r")
+        chat.expect("Hi")
+        chat.enter("\x1b[A")
+        chat.enter(pasted(wide) + "[paste 9]")
+        assert chat.messages()[::2] == [f"{tall}and {tall[:-1]}"] * 2 + [wide + "[paste 9]"]
+
+
 def test_a_paste_during_a_reply_waits_unseen(tmp_path):
     with Chat(scripted(tmp_path, "Hi"), "first") as chat:
-        chat.answer("HiHi", "\x03" + pasted("/clear\rb") + "\r")
-        chat.expect("\n>  /clear")
-        chat.answer("HiHi", "\x03")
+        for keys, shown in [(pasted("/clear\rb") + "\r", ">  /clear"), ("", "")]:
+            chat.expect("HiHi")
+            assert not termios.tcgetattr(chat.fd)[3] & (termios.ECHO | termios.ICANON)
+            chat.answer("", "\x03" + keys)
+            chat.expect(shown)
         assert chat.messages()[::2] == ["first", "/clear\nb"]
-    assert b"[200~" not in chat.screen
+    assert b"[200~" not in chat.screen and MARKS_OFF.encode() not in chat.screen
 
 
 def test_run_takes_a_pasted_slash_as_text(model):
@@ -183,7 +196,7 @@ HARMONY = "{{ messages[-1].content }}<|start|>assistant"
 HARMONY_TAGS = {f"<|{name}|>": 3 for name in ["start", "channel", "message", "end", "call", "return"]}
 FORMS = {
     "think": (["<think>", "\nHm", "\n</th", "ink>\n\n", "So", "</s>"], TEMPLATE, {}),
-    "opened": (["Hm", "\n", "</think>", "\n\nSo", "</s>"], TEMPLATE + "<think>{{ '\n' }}", {"</think>": 3}),
+    "opened": (["Hm", "▁\n", "</think>", "\n\nSo", "</s>"], TEMPLATE + "<think>{{ '\n' }}", {"</think>": 3}),
     "gemma": (
         ["<|channel>", "thought\n", "Hm", "<channel|>", "So", "</s>"],
         TEMPLATE,
@@ -199,7 +212,8 @@ FORMS = {
 
 def reasoner(folder, form):
     script, template, specials = FORMS[form]
-    return scripted(folder, *script, template=template, specials=specials)
+    keys = [("tokenizer.ggml.add_space_prefix", False, "bool")]
+    return scripted(folder, *script, template=template, specials=specials, keys=keys)
 
 
 @pytest.mark.parametrize("form", FORMS)
