@@ -150,7 +150,7 @@ static const command commands[] = {
     {"/help", "", "list these commands", help},
     {"/clear", "", "start again, with the same system message", clear},
     {"/regen", "", "write the last reply again", regenerate},
-    {"/undo", "", "take back the last message and its reply, or what was just read", undo},
+    {"/undo", "", "take back the last exchange, or what was just read", undo},
     {"/read", "FILE", "add a text file to the next message", attach},
     {"/save", "FILE", "write the conversation to a new file, as text or as FILE.json", save},
     {"/exit", "", "leave, as Ctrl-D does", leave},

@@ -203,7 +203,7 @@ FORMS = {
         {"<|channel>": 3, "<channel|>": 3},
     ),
     "harmony": (
-        ["<|channel|>", "analysis<|message|>", "Hm", "<|end|>", "<|start|>", "final", "<|message|>", "So", "<|return|>"],
+        "<|channel|> analysis<|message|> Hm <|end|> <|start|> final <|message|> So <|return|>".split(),
         HARMONY,
         HARMONY_TAGS,
     ),
