@@ -8,7 +8,7 @@
 #include "base/arena.h"
 #include "text/constraint.h"
 
-enum { SCAN_BLOCK = 32, MIROSTAT_FIT_TOKENS = 100 };
+enum { SCAN_BLOCK = 32, MIROSTAT_FIT_TOKENS = 100, REFUSED_SHARE = 32 };
 
 typedef struct {
     gk_token token;
@@ -192,35 +192,38 @@ static void sift_down(candidate *heap, size_t count, size_t at, candidate item) 
     heap[at] = item;
 }
 
-/* The best `count` logits, in order. The worst so far is a floor that soon lets whole blocks be passed over. */
-static void pick_best(gk_sampler *s, const float *logits, size_t count) {
-    size_t i = 0;
-    for (s->count = 0; s->count < count && (i = skip_blocks(logits, i, s->vocab_size, -INFINITY)) < s->vocab_size;)
-        for (size_t end = GK_MIN(i + SCAN_BLOCK, s->vocab_size); i < end && s->count < count; i++)
-            if (logits[i] > -INFINITY)
-                s->list[s->count++] = (candidate){.token = (gk_token)i, .logit = logits[i]};
-    for (size_t at = s->count / 2; at-- > 0;)
-        sift_down(s->list, s->count, at, s->list[at]);
-    while ((i = skip_blocks(logits, i, s->vocab_size, s->list[0].logit)) < s->vocab_size)
-        for (size_t end = GK_MIN(i + SCAN_BLOCK, s->vocab_size); i < end; i++)
-            if (logits[i] > s->list[0].logit)
-                sift_down(s->list, s->count, 0, (candidate){.token = (gk_token)i, .logit = logits[i]});
+static void offer(gk_sampler *s, size_t count, candidate item) {
+    if (s->count == count) {
+        sift_down(s->list, count, 0, item);
+        return;
+    }
+    s->list[s->count++] = item;
+    for (size_t at = s->count == count ? count / 2 : 0; at-- > 0;)
+        sift_down(s->list, count, at, s->list[at]);
+}
+
+/* The best `count` logits, in order. The worst so far is a floor that soon lets whole blocks be passed over. So a
+ * `filter` that allows much is asked about few tokens; with one that allows little this gives up, and is false. */
+static bool pick_best(gk_sampler *s, const float *logits, size_t count, gk_constraint *filter) {
+    size_t refused = 0;
+    float floor = -INFINITY;
+    s->count = 0;
+    for (size_t i = 0; (i = skip_blocks(logits, i, s->vocab_size, floor)) < s->vocab_size;) {
+        for (size_t end = GK_MIN(i + SCAN_BLOCK, s->vocab_size); i < end; i++) {
+            if (!(logits[i] > floor))
+                continue;
+            if (!filter || gk_constraint_allows(filter, (gk_token)i))
+                offer(s, count, (candidate){.token = (gk_token)i, .logit = logits[i]});
+            else if (++refused > s->vocab_size / REFUSED_SHARE)
+                return false;
+            floor = s->count == count ? s->list[0].logit : floor;
+        }
+    }
     sort_by_logit(s);
+    return true;
 }
 
-/* ---- Constraints */
-
-/* Where a grammar allows much, finding all of it is slow, but the best `count` that it allows are among the first. */
-static bool pick_best_allowed(gk_sampler *s, const float *logits, size_t count) {
-    size_t kept = 0;
-    pick_best(s, logits, 2 * count);
-    for (size_t i = 0; i < s->count && kept < count; i++)
-        if (gk_constraint_allows(s->constraint, s->list[i].token))
-            s->list[kept++] = s->list[i];
-    s->count = kept;
-    return kept == count;
-}
-
+/* The logits, with minus infinity for each token that the constraint does not allow. */
 static const float *forbid(gk_sampler *s, const float *logits) {
     const uint64_t *mask = gk_constraint_mask(s->constraint);
     float none[64];
@@ -235,8 +238,6 @@ static const float *forbid(gk_sampler *s, const float *logits) {
     }
     return s->adjusted;
 }
-
-/* ---- Weights */
 
 /* How likely a token is beside the best one. */
 static float weight(float logit, float best, float temperature) {
@@ -339,9 +340,9 @@ static void keep_by_filters(gk_sampler *s, const float *logits) {
     bool tail_free = o->tail_free < 1;
     bool typical = o->typical_p < 1;
     bool by_weight = o->top_k <= 0 && !tail_free && !typical;
-    if (!s->constraint || o->top_k <= 0 || !pick_best_allowed(s, logits, (size_t)o->top_k)) {
+    if (!s->constraint || o->top_k <= 0 || !pick_best(s, logits, (size_t)o->top_k, s->constraint)) {
         logits = s->constraint ? forbid(s, logits) : logits;
-        pick_best(s, logits, by_weight ? 1 : o->top_k > 0 ? (size_t)o->top_k : s->vocab_size);
+        pick_best(s, logits, by_weight ? 1 : o->top_k > 0 ? (size_t)o->top_k : s->vocab_size, NULL);
     }
     if (s->count == 0)
         return;
@@ -375,11 +376,11 @@ static size_t zipf_top_k(const gk_sampler *s) {
 
 static void keep_by_mirostat(gk_sampler *s, const float *logits) {
     float temperature = s->options.temperature;
-    pick_best(s, logits, s->options.mirostat == 1 ? MIROSTAT_FIT_TOKENS : 1);
+    pick_best(s, logits, s->options.mirostat == 1 ? MIROSTAT_FIT_TOKENS : 1, NULL);
     if (s->count == 0 || !(temperature > 0))
         return;
     if (s->options.mirostat == 1)
-        pick_best(s, logits, zipf_top_k(s));
+        pick_best(s, logits, zipf_top_k(s), NULL);
     else
         pick_by_weight(s, logits, temperature, exp2(-s->max_surprise) * vocabulary_weight(s, logits, temperature));
 }

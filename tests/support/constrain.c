@@ -49,7 +49,7 @@ static void prepare_logits(void) {
     for (gk_token token = 0; (size_t)token < size; token++) {
         gk_str text = gk_token_text(tokenizer, token);
         bool closes = text.len == 1 && text.ptr[0] && strchr("\"]}", text.ptr[0]);
-        lift[token] = closes || gk_token_is_end(tokenizer, token) ? 3 : 0;
+        lift[token] = closes || gk_token_is_end(tokenizer, token) ? logf((float)size) / 2 : 0;
     }
 }
 
