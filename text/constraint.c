@@ -27,8 +27,9 @@ typedef struct {
 
 typedef struct state {
     struct state *after[BYTE_VALUES]; /* NULL until it is known. */
+    struct state *after_plain;        /* Where every plain character leads; NULL if they differ. */
     uint64_t *mask;
-    bool may_end, names_tokens, takes_any_token;
+    bool knows_plain, may_end, names_tokens, takes_any_token;
     size_t count;
     int32_t stacks[]; /* In order. Each waits for a byte or a token, or has ended. */
 } state;
@@ -264,12 +265,59 @@ static inline void allow(const gk_constraint *m, uint64_t *mask, gk_token token)
         mask[token / 64] |= (uint64_t)1 << (token % 64);
 }
 
+/* Where all texts with bytes in these ranges lead, or NULL if they differ. The ranges end at a 0. */
+static state *after_ranges(gk_constraint *m, state *from, const uint8_t *ranges) {
+    if (!*ranges || from == m->dead)
+        return from;
+    state *to = after_byte(m, from, ranges[0]);
+    for (int byte = ranges[0] + 1; byte <= ranges[1]; byte++)
+        if (after_byte(m, from, (uint8_t)byte) != to)
+            return NULL;
+    return after_ranges(m, to, ranges + 2);
+}
+
+static state *after_plain(gk_constraint *m, state *from) {
+    static const uint8_t forms[][9] = {
+        {' ', '"' - 1},
+        {'"' + 1, '\\' - 1},
+        {'\\' + 1, 0x7f},
+        {0xc2, 0xdf, 0x80, 0xbf},
+        {0xe0, 0xe0, 0xa0, 0xbf, 0x80, 0xbf},
+        {0xe1, 0xec, 0x80, 0xbf, 0x80, 0xbf},
+        {0xed, 0xed, 0x80, 0x9f, 0x80, 0xbf},
+        {0xee, 0xef, 0x80, 0xbf, 0x80, 0xbf},
+        {0xf0, 0xf0, 0x90, 0xbf, 0x80, 0xbf, 0x80, 0xbf},
+        {0xf1, 0xf3, 0x80, 0xbf, 0x80, 0xbf, 0x80, 0xbf},
+        {0xf4, 0xf4, 0x80, 0x8f, 0x80, 0xbf, 0x80, 0xbf},
+    };
+    if (!from->knows_plain) {
+        from->knows_plain = true;
+        from->after_plain = after_ranges(m, from, forms[0]);
+        for (size_t i = 1; i < GK_COUNT(forms) && from->after_plain; i++)
+            if (after_ranges(m, from, forms[i]) != from->after_plain)
+                from->after_plain = NULL;
+    }
+    return from->after_plain;
+}
+
+/* Starts the mask with the plain tokens, if their length alone decides which are allowed. */
+static bool allow_plain(gk_constraint *m, uint64_t *mask) {
+    const gk_token_trie *trie = m->grammar->trie;
+    size_t chars = 0;
+    for (state *s = m->now; chars < GK_MAX_PLAIN_CHARS && (s = after_plain(m, s)) != m->dead; chars++)
+        if (!s)
+            return false;
+    memcpy(mask, trie->plain + chars * trie->words, GK_MIN(trie->words, (m->vocab_size + 63) / 64) * sizeof *mask);
+    return true;
+}
+
 static void allow_by_text(gk_constraint *m, uint64_t *mask) {
     const gk_token_trie *trie = m->grammar->trie;
     state *path[GK_MAX_PREFIX_BYTES + 1] = {m->now};
+    bool only_mixed = allow_plain(m, mask);
     for (size_t i = 0; i < trie->count;) {
         const gk_trie_node *node = &trie->nodes[i];
-        state *to = after_byte(m, path[node->depth], node->byte);
+        state *to = only_mixed && !node->mixed ? m->dead : after_byte(m, path[node->depth], node->byte);
         if (to == m->dead) {
             i = node->skip;
             continue;

@@ -4,19 +4,25 @@
 
 #include "text/tokenizer.h"
 
+/* A plain token is up to this many whole characters, none of them a control, a quote or a backslash. Most tokens are,
+ * and a JSON string takes them all alike. */
+enum { GK_MAX_PLAIN_CHARS = 32 };
+
 /* Nodes are in depth-first order. Tokens with the same text are siblings. */
 typedef struct gk_trie_node {
     gk_token token; /* That ends here, or -1. */
     uint32_t skip;  /* The first node that is not below this one. */
     uint16_t depth; /* The bytes before this one. */
     uint8_t byte;
+    bool mixed; /* Some token here or below is not plain. */
 } gk_trie_node;
 
 /* One allocation. */
 typedef struct gk_token_trie {
-    size_t count, end_count;
+    size_t count, end_count, words;
     gk_token *ends; /* The end tokens. */
-    gk_trie_node nodes[];
+    gk_trie_node *nodes;
+    uint64_t plain[]; /* For each length from 0, a mask of `words` for the plain tokens that are no longer. */
 } gk_token_trie;
 
 /* What a token writes under a grammar: nothing if it is a control or an end token, or is too long. */

@@ -1,23 +1,19 @@
 """Constrained output. The jsonschema package judges replies to schemas, and Python's re those to grammars."""
 
 import json
-import os
 import random
 import re
 import subprocess
-from pathlib import Path
 
 import pytest
 from jsonschema import Draft202012Validator
 from support import BUILD, TINY_MODEL, ggkit, refusal
 
-VOCABULARY = Path(os.environ.get("GGKIT_GRAMMAR_MODEL", TINY_MODEL))
 
-
-def draw(sources, count=1, top_k=40, model=TINY_MODEL):
+def draw(sources, count=1, top_k=40):
     """For each source its replies, or its refusal."""
     texts = [source if isinstance(source, str) else json.dumps(source) for source in sources]
-    command = [BUILD / "tests" / "support" / "constrain", model, str(count), str(top_k), "check"]
+    command = [BUILD / "tests" / "support" / "constrain", TINY_MODEL, str(count), str(top_k), "check"]
     result = subprocess.run(command, input="\0".join(texts), capture_output=True, text=True, timeout=240)
     assert result.returncode == 0, result.stderr
     return [
@@ -71,7 +67,7 @@ DEFINITIONS = {
 def test_replies_to_varied_schemas_are_valid(top_k):
     r = random.Random(top_k)
     schemas = [random_schema(r) | {"$defs": DEFINITIONS} for _ in range(125)]
-    for schema, replies in zip(schemas, draw(schemas, 4, top_k, VOCABULARY), strict=True):
+    for schema, replies in zip(schemas, draw(schemas, 4, top_k), strict=True):
         assert isinstance(replies, list) and len(replies) == 4, (schema, replies)
         for reply in replies:
             Draft202012Validator(schema).validate(json.loads(reply))

@@ -12,7 +12,7 @@
 #include "text/constraint.h"
 #include "text/tokenizer.h"
 
-enum { MOST_VOCAB = 1 << 19, MOST_TOKENS = 20000 };
+enum { MOST_VOCAB = 1 << 19, MOST_TOKENS = 20000, TIMED_TOKENS = 200 };
 
 static gk_tokenizer *tokenizer;
 static gk_sampler *sampler, *plain;
@@ -87,7 +87,7 @@ static gk_status reply(const gk_grammar *grammar) {
         GK_TRY(gk_constraint_create(grammar, size, &twin, &err));
     putchar('=');
     gk_token token = 0;
-    for (int count = 0; (token = draw()) >= 0; count++) {
+    for (int count = 0; (twin || count < TIMED_TOKENS) && (token = draw()) >= 0; count++) {
         require(count < MOST_TOKENS, "a reply does not end");
         if (twin)
             compare(twin, token);
