@@ -67,7 +67,9 @@ objects = $(patsubst %.c,$(BUILD)/obj/%.o,$(wildcard $(addsuffix /*.c,$1)))
 FORMAT_OBJECTS := $(call objects,base format format/legacy model) $(filter $(BUILD)/obj/api/file_%,$(call objects,api))
 RUN_OBJECTS    := $(call objects,text runtime runtime/lower runtime/reference runtime/cpu)
 TOOLS_OBJECTS  := $(filter-out $(FORMAT_OBJECTS),$(call objects,quantize convert migrate runtime/selftest calibrate api))
-CLI_OBJECTS    := $(call objects,hub cli)
+SERVE_OBJECTS  := $(call objects,serve)
+PARSER_OBJECTS := $(patsubst %,$(BUILD)/obj/serve/%.o,request messages fields calls)
+CLI_OBJECTS    := $(call objects,hub cli) $(SERVE_OBJECTS)
 FORMAT_LIB := $(BUILD)/libggkit-format.a
 RUN_LIB    := $(BUILD)/libggkit-run.a
 TOOLS_LIB  := $(BUILD)/libggkit-tools.a
@@ -89,6 +91,12 @@ $(LIBRARIES) $(BUILD)/libggkit.a:
 
 $(BUILD)/ggkit: $(CLI_OBJECTS) $(LIBRARIES)
 	$(LINK) $^ $(CLI_LIBS) -o $@
+
+$(BUILD)/obj/serve/http.o: $(BUILD)/obj/serve/page.inc
+$(BUILD)/obj/serve/http.o: FILE_CFLAGS := -I$(BUILD) $(call packages,cflags,libmicrohttpd)
+$(BUILD)/obj/serve/page.inc: serve/page.html
+	@mkdir -p $(@D)
+	od -An -v -tu1 $< | sed 's/[0-9][0-9]*/&,/g' >$@
 
 SONAME := libggkit.so.$(firstword $(subst ., ,$(VERSION)))
 ELF_SHARED := -Wl,-soname=$(SONAME),--version-script=packaging/exports.map,--gc-sections
@@ -307,7 +315,7 @@ $(UNIT_TESTS): $(BUILD)/tests/%: $(BUILD)/obj/tests/unit/%.o $(LIBRARIES)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(call packages,libs,cmocka) $(TOOLS_LIBS) -o $@
 
-$(BUILD)/tests/fuzz-replay: $(addprefix $(BUILD)/obj/tests/fuzz/,replay.o targets.o) $(LIBRARIES)
+$(BUILD)/tests/fuzz-replay: $(addprefix $(BUILD)/obj/tests/fuzz/,replay.o targets.o serve.o) $(PARSER_OBJECTS) $(LIBRARIES)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(TOOLS_LIBS) -o $@
 
@@ -352,7 +360,7 @@ FUZZ_BUILD := BUILD=build-fuzz CC="$(CLANG)" SANITIZE=address,undefined,fuzzer-n
 # The kernels' branches say nothing about the input, and counting them takes minutes to compile.
 $(BUILD)/obj/runtime/cpu/isa_%.o: FILE_CFLAGS += $(if $(findstring fuzzer,$(SANITIZE)),-fno-sanitize=fuzzer-no-link)
 
-$(BUILD)/fuzzer: $(addprefix $(BUILD)/obj/tests/fuzz/,fuzzer.o targets.o) $(LIBRARIES)
+$(BUILD)/fuzzer: $(addprefix $(BUILD)/obj/tests/fuzz/,fuzzer.o targets.o serve.o) $(PARSER_OBJECTS) $(LIBRARIES)
 	$(LINK) -fsanitize=fuzzer -Wl,--wrap=mmap64,--wrap=munmap $^ $(TOOLS_LIBS) -o $@
 
 fuzz:
@@ -363,7 +371,7 @@ fuzz:
 
 FILES ?= $(shell git ls-files '*.c')
 # With a bound on the analyzer's search, for time; and the widest instruction set, so that every kernel parses.
-tidy:
+tidy: $(BUILD)/obj/serve/page.inc
 	printf '%s\n' $(FILES) | xargs -P $(CORES) -I{} clang-tidy --quiet {} -- $(GK_CPPFLAGS) -I$(BUILD) -std=c11 \
 	    -Xclang -analyzer-config -Xclang max-nodes=50000 \
 	    $(if $(filter x86_64% amd64%,$(MACHINE)),-march=sapphirerapids -DSMALL_CODE=)

@@ -7,13 +7,13 @@
 #include "cli/options.h"
 
 extern const cli_command cli_migrate, cli_convert, cli_quantize, cli_imatrix, cli_export, cli_inspect, cli_verify,
-    cli_hash, cli_edit, cli_split, cli_merge, cli_run, cli_chat, cli_embed, cli_perplexity, cli_compare, cli_tokenize,
-    cli_bench, cli_selftest, cli_manual;
+    cli_hash, cli_edit, cli_split, cli_merge, cli_run, cli_chat, cli_serve, cli_embed, cli_perplexity, cli_compare,
+    cli_tokenize, cli_bench, cli_selftest, cli_manual;
 
 const cli_command *const cli_commands[] = {
-    &cli_migrate,    &cli_convert, &cli_quantize, &cli_imatrix, &cli_export,   &cli_inspect, &cli_verify,
-    &cli_hash,       &cli_edit,    &cli_split,    &cli_merge,   &cli_run,      &cli_chat,    &cli_embed,
-    &cli_perplexity, &cli_compare, &cli_tokenize, &cli_bench,   &cli_selftest, &cli_manual,  NULL};
+    &cli_migrate, &cli_convert,  &cli_quantize, &cli_imatrix,  &cli_export, &cli_inspect, &cli_verify, &cli_hash,
+    &cli_edit,    &cli_split,    &cli_merge,    &cli_run,      &cli_chat,   &cli_serve,   &cli_embed,  &cli_perplexity,
+    &cli_compare, &cli_tokenize, &cli_bench,    &cli_selftest, &cli_manual, NULL};
 
 /* Reading a mapping past the end of its file raises this signal. */
 static void report_lost_mapping(int signal_number) {

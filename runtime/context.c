@@ -6,9 +6,6 @@
 
 #include "runtime/reference/reference.h"
 
-/* A chat template rewrites the last few tokens of a prompt once the reply has followed them. */
-enum { PROMPT_TAIL = 8 };
-
 static gk_status prepare(gk_context *context, const gk_context_options *options, gk_error *err) {
     const gk_model *model = context->model;
     const gk_capacity *capacity = &context->capacity;
@@ -76,6 +73,11 @@ const gk_token *gk_context_tokens(const gk_context *context, size_t *count) {
 void gk_context_truncate(gk_context *context, size_t count) {
     context->count = GK_MIN(context->count, count);
     gk_rewind_truncate(&context->rewind, (int)context->count);
+}
+
+size_t gk_context_reuse(gk_context *context, size_t count) {
+    gk_context_truncate(context, count);
+    return context->count = (size_t)gk_rewind_resume(&context->rewind);
 }
 
 uint64_t gk_context_evaluated(const gk_context *context) {
@@ -194,10 +196,10 @@ gk_status gk_context_eval(gk_context *context, const gk_token *tokens, size_t co
     GK_TRY(gk_check_predicts(context->model, err));
     GK_TRY(gk_context_check_tokens(context, tokens, count, err));
     const gk_model *model = context->model;
-    size_t tail =
-        logits && count > PROMPT_TAIL && gk_rewind_wants(&context->rewind, (int)(context->count + count - PROMPT_TAIL))
-            ? count - PROMPT_TAIL
-            : count;
+    size_t tail = logits && count > GK_PROMPT_TAIL &&
+                          gk_rewind_wants(&context->rewind, (int)(context->count + count - GK_PROMPT_TAIL))
+                      ? count - GK_PROMPT_TAIL
+                      : count;
     for (size_t done = 0; done < count;) {
         if (done == tail || (done == 0 && count > 1))
             GK_TRY(gk_context_keep_place(context, err));

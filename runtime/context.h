@@ -5,6 +5,12 @@
 
 #include "runtime/model.h"
 
+/* A chat template rewrites the last few tokens of a prompt once the reply has followed them. */
+enum { GK_PROMPT_TAIL = 8 };
+
+/* As gk_context_truncate, but keeps only tokens that need not be evaluated again, and returns how many. */
+size_t gk_context_reuse(gk_context *context, size_t count);
+
 const gk_model *gk_context_model(const gk_context *context);
 const gk_capacity *gk_context_capacity(const gk_context *context);
 

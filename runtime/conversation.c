@@ -1,7 +1,6 @@
 /* Every turn renders the whole conversation, since a template may rewrite earlier turns. */
 #include "runtime/conversation.h"
 
-#include <ctype.h>
 #include <stdlib.h>
 
 #include "text/jinja.h"
@@ -28,42 +27,15 @@ static void add_message(gk_conversation *c, const char *role, gk_str content) {
     add_quoted(c, role);
 }
 
-/* What takes a reply that would begin so straight to its answer, or NULL. */
-static const char *way_to_answer(const gk_reply *opening) {
-    if (opening->part == GK_PART_REASONING)
-        return strcmp(opening->closing, "</think>") == 0 ? "\n</think>\n\n" : opening->closing;
-    return opening->part == GK_PART_HEADER ? "<|channel|>final" GK_MESSAGE_TAG : NULL;
-}
-
-/* Takes `tokens`. NULL on failure. */
-static gk_token *close_reasoning(gk_generator *g, gk_token *tokens, size_t *count) {
-    gk_reply opening = gk_reply_after(g->tokenizer, tokens, *count, GK_CALLS_NONE);
-    const char *text = way_to_answer(&opening);
-    g->arena.failed |= opening.content.failed;
-    if (!text)
-        return tokens;
-    gk_token *more = NULL;
-    size_t added = 0;
-    gk_buf all = {0};
-    gk_tokenize(g->tokenizer, text, strlen(text), GK_TOKENIZE_SPECIAL | GK_TOKENIZE_CONTINUE, &more, &added, &g->err);
-    gk_buf_append(&all, tokens, *count * sizeof *tokens);
-    gk_buf_append(&all, more, added * sizeof *more);
-    free(tokens);
-    free(more);
-    *count += added;
-    g->arena.failed |= all.failed;
-    if (!gk_generator_ok(g))
-        gk_buf_free(&all);
-    return (gk_token *)all.data;
-}
-
 /* NULL on failure. */
 static gk_token *tokenize(gk_conversation *c, const void *messages, size_t length, size_t *count) {
     gk_token *tokens = NULL;
     if (gk_generator_ok(c->g))
         gk_chat_tokenize_quoted(c->g->tokenizer, c->template, c->variables, messages, length, &tokens, count,
                                 &c->g->err);
-    return tokens && c->skip_reasoning ? close_reasoning(c->g, tokens, count) : tokens;
+    if (tokens && c->skip_reasoning)
+        gk_chat_close_reasoning(c->g->tokenizer, &tokens, count, &c->g->err);
+    return tokens;
 }
 
 /* Whether the context can hold the latest message, with the system message but no earlier turn. */
@@ -76,40 +48,6 @@ static bool fits_alone(gk_conversation *c, const char *what) {
     size_t count = 0;
     free(tokenize(c, alone, c->first_turn + 1, &count));
     return gk_generator_check_fit(c->g, what, count);
-}
-
-/* ---- Learning from the template */
-
-static bool has_sign(gk_str text) {
-    for (size_t i = 0; i < text.len; i++)
-        if (ispunct((uint8_t)text.ptr[i]))
-            return true;
-    return false;
-}
-
-/* An older model may not end its reply but go on to write the user's part. Whatever lines the template puts between a
- * reply and the next question, such as "### Instruction:", therefore stop it too. */
-static void find_stops(gk_conversation *c) {
-    gk_generator *g = c->g;
-    const gk_message probe[] = {{"user", gk_cstr("?")}, {"assistant", gk_cstr("\1")}, {"user", gk_cstr("\2")}};
-    gk_template_input input = gk_template_input_for(g->tokenizer, probe, GK_COUNT(probe));
-    input.bos_token = input.eos_token = gk_cstr("\n");
-    input.add_generation_prompt = false;
-    if (c->variables)
-        input.variables = gk_cstr(c->variables);
-    gk_str source, line;
-    gk_buf text = {0};
-    if (gk_template_choose(g->tokenizer, c->template, &source, NULL) == GK_OK) {
-        gk_status status = gk_template_render(source, &input, &text, NULL);
-        const char *start = status == GK_OK && text.len ? memchr(text.data, '\1', text.len) : NULL;
-        const char *end = start ? memchr(start, '\2', text.len - (size_t)(start - text.data)) : NULL;
-        for (gk_str rest = {end ? start + 1 : "", end ? (size_t)(end - start - 1) : 0}; gk_str_next_line(&rest, &line);)
-            if (has_sign(line))
-                gk_buf_append(&g->options.stops, (gk_str[]){gk_arena_str(&g->arena, gk_str_trim(line))},
-                              sizeof(gk_str));
-        g->options.stops.failed |= status == GK_ERR_MEMORY;
-    }
-    gk_buf_free(&text);
 }
 
 /* ---- A turn */
@@ -219,7 +157,7 @@ bool gk_conversation_open(gk_conversation *c, gk_generator *g, const char *templ
     if (!fits_alone(c, c->first_turn ? "the system message" : "the chat template"))
         return false;
     c->messages.len -= sizeof(gk_message);
-    find_stops(c);
+    gk_chat_find_stops(g->tokenizer, template, variables, &g->arena, &g->options.stops);
     return gk_generator_ok(g);
 }
 

@@ -1,4 +1,4 @@
-"""Fixtures for the mock hub, and for what may be absent: the reference corpus, llama.cpp and the gguf package."""
+"""Fixtures for the mock hub, and for what may be absent: the reference corpus, llama.cpp and two packages."""
 
 import os
 from pathlib import Path
@@ -31,14 +31,19 @@ def gguf():
     return pytest.importorskip("gguf", reason="no gguf package")
 
 
+@pytest.fixture(scope="session")
+def openai():
+    return pytest.importorskip("openai", reason="no openai package")
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "outside: needs ../shared, llama.cpp or the gguf package")
+    config.addinivalue_line("markers", "outside: needs ../shared, llama.cpp or the gguf or openai package")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"shared", "llama", "gguf"} & set(item.fixturenames):
+        if {"shared", "llama", "gguf", "openai"} & set(item.fixturenames):
             item.add_marker("outside")
 
 

@@ -22,9 +22,9 @@ gk_call_form gk_call_form_of(gk_str source) {
         const char *marks[2];
         gk_call_form form;
     } forms[] = {
-        {{"<|channel|>", "to=functions."}, GK_CALLS_HARMONY}, {{"<|tool_call>", "call:"}, GK_CALLS_GEMMA},
-        {{"<tool_call>", "<function="}, GK_CALLS_XML},        {{"<tool_call>", "args-json-object"}, GK_CALLS_JSON},
-        {{"<tool_call>", "\"arguments\""}, GK_CALLS_JSON},    {{"[TOOL_CALLS]", "tools"}, GK_CALLS_MISTRAL},
+        {{"<|channel|>", "functions."}, GK_CALLS_HARMONY}, {{"<|tool_call>", "call:"}, GK_CALLS_GEMMA},
+        {{"<tool_call>", "<function="}, GK_CALLS_XML},     {{"<tool_call>", "args-json-object"}, GK_CALLS_JSON},
+        {{"<tool_call>", "\"arguments\""}, GK_CALLS_JSON}, {{"[TOOL_CALLS]", "tools"}, GK_CALLS_MISTRAL},
         {{"ipython", "\"parameters\""}, GK_CALLS_LLAMA}};
     for (size_t i = 0; i < GK_COUNT(forms); i++)
         if (gk_str_contains(source, forms[i].marks[0]) && gk_str_contains(source, forms[i].marks[1]))
@@ -120,9 +120,12 @@ static bool read_body(gk_reply *r, gk_str *text) {
         sure--;
     gk_buf_append(reasons ? &r->reasoning : &r->content, text->ptr, sure);
     r->fresh &= sure == 0;
-    *text = after(*text, !found ? sure : r->harmony || reasons ? end + strlen(tag) : end);
-    if (found)
-        enter(r, r->harmony ? GK_PART_HEADER : reasons ? GK_PART_START : GK_PART_CALLS);
+    bool leaves = found && (r->harmony || reasons);
+    *text = after(*text, leaves ? end + strlen(tag) : sure);
+    if (leaves)
+        enter(r, r->harmony ? GK_PART_HEADER : GK_PART_START);
+    else if (found) /* With the white space before them, in case they turn out to be content. */
+        r->part = GK_PART_CALLS;
     return found;
 }
 

@@ -40,4 +40,12 @@ gk_status gk_chat_tokenize_quoted(const gk_tokenizer *tokenizer, const char *cha
                                   const gk_message *messages, size_t message_count, gk_token **tokens, size_t *count,
                                   gk_error *err);
 
+/* turns.c. An older model may not end its reply but go on to write the user's part. This appends to `stops`, as gk_str,
+ * the lines that the template puts between a reply and the next question, such as "### Instruction:". */
+void gk_chat_find_stops(const gk_tokenizer *tokenizer, const char *chat_template, const char *variables,
+                        gk_arena *arena, gk_buf *stops);
+
+/* If a prompt, from malloc, ends inside the reasoning, this takes it on to the answer. A failure leaves NULL. */
+gk_status gk_chat_close_reasoning(const gk_tokenizer *tokenizer, gk_token **tokens, size_t *count, gk_error *err);
+
 #endif

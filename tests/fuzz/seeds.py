@@ -156,6 +156,26 @@ GRAMMARS = [
     b'{"prefixItems": [{"const": {}}], "items": {"allOf": [{"$ref": "#/$defs/a"}]}, "$defs": {"a": true}}',
 ]
 
+TOOL = {"function": {"name": "f", "parameters": {"properties": {"a": {"$ref": "#"}}}}}
+CALLING = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}], "reasoning_content": ""}
+ASKING = {"role": "user", "content": [{"type": "text", "text": "a"}]}
+REQUESTS = [
+    (0, {"messages": [ASKING, CALLING], "tools": [TOOL], "tool_choice": "required", "reasoning_effort": "none"}),
+    (0, {"messages": [ASKING], "response_format": {"type": "json_object"}, "chat_template_kwargs": {"a": 1}}),
+    (1, {"prompt": [[1, 2], "a"], "stop": ["b"], "logit_bias": {"3": -100}, "n": 2, "grammar": 'root ::= "a"'}),
+    (2, {"input": ["a"], "encoding_format": "base64"}),
+    (3, {"content": "a", "add_special": True}),
+    (4, {"tokens": [1]}),
+]
+REPLIES = [
+    b'\1<think> a </think> b <tool_call>{"name": "f", "arguments": {}}</tool_call>',
+    b"\2<tool_call><function=f><parameter=s>\n1\n</parameter><parameter=n>None</parameter></function></tool_call>",
+    b'\3{"name": "f", "parameters": {}};',
+    b'\4[THINK]a[/THINK][TOOL_CALLS]f[ARGS]{}[TOOL_CALLS][{"name": "f", "arguments": {}}]',
+    b'\5<|channel>thought a<channel|><|tool_call>call:f{a:[1,{s:<|"|>b<|"|>}]}<tool_call|>',
+    b"\6<|channel|>analysis<|message|>a<|end|><|start|>assistant to=functions.f<|message|>{}",
+]
+
 
 def make_seeds(scratch):
     """Seeds by target. `scratch` is a file that may be written."""
@@ -184,6 +204,8 @@ def make_seeds(scratch):
             b'{"general.tags": ["a"], "general.base_models": ["a/b", {"name": "c"}], "general.sampling.temp": 1}',
         ],
         "grammar": GRAMMARS,
+        "request": [bytes([kind]) + json.dumps(body).encode() for kind, body in REQUESTS],
+        "reply": REPLIES,
         "template": [TEMPLATE.encode()],
         "prompt-cache": [b"", bytes(65), *(bytes(at) + b"\x07\x00" for at in range(24, 64, 2))],
     }

@@ -291,6 +291,7 @@ fuzz_target *fuzz_target_named(const char *name) {
         {"torch", fuzz_torch},       {"config", fuzz_config},
         {"vocab", fuzz_vocab},       {"recipe", fuzz_recipe},
         {"template", fuzz_template}, {"card", fuzz_card},
+        {"request", fuzz_request},   {"reply", fuzz_reply},
         {"grammar", fuzz_grammar},   {"prompt-cache", fuzz_prompt_cache},
     };
     for (size_t i = 0; i < GK_COUNT(targets); i++)

@@ -8,4 +8,6 @@ typedef void fuzz_target(const char *path, const char *scratch);
 /* NULL if there is none of that name. */
 fuzz_target *fuzz_target_named(const char *name);
 
+fuzz_target fuzz_request, fuzz_reply; /* In serve.c. */
+
 #endif

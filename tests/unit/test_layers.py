@@ -4,7 +4,7 @@ import re
 
 from support import ROOT
 
-LAYERS = "base format model text quantize convert migrate runtime calibrate api hub cli".split()
+LAYERS = "base format model text quantize convert migrate runtime calibrate api hub serve cli".split()
 
 
 def sources(*folders):
