@@ -36,13 +36,24 @@ static void add_words(gk_buf *list, const char *text, const char *between) {
     }
 }
 
+static gk_status add_keys(gk_arena *arena, const char *path, gk_buf *keys, gk_error *err) {
+    gk_str file;
+    GK_TRY(gk_read_text(arena, path, 1 << 20, &file, err));
+    if (memchr(file.ptr, '\0', file.len))
+        return gk_fail(err, GK_ERR_FORMAT, "%s: it holds NUL bytes; save it as UTF-8, with a key on each line", path);
+    for (const char *text = file.ptr; *text;) {
+        gk_str line = gk_str_trim(gk_take_word(&text, "\r\n"));
+        gk_buf_append(keys, &line, line.len && *line.ptr != '#' ? sizeof line : 0);
+    }
+    return GK_OK;
+}
+
 static gk_status read_access(const cli_args *args, gk_access *out, gk_error *err) {
     gk_arena *arena = cli_arena(args);
-    gk_str file = gk_cstr("");
     gk_buf keys = {0}, origins = {0};
-    if (cli_has(args, "--api-key-file"))
-        GK_TRY(gk_read_text(arena, cli_text(args, "--api-key-file", ""), 1 << 20, &file, err));
-    add_words(&keys, file.ptr, "\r\n");
+    gk_status status = GK_OK;
+    for (int i = 0; status == GK_OK && cli_nth(args, "--api-key-file", i); i++)
+        status = add_keys(arena, cli_nth(args, "--api-key-file", i), &keys, err);
     for (int i = 0; cli_nth(args, "--api-key", i); i++)
         add_words(&keys, cli_nth(args, "--api-key", i), ",");
     for (int i = 0; cli_nth(args, "--allow-origin", i); i++)
@@ -53,6 +64,7 @@ static gk_status read_access(const cli_args *args, gk_access *out, gk_error *err
     arena->failed |= keys.failed || origins.failed;
     gk_buf_free(&keys);
     gk_buf_free(&origins);
+    GK_TRY(status);
     GK_TRY(gk_arena_check(arena, err));
     for (size_t i = 0; i < out->origin_count; i++) {
         allowed[i].len -= gk_str_ends(allowed[i], "/");

@@ -405,6 +405,16 @@ def test_foreign_pages_and_wrong_keys_are_refused(tmp_path):
         assert "--port" in refusal("serve", TINY_MODEL, "--port", server.port)
 
 
+def test_a_key_file_gives_only_its_keys(tmp_path):
+    (first := tmp_path / "first").write_text("# staff\none\n#revoked\n")
+    (second := tmp_path / "second").write_text("two")
+    with serve(TINY_MODEL, "--api-key-file", first, "--api-key-file", second) as server:
+        for key, status in {"one": 200, "two": 200, "# staff": 401, "#revoked": 401, "revoked": 401}.items():
+            server.ask("/v1/models", status=status, Authorization=f"Bearer {key}")
+    second.write_bytes("secret".encode("utf-16-le"))
+    assert "NUL" in refusal("serve", TINY_MODEL, "--port", 0, "--api-key-file", second)
+
+
 def test_it_opens_to_other_machines_only_when_told_to():
     assert "--no-api-key" in refusal("serve", TINY_MODEL, "--host", "0.0.0.0", status=2)
     assert "empty" in refusal("serve", TINY_MODEL, "--host", "0.0.0.0", "--api-key", "", status=2)
