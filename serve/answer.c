@@ -49,6 +49,11 @@ const gk_error *gk_answer_failure(const gk_answer *a) {
     return NULL;
 }
 
+unsigned gk_failure_status(const gk_error *failure) {
+    gk_status status = failure->status;
+    return status == GK_ERR_ARGUMENT || status == GK_ERR_UNSUPPORTED || status == GK_ERR_LIMIT ? 400 : 500;
+}
+
 bool gk_answer_ready(const gk_answer *a) {
     for (int i = 0; i < a->job->count; i++)
         if (a->job->choices[i].ending == GK_ENDING_NONE)
@@ -279,7 +284,7 @@ bool gk_answer_events(gk_answer *a, gk_buf *out) {
     const gk_error *failure = gk_answer_failure(a);
     if (failure) {
         gk_buf_printf(out, "data: ");
-        gk_answer_error(a->served, failure->status == GK_ERR_ARGUMENT ? 400 : 500, NULL, failure->message, out);
+        gk_answer_error(a->served, gk_failure_status(failure), NULL, failure->message, out);
         gk_buf_printf(out, "\n\n");
         return true;
     }

@@ -37,4 +37,7 @@ void gk_answer_error(const gk_served *served, unsigned status, const char *code,
 /* Appends the value as text, and frees it. */
 void gk_append_json(gk_buf *out, json_object *value);
 
+/* HTTP's, for a choice that failed. Clients try again after 500, which is no use if their grammar is the cause. */
+unsigned gk_failure_status(const gk_error *failure);
+
 #endif

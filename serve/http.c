@@ -197,11 +197,6 @@ static ssize_t read_events(void *exchange_, uint64_t position, char *dst, size_t
     return (ssize_t)size;
 }
 
-static enum MHD_Result refuse_for(exchange *x, const gk_error *err, bool is_clients) {
-    return refuse(x, is_clients ? MHD_HTTP_BAD_REQUEST : MHD_HTTP_INTERNAL_SERVER_ERROR,
-                  err->status == GK_ERR_LIMIT ? "context_length_exceeded" : NULL, err->message);
-}
-
 static enum MHD_Result send_whole(exchange *x) {
     const gk_error *failure = NULL;
     for (bool ready = x->job.count == 0; !ready && !failure;) {
@@ -213,7 +208,7 @@ static enum MHD_Result send_whole(exchange *x) {
         gk_job_unlock(&x->job);
     }
     if (failure)
-        return refuse_for(x, failure, failure->status == GK_ERR_ARGUMENT || failure->status == GK_ERR_UNSUPPORTED);
+        return refuse(x, gk_failure_status(failure), NULL, failure->message);
     gk_answer_whole(&x->answer, &x->out);
     return send_out(x, MHD_HTTP_OK, "application/json");
 }
@@ -226,7 +221,8 @@ static enum MHD_Result send_result(exchange *x) {
     pthread_mutex_unlock(&s->reading);
     gk_buf_free(&x->body);
     if (status != GK_OK)
-        return refuse_for(x, &err, status != GK_ERR_MEMORY);
+        return refuse(x, status == GK_ERR_MEMORY ? MHD_HTTP_INTERNAL_SERVER_ERROR : MHD_HTTP_BAD_REQUEST,
+                      status == GK_ERR_LIMIT ? "context_length_exceeded" : NULL, err.message);
     if (x->route->kind <= GK_REQUEST_EMBEDDING &&
         gk_job_submit(s->engine, &x->job, s->options.most_waiting, &err) != GK_OK)
         return refuse(x, MHD_HTTP_SERVICE_UNAVAILABLE, NULL, err.message);

@@ -415,6 +415,13 @@ def test_a_key_file_gives_only_its_keys(tmp_path):
     assert "NUL" in refusal("serve", TINY_MODEL, "--port", 0, "--api-key-file", second)
 
 
+def test_a_grammar_that_proves_too_ambiguous_is_the_clients_fault(tiny):
+    request = {"prompt": "a", "grammar": 'root ::= "a" root "b" | "a" root "c" | "a"{99}'}
+    error = tiny.ask(TEXT, request, status=400)["error"]
+    assert "ways at once" in error["message"] and error["code"] is None
+    assert json.loads(tiny.ask(TEXT, request | {"stream": True}).split("data: ")[-1])["error"] == error
+
+
 def test_it_opens_to_other_machines_only_when_told_to():
     assert "--no-api-key" in refusal("serve", TINY_MODEL, "--host", "0.0.0.0", status=2)
     assert "empty" in refusal("serve", TINY_MODEL, "--host", "0.0.0.0", "--api-key", "", status=2)
