@@ -21,6 +21,10 @@
 #define LIBRARY "libmicrohttpd.so.12"
 #endif
 
+#ifndef POLLRDHUP /* It shows a hang-up even behind bytes that nobody has read. */
+#define POLLRDHUP 0
+#endif
+
 // clang-format off
 #define FUNCTIONS(X) \
     X(start_daemon) X(stop_daemon) X(lookup_connection_value) X(get_connection_info) X(queue_response) \
@@ -169,9 +173,10 @@ static enum MHD_Result send_metrics(exchange *x) {
 
 static bool has_left(const exchange *x) {
     int socket = x->server->mhd.get_connection_info(x->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    struct pollfd watch = {socket, POLLIN | POLLRDHUP};
     char byte;
     return x->server->closing ||
-           (poll(&(struct pollfd){socket, POLLIN}, 1, 0) > 0 && recv(socket, &byte, 1, MSG_PEEK) <= 0);
+           (poll(&watch, 1, 0) > 0 && (watch.revents & ~POLLIN || recv(socket, &byte, 1, MSG_PEEK) <= 0));
 }
 
 /* A long wait gets a comment, so that nothing on the way takes the stream for idle. */

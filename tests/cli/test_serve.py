@@ -6,6 +6,7 @@ import math
 import os
 import random
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -420,6 +421,16 @@ def test_a_grammar_that_proves_too_ambiguous_is_the_clients_fault(tiny):
     error = tiny.ask(TEXT, request, status=400)["error"]
     assert "ways at once" in error["message"] and error["code"] is None
     assert json.loads(tiny.ask(TEXT, request | {"stream": True}).split("data: ")[-1])["error"] == error
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux reports a hang-up behind unread bytes")
+def test_a_hang_up_is_seen_behind_stray_bytes():
+    with serve(TINY_MODEL, "-c", 300000) as server:
+        running = server.send(TEXT, ENDLESS)
+        server.await_metric("requests_running", 1)
+        running.sock.sendall(b"\r\n")
+        running.close()
+        server.await_metric("requests_running", 0)
 
 
 def test_it_opens_to_other_machines_only_when_told_to():
