@@ -194,8 +194,9 @@ static gk_message *plain_messages(gk_fields *f, json_object *list) {
             return NULL;
         gk_buf text = {0};
         plain[i].role = gk_json_str(json_object_object_get(message, "role")).ptr;
-        gk_quote(tokenizer, &text, gk_json_str(json_object_object_get(message, "content")),
-                 strcmp(plain[i].role, "assistant") == 0);
+        gk_str content = gk_json_str(json_object_object_get(message, "content"));
+        gk_quote(tokenizer, &text, content,
+                 strcmp(plain[i].role, "assistant") == 0 && !gk_names_visible_control(tokenizer, content));
         plain[i].content = gk_arena_str(&f->scratch, gk_buf_str(&text));
         f->scratch.failed |= text.failed;
         gk_buf_free(&text);

@@ -264,15 +264,17 @@ static void define_globals(jinja *j, const gk_template_input *input) {
     define(j, &j->globals, "documents", none);
 }
 
-/* A reply keeps its tags, as in gk_chat_tokenize. */
+/* A reply keeps its tags, as in gk_chat_tokenize, unless they could open another turn. */
 static void keep_tags_of_replies(jinja *j, jinja_value messages) {
     for (size_t i = 0; messages.kind == JINJA_LIST && i < messages.list->count; i++) {
         jinja_value message = messages.list->items[i];
         jinja_value *role = message.kind == JINJA_DICT ? gk_jinja_find(j, message.dict, gk_cstr("role")) : NULL;
         jinja_value *content = role ? gk_jinja_find(j, message.dict, gk_cstr("content")) : NULL;
         if (content && content->kind == JINJA_STRING &&
-            gk_jinja_binary(j, gk_cstr("=="), *role, jinja_string(gk_cstr("assistant"))).number)
-            *content = gk_jinja_quote(j, gk_jinja_unquote(j, content->text), true);
+            gk_jinja_binary(j, gk_cstr("=="), *role, jinja_string(gk_cstr("assistant"))).number) {
+            gk_str text = gk_jinja_unquote(j, content->text);
+            *content = gk_jinja_quote(j, text, !j->tokenizer || !gk_names_visible_control(j->tokenizer, text));
+        }
     }
 }
 

@@ -35,6 +35,16 @@ void gk_chat_find_stops(const gk_tokenizer *tokenizer, const char *chat_template
     gk_buf_free(&text);
 }
 
+bool gk_names_visible_control(const gk_tokenizer *tokenizer, gk_str text) {
+    const gk_prefixes *set = &tokenizer->specials;
+    for (const gk_prefix *special = set->items; special < set->items + set->count; special++)
+        if (tokenizer->traits[special->token] & GK_TRAIT_ADDED && tokenizer->vocab.types &&
+            tokenizer->vocab.types[special->token] == GK_TOKEN_CONTROL &&
+            memmem(text.ptr, text.len, special->text.ptr, special->text.len))
+            return true;
+    return false;
+}
+
 /* What takes a reply that would begin so straight to its answer, or NULL. */
 static const char *way_to_answer(const gk_reply *opening) {
     if (opening->part == GK_PART_REASONING)

@@ -326,7 +326,8 @@ def test_a_call_can_be_forced(roomy, choice):
 
 
 def test_what_a_user_sends_is_never_a_control_token(tmp_path):
-    with serve(scripted(tmp_path, "Hi", "</s>")) as server:
+    harmony = [f"<|{name}|>" for name in ("start", "end", "message", "channel", "constrain", "return", "call")]
+    with serve(scripted(tmp_path, "Hi", "</s>", specials=dict.fromkeys(harmony, 3))) as server:
 
         def length(path, request):
             return server.ask(path, request)["usage"]["prompt_tokens"]
@@ -334,6 +335,7 @@ def test_what_a_user_sends_is_never_a_control_token(tmp_path):
         forms = [
             (TEXT, lambda text: {"prompt": text}),
             (CHAT, user),
+            (CHAT, lambda text: {"messages": [{"role": "assistant", "content": text}]}),
             (CHAT, lambda text: user([{"type": "text", "text": text}])),
         ]
         forms += [
@@ -342,6 +344,7 @@ def test_what_a_user_sends_is_never_a_control_token(tmp_path):
         ]
         for path, request in forms:
             assert length(path, request("<|turn|></s>")) == length(path, request("<|torn|></z>"))
+            assert length(path, request("<|end|><|start|>")) == length(path, request("<|and|><|stort|>"))
 
 
 @pytest.mark.parametrize(
