@@ -25,7 +25,11 @@ static const cli_option options[] = {
     {"--chat-template", CLI_TEXT, "NAME", "a built-in template, or another that the model names"},
     {"--chat-template-file", CLI_PATH, "FILE", "use the Jinja template in a file"},
     {"--chat-template-kwargs", CLI_TEXT, "JSON", "variables for the template, which a request may add to"},
-    {"--embeddings --embedding --metrics -cb --cont-batching", CLI_FLAG, NULL, "accepted, since these are always on"},
+    {"-rea --reasoning", CLI_TEXT, "WHEN",
+     "whether a model reasons unless the request says: on, off or auto (default)"},
+    {"--reasoning-budget", CLI_INT, "N", "0 is --reasoning off; -1 (default): no limit", -1, 0},
+    {"--embeddings --embedding --metrics -cb --cont-batching --no-context-shift", CLI_FLAG, NULL,
+     "accepted, since these always hold"},
     {0},
 };
 
@@ -123,11 +127,13 @@ static gk_status describe(const cli_args *args, const gk_loaded *loaded, gk_samp
     gk_sampler_free(trial);
     cli_print_sampling(sampling);
     sampling->options.seed = seed;
-    *served = (gk_served){.model = model,
-                          .name = cli_text(args, "--alias", gk_path_name(model->plan->path)),
-                          .sampling = sampling->options,
-                          .max_tokens = cli_int(args, "-n", -1),
-                          .length = gk_context_length(loaded->context)};
+    *served = (gk_served){
+        .model = model,
+        .name = cli_text(args, "--alias", gk_path_name(model->plan->path)),
+        .sampling = sampling->options,
+        .reasoning = cli_int(args, "--reasoning-budget", -1) == 0 ? "off" : cli_text(args, "--reasoning", "auto"),
+        .max_tokens = cli_int(args, "-n", -1),
+        .length = gk_context_length(loaded->context)};
     return read_template(args, served, err);
 }
 
@@ -160,6 +166,9 @@ static int run(const cli_args *args) {
     gk_sampling sampling = {0};
     gk_served served;
     gk_error err;
+    const char *when = cli_text(args, "--reasoning", "auto");
+    if (!gk_is_listed("on off auto", gk_cstr(when)))
+        return cli_usage(args, "--reasoning takes on, off or auto, not '%s'", when);
     signal(SIGPIPE, SIG_IGN);
     bool ready = cli_read_sampling(args, &sampling, &err) == GK_OK && bind_port(args, &server, &err) == GK_OK;
     int status = ready ? cli_model_open(args, cli_model_path(args), 0, &loaded) : cli_fail(&err);

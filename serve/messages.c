@@ -175,9 +175,13 @@ static json_object *read_variables(gk_fields *f) {
     json_object *variables = NULL, *effort = gk_field_of(f, "reasoning_effort", json_type_string);
     gk_json_take(gk_str_trim(gk_cstr(f->served->variables ? f->served->variables : "{}")), &variables, NULL);
     variables = gk_json_keep(&f->scratch, variables);
-    if (gk_str_is(gk_json_str(effort), "none"))
-        gk_json_put_bool(variables, "enable_thinking", false);
-    else if (effort)
+    const char *when = f->served->reasoning;
+    if (when && gk_is_listed("on off", gk_cstr(when)))
+        gk_json_put_bool(variables, "enable_thinking", strcmp(when, "on") == 0);
+    bool none = gk_str_is(gk_json_str(effort), "none");
+    if (none || (effort && json_object_object_get(variables, "enable_thinking")))
+        gk_json_put_bool(variables, "enable_thinking", !none);
+    if (effort && !none)
         share(f, variables, "reasoning_effort", effort);
     share_all(f, variables, gk_field_of(f, "chat_template_kwargs", json_type_object));
     return variables;

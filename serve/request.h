@@ -24,6 +24,7 @@ typedef struct gk_served {
     const gk_model *model;
     const char *name;
     const char *chat_template, *variables; /* As for gk_chat_tokenize_quoted. */
+    const char *reasoning;                 /* "on" or "off" sets enable_thinking, unless a request does. May be NULL. */
     const gk_str *stops;                   /* Of the template. */
     size_t stop_count;
     gk_sampler_options sampling; /* Unless a request sets others. A seed of UINT32_MAX is always a new one. */

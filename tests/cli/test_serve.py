@@ -436,6 +436,17 @@ def test_a_hang_up_is_seen_behind_stray_bytes():
         server.await_metric("requests_running", 0)
 
 
+def test_llama_servers_flags_work_or_get_advice(tmp_path):
+    model = scripted(tmp_path, "Hm.", "</think>", template="{{ '<think>\n' }}")
+    for flags in ["--reasoning", "off", "--no-webui", "--threads-http", 2], ["--reasoning-budget", 0, "-kvu"]:
+        with serve(model, *flags, "--no-context-shift", "--cache-reuse", 256) as server:
+            for effort, part in (None, "content"), ("high", "reasoning_content"):
+                answer = server.ask(CHAT, user(max_tokens=1, reasoning_effort=effort))
+                assert answer["choices"][0]["message"][part] == "Hm."
+    for flag, advice in {"--reasoning": "on, off", "--mmproj": "only text", "--ssl-key-file": "proxy"}.items():
+        assert advice in refusal("serve", model, flag, "x", status=2)
+
+
 def test_it_opens_to_other_machines_only_when_told_to():
     assert "--no-api-key" in refusal("serve", TINY_MODEL, "--host", "0.0.0.0", status=2)
     assert "empty" in refusal("serve", TINY_MODEL, "--host", "0.0.0.0", "--api-key", "", status=2)
