@@ -93,6 +93,11 @@ int32_t gk_rule_of(gk_grammar_builder *b, gk_phrase body);
 /* gbnf.c. Adds the rules of a text that ends in a NUL, and gives each in `rules` by its name. */
 void gk_gbnf_read(gk_grammar_builder *b, gk_str text, const gk_tokenizer *tokenizer, gk_strmap *rules);
 
+/* schema_strings.c. What lies between the quotes of a JSON string that matches. `any_char` is a rule for one of its
+ * characters. A format that we do not know has the pattern NULL. */
+gk_phrase gk_phrase_pattern(gk_grammar_builder *b, const char *pattern, int32_t any_char);
+const char *gk_pattern_of_format(gk_str name);
+
 /* schema_numbers.c. JSON numbers without an exponent. `digit` is a rule for one. */
 typedef struct gk_number_range {
     long double least, above, most, below; /* The second and the fourth are exclusive. */

@@ -35,6 +35,7 @@ typedef enum {
     REF,
     ALL_OF,
     ANY_OF,
+    ONE_OF,
     TYPE,
     ENUM,
     CONST,
@@ -44,6 +45,8 @@ typedef enum {
     BELOW,
     MIN_LENGTH,
     MAX_LENGTH,
+    PATTERN,
+    FORMAT,
     ITEMS,
     PREFIX_ITEMS,
     MIN_ITEMS,
@@ -61,6 +64,7 @@ static const struct {
     [REF] = {"$ref", STRING},
     [ALL_OF] = {"allOf", ARRAY},
     [ANY_OF] = {"anyOf", ARRAY},
+    [ONE_OF] = {"oneOf", ARRAY},
     [TYPE] = {"type", STRING | ARRAY},
     [ENUM] = {"enum", ARRAY},
     [CONST] = {"const", ANY},
@@ -70,6 +74,8 @@ static const struct {
     [BELOW] = {"exclusiveMaximum", NUMBER, NUMBER},
     [MIN_LENGTH] = {"minLength", INTEGER, STRING},
     [MAX_LENGTH] = {"maxLength", INTEGER, STRING},
+    [PATTERN] = {"pattern", STRING, STRING},
+    [FORMAT] = {"format", STRING, STRING},
     [ITEMS] = {"items", OBJECT | BOOLEAN, ARRAY},
     [PREFIX_ITEMS] = {"prefixItems", ARRAY, ARRAY},
     [MIN_ITEMS] = {"minItems", INTEGER, ARRAY},
@@ -177,8 +183,7 @@ static void read_keyword(compiler *c, demands *d, const char *name, json_object 
     while (key < KEYWORD_COUNT && strcmp(keywords[key].name, name) != 0)
         key++;
     if (key == KEYWORD_COUNT) {
-        gk_grammar_fail(c->b, GK_ERR_UNSUPPORTED, "the schema's keyword '%.200s' cannot be enforced; %s", name,
-                        strcmp(name, "oneOf") == 0 ? "use anyOf" : "remove it");
+        gk_grammar_fail(c->b, GK_ERR_UNSUPPORTED, "the schema's keyword '%.200s' cannot be enforced; remove it", name);
     } else if (!(type_of(value) & keywords[key].takes)) {
         gk_grammar_fail(c->b, GK_ERR_FORMAT,
                         "the schema's %s has the wrong kind of value; write it as draft 2020-12 does", name);
@@ -273,7 +278,7 @@ static bool meets(compiler *c, const demands *d, json_object *value) {
         gk_number_range range = range_of(d);
         return gk_number_in_range(&range, number_of(value, 0));
     }
-    if (type == STRING) {
+    if (type == STRING && !has(d, PATTERN) && !has(d, FORMAT)) {
         gk_str string = text_of(value);
         int32_t chars = 0;
         for (size_t at = 0; at < string.len && spend(c, 1); at += gk_char_bytes(string, at))
@@ -304,8 +309,24 @@ static gk_phrase number(compiler *c, const demands *d, bool whole) {
     return gk_phrase_number(c->b, &range, whole, rule(c, "digit"));
 }
 
+static gk_phrase matching(compiler *c, const demands *d) {
+    keyword own = has(d, PATTERN) ? PATTERN : FORMAT;
+    for (keyword key = MIN_LENGTH; key <= FORMAT; key++)
+        if (key != own && has(d, key))
+            refuse_together(c, own, key);
+    gk_str given = text_of(d->values[own]);
+    const char *pattern = own == PATTERN ? given.ptr : gk_pattern_of_format(given);
+    if (!pattern)
+        gk_grammar_fail(c->b, GK_ERR_UNSUPPORTED, "the schema's format '%.*s' cannot be enforced; use a pattern",
+                        GK_STR_ARG(given));
+    return pattern && spend(c, strlen(pattern)) ? gk_phrase_pattern(c->b, pattern, rule(c, "char")) : (gk_phrase){0};
+}
+
 static gk_phrase string(compiler *c, const demands *d) {
-    gk_phrase chars = gk_phrase_repeat(c->b, rule(c, "char"), count_of(c, d, MIN_LENGTH), count_of(c, d, MAX_LENGTH));
+    gk_phrase chars =
+        has(d, PATTERN) || has(d, FORMAT)
+            ? matching(c, d)
+            : gk_phrase_repeat(c->b, rule(c, "char"), count_of(c, d, MIN_LENGTH), count_of(c, d, MAX_LENGTH));
     return GK_SEQUENCE(c->b, text(c, "\""), chars, text(c, "\""));
 }
 
@@ -510,6 +531,66 @@ static json_object *take(demands *d, keyword key) {
     return value;
 }
 
+/* Some of what a schema demands, which is enough to tell it from another. */
+static demands outline(compiler *c, json_object *schema) {
+    demands d = {0};
+    gather(c, &d, schema);
+    for (int depth = 0; has(&d, REF) && depth < GK_MAX_GRAMMAR_DEPTH && gk_grammar_ok(c->b); depth++) {
+        schema = resolve(c, text_of(d.values[REF]));
+        d = (demands){0};
+        gather(c, &d, schema);
+    }
+    return d;
+}
+
+static size_t listed_count(const demands *d) {
+    return has(d, CONST) ? 1 : length_of(d->values[ENUM]);
+}
+
+static json_object *listed_at(const demands *d, size_t index) {
+    return has(d, CONST) ? d->values[CONST] : json_object_array_get_idx(d->values[ENUM], index);
+}
+
+static bool may_be_equal(compiler *c, json_object *one, json_object *other) {
+    unsigned type = type_of(one);
+    if (!spend(c, 1 + (type == STRING ? text_of(one).len : 0)) || type != type_of(other))
+        return false;
+    return type & NUMBER ? json_object_get_double(one) == json_object_get_double(other)
+                         : type & (ARRAY | OBJECT) || json_object_equal(one, other);
+}
+
+/* True only if no value can meet both: by their types, their listed values, or those of a required property. */
+static bool exclude(compiler *c, json_object *one, json_object *other, bool by_property) {
+    demands a = outline(c, one), b = outline(c, other);
+    unsigned shared = ANY & ~a.excluded & ~b.excluded;
+    bool apart = listed_count(&a) > 0 && listed_count(&b) > 0;
+    for (size_t i = 0; apart && i < listed_count(&a) && gk_grammar_ok(c->b); i++)
+        for (size_t k = 0; apart && k < listed_count(&b); k++)
+            apart = !may_be_equal(c, listed_at(&a, i), listed_at(&b, k));
+    for (size_t i = 0; by_property && shared == OBJECT && !apart && i < length_of(a.values[REQUIRED]); i++) {
+        gk_str name = text_of(json_object_array_get_idx(a.values[REQUIRED], i));
+        if (!spend(c, 1 + name.len))
+            break;
+        json_object *left = json_object_object_get(a.values[PROPERTIES], name.ptr),
+                    *right = json_object_object_get(b.values[PROPERTIES], name.ptr);
+        apart = left && right && exclude(c, left, right, false);
+    }
+    return apart || !shared;
+}
+
+/* Where its choices exclude one another, oneOf is anyOf. */
+static json_object *exclusive(compiler *c, json_object *choices) {
+    for (size_t i = 0; i < length_of(choices); i++)
+        for (size_t k = 0; k < i && spend(c, 1); k++) {
+            json_object *one = json_object_array_get_idx(choices, i), *other = json_object_array_get_idx(choices, k);
+            if (!exclude(c, one, other, true) && !exclude(c, other, one, true))
+                gk_grammar_fail(c->b, GK_ERR_UNSUPPORTED,
+                                "the schema's oneOf has choices that may overlap; use anyOf, or require a property "
+                                "whose const tells them apart");
+        }
+    return choices;
+}
+
 static gk_phrase compile_with(compiler *c, demands d, json_object *schema);
 
 static gk_phrase satisfy(compiler *c, demands d) {
@@ -523,9 +604,9 @@ static gk_phrase satisfy(compiler *c, demands d) {
             gather(c, &d, json_object_array_get_idx(all, i));
         return compile_with(c, d, json_object_array_get_idx(all, 0));
     }
-    if (!has(&d, ANY_OF))
+    if (!has(&d, ANY_OF) && !has(&d, ONE_OF))
         return has(&d, ENUM) || has(&d, CONST) ? listed_values(c, &d) : by_type(c, &d);
-    json_object *choices = take(&d, ANY_OF);
+    json_object *choices = has(&d, ANY_OF) ? take(&d, ANY_OF) : exclusive(c, take(&d, ONE_OF));
     gk_phrase any = {0};
     for (size_t i = 0; i < length_of(choices) && gk_grammar_ok(c->b); i++)
         any = gk_phrase_or(c->b, any, compile_with(c, d, json_object_array_get_idx(choices, i)));

@@ -1,9 +1,12 @@
 """Constrained output. The jsonschema package judges replies to schemas, and Python's re those to grammars."""
 
+import datetime
+import ipaddress
 import json
 import random
 import re
 import subprocess
+import uuid
 
 import pytest
 from jsonschema import Draft202012Validator
@@ -94,6 +97,32 @@ def test_another_property_never_takes_a_declared_name():
     assert all(map(Draft202012Validator(schema).is_valid, values))
 
 
+def test_strings_match_their_pattern_or_format():
+    patterns = [r"^\d{3}-[A-Z]{2,4}$", r'^(?:["\\\n]|é+?)\.\S\W\D$', r"^[^\w\s-]{9}$|^a?$", r"\d$", "^ab", "^.{5,}[+-]$"]
+    checks = [({"pattern": pattern}, re.compile(pattern).search) for pattern in patterns]
+    readers = {
+        "date": datetime.date.fromisoformat,
+        "time": datetime.time.fromisoformat,
+        "date-time": datetime.datetime.fromisoformat,
+        "uuid": uuid.UUID,
+        "ipv4": ipaddress.IPv4Address,
+        "duration": re.compile(r"P(?=.)(\d+W|(\d+Y)?(\d+M)?(\d+D)?(T(?=.)(\d+H)?(\d+M)?(\d+S)?)?)").fullmatch,
+        "email": re.compile(r"[^@.]+(\.[^@.]+)*@[\w-]+(\.[\w-]+)+").fullmatch,
+        "hostname": re.compile(r"(\w([\w-]{0,61}\w)?\.)+[a-z]+").fullmatch,
+    }
+    checks += [({"format": name}, read) for name, read in readers.items()]
+    for (schema, check), replies in zip(checks, draw([schema for schema, _ in checks], 30), strict=True):
+        assert isinstance(replies, list) and len(set(replies)) > 3, (schema, replies)
+        assert all(check(json.loads(reply)) for reply in replies), (schema, replies)
+
+
+def test_one_of_takes_choices_that_exclude_one_another():
+    pets = {name: {"type": "object", "properties": {"is": {"const": name}}, "required": ["is"]} for name in "ab"}
+    schema = {"oneOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}, {"type": "null"}], "$defs": pets}
+    values = {json.dumps(json.loads(reply)) for reply in draw([schema], 100)[0]}
+    assert values == {'{"is": "a"}', '{"is": "b"}', "null"}
+
+
 GRAMMARS = {
     'root ::= "yes" | "nö" | ': "yes|nö|",
     '\ufeff# note\r\nroot ::= a-1 # why\r\n\r\na-1 ::=\r\n "x"{2} ( "y"\n | "z" ){1, 3}\n | "w"{2,}': "xx[yz]{1,3}|ww+",
@@ -134,8 +163,18 @@ REFUSALS = [
     ('root ::= "a" root "b" | "a" root "c" | "a"{99}', "16384 ways"),
     ('root ::= (("a"?){999999}){999999}', "too many steps"),
     ('{"type": "string",', "not JSON"),
-    ({"properties": {"a": {"pattern": "x"}}}, "'pattern' cannot be enforced"),
-    ({"oneOf": [{}]}, "use anyOf"),
+    ({"properties": {"a": {"multipleOf": 2}}}, "'multipleOf' cannot be enforced"),
+    ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "use anyOf"),
+    ({"oneOf": [{"const": 1}, {"enum": [2, 1.0]}]}, "use anyOf"),
+    ({"oneOf": [{"type": "object", "properties": {"a": {"const": n}}} for n in (1, 2)]}, "use anyOf"),
+    ({"oneOf": [{"required": ["a"], "properties": {"a": {"const": n}}} for n in (1, 2)]}, "use anyOf"),
+    *(
+        ({"pattern": pattern}, "pattern cannot be enforced")
+        for pattern in ["(?=a)", r"(a)\1", r"\bx", "a$b", "(^a)", "[a", "[a-", "(a", "a)", "a{2", "\\", "[z-a]", "(" * 999]
+    ),
+    ({"format": "iri"}, "format 'iri'"),
+    ({"pattern": "a", "maxLength": 3}, "together with maxLength"),
+    ({"pattern": "a", "enum": ["b"]}, "together with pattern"),
     ({"uniqueItems": True}, "'uniqueItems'"),
     ({"type": "text"}, "'text'"),
     ({"minLength": "1"}, "minLength"),
