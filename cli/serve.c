@@ -172,7 +172,7 @@ static int run(const cli_args *args) {
     signal(SIGPIPE, SIG_IGN);
     bool ready = cli_read_sampling(args, &sampling, &err) == GK_OK && bind_port(args, &server, &err) == GK_OK;
     int status = ready ? cli_model_open(args, cli_model_path(args), 0, &loaded) : cli_fail(&err);
-    if (status == CLI_OK) {
+    if (ready && status == CLI_OK) {
         gk_context_options context = cli_context_options(args, 0);
         context.length = gk_context_length(loaded.context);
         if (describe(args, &loaded, &sampling, &served, &err) == GK_OK &&

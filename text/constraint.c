@@ -9,6 +9,8 @@
 enum {
     MAX_STACKS = 1 << 14,
     MAX_WORK = 1 << 24, /* For one token, in stacks looked at; making a stack or a state counts as several. */
+    TOKEN_WORK =
+        1 << 20, /* Each token pays off so much, so that no reply can stay near the limit and hold up others. */
     STACK_WORK = 32,
     CACHE_BYTES = 8 << 20, /* Past this, all but the current state is forgotten. */
     BYTE_VALUES = 256,
@@ -396,7 +398,7 @@ static void forget(gk_constraint *m) {
 
 void gk_constraint_advance(gk_constraint *m, gk_token allowed) {
     m->now = after_token(m, allowed);
-    m->work = 0;
+    m->work -= GK_MIN(m->work, (size_t)TOKEN_WORK);
     if (is_ok(m) && (m->cache.bytes > CACHE_BYTES + 2 * m->kept_bytes || m->mark > INT32_MAX / 2))
         forget(m);
 }

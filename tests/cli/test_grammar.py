@@ -98,7 +98,8 @@ def test_another_property_never_takes_a_declared_name():
 
 
 def test_strings_match_their_pattern_or_format():
-    patterns = [r"^\d{3}-[A-Z]{2,4}$", r'^(?:["\\\n]|é+?)\.\S\W\D$', r"^[^\w\s-]{9}$|^a?$", r"\d$", "^ab", "^.{5,}[+-]$"]
+    patterns = [r"^\d{3}-[A-Z]{2,4}$", r'^(?:["\\\n]|é+?)\.\S\W\D$', r"^[^\w\s-]{9}$|^a?$"]
+    patterns += [r"\d$", "^ab", "^.{5,}[+-]$"]
     checks = [({"pattern": pattern}, re.compile(pattern).search) for pattern in patterns]
     readers = {
         "date": datetime.date.fromisoformat,
@@ -162,6 +163,7 @@ REFUSALS = [
     ("root ::= r0\n" + "".join(f"r{i} ::= r{i + 1}\n" for i in range(2000)) + "r2000 ::= .", "1024 rules"),
     ('root ::= "a" root "b" | "a" root "c" | "a"{99}', "16384 ways"),
     ('root ::= (("a"?){999999}){999999}', "too many steps"),
+    ('root ::= ((""){30000} "~"){99}', "too many steps"),  # Each token alone is within the limit.
     ('{"type": "string",', "not JSON"),
     ({"properties": {"a": {"multipleOf": 2}}}, "'multipleOf' cannot be enforced"),
     ({"oneOf": [{"type": "integer"}, {"type": "number"}]}, "use anyOf"),
@@ -170,8 +172,9 @@ REFUSALS = [
     ({"oneOf": [{"required": ["a"], "properties": {"a": {"const": n}}} for n in (1, 2)]}, "use anyOf"),
     *(
         ({"pattern": pattern}, "pattern cannot be enforced")
-        for pattern in ["(?=a)", r"(a)\1", r"\bx", "a$b", "(^a)", "[a", "[a-", "(a", "a)", "a{2", "\\", "[z-a]", "(" * 999]
+        for pattern in ["(?=a)", r"(a)\1", r"\bx", "a$b", "(^a)", "[a", "[a-", "(a", "a)", "a{2", "\\", "[z-a]"]
     ),
+    ({"pattern": "(" * 999}, "pattern cannot be enforced"),
     ({"format": "iri"}, "format 'iri'"),
     ({"pattern": "a", "maxLength": 3}, "together with maxLength"),
     ({"pattern": "a", "enum": ["b"]}, "together with pattern"),
@@ -191,6 +194,10 @@ REFUSALS = [
     ({"enum": [[1]], "maxItems": 0}, "together with maxItems"),
     ('{"items":' * 200, "128 deep"),
 ]
+
+
+def test_a_few_costly_tokens_are_allowed():
+    assert draw(['root ::= ((""){30000} "~"){3}']) == [["~~~"]]
 
 
 def test_refusals_name_their_cause():

@@ -1,6 +1,7 @@
 """`ggkit serve`, over loopback."""
 
 import base64
+import datetime
 import json
 import math
 import os
@@ -9,6 +10,7 @@ import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Literal
 
 import jinja2
 import jsonschema
@@ -503,6 +505,26 @@ def test_a_signal_lets_replies_finish():
         assert response.read().endswith(b"data: [DONE]\n\n")
         endless.close()
         assert server.process.wait() == 0
+
+
+def test_openais_client_parses_into_a_pydantic_model(roomy, openai):
+    from pydantic import BaseModel, Field  # It comes with the client.
+
+    class Cat(BaseModel):
+        kind: Literal["cat"]
+        born: datetime.date
+
+    class Dog(BaseModel):
+        kind: Literal["dog"]
+        tag: str = Field(pattern=r"^[A-Z]\d{3}$")
+
+    class Home(BaseModel):
+        pet: Cat | Dog = Field(discriminator="kind")
+        since: datetime.datetime | None
+
+    with openai.OpenAI(base_url=f"http://127.0.0.1:{roomy.port}/v1", api_key="none") as client:
+        answer = client.chat.completions.parse(model="x", response_format=Home, n=3, seed=1, **user())
+        assert [type(choice.message.parsed) for choice in answer.choices] == [Home] * 3
 
 
 def test_openais_own_client(roomy, openai):
