@@ -40,6 +40,8 @@ static void put_content(gk_fields *f, json_object *to, json_object *content) {
                words = gk_json_str(gk_member(f, part, "text", json_type_string));
         if (!gk_str_is(type, "text"))
             gk_refuse(f, "a part of the type '%.*s' is not supported; send only text", GK_STR_ARG(type));
+        if (!json_object_object_get(part, "text"))
+            gk_refuse(f, "a part of a message has no 'text'");
         gk_buf_append(&text, "\n", i > 0);
         gk_buf_append(&text, words.ptr, words.len);
     }
@@ -81,6 +83,11 @@ static void put_message(gk_fields *f, json_object *list, json_object *message) {
             share(f, to, passed[i], value);
     if (gk_str_is(role, "assistant"))
         put_calls(f, to, gk_member(f, message, "tool_calls", json_type_array));
+    else if (gk_json_count(json_object_object_get(message, "tool_calls")))
+        gk_refuse(f, "only an assistant's message may have 'tool_calls'");
+    if (json_object_get_boolean(json_object_object_get(message, "prefix")) ||
+        json_object_get_boolean(json_object_object_get(message, "partial")))
+        gk_refuse(f, "a message's 'prefix' and 'partial' are not supported; continue a text with /v1/completions");
     if (json_object_object_get(message, "function_call") || json_object_object_get(message, "audio"))
         gk_refuse(f, "a message's 'function_call' and 'audio' are not supported; use 'tool_calls'");
 }

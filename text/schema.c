@@ -187,6 +187,10 @@ static void read_keyword(compiler *c, demands *d, const char *name, json_object 
     } else if (!(type_of(value) & keywords[key].takes)) {
         gk_grammar_fail(c->b, GK_ERR_FORMAT,
                         "the schema's %s has the wrong kind of value; write it as draft 2020-12 does", name);
+    } else if (key == FORMAT && !gk_pattern_of_format(text_of(value))) {
+        gk_grammar_fail(c->b, GK_ERR_UNSUPPORTED,
+                        "the schema's format '%.*s' cannot be enforced; remove it, or use a pattern or a range",
+                        GK_STR_ARG(text_of(value)));
     } else if (key == TYPE) {
         unsigned types = type_of(value) == STRING ? types_named(c, value) : 0;
         for (size_t i = 0; type_of(value) == ARRAY && i < length_of(value) && spend(c, 1); i++)
@@ -316,9 +320,6 @@ static gk_phrase matching(compiler *c, const demands *d) {
             refuse_together(c, own, key);
     gk_str given = text_of(d->values[own]);
     const char *pattern = own == PATTERN ? given.ptr : gk_pattern_of_format(given);
-    if (!pattern)
-        gk_grammar_fail(c->b, GK_ERR_UNSUPPORTED, "the schema's format '%.*s' cannot be enforced; use a pattern",
-                        GK_STR_ARG(given));
     return pattern && spend(c, strlen(pattern)) ? gk_phrase_pattern(c->b, pattern, rule(c, "char")) : (gk_phrase){0};
 }
 

@@ -175,6 +175,7 @@ REFUSALS = [
         for pattern in ["(?=a)", r"(a)\1", r"\bx", "a$b", "(^a)", "[a", "[a-", "(a", "a)", "a{2", "\\", "[z-a]"]
     ),
     ({"pattern": "(" * 999}, "pattern cannot be enforced"),
+    ({"type": "integer", "format": "int32"}, "format 'int32'"),
     ({"format": "iri"}, "format 'iri'"),
     ({"pattern": "a", "maxLength": 3}, "together with maxLength"),
     ({"pattern": "a", "enum": ["b"]}, "together with pattern"),
