@@ -176,7 +176,8 @@ static const void *products_in(const gk_imatrix *part, gk_str name) {
 
 /* The correlations of an earlier weight, if that has the same products in every part. */
 static const void *shared_correlations(const combiner *c, const gk_imatrix_entry *total) {
-    for (const gk_imatrix_entry *other = c->sum->entries; other < c->sum->entries + c->sum->count; other++) {
+    for (size_t i = 0; i < c->sum->count; i++) {
+        const gk_imatrix_entry *other = &c->sum->entries[i];
         size_t p = 0;
         while (p < c->count && products_in(c->parts[p], other->name) == products_in(c->parts[p], total->name))
             p++;
