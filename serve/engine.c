@@ -270,8 +270,12 @@ gk_status gk_engine_create(gk_context **first, const gk_context_options *options
     gk_engine *e = *out = malloc(sizeof *e);
     if (!e)
         return gk_fail_memory(err);
-    *e = (gk_engine){
-        .model = gk_context_model(*first), .lock = PTHREAD_MUTEX_INITIALIZER, .work = PTHREAD_COND_INITIALIZER};
+    *e = (gk_engine){.model = gk_context_model(*first), .lock = PTHREAD_MUTEX_INITIALIZER};
+    if (pthread_cond_init(&e->work, NULL) != 0) {
+        free(e);
+        *out = NULL;
+        return gk_fail_memory(err);
+    }
     e->slots = GK_NEW(&e->arena, slot, (size_t)slots);
     e->order = GK_NEW(&e->arena, slot *, (size_t)slots);
     e->owners = GK_NEW(&e->arena, slot *, (size_t)slots);
@@ -302,6 +306,7 @@ void gk_engine_free(gk_engine *e) {
         pthread_join(e->thread, NULL);
     for (int i = 0; i < e->slot_count; i++)
         gk_context_free(e->slots[i].context);
+    pthread_cond_destroy(&e->work);
     gk_arena_free(&e->arena);
     free(e);
 }
