@@ -133,7 +133,7 @@ INLINE void multiply_stretch(gk_type_id type, int tokens, const gk_cpu_input *in
 INLINE void multiply_in_place(gk_type_id type, const gk_cpu_input *input, float_stretch at) {
     for (int token = 0, tokens; token < input->tokens; token += tokens) {
         int left = input->tokens - token;
-        tokens = left >= FLOAT_TOKENS && left != 4 ? FLOAT_TOKENS : GK_MIN(left, 2);
+        tokens = left == 4 ? 2 : left >= FLOAT_TOKENS ? FLOAT_TOKENS : GK_MIN(left, 2);
         if (tokens == FLOAT_TOKENS)
             multiply_stretch(type, FLOAT_TOKENS, input, token, at);
         else if (tokens == 2)
