@@ -148,12 +148,12 @@ INLINE const float *values_of_run(block_format format, const float *row, int64_t
 }
 
 /* A run's error grows with its largest value, so a few runs with outliers cause most of a row's. This is the
- * scale that about a fifth of a real model's runs exceed. */
+ * scale that about a tenth of a real model's runs exceed. */
 INLINE float outlier_scale(block_format format, const float *row, int64_t runs) {
     float sum = 0;
     for (int64_t i = 0; i < runs; i++)
         sum += largest_of(row + i * RUN, RUN, limits_pairs(format));
-    return 1.25f * sum / (float)runs / 126;
+    return 1.7f * sum / (float)runs / 126;
 }
 
 /* Pairs may not make a scale much coarser than that of plain 8-bit codes for the 256 values from `src` on. */
