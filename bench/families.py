@@ -115,9 +115,10 @@ def main() -> None:
     parser.add_argument("--ik", type=Path, help="the same for ik_llama.cpp")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--only", nargs="+", choices=FAMILIES, default=FAMILIES)
     args = parser.parse_args()
     print(processor())
-    for arch in FAMILIES:
+    for arch in args.only:
         with tempfile.TemporaryDirectory() as folder:
             write_model(model := Path(folder, "model.gguf"), arch)
             flags = ["-m", model, "-t", args.threads]

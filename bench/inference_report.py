@@ -17,6 +17,14 @@ def speedup(row: Row) -> float:
     return ratio(row["samples"]["ggkit"], row["samples"][best_peer(row)])
 
 
+def share_of_ceiling(name: str, row: Row, rows: list[Row]) -> str:
+    """Against the best that the machine showed at any time, since a shared host is often slower."""
+    key = "read_gb_s" if name.startswith("decode") else "int8_gmac_s"
+    if not row["share"]:
+        return ""
+    return f"{median(row['samples']['ggkit']) * row['share'] * row[key] / max(other[key] for other in rows):.0%}"
+
+
 def table(rows: dict[str, Row]) -> str:
     ceilings = list(rows.values())
     lines = [
@@ -28,7 +36,7 @@ def table(rows: dict[str, Row]) -> str:
     ]
     for name, row in rows.items():
         ours, peer = row["samples"]["ggkit"], best_peer(row)
-        cells = [name, row["layers"] or "", summary(ours), f"{median(ours) * row['share']:.0%}" if row["share"] else ""]
+        cells = [name, row["layers"] or "", summary(ours), share_of_ceiling(name, row, ceilings)]
         cells += [peer, summary(row["samples"][peer]), f"**{speedup(row):.2f}**"] if peer else ["", "", ""]
         lines.append("| " + " | ".join(map(str, [*cells, row["target"]])) + " |")
     return "\n".join(lines)
