@@ -197,7 +197,7 @@ static gk_str take_new(const gk_choice *c, const gk_buf *text, size_t end, size_
 
 static void put_calls(const gk_choice *c, json_object *calls, json_object *message) {
     json_object *list = gk_json_put_array(message, "tool_calls");
-    for (size_t i = 0; i < (c->request->one_call ? 1 : gk_json_count(calls)); i++) {
+    for (size_t i = 0; i < (c->request->one_call ? 1 : gk_json_length(calls)); i++) {
         json_object *call = json_object_array_get_idx(calls, i), *item = gk_json_put_object(list, NULL);
         char id[CALL_ID_LENGTH + 1];
         make_id(id, CALL_ID_LENGTH);
@@ -365,9 +365,9 @@ void gk_answer_whole(gk_answer *a, gk_buf *out) {
     open_list(out, root, embeds ? "data" : "choices");
     for (size_t i = 0; i < (embeds ? r->prompt_count : (size_t)a->job->count); i++) {
         json_object *holder = embeds ? NULL : json_object_new_array();
-        out->failed |= !embeds && !(put_choice(&a->job->choices[i], &a->sent[i], holder) && gk_json_count(holder));
+        out->failed |= !embeds && !(put_choice(&a->job->choices[i], &a->sent[i], holder) && gk_json_length(holder));
         gk_buf_append(out, ",", i > 0);
-        if (embeds || gk_json_count(holder))
+        if (embeds || gk_json_length(holder))
             gk_append_json(out, embeds ? describe_vector(r, a->job->vectors + i * (size_t)size, size, i, out)
                                        : json_object_get(json_object_array_get_idx(holder, 0)));
         json_object_put(holder);

@@ -47,7 +47,7 @@ static json_object *take_json(reader *r) {
 }
 
 static json_object *function_named(const reader *r, gk_str name) {
-    for (size_t i = 0; i < gk_json_count(r->tools); i++) {
+    for (size_t i = 0; i < gk_json_length(r->tools); i++) {
         json_object *function = json_object_object_get(json_object_array_get_idx(r->tools, i), "function");
         if (gk_str_equal(gk_json_str(json_object_object_get(function, "name")), name))
             return function;
@@ -114,9 +114,9 @@ static bool read_json(reader *r) {
 static bool allows(json_object *schema, const char *wanted) {
     json_object *type = json_object_object_get(schema, "type"), *others = json_object_object_get(schema, "anyOf");
     bool found = gk_str_is(gk_json_str(type), wanted);
-    for (size_t i = 0; i < gk_json_count(type); i++)
+    for (size_t i = 0; i < gk_json_length(type); i++)
         found |= gk_str_is(gk_json_str(json_object_array_get_idx(type, i)), wanted);
-    for (size_t i = 0; i < gk_json_count(others); i++)
+    for (size_t i = 0; i < gk_json_length(others); i++)
         found |= allows(json_object_array_get_idx(others, i), wanted);
     return found;
 }
@@ -151,8 +151,8 @@ static bool read_mistral(reader *r) {
     if (!gk_str_starts(gk_str_trim(r->rest), "["))
         return take_until(r, "[ARGS]", &head) && add_call(r, gk_str_trim(up_to(head, "[")), take_json(r));
     json_object *list = take_json(r);
-    bool added = gk_json_count(list) > 0;
-    for (size_t i = 0; added && i < gk_json_count(list); i++)
+    bool added = gk_json_length(list) > 0;
+    for (size_t i = 0; added && i < gk_json_length(list); i++)
         added = add_json_call(r, json_object_array_get_idx(list, i));
     return added;
 }

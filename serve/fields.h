@@ -2,6 +2,7 @@
 #ifndef GK_SERVE_FIELDS_H
 #define GK_SERVE_FIELDS_H
 
+#include "convert/json.h"
 #include "serve/request.h"
 
 typedef struct gk_fields {
@@ -24,16 +25,6 @@ bool gk_json_take(gk_str text, json_object **out, size_t *end);
 
 /* Gives the value to the arena. NULL stays NULL, and marks the arena as failed. */
 json_object *gk_json_keep(gk_arena *arena, json_object *value);
-
-static inline gk_str gk_json_str(json_object *value) {
-    return json_object_is_type(value, json_type_string)
-               ? (gk_str){json_object_get_string(value), (size_t)json_object_get_string_len(value)}
-               : gk_cstr("");
-}
-
-static inline size_t gk_json_count(json_object *value) {
-    return json_object_is_type(value, json_type_array) ? json_object_array_length(value) : 0;
-}
 
 /* A member of any object, which must have this type. NULL if it is absent or null. */
 json_object *gk_member(gk_fields *f, json_object *object, const char *name, json_type type);

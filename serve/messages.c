@@ -34,7 +34,7 @@ static void put_content(gk_fields *f, json_object *to, json_object *content) {
     gk_buf_append(&text, gk_json_str(content).ptr, gk_json_str(content).len);
     if (content && !json_object_is_type(content, json_type_string) && !json_object_is_type(content, json_type_array))
         gk_refuse(f, "a message's 'content' must be a text or a list of parts");
-    for (size_t i = 0; i < gk_json_count(content); i++) {
+    for (size_t i = 0; i < gk_json_length(content); i++) {
         json_object *part = json_object_array_get_idx(content, i);
         gk_str type = gk_json_str(json_object_object_get(part, "type")),
                words = gk_json_str(gk_member(f, part, "text", json_type_string));
@@ -52,7 +52,7 @@ static void put_content(gk_fields *f, json_object *to, json_object *content) {
 
 /* The API has arguments as text, and templates as objects. */
 static void put_calls(gk_fields *f, json_object *to, json_object *calls) {
-    for (size_t i = 0; i < gk_json_count(calls) && gk_fields_ok(f); i++) {
+    for (size_t i = 0; i < gk_json_length(calls) && gk_fields_ok(f); i++) {
         json_object *function = function_of(f, json_object_array_get_idx(calls, i));
         json_object *arguments = json_object_object_get(function, "arguments");
         gk_str text = gk_str_trim(gk_json_str(arguments));
@@ -64,7 +64,7 @@ static void put_calls(gk_fields *f, json_object *to, json_object *calls) {
         else
             share(f, function, "arguments", arguments);
     }
-    if (gk_json_count(calls))
+    if (gk_json_length(calls))
         share(f, to, "tool_calls", calls);
 }
 
@@ -83,7 +83,7 @@ static void put_message(gk_fields *f, json_object *list, json_object *message) {
             share(f, to, passed[i], value);
     if (gk_str_is(role, "assistant"))
         put_calls(f, to, gk_member(f, message, "tool_calls", json_type_array));
-    else if (gk_json_count(json_object_object_get(message, "tool_calls")))
+    else if (gk_json_length(json_object_object_get(message, "tool_calls")))
         gk_refuse(f, "only an assistant's message may have 'tool_calls'");
     if (json_object_get_boolean(json_object_object_get(message, "prefix")) ||
         json_object_get_boolean(json_object_object_get(message, "partial")))
@@ -115,7 +115,7 @@ static int move_reference(json_object *value, int flags, json_object *parent, co
 
 static void add_call_schema(gk_fields *f, json_object *choices, json_object *function) {
     json_object *parameters = gk_member(f, function, "parameters", json_type_object), *copy = NULL;
-    move to = {f, gk_json_count(choices)};
+    move to = {f, gk_json_length(choices)};
     if (parameters && json_object_deep_copy(parameters, &copy, NULL) == 0)
         json_c_visit(copy, 0, move_reference, &to);
     copy = gk_json_keep(&f->scratch, parameters ? copy : json_tokener_parse("{\"additionalProperties\": false}"));
@@ -143,14 +143,14 @@ static void read_tools(gk_fields *f, json_object *variables, gk_call_form form) 
         gk_refuse(f, "'tool_choice' must be none, auto, required or a function");
     json_object *schema = gk_json_keep(&f->scratch, json_object_new_object()),
                 *choices = gk_json_put_array(schema, "anyOf");
-    for (size_t i = 0; i < gk_json_count(tools) && gk_fields_ok(f); i++) {
+    for (size_t i = 0; i < gk_json_length(tools) && gk_fields_ok(f); i++) {
         json_object *function = function_of(f, json_object_array_get_idx(tools, i));
         if (r->forced && (!named || gk_str_equal(gk_json_str(json_object_object_get(function, "name")), wanted)))
             add_call_schema(f, choices, function);
     }
-    if (r->forced && gk_json_count(choices) == 0)
+    if (r->forced && gk_json_length(choices) == 0)
         gk_refuse(f, "'tool_choice' asks for a function that is not among the 'tools'");
-    if (gk_json_count(tools) == 0 || none)
+    if (gk_json_length(tools) == 0 || none)
         return;
     if (form == GK_CALLS_NONE && !r->forced)
         gk_refuse(f, "the chat template has no form of tool call that ggkit reads; force one with 'tool_choice', or "
@@ -198,8 +198,8 @@ static json_object *read_variables(gk_fields *f) {
  * message even if the template has none. */
 static gk_message *plain_messages(gk_fields *f, json_object *list) {
     const gk_tokenizer *tokenizer = f->served->model->tokenizer;
-    gk_message *plain = GK_NEW(&f->scratch, gk_message, gk_json_count(list));
-    for (size_t i = 0; plain && i < gk_json_count(list); i++) {
+    gk_message *plain = GK_NEW(&f->scratch, gk_message, gk_json_length(list));
+    for (size_t i = 0; plain && i < gk_json_length(list); i++) {
         json_object *message = json_object_array_get_idx(list, i);
         if (json_object_object_length(message) > 2)
             return NULL;
@@ -233,15 +233,15 @@ void gk_read_chat(gk_fields *f) {
     gk_str source = gk_cstr("");
     json_object *messages = gk_field_of(f, "messages", json_type_array), *variables = read_variables(f);
     json_object *list = gk_json_keep(&f->scratch, json_object_new_array());
-    if (gk_json_count(messages) == 0)
+    if (gk_json_length(messages) == 0)
         gk_refuse(f, "'messages' must list at least one message");
-    for (size_t i = 0; i < gk_json_count(messages) && gk_fields_ok(f); i++)
+    for (size_t i = 0; i < gk_json_length(messages) && gk_fields_ok(f); i++)
         put_message(f, list, json_object_array_get_idx(messages, i));
     if (gk_fields_ok(f))
         gk_template_choose(served->model->tokenizer, served->chat_template, &source, &f->err);
     read_tools(f, variables, gk_call_form_of(source));
     if (f->request->form == GK_CALLS_HARMONY) /* Its name for reasoning. */
-        for (size_t i = 0; i < gk_json_count(list); i++) {
+        for (size_t i = 0; i < gk_json_length(list); i++) {
             json_object *message = json_object_array_get_idx(list, i),
                         *thought = json_object_object_get(message, "reasoning_content");
             if (thought)
@@ -256,7 +256,7 @@ void gk_read_chat(gk_fields *f) {
     f->scratch.failed |= !text || !gk_json_render(list, false);
     if (!gk_fields_ok(f) || f->scratch.failed ||
         gk_chat_tokenize_quoted(served->model->tokenizer, served->chat_template, text, plain,
-                                plain ? gk_json_count(list) : 0, &tokens, &count, &f->err) != GK_OK)
+                                plain ? gk_json_length(list) : 0, &tokens, &count, &f->err) != GK_OK)
         return;
     set_prompt(f, variables, tokens, count);
 }

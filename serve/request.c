@@ -53,7 +53,7 @@ static void set_text(gk_fields *f, size_t index, gk_str text, unsigned flags) {
 }
 
 static void set_ids(gk_fields *f, size_t index, json_object *list) {
-    size_t count = gk_json_count(list);
+    size_t count = gk_json_length(list);
     gk_token *tokens = malloc(count * sizeof *tokens + 1);
     f->scratch.failed |= !tokens;
     for (size_t i = 0; tokens && i < count; i++) {
@@ -76,8 +76,8 @@ static bool make_prompts(gk_fields *f, size_t count) {
 static void read_inputs(gk_fields *f, const char *name, size_t most) {
     gk_request *r = f->request;
     json_object *value = gk_field(f, name);
-    bool several = gk_json_count(value) && !json_object_is_type(json_object_array_get_idx(value, 0), json_type_int);
-    size_t count = several ? gk_json_count(value) : 1;
+    bool several = gk_json_length(value) && !json_object_is_type(json_object_array_get_idx(value, 0), json_type_int);
+    size_t count = several ? gk_json_length(value) : 1;
     if (count > most)
         gk_refuse(f, "'%s' has %zu items and the limit is %zu; send them in several requests", name, count, most);
     if (!gk_fields_ok(f) || !make_prompts(f, count))
@@ -163,7 +163,7 @@ static void read_stops(gk_fields *f) {
     gk_request *r = f->request;
     json_object *value = gk_field(f, "stop");
     bool several = json_object_is_type(value, json_type_array);
-    for (size_t i = 0; i < (several ? gk_json_count(value) : value != NULL); i++) {
+    for (size_t i = 0; i < (several ? gk_json_length(value) : value != NULL); i++) {
         json_object *item = several ? json_object_array_get_idx(value, i) : value;
         if (i == GK_MOST_STOPS || !json_object_is_type(item, json_type_string) ||
             gk_json_str(item).len > GK_MOST_STOP_BYTES) {
