@@ -533,3 +533,16 @@ const gk_codebook gk_iq2_s_codebook = {gk_iq2_s_rows, 1024, 8, {GK_IQ2_LEVELS}};
 const gk_codebook gk_iq3_xxs_codebook = {gk_iq3_xxs_rows, 256, 4, {GK_IQ3_XXS_LEVELS}};
 const gk_codebook gk_iq3_s_codebook = {gk_iq3_s_rows, 512, 4, {GK_IQ3_S_LEVELS}};
 const gk_codebook gk_iq1_codebook = {gk_iq1_rows, 2048, 8, {GK_IQ1_LEVELS}};
+
+const gk_codebook *gk_codebook_of(const gk_type *type) {
+    switch (type->id) {
+    case GK_TYPE_IQ1_S:
+    case GK_TYPE_IQ1_M: return &gk_iq1_codebook;
+    case GK_TYPE_IQ2_XXS: return &gk_iq2_xxs_codebook;
+    case GK_TYPE_IQ2_XS: return &gk_iq2_xs_codebook;
+    case GK_TYPE_IQ2_S: return &gk_iq2_s_codebook;
+    case GK_TYPE_IQ3_XXS: return &gk_iq3_xxs_codebook;
+    case GK_TYPE_IQ3_S: return &gk_iq3_s_codebook;
+    default: return NULL;
+    }
+}

@@ -2,7 +2,7 @@
 #ifndef GK_FORMAT_CODEBOOKS_H
 #define GK_FORMAT_CODEBOOKS_H
 
-#include <stdint.h>
+#include "format/types.h"
 
 #define GK_IQ1_LEVELS -1, 0, 1
 #define GK_IQ2_LEVELS 8, 25, 43
@@ -22,6 +22,11 @@ typedef struct gk_codebook {
 
 extern const gk_codebook gk_iq1_codebook, gk_iq2_xxs_codebook, gk_iq2_xs_codebook, gk_iq2_s_codebook,
     gk_iq3_xxs_codebook, gk_iq3_s_codebook;
+
+enum { GK_LARGEST_CODEBOOK = 2048 * 8 }; /* In values. */
+
+/* NULL for a type that has none. */
+const gk_codebook *gk_codebook_of(const gk_type *type);
 
 static inline int gk_codebook_level_number(const gk_codebook *book, unsigned row, int place) {
     return (int)(book->rows[row] >> (place % 4 * 8 + place / 4 * 4) & 7);

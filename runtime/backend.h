@@ -31,6 +31,37 @@ typedef struct gk_batch {
     int segment_count;
 } gk_batch;
 
+/* The rows that a step works on. */
+typedef struct gk_batch_rows {
+    int first, count;
+} gk_batch_rows;
+
+static inline gk_batch_rows gk_step_rows(const gk_step *step, const gk_batch *batch) {
+    gk_batch_rows outputs = {batch->first_output, batch->output_count}, all = {0, batch->count};
+    return step->outputs_only ? outputs : all;
+}
+
+static inline int gk_segment_count(const gk_batch *batch) {
+    return batch->segments ? batch->segment_count : 1;
+}
+
+/* `session` is the one that runs the batch. */
+static inline gk_segment gk_segment_at(const void *session, const gk_batch *batch, int index) {
+    gk_segment only = {(void *)session, 0, batch->count, batch->position};
+    return batch->segments ? batch->segments[index] : only;
+}
+
+/* How many segments from `index` on need not wait for one another: single tokens of different sessions. */
+static inline int gk_segments_together(const gk_batch *batch, int index) {
+    const gk_segment *all = batch->segments;
+    int end = index + 1;
+    for (; all && end < batch->segment_count && all[index].count == 1 && all[end].count == 1; end++)
+        for (int other = index; other < end; other++)
+            if (all[other].session == all[end].session)
+                return end - index;
+    return end - index;
+}
+
 typedef struct gk_state_visitor {
     void (*visit)(void *state, void *data, size_t size);
     void *state;
@@ -77,6 +108,13 @@ typedef struct gk_backend {
     void (*restore)(void *session, const void *src);
 
     gk_visit_states_fn *visit_states; /* NULL if a sequence cannot be saved to a file. */
+
+    /* If set, list_devices leaves free memory to this, since asking opens the device. It is closed again unless it is
+     * `wanted`. */
+    uint64_t (*free_memory)(int device, bool wanted);
+
+    /* If set, the self-test adds cases that are large enough to go round this many processors several times. */
+    int (*processors)(int device);
 } gk_backend;
 
 extern const gk_backend gk_scalar_backend, gk_cpu_backend;

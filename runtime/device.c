@@ -72,7 +72,7 @@ bool gk_backend_is_installed(gk_backend_id id) {
     return id < GK_BACKEND_CUDA || find_plugin(id, path);
 }
 
-int gk_list_devices(gk_backend_id id, gk_target targets[GK_MAX_DEVICES], gk_error *err) {
+static int find_targets(gk_backend_id id, gk_target targets[GK_MAX_DEVICES], gk_error *err) {
     const gk_backend *backend = id == GK_BACKEND_CPU ? &gk_cpu_backend : &gk_scalar_backend;
     if (id >= GK_BACKEND_CUDA && load_plugin(id, &backend, err) != GK_OK)
         return 0;
@@ -80,6 +80,19 @@ int gk_list_devices(gk_backend_id id, gk_target targets[GK_MAX_DEVICES], gk_erro
     int count = backend->list_devices(devices, GK_MAX_DEVICES, err);
     for (int i = 0; i < count; i++)
         targets[i] = (gk_target){backend, i, devices[i]};
+    return count;
+}
+
+static gk_target measured(gk_target target, bool wanted) {
+    if (target.backend->free_memory)
+        target.device.free_memory = target.backend->free_memory(target.index, wanted);
+    return target;
+}
+
+int gk_list_devices(gk_backend_id id, gk_target targets[GK_MAX_DEVICES], gk_error *err) {
+    int count = find_targets(id, targets, err);
+    for (int i = 0; i < count; i++)
+        targets[i] = measured(targets[i], false);
     return count;
 }
 
@@ -99,7 +112,7 @@ gk_status gk_find_device(const char *name, gk_target *out, gk_error *err) {
             continue;
         gk_target targets[GK_MAX_DEVICES];
         gk_error why = {0};
-        int count = gk_list_devices(id, targets, &why);
+        int count = find_targets(id, targets, &why);
         if (count == 0)
             return gk_fail(err, GK_ERR_DEVICE, "cannot use device %s: %s; list the devices", name, why.message);
         int chosen = strcasecmp(name, names[id]) == 0 ? GK_MAX(first_hardware(targets, count), 0) : -1;
@@ -107,7 +120,7 @@ gk_status gk_find_device(const char *name, gk_target *out, gk_error *err) {
             if (strcasecmp(name, targets[i].device.name) == 0)
                 chosen = i;
         if (chosen >= 0) {
-            *out = targets[chosen];
+            *out = measured(targets[chosen], true);
             return GK_OK;
         }
     }
@@ -119,9 +132,9 @@ gk_status gk_find_gpu(gk_target *out, gk_error *err) {
     for (gk_backend_id id = GK_BACKEND_CUDA; id < GK_BACKEND_COUNT; id++) {
         gk_target targets[GK_MAX_DEVICES];
         gk_error why = {0};
-        int count = gk_list_devices(id, targets, &why), chosen = first_hardware(targets, count);
+        int count = find_targets(id, targets, &why), chosen = first_hardware(targets, count);
         if (chosen >= 0) {
-            *out = targets[chosen];
+            *out = measured(targets[chosen], true);
             return GK_OK;
         }
         if (count > 0)

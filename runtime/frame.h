@@ -36,25 +36,6 @@ static inline float *gk_frame_piece(const gk_frame *frame, gk_span span, int row
     return gk_frame_row(frame, span.buffer, row) + span.first + piece * span.stride;
 }
 
-/* The rows that a step works on. */
-typedef struct gk_batch_rows {
-    int first, count;
-} gk_batch_rows;
-
-static inline gk_batch_rows gk_step_rows(const gk_step *step, const gk_batch *batch) {
-    return step->outputs_only ? (gk_batch_rows){batch->first_output, batch->output_count}
-                              : (gk_batch_rows){0, batch->count};
-}
-
-static inline int gk_segment_count(const gk_batch *batch) {
-    return batch->segments ? batch->segment_count : 1;
-}
-
-static inline gk_segment gk_segment_at(const gk_frame *frame, const gk_batch *batch, int index) {
-    return batch->segments ? batch->segments[index]
-                           : (gk_segment){.session = (void *)frame, .count = batch->count, .position = batch->position};
-}
-
 /* The position of the token in a row. */
 int gk_row_position(const gk_batch *batch, int row);
 

@@ -78,6 +78,9 @@ static void add_linear(gk_program *program, const gk_linear_step *step) {
                                                                : GK_IDENTITY;
     need(program, GK_FEATURE_ACTIVATIONS, step->activation != basic);
     need(program, GK_FEATURE_STACKS, step->stack.matrices);
+    need(program, GK_FEATURE_RARE_SHAPES, step->stack.matrices > GK_COMMON_EXPERTS);
+    need(program, GK_FEATURE_RARE_SHAPES,
+         basic && (step->activation == GK_IDENTITY || step->activation == GK_SOFTPLUS));
     need(program, GK_FEATURE_SPANS, step->output_first);
     need(program, GK_FEATURE_SCALES, step->scale != 0 || step->softcap != 0);
     need(program, GK_FEATURE_SCALES, step->finish == GK_FINISH_ADD && step->clamp != 0);
@@ -105,6 +108,7 @@ static void add_scan(gk_program *program, const gk_scan_step *step) {
     use(program, GK_BUF_QKV,
         GK_MAX(GK_MAX(keys, step->values + results), GK_MAX(step->times, step->betas) + step->heads));
     use(program, GK_BUF_ATTN, results);
+    need(program, GK_FEATURE_RARE_SHAPES, step->key_size > GK_COMMON_SCAN_KEY);
 }
 
 /* A field that is not looked at here would be ignored by a back end that lacks it. */
@@ -135,6 +139,7 @@ gk_program gk_program_of(const gk_step *steps, int count) {
         case GK_STEP_ROUTE:
             use(&program, GK_BUF_SCORES, step->route.experts);
             use(&program, GK_BUF_ROUTES, 2 * step->route.used);
+            need(&program, GK_FEATURE_RARE_SHAPES, step->route.experts > GK_COMMON_EXPERTS);
             program.needs |= GK_FEATURE_STACKS;
             break;
         case GK_STEP_MIX:
@@ -145,6 +150,7 @@ gk_program gk_program_of(const gk_step *steps, int count) {
             break;
         case GK_STEP_CONVOLVE:
             use(&program, GK_BUF_QKV, step->convolve.first + step->convolve.channels);
+            need(&program, GK_FEATURE_RARE_SHAPES, step->convolve.taps > GK_COMMON_TAPS);
             program.needs |= GK_FEATURE_RECURRENCE;
             break;
         case GK_STEP_SCAN:
@@ -178,7 +184,8 @@ const char *gk_feature_name(unsigned features) {
                                         "this type of weights",
                                         "several sequences in a batch",
                                         "a q8_0 cache",
-                                        "drafts"};
+                                        "drafts",
+                                        "layers of this unusual shape"};
     _Static_assert(1 << GK_COUNT(names) == GK_ALL_FEATURES + 1, "a name for each feature");
     return names[__builtin_ctz(features)];
 }

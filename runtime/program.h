@@ -218,17 +218,18 @@ typedef enum gk_feature {
     GK_FEATURE_SCALES = 1 << 6,
     GK_FEATURE_ACTIVATIONS = 1 << 7,
     GK_FEATURE_SPANS = 1 << 8,
-    GK_FEATURE_MORE_TYPES = 1 << 9, /* Those beyond gk_type_is_basic. */
-    GK_FEATURE_SEGMENTS = 1 << 10,  /* Asked for by a batch, not a program. */
-    GK_FEATURE_Q8_CACHE = 1 << 11,  /* Asked for by a capacity. */
-    GK_FEATURE_SAME_BITS = 1 << 12, /* A token's results do not depend on the batch that it is in. */
-    GK_ALL_FEATURES = (1 << 13) - 1,
+    GK_FEATURE_MORE_TYPES = 1 << 9,   /* Those beyond gk_type_is_basic. */
+    GK_FEATURE_SEGMENTS = 1 << 10,    /* Asked for by a batch, not a program. */
+    GK_FEATURE_Q8_CACHE = 1 << 11,    /* Asked for by a capacity. */
+    GK_FEATURE_SAME_BITS = 1 << 12,   /* A token's results do not depend on the batch that it is in. */
+    GK_FEATURE_RARE_SHAPES = 1 << 13, /* Past the GK_COMMON_ limits, or a product with an activation of a MAP's. */
+    GK_ALL_FEATURES = (1 << 14) - 1,
 } gk_feature;
 
 /* The types that every back end runs: F32, F16, BF16, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL and IQ4_XS. */
 bool gk_type_is_basic(const gk_type *type);
 
-enum { GK_BASIC_HEAD_SIZE = 256 };
+enum { GK_BASIC_HEAD_SIZE = 256, GK_COMMON_TAPS = 4, GK_COMMON_SCAN_KEY = 256, GK_COMMON_EXPERTS = 1024 };
 
 /* It outlives the weights loaded from it, as does all that it points to. */
 typedef struct gk_program {
@@ -293,6 +294,11 @@ static inline void gk_decode_row(const gk_matrix *matrix, int64_t row, float *ds
 
 static inline int gk_head_value_size(const gk_attend_step *step) {
     return step->value_size ? step->value_size : step->head_size;
+}
+
+/* The RoPE table for a context of this length. */
+static inline const float *gk_rope_freq(const gk_attend_step *step, int context) {
+    return step->long_rope_freq && context > step->trained_length ? step->long_rope_freq : step->rope_freq;
 }
 
 /* Where heads start in a row of QKV. */

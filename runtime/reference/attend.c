@@ -9,8 +9,7 @@
 
 gk_attend_step gk_attend_for(const gk_attend_step *step, gk_segment segment) {
     gk_attend_step chosen = *step;
-    if (step->long_rope_freq && ((const gk_frame *)segment.session)->capacity.context > step->trained_length)
-        chosen.rope_freq = step->long_rope_freq;
+    chosen.rope_freq = gk_rope_freq(step, ((const gk_frame *)segment.session)->capacity.context);
     return chosen;
 }
 
