@@ -18,11 +18,22 @@
 #define F16_CACHE_FRACTION 0.01f
 #define F32_FRACTION 1e-4f
 
+/* Three runs go side by side, each with a session for every sequence. */
+typedef struct sequences {
+    const gk_backend *backend;
+    void *sessions[GK_CASE_SEQUENCES];
+} sequences;
+
+enum { REFERENCE, STEPWISE, WHOLE, RUNS };
+
 typedef struct runner {
     gk_arena arena;
     const gk_case *test_case;
     const gk_backend *backend;
-    void *reference, *stepwise, *whole;
+    sequences runs[RUNS];
+    void *reference, *stepwise, *whole; /* The first session of each. */
+    const gk_case_batch *shape;
+    int sequence_count;
     gk_capacity capacity;
     gk_cache_peaks *peaks; /* By step. */
     float *input, *expected, *actual, *tolerance;
@@ -46,6 +57,20 @@ static region output_of(const gk_program *program, const gk_step *step, const gk
     }
     out.width = program->width[out.buffer];
     return out;
+}
+
+static gk_status run_batch(const runner *r, int which, const gk_batch *plain, gk_error *err) {
+    const sequences *run = &r->runs[which];
+    gk_segment segments[GK_CASE_SEGMENTS];
+    gk_batch batch = *plain;
+    for (int i = 0, first = 0; i < GK_CASE_SEGMENTS && r->shape->segments[i].count; first += segments[i++].count) {
+        segments[batch.segment_count++] = (gk_segment){.session = run->sessions[r->shape->segments[i].sequence],
+                                                       .first = first,
+                                                       .count = r->shape->segments[i].count,
+                                                       .position = r->shape->segments[i].position};
+        batch.segments = segments;
+    }
+    return run->backend->run(run->sessions[0], &batch, err);
 }
 
 static gk_status read_reference(const runner *r, gk_buffer buffer, int first, int count, float *dst, gk_error *err) {
@@ -73,12 +98,25 @@ static void fill_random(runner *r, float *values, int rows, int64_t width) {
             last = byte;
             if (r->test_case->input == GK_INPUT_RANDOM)
                 values[i] = offset + gk_random_between(&r->random, -2.5f, 2.5f);
+            else if (r->test_case->input == GK_INPUT_SMALL)
+                values[i] = gk_random_between(&r->random, -0.125f, 0.125f);
             else if (r->test_case->input == GK_INPUT_EXTREME)
                 values[i] = (row % 2 ? -127.0f : 127.0f) / 64;
             else
                 values[i] = (float)byte / (float)(32 << (i / 256 + row) % 3);
         }
     }
+}
+
+/* Most tokens choose the first expert, so that it gets more than a kernel takes at once. */
+static void fill_routes(runner *r, int rows) {
+    const gk_program *program = r->test_case->program;
+    int experts = INT32_MAX;
+    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++)
+        if (step->kind == GK_STEP_LINEAR && step->linear.stack.routed)
+            experts = GK_MIN(experts, step->linear.stack.matrices);
+    for (int64_t i = 0; i < rows * program->width[GK_BUF_ROUTES]; i += 2)
+        r->input[i] = gk_random(&r->random) % 2 ? 0 : (float)(gk_random(&r->random) % (uint64_t)experts);
 }
 
 static gk_status invent_inputs(runner *r, int count, gk_error *err) {
@@ -91,6 +129,8 @@ static gk_status invent_inputs(runner *r, int count, gk_error *err) {
         if (program->width[buffer] == 0)
             continue;
         fill_random(r, r->input, count, program->width[buffer]);
+        if (buffer == GK_BUF_ROUTES)
+            fill_routes(r, count);
         GK_TRY(gk_scalar_backend.write(r->reference, buffer, 0, count, r->input, err));
         if (r->whole)
             GK_TRY(r->backend->write(r->whole, buffer, 0, count, r->input, err));
@@ -191,8 +231,8 @@ static gk_status check_any_step(runner *r, const gk_batch *batch, gk_error *err)
         if (program->width[buffer] > 0)
             GK_TRY(copy_to_device(r, buffer, batch->count, err));
     GK_TRY(copy_to_device(r, output, rows, err));
-    GK_TRY(gk_scalar_backend.run(r->reference, batch, err));
-    GK_TRY(r->backend->run(r->stepwise, batch, err));
+    GK_TRY(run_batch(r, REFERENCE, batch, err));
+    GK_TRY(run_batch(r, STEPWISE, batch, err));
     GK_TRY(read_reference(r, output, 0, rows, r->expected, err));
     GK_TRY(r->backend->read(r->stepwise, output, 0, rows, r->actual, err));
     if (step->kind == GK_STEP_LINEAR)
@@ -205,15 +245,15 @@ static gk_status check_any_step(runner *r, const gk_batch *batch, gk_error *err)
 
 static gk_status check_step(runner *r, const gk_batch *batch, gk_error *err) {
     const gk_step *step = &r->test_case->program->steps[batch->first_step];
-    if (r->test_case->program->needs)
+    if (r->test_case->program->needs || r->capacity.q8_keys || r->capacity.q8_values)
         return check_any_step(r, batch, err);
     region out = output_of(r->test_case->program, step, batch);
     if (step->kind == GK_STEP_LINEAR && step->linear.finish == GK_FINISH_ADD)
         GK_TRY(copy_to_device(r, out.buffer, batch->count, err));
     if (step->kind != GK_STEP_EMBED)
         GK_TRY(copy_to_device(r, gk_step_input(step), batch->count, err));
-    GK_TRY(gk_scalar_backend.run(r->reference, batch, err));
-    GK_TRY(r->backend->run(r->stepwise, batch, err));
+    GK_TRY(run_batch(r, REFERENCE, batch, err));
+    GK_TRY(run_batch(r, STEPWISE, batch, err));
     if (step->kind == GK_STEP_LINEAR)
         GK_TRY(check_input_kept(r, gk_step_input(step), batch->count, err));
     if (out.count == 0)
@@ -272,7 +312,7 @@ static double relative_distance(const float *expected, const float *actual, int 
 static gk_status check_whole(runner *r, const gk_batch *batch, gk_error *err) {
     const gk_program *program = r->test_case->program;
     region out = output_of(program, &program->steps[program->step_count - 1], batch);
-    GK_TRY(r->backend->run(r->whole, batch, err));
+    GK_TRY(run_batch(r, WHOLE, batch, err));
     GK_TRY(r->backend->read(r->whole, out.buffer, out.first, out.count, r->actual, err));
     GK_TRY(read_reference(r, out.buffer, out.first, out.count, r->expected, err));
     double distance = relative_distance(r->expected, r->actual, out.count, out.width);
@@ -299,6 +339,7 @@ static gk_status check_batch(runner *r, const gk_case_batch *shape, gk_error *er
                       .output_count = shape->output_count};
     bool sliced = program->width[GK_BUF_LOGITS] > 0 && batch.output_count > r->capacity.outputs;
     int end = program->step_count - sliced;
+    r->shape = shape;
     GK_TRY(invent_inputs(r, batch.count, err));
     for (int i = 0; i < end; i++) {
         gk_batch one = with_steps(batch, i, i + 1);
@@ -309,7 +350,7 @@ static gk_status check_batch(runner *r, const gk_case_batch *shape, gk_error *er
         return r->whole ? check_whole(r, &batch, err) : GK_OK;
 
     if (r->whole)
-        GK_TRY(r->backend->run(r->whole, &batch, err));
+        GK_TRY(run_batch(r, WHOLE, &batch, err));
     batch = with_steps(batch, end, end + 1);
     for (int left = shape->output_count; left > 0; left -= batch.output_count) {
         batch.first_output = shape->first_output + shape->output_count - left;
@@ -325,11 +366,20 @@ static gk_status check_batch(runner *r, const gk_case_batch *shape, gk_error *er
 static gk_status allocate(runner *r, gk_error *err) {
     const gk_case *test_case = r->test_case;
     gk_capacity *capacity = &r->capacity;
-    *capacity =
-        (gk_capacity){.context = 1, .batch = 1, .outputs = GK_MAX(test_case->slice, 1), .threads = test_case->threads};
+    *capacity = (gk_capacity){.context = 1,
+                              .batch = 1,
+                              .outputs = GK_MAX(test_case->slice, 1),
+                              .threads = test_case->threads,
+                              .q8_keys = test_case->q8_keys,
+                              .q8_values = test_case->q8_values};
+    r->sequence_count = 1;
     for (const gk_case_batch *batch = test_case->batches; batch->count; batch++) {
         capacity->batch = GK_MAX(capacity->batch, batch->count);
         capacity->context = GK_MAX(capacity->context, batch->position + batch->count);
+        for (int i = 0; i < GK_CASE_SEGMENTS; i++) {
+            capacity->context = GK_MAX(capacity->context, batch->segments[i].position + batch->segments[i].count);
+            r->sequence_count = GK_MAX(r->sequence_count, batch->segments[i].sequence + 1);
+        }
     }
     int64_t size = 0;
     for (int i = 0; i < GK_BUF_COUNT; i++)
@@ -342,9 +392,16 @@ static gk_status allocate(runner *r, gk_error *err) {
     return gk_arena_check(&r->arena, err);
 }
 
-static gk_status open_session(runner *r, const gk_backend *backend, void *weights, void **session, gk_error *err) {
-    GK_TRY(backend->prepare(weights, &r->capacity, session, err));
-    return gk_arena_defer(&r->arena, backend->release, *session) ? GK_OK : gk_fail_memory(err);
+static gk_status open_run(runner *r, int which, void *weights, void **first, gk_error *err) {
+    sequences *run = &r->runs[which];
+    run->backend = which == REFERENCE ? &gk_scalar_backend : r->backend;
+    for (int i = 0; i < r->sequence_count; i++) {
+        GK_TRY(run->backend->prepare(weights, &r->capacity, &run->sessions[i], err));
+        if (!gk_arena_defer(&r->arena, run->backend->release, run->sessions[i]))
+            return gk_fail_memory(err);
+    }
+    *first = run->sessions[0];
+    return GK_OK;
 }
 
 static gk_status run(runner *r, void *weights, gk_error *err) {
@@ -354,11 +411,11 @@ static gk_status run(runner *r, void *weights, gk_error *err) {
     GK_TRY(gk_scalar_backend.load(0, program, &reference_weights, err));
     if (!gk_arena_defer(&r->arena, gk_scalar_backend.unload, reference_weights))
         return gk_fail_memory(err);
-    GK_TRY(open_session(r, &gk_scalar_backend, reference_weights, &r->reference, err));
-    GK_TRY(open_session(r, r->backend, weights, &r->stepwise, err));
+    GK_TRY(open_run(r, REFERENCE, reference_weights, &r->reference, err));
+    GK_TRY(open_run(r, STEPWISE, weights, &r->stepwise, err));
     /* Rounding may rightly give a token another expert, and then nothing after it can be compared. */
     if (program->step_count > 1 && !program->width[GK_BUF_ROUTES])
-        GK_TRY(open_session(r, r->backend, weights, &r->whole, err));
+        GK_TRY(open_run(r, WHOLE, weights, &r->whole, err));
     for (const gk_case_batch *batch = r->test_case->batches; batch->count; batch++)
         GK_TRY(check_batch(r, batch, err));
     return GK_OK;

@@ -14,7 +14,7 @@ bool gk_linear_tolerance(const gk_linear_step *step, const float *input, const f
 
 /* The largest magnitudes that a cache has been given. Starts as zeros. */
 typedef struct gk_cache_peaks {
-    float keys[GK_BASIC_HEAD_SIZE], values;
+    float keys[GK_MAX_HEAD_SIZE], values;
 } gk_cache_peaks;
 
 /* `qkv` is as the scalar back end leaves it, normed and rotated. */
