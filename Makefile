@@ -173,12 +173,10 @@ vulkan: $(if $(VULKAN),$(BUILD)/ggkit-vulkan.so)
 # `make NVCC=` leaves it out, as do sanitized and cross builds.
 IS_CROSS := $(if $(filter $(shell uname -m)-%,$(shell $(CC) -dumpmachine)),,yes)
 NVCC ?= $(if $(SANITIZE)$(IS_CROSS),,$(firstword $(shell command -v nvcc) $(wildcard /usr/local/cuda/bin/nvcc)))
-# Machine code for each; the last is also kept as PTX, which the driver compiles for newer cards.
+# Machine code for each; the last is also kept as PTX, which a driver as new as the toolkit compiles for later cards.
 CUDA_ARCHS ?= 75 80 90
 
 CUDA_SOURCES := $(wildcard runtime/cuda/*.cu runtime/cuda/*.cpp)
-CUDA_ROOT    := $(if $(NVCC),$(realpath $(dir $(realpath $(NVCC)))..))
-CUBLAS       := $(if $(NVCC),$(firstword $(wildcard $(CUDA_ROOT)/lib*/libcublas.so $(CUDA_ROOT)/lib/*/libcublas.so)))
 CUDA_CXXFLAGS := -fPIC -fvisibility=hidden -Wall -Wextra -Wno-missing-field-initializers -Wno-unknown-pragmas \
                  $(if $(WERROR),-Werror)
 CUDA_EXPORTS  := $(if $(filter Darwin,$(shell uname)),,-Xlinker --version-script=runtime/cuda/exports.map)
@@ -186,35 +184,42 @@ CUDA_EXPORTS  := $(if $(filter Darwin,$(shell uname)),,-Xlinker --version-script
 NVCC_FLAGS = -std=c++17 -O2 -I. -Iinclude $(addprefix -Xcompiler=,$(CUDA_CXXFLAGS) -fno-exceptions) \
              $(if $(WERROR),-Werror all-warnings $(NO_SPILLS))
 NO_SPILLS := -Xptxas=-warn-spills,-warn-lmem-usage,-Werror
-NVCC_CODE  = $(foreach a,$(CUDA_ARCHS),-gencode arch=compute_$a,code=sm_$a) \
-             $(foreach a,$(lastword $(CUDA_ARCHS)),-gencode arch=compute_$a,code=compute_$a)
-NVCC_LIBS  = -L$(dir $(CUBLAS)) -lcublas -Xlinker -rpath=$(dir $(CUBLAS))
+# Only sm_90a has Hopper's own instructions, and no later card runs it.
+machine_code = -gencode arch=compute_$(1:90=90a),code=sm_$(1:90=90a)
+NVCC_CODE = $(foreach a,$(CUDA_ARCHS),$(call machine_code,$a)) \
+            $(foreach a,$(lastword $(CUDA_ARCHS)),-gencode arch=compute_$a,code=compute_$a)
+
+# Its date changes only when the toolkit or the cards do.
+$(BUILD)/obj/cuda/settings: FORCE
+	@mkdir -p $(@D)
+	@echo '$(NVCC) $(CUDA_ARCHS)' | cmp -s - $@ || echo '$(NVCC) $(CUDA_ARCHS)' >$@
 
 # The .cpp files have no kernels, so they need no machine code.
-$(BUILD)/obj/cuda/%.o: %
+$(BUILD)/obj/cuda/%.o: % $(BUILD)/obj/cuda/settings
 	@mkdir -p $(@D)
 	$(filter ccache,$(CC)) $(NVCC) $(NVCC_FLAGS) $(if $(filter %.cu,$<),$(NVCC_CODE),-x cu -arch=compute_75) \
 	    -MMD -MP -MF $(@:.o=.d) -c $< -o $@
 
-$(BUILD)/ggkit-cuda.so: $(CUDA_SOURCES:%=$(BUILD)/obj/cuda/%.o) $(FORMAT_LIB)
-	$(NVCC) -shared --no-device-link $^ $(NVCC_LIBS) $(FORMAT_LIBS) $(CUDA_EXPORTS) -o $@
+$(BUILD)/ggkit-cuda.so: $(CUDA_SOURCES:%=$(BUILD)/obj/cuda/%.o) $(BUILD)/obj/runtime/program.o $(FORMAT_LIB)
+	$(NVCC) -shared --no-device-link $^ $(FORMAT_LIBS) $(CUDA_EXPORTS) -o $@
 
 $(BUILD)/cuda-ceilings: $(BUILD)/obj/cuda/bench/cuda_ceilings.cpp.o
-	$(NVCC) --no-device-link $^ $(NVCC_LIBS) -o $@
+	$(NVCC) --no-device-link $^ -ldl -o $@
 
-cuda: $(if $(CUBLAS),$(BUILD)/ggkit-cuda.so)
-	@echo "CUDA plug-in: $(if $(CUBLAS),built for $(CUDA_ARCHS:%=sm_%),not built (it needs nvcc and cuBLAS))"
+cuda: $(if $(NVCC),$(BUILD)/ggkit-cuda.so)
+	@echo "CUDA plug-in: $(if $(NVCC),built for $(CUDA_ARCHS:%=sm_%),not built (it needs nvcc))"
 
 # No kernel may spill registers or keep an array in local memory, for any generation that this nvcc knows.
 
-SPILL_ARCHS ?= $(filter $(addprefix sm_,75 80 86 89 90 100 120),$(shell $(NVCC) --list-gpu-code))
+SPILL_ARCHS ?= $(filter 75 80 86 89 90 100 120,$(subst sm_,,$(shell $(NVCC) --list-gpu-code)))
 
-cuda-spills:
+$(BUILD)/obj/cuda/spills-%: FORCE
 	$(if $(NVCC),,$(error cuda-spills needs nvcc))
-	@set -e; for sm in $(SPILL_ARCHS); do \
-	    for source in $(filter %.cu,$(CUDA_SOURCES)); do \
-	        $(NVCC) $(NVCC_FLAGS) -arch=$$sm $(NO_SPILLS) -cubin $$source -o /dev/null; \
-	    done; echo "$$sm: no spills"; done
+	@for source in $(filter %.cu,$(CUDA_SOURCES)); do \
+	    $(NVCC) $(NVCC_FLAGS) $(call machine_code,$*) $(NO_SPILLS) -cubin $$source -o /dev/null || exit; done
+	@echo "sm_$*: no spills"
+
+cuda-spills: $(if $(NVCC),$(SPILL_ARCHS:%=$(BUILD)/obj/cuda/spills-%),$(BUILD)/obj/cuda/spills-none)
 
 # The same source on the host. It gets a folder and a copy of the program to itself, out of the real one's way.
 
@@ -232,7 +237,7 @@ $(CUDA_HOST)/obj/%.o: %
 	    -fno-strict-aliasing $(if $(SANITIZE),,-fsanitize=alignment -fsanitize-undefined-trap-on-error) \
 	    -MMD -MP -x c++ -c $< -o $@
 
-$(CUDA_HOST)/ggkit-cuda.so: $(CUDA_SOURCES:%=$(CUDA_HOST)/obj/%.o) $(CUDA_HOST_OBJECTS) $(FORMAT_LIB)
+$(CUDA_HOST)/ggkit-cuda.so: $(CUDA_SOURCES:%=$(CUDA_HOST)/obj/%.o) $(CUDA_HOST_OBJECTS) $(BUILD)/obj/runtime/program.o $(FORMAT_LIB)
 	$(CUDA_HOST_CXX) -shared $^ $(FORMAT_LIBS) $(CUDA_EXPORTS) -o $@
 
 $(CUDA_HOST)/cuda-ceilings: $(CUDA_HOST)/obj/bench/cuda_ceilings.cpp.o $(CUDA_HOST_OBJECTS) $(FORMAT_LIB)
@@ -251,7 +256,7 @@ test-programs: $(if $(shell command -v $(filter-out ccache -%,$(CXX))),cuda-host
 
 # Everything that needs a real card, for both GPU back ends.
 
-gpu-check: all $(BUILD)/gpu-threads $(if $(CUBLAS),$(BUILD)/cuda-ceilings)
+gpu-check: all $(BUILD)/gpu-threads $(if $(NVCC),$(BUILD)/cuda-ceilings)
 	$(PYTHON) bench/gpu_check.py --build $(BUILD) $(GPU_CHECK_FLAGS)
 
 # ---- The examples, and the programs through which tests reach the sampler and the template engine

@@ -1,15 +1,17 @@
 /* Measures what a card can do at best, as the yardsticks of `make gpu-check`: the bytes per second that a copy reads
- * and writes, and cuBLAS's rate on a large product of the kind that prefill uses. Prints one JSON object.
+ * and writes, and cuBLAS's rate on a large product of the kind that prefill uses. Prints one JSON object. The plug-in
+ * itself needs no cuBLAS, so the rate is 0 where that is not installed.
  *
  * Usage: cuda-ceilings DEVICE_INDEX SIDE, where SIDE is that of the square matrices. */
-#include <cublas_v2.h>
 #include <cuda_runtime.h>
+#include <dlfcn.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include <chrono>
 #include <random>
+#include <string>
 #include <vector>
 
 static void check(const char *failure) {
@@ -23,8 +25,9 @@ static void check(cudaError_t result) {
     check(result == cudaSuccess ? nullptr : cudaGetErrorString(result));
 }
 
-static void check(cublasStatus_t result) {
-    check(result == CUBLAS_STATUS_SUCCESS ? nullptr : cublasGetStatusString(result));
+template <class... Args> static void call_blas(void *library, const char *name, Args... args) {
+    int (*function)(Args...) = (int (*)(Args...))dlsym(library, name);
+    check(function && function(args...) == 0 ? nullptr : name);
 }
 
 static void *allocate(size_t bytes) {
@@ -70,20 +73,21 @@ static double copy_rate(size_t bytes, cudaStream_t stream) {
 }
 
 static double product_rate(int side, cudaStream_t stream) {
-    const size_t count = (size_t)side * side, workspace_bytes = 32 << 20;
+    enum { PLAIN = 0, TRANSPOSED = 1, F32 = 0, F16 = 2, F32_SUMS = 68, ANY_ALGORITHM = -1 }; /* As in cublas_api.h. */
+    void *library = dlopen(("libcublas.so." + std::to_string(CUDART_VERSION / 1000)).c_str(), RTLD_NOW), *blas;
+    if (!library)
+        return 0;
+    const size_t count = (size_t)side * side;
     void *a = random_halves(count, stream), *b = random_halves(count, stream), *c = allocate(count * sizeof(float));
-    void *workspace = allocate(workspace_bytes);
-    cublasHandle_t blas;
-    check(cublasCreate(&blas));
-    check(cublasSetStream(blas, stream));
-    check(cublasSetWorkspace(blas, workspace, workspace_bytes));
+    call_blas(library, "cublasCreate_v2", &blas);
+    call_blas(library, "cublasSetStream_v2", blas, stream);
     const float one = 1, zero = 0;
     double seconds = seconds_for(stream, [&] {
-        check(cublasGemmEx(blas, CUBLAS_OP_T, CUBLAS_OP_N, side, side, side, &one, a, CUDA_R_16F, side, b, CUDA_R_16F,
-                           side, &zero, c, CUDA_R_32F, side, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+        call_blas(library, "cublasGemmEx", blas, TRANSPOSED, PLAIN, side, side, side, &one, a, F16, side, b, F16, side,
+                  &zero, c, F32, side, F32_SUMS, ANY_ALGORITHM);
     });
-    check(cublasDestroy(blas));
-    for (void *block : {a, b, c, workspace})
+    call_blas(library, "cublasDestroy_v2", blas);
+    for (void *block : {a, b, c})
         check(cudaFree(block));
     return 2.0 * count * side / seconds;
 }

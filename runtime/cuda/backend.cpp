@@ -1,4 +1,5 @@
 /* The plug-in's table: finding cards, and the lives of weights and sessions. */
+#include <cuda.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,10 +9,10 @@
 namespace gk_cuda {
 namespace {
 
-/* What cuBLAS's kernels and the graph take beyond our own allocations. */
-constexpr uint64_t LIBRARY_BYTES = 192 << 20;
+/* What the kernels' code and the graph take beyond our own allocations. */
+constexpr uint64_t DRIVER_BYTES = 64 << 20;
 
-/* Freeing memory or a cuBLAS handle waits for the whole device, which is illegal while any thread records a graph.
+/* Freeing memory waits for the whole device, which is illegal while any thread records a graph.
  * So setting up and tearing down take turns. Running takes no lock. */
 class SetupLock {
   public:
@@ -37,11 +38,39 @@ cudaError_t describe(int index, gk_device *device) {
              properties.minor);
     device->is_gpu = true;
     device->memory = properties.totalGlobalMem;
-    /* A card that is full, or reserved by another program, is listed with nothing free. */
-    size_t available, total;
-    if (cudaSetDevice(index) == cudaSuccess && cudaMemGetInfo(&available, &total) == cudaSuccess)
-        device->free_memory = available;
     return cudaSuccess;
+}
+
+/* Through the runtime, so that the plug-in loads, and can say what is missing, where there is no driver. */
+template <class... Params, class... Args> bool call_driver(const char *name, Args... args) {
+    void *function = nullptr;
+    return cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault) == cudaSuccess && function &&
+           ((CUresult(*)(Params...))function)(args...) == CUDA_SUCCESS;
+}
+
+/* A card that is full, or reserved by another program, has nothing free. Asking takes a context of some hundred MiB;
+ * the runtime would keep that for good, but the driver's own calls give it up unless something else holds it. */
+uint64_t free_memory(int index, bool wanted) {
+    SetupLock lock;
+    size_t available = 0, total;
+    CUdevice device;
+    CUcontext context;
+    if (wanted)
+        return cudaSetDevice(index) == cudaSuccess && cudaMemGetInfo(&available, &total) == cudaSuccess ? available : 0;
+    if (!call_driver<CUdevice *, int>("cuDeviceGet", &device, index) ||
+        !call_driver<CUcontext *, CUdevice>("cuDevicePrimaryCtxRetain", &context, device))
+        return 0;
+    if (call_driver<CUcontext>("cuCtxPushCurrent", context)) {
+        call_driver<size_t *, size_t *>("cuMemGetInfo", &available, &total);
+        call_driver<CUcontext *>("cuCtxPopCurrent", &context);
+    }
+    call_driver<CUdevice>("cuDevicePrimaryCtxRelease", device);
+    return available;
+}
+
+int processors(int index) {
+    cudaDeviceProp properties;
+    return cudaGetDeviceProperties(&properties, index) == cudaSuccess ? properties.multiProcessorCount : 0;
 }
 
 int list_devices(gk_device *devices, int capacity, gk_error *err) {
@@ -68,12 +97,16 @@ gk_status plan(int device, const gk_program *program, Weights *weights, gk_error
     cudaError_t result = cudaGetDeviceProperties(&properties, device);
     if (result != cudaSuccess)
         return gk_fail(err, GK_ERR_DEVICE, "cuda%d: %s; list the devices", device, cudaGetErrorString(result));
-    if (10 * properties.major + properties.minor < 75)
+    int generation = 10 * properties.major + properties.minor;
+    if (generation < 75)
         return gk_fail(err, GK_ERR_UNSUPPORTED, "cuda%d: %s is older than sm_75; use the device vulkan", device,
                        properties.name);
+    const char *overlap = getenv("GGKIT_CUDA_OVERLAP");
+    if (overlap && *overlap && strcmp(overlap, "0") != 0 && strcmp(overlap, "1") != 0)
+        return gk_fail(err, GK_ERR_ARGUMENT, "GGKIT_CUDA_OVERLAP is \"%.40s\"; set it to 0 or 1", overlap);
     weights->program = program;
-    weights->card = {device, properties.multiProcessorCount, properties.totalGlobalMem,
-                     properties.sharedMemPerBlockOptin, false};
+    weights->queue.card = {device, generation, properties.multiProcessorCount, properties.sharedMemPerBlockOptin,
+                           generation >= 90 && !(overlap && *overlap == '0')};
     weights->steps = (Step *)calloc(program->step_count, sizeof(Step));
     return weights->steps ? GK_OK : gk_fail_memory(err);
 }
@@ -85,10 +118,11 @@ uint64_t memory_needed(int device, const gk_program *program, const gk_capacity 
     if (plan(device, program, &weights, nullptr) != GK_OK)
         return 0;
     upload_program(weights.queue, *program, weights.steps);
+    session.queue.card = weights.queue.card;
     session.allocate(weights, *capacity);
     session.close();
     free(weights.steps);
-    return weights.queue.bytes_taken + session.queue.bytes_taken + LIBRARY_BYTES;
+    return weights.queue.bytes_taken + session.queue.bytes_taken + DRIVER_BYTES;
 }
 
 void unload(void *state) {
@@ -101,9 +135,7 @@ void unload(void *state) {
 
 gk_status upload(Weights &weights, gk_error *err) {
     SetupLock lock;
-    weights.queue.open(weights.card);
-    configure_matvec(weights.queue, weights.card);
-    configure_attend_one(weights.queue, weights.card);
+    weights.queue.open();
     upload_program(weights.queue, *weights.program, weights.steps);
     return weights.queue.wait(err);
 }
@@ -130,9 +162,10 @@ void release(void *session) {
 
 gk_status open(Session &session, const Weights &weights, const gk_capacity &capacity, gk_error *err) {
     SetupLock lock;
-    session.queue.open(weights.card);
+    session.queue.card = weights.queue.card;
+    session.queue.open();
     session.allocate(weights, capacity);
-    session.start();
+    session.record_decode();
     return session.queue.wait(err);
 }
 
@@ -164,8 +197,26 @@ gk_status score(void *session, const int32_t *targets, int count, float *loss, g
     return ((Session *)session)->score(targets, count, loss, err);
 }
 
-const gk_backend backend = {GK_BACKEND_ABI, "cuda",  512, list_devices, memory_needed, load, unload,
-                            prepare,        release, run, read,         write,         score};
+size_t save(void *session, void *dst) {
+    return ((Session *)session)->save(dst);
+}
+
+void restore(void *session, const void *src) {
+    ((Session *)session)->restore(src);
+}
+
+constexpr gk_backend table() {
+    gk_backend made = {GK_BACKEND_ABI, "cuda", 512};
+    made.features = GK_ALL_FEATURES & ~(GK_FEATURE_SAME_BITS | GK_FEATURE_RARE_SHAPES);
+    made.list_devices = list_devices, made.free_memory = free_memory, made.processors = processors;
+    made.memory_needed = memory_needed, made.load = load, made.unload = unload;
+    made.prepare = prepare, made.release = release, made.run = run;
+    made.read = read, made.write = write, made.score = score;
+    made.save = save, made.restore = restore;
+    return made;
+}
+
+constexpr gk_backend backend = table();
 
 } // namespace
 } // namespace gk_cuda

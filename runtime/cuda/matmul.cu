@@ -1,118 +1,227 @@
-/* A linear step for many tokens, on tensor cores. cuBLAS multiplies F16 by F16 and sums in F32; weights of other types
- * are expanded for it a slab at a time. Activations can pass F16's range, so each token's are scaled to fit. */
-#include "runtime/cuda/steps.cuh"
+/* A linear step for many tokens. A block multiplies eight panels, one for each warp, by a group of up to N jobs.
+ * Weights go from memory through registers to the tensor cores, decoded on the way, so none is ever written out as F16.
+ * Only the inputs pass through shared memory, a tile's worth to a stage. */
+#include "runtime/cuda/decode.cuh"
+#include "runtime/cuda/hopper.cuh"
+#include "runtime/cuda/linear.cuh"
 
 namespace gk_cuda {
 namespace {
 
-constexpr int THREADS = 256;
-constexpr size_t MAX_SLAB_BYTES = 256 << 20, SLAB_SHARE_OF_MEMORY = 256;
+constexpr int WARPS = 8, THREADS = WARPS * WARP, LONGEST_GROUP = 256, MOST_STAGES = 6;
+constexpr int STATIC_SHARED_BYTES = 5 << 10;
 
-/* One block per token. The scale is a power of two, so it rounds nothing. `scales` may be null for none. */
-__global__ void __launch_bounds__(THREADS)
-    narrow_input(gk_norm norm, int cols, Rows input, __half *out, float *scales) {
-    await_previous_kernel();
-    NormedRow row(norm, input[blockIdx.x], cols);
-    float inverse = 1;
-    if (scales) {
-        float largest = MaxMagnitude::identity;
-        for (int at = 8 * threadIdx.x; at < cols; at += 8 * THREADS)
-            largest = reduce_eight<MaxMagnitude>(row.eight(at), largest);
-        const int exponent_bits = 0x7f800000;
-        float scale = __int_as_float(__float_as_int(reduce_block<MaxMagnitude>(largest)) & exponent_bits) * 0x1p-14f;
-        inverse = __fdividef(1, scale);
-        if (threadIdx.x == 0)
-            scales[blockIdx.x] = scale;
+#ifndef WIDEST
+#define WIDEST 128
+#endif
+struct Tuning { // TUNE
+    int ahead, turns;
+};
+
+/* A group's inputs in global memory. */
+struct Inputs {
+    const uint4 *first;
+    size_t half_stride;
+    int words; /* In half a tile. */
+    int tiles;
+
+    DEVICE_FN const uint4 *half(int tile, int which) const {
+        return first + (2 * tile + which) * half_stride;
     }
-    for (int at = 8 * threadIdx.x; at < cols; at += 8 * THREADS) {
-        Eight x = row.eight(at);
+};
+
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+
+/* The copy engine fills the stages, and the warp that is last to leave one refills it. The two groups of four warps
+ * take turns at the tensor cores, so that one decodes while the other multiplies. */
+template <int N> class Pipeline {
+  public:
+    DEVICE_FN Pipeline(const Inputs &inputs_, int stages_, bool turns_)
+        : inputs(inputs_), stages(stages_), group(warp_index() / 4), turns(turns_) {
+        __shared__ uint64_t all_filled[MOST_STAGES];
+        __shared__ unsigned all_left[MOST_STAGES];
+        filled = all_filled, left = all_left;
+        for (int i = 0; threadIdx.x == 0 && i < min(stages, inputs.tiles); i++) {
+            create_barrier(filled + i);
+            left[i] = 0;
+            fill(i, i);
+        }
+        __syncthreads();
+        if (group == 1 && turns)
+            give_turn(0);
+    }
+
+    DEVICE_FN void multiply(int tile, const uint4 (&weights)[8], float (&sums)[N / 8][4]) {
+        uint32_t start = shared_address(dynamic_shared()) + stage * N * TILE * 2;
+        await_phase(filled + stage, parity);
+        if (turns)
+            await_turn(group);
+        begin_group_products();
 #pragma unroll
-        for (int i = 0; i < 8; i++)
-            x.v[i] *= inverse;
-        *(uint4 *)(out + (size_t)blockIdx.x * padded(cols) + at) = to_halves(x);
+        for (int k = 0; k < 8; k++) {
+            constexpr int STEP = N >= WIDEST ? WIDEST : 64;
+#pragma unroll
+            for (int n = 0; n < N; n += STEP)
+                (STEP == 64 ? start_group_product : start_wide_product)(sums + n / 8, weights[k],
+                                                                        start + (k / 4 * N + n) * TILE + k % 4 * 32);
+        }
+        commit_group_products();
+        if (turns && (group == 0 || tile + 1 < inputs.tiles))
+            give_turn(1 - group);
+        await_group_products(sums);
+        if (lane_index() == 0 && tile + stages < inputs.tiles && atomicAdd(left + stage, 1) % WARPS == WARPS - 1)
+            fill(stage, tile + stages);
+        __syncwarp();
+        if (++stage == stages)
+            stage = 0, parity ^= 1;
     }
+
+  private:
+    DEVICE_FN void fill(int into, int tile) {
+        announce_bytes(filled + into, 2 * inputs.words * sizeof(uint4));
+        for (int half = 0; half < 2; half++)
+            start_bulk_copy(dynamic_shared() + (2 * into + half) * N * HALF_TILE_WORDS, inputs.half(tile, half),
+                            inputs.words * sizeof(uint4), filled + into);
+    }
+
+    const Inputs inputs;
+    const int stages, group;
+    const bool turns;
+    uint64_t *filled;
+    unsigned *left;
+    int stage = 0, parity = 0;
+};
+
+#else
+
+/* All threads fill one of two stages while they multiply by the other. */
+template <int N> class Pipeline {
+  public:
+    DEVICE_FN Pipeline(const Inputs &inputs_, int, bool) : inputs(inputs_) {
+        fill(0);
+    }
+
+    DEVICE_FN void multiply(int tile, const uint4 (&weights)[8], float (&sums)[N / 8][4]) {
+        await_copies();
+        __syncthreads();
+        if (tile + 1 < inputs.tiles)
+            fill(tile + 1);
+        int lane = lane_index();
+#pragma unroll
+        for (int n = 0; n < N; n += 32) {
+            if (n * HALF_TILE_WORDS >= inputs.words)
+                break;
+#pragma unroll
+            for (int i = 0; i < 16; i++) {
+                int k = i / 2, first = n + i % 2 * 16;
+                uint32_t b[4];
+                load_fragments<false>(
+                    b, stage(tile) + many_input_index(2 * k + lane / 8 % 2, first + lane / 16 * 8 + lane % 8, N));
+                multiply_fragments(sums[first / 8], weights[k], b[0], b[1]);
+                multiply_fragments(sums[first / 8 + 1], weights[k], b[2], b[3]);
+            }
+        }
+    }
+
+  private:
+    static DEVICE_FN uint4 *stage(int tile) {
+        return dynamic_shared() + tile % 2 * N * PIECES;
+    }
+    DEVICE_FN void fill(int tile) {
+        for (int i = threadIdx.x; i < inputs.words; i += THREADS)
+            for (int half = 0; half < 2; half++)
+                start_copy(stage(tile) + half * N * HALF_TILE_WORDS + i, inputs.half(tile, half) + i);
+    }
+
+    const Inputs inputs;
+};
+
+#endif
+
+/* The grid is groups by blocks of panels, so that blocks which share weights run together. */
+template <int N>
+__global__ void __launch_bounds__(THREADS, N == SHORTEST_GROUP ? 2 : 1)
+    matmul_kernel(const __grid_constant__ Linear step, Shares shares, LinearScratch scratch, int jobs, int slots,
+                  int stages, Tuning tuning) {
+    __shared__ __align__(16) Column columns[N];
+    int block = blockIdx.y;
+    const Part &part = step.parts[shares.find(block)];
+    const Matrix &matrix = part.matrix;
+    take_turn();
+    Group group = {0, (int)blockIdx.x * N, min(N, jobs - (int)blockIdx.x * N)};
+    if (step.stack.matrices > 1)
+        group = scratch.groups[blockIdx.x];
+    if (group.count == 0)
+        return;
+
+    /* A warp past the last panel repeats it, and finds no rows to finish. */
+    int panel = block * WARPS + warp_index();
+    uint32_t origin = ((uint32_t)group.matrix * matrix.panels + min(panel, matrix.panels - 1)) * matrix.tiles;
+    Packed packed = {};
+    with_type(matrix.type, [&](auto type) { load_tile<type.id>(packed, matrix.data, origin); });
+    if (tuning.ahead)
+        prefetch(matrix.data + matrix.layout.tile_at(origin),
+                 (int)matrix.layout.tile_at(min(tuning.ahead, matrix.tiles)));
+    if ((int)threadIdx.x < N)
+        columns[threadIdx.x] = (int)threadIdx.x < group.count ? scratch.columns[group.first + threadIdx.x] : Column{};
+    Pipeline<N> pipeline({scratch.inputs + (size_t)group.first * HALF_TILE_WORDS, (size_t)slots * HALF_TILE_WORDS,
+                          group.count * HALF_TILE_WORDS, matrix.tiles},
+                         stages, tuning.turns);
+    float sums[N / 8][4] = {};
+#pragma unroll 1
+    for (int tile = 0; tile < matrix.tiles; tile++) {
+        uint4 weights[8];
+        with_type(matrix.type, [&](auto type) {
+#pragma unroll
+            for (int quarter = 0; quarter < 4; quarter++)
+                decode_quarter<type.id>(packed, matrix.codebook, quarter, weights[2 * quarter],
+                                        weights[2 * quarter + 1]);
+            load_tile<type.id>(packed, matrix.data, origin + min(tile + 1, matrix.tiles - 1));
+        });
+        if (tuning.ahead && tile + tuning.ahead < matrix.tiles)
+            prefetch(matrix.data + matrix.layout.tile_at(origin + tile + tuning.ahead), matrix.layout.own_at(WARP));
+        pipeline.multiply(tile, weights, sums);
+    }
+    int lane = lane_index();
+    finish<N / 4>(step, part, group.matrix, panel, lane / 4, sums,
+                  [&](int i) { return columns[i / 2 * 8 + lane % 4 * 2 + i % 2]; });
 }
 
-/* One block per row. */
-__global__ void __launch_bounds__(THREADS) expand_rows(Linear step, int first_row, __half *slab) {
-    await_previous_kernel();
-    StackRow row = row_of(step, first_row + blockIdx.x);
-    __half *out = slab + (size_t)blockIdx.x * padded(step.cols);
-    for (int at = 8 * threadIdx.x; at < step.cols; at += 8 * THREADS)
-        *(uint4 *)(out + at) = to_halves(decode_eight(row.type, row.data, step.cols, at));
+int stage_bytes(int longest_group) {
+    return longest_group * TILE * sizeof(__half);
 }
 
-/* Each thread reads all of its share before it writes any, which keeps enough loads in flight. */
-constexpr int FINISH_DEPTH = 4;
-
-/* `products` may be the output. */
-__global__ void __launch_bounds__(THREADS) finish_rows(Linear step, Rows products, const float *scales, Rows output) {
-    await_previous_kernel();
-    const float *product = products[blockIdx.x];
-    float *out = output[blockIdx.x], scale = scales[blockIdx.x], x[FINISH_DEPTH], other[FINISH_DEPTH];
-    int first = blockIdx.y * FINISH_DEPTH * THREADS + threadIdx.x, count = step.outputs();
-#pragma unroll
-    for (int i = 0; i < FINISH_DEPTH; i++) {
-        int at = first + i * THREADS;
-        x[i] = at < count ? product[at] : 0;
-        other[i] = 0;
-        if (at < count && (step.finish == GK_FINISH_GATE || step.finish == GK_FINISH_ADD))
-            other[i] = step.finish == GK_FINISH_GATE ? product[count + at] : out[at];
+/* Long groups decode each weight less often, but short ones fill the card's last wave of blocks better. */
+int choose_group(const Card &card, const Linear &step, int tokens, int row_blocks) {
+    int jobs = tokens * step.stack.uses, used = GK_MIN(step.stack.matrices, jobs);
+    int best = SHORTEST_GROUP;
+    int64_t least = INT64_MAX;
+    for (int n = best; n <= LONGEST_GROUP && 2 * stage_bytes(n) + STATIC_SHARED_BYTES <= (int)card.shared_limit;
+         n *= 2) {
+        int64_t blocks = (int64_t)row_blocks * used * divide_up(divide_up(jobs, used), n);
+        int64_t cost = (blocks + card.processors - 1) / card.processors * (n + TUNE("COST", 32));
+        if (cost < least)
+            best = n, least = cost;
     }
-#pragma unroll
-    for (int i = 0; i < FINISH_DEPTH; i++) {
-        int at = first + i * THREADS;
-        if (at >= count)
-            break;
-        if (step.finish == GK_FINISH_GATE)
-            other[i] = scale * other[i] + bias_of(step, count + at);
-        out[at] = finish(step, scale * x[i] + bias_of(step, at), other[i]);
-    }
-}
-
-/* cuBLAS counts in columns: to it, our rows of weights are a transposed matrix and each token is a column. */
-void multiply(Queue &queue, const MatmulScratch &scratch, const void *weights, int weight_pitch, int rows, int cols,
-              Rows products, int count) {
-    const float one = 1, zero = 0;
-    if (queue.is_live())
-        queue.check(cublasGemmEx(scratch.blas, CUBLAS_OP_T, CUBLAS_OP_N, rows, count, padded(cols), &one, weights,
-                                 CUDA_R_16F, weight_pitch, scratch.inputs, CUDA_R_16F, padded(cols), &zero,
-                                 products.data, CUDA_R_32F, products.pitch, CUBLAS_COMPUTE_32F, CUBLAS_GEMM_DEFAULT));
+    return TUNE("N", best);
 }
 
 } // namespace
 
-/* Slabs are equal, so that no product is too small to fill the card, and keep the output aligned. */
-int slab_rows(const Card &card, const Linear &step) {
-    if (step.is_all_f16)
-        return 0;
-    size_t limit = GK_MIN(MAX_SLAB_BYTES, card.memory / SLAB_SHARE_OF_MEMORY);
-    int most = (int)GK_MAX(limit / (padded(step.cols) * sizeof(__half)), 1);
-    return round_up(divide_up(step.rows, divide_up(step.rows, most)), 64);
-}
-
-int product_pitch(const Linear &step) {
-    return step.finish == GK_FINISH_ADD || step.finish == GK_FINISH_GATE ? padded(step.rows) : 0;
-}
-
-void matmul(Queue &queue, const Card &card, const MatmulScratch &scratch, const Linear &step, Rows input, Rows output,
-            int count) {
-    bool is_plain = step.finish == GK_FINISH_STORE && step.input_fits_f16 && !step.bias && step.clamp <= 0;
-    Rows products = product_pitch(step) ? Rows{scratch.products, product_pitch(step)} : output;
-    queue.launch(narrow_input, {(unsigned)count, THREADS}, step.norm, step.cols, input, scratch.inputs,
-                 is_plain ? nullptr : scratch.input_scales);
-    if (step.is_all_f16)
-        multiply(queue, scratch, step.matrix[0].data, step.matrix[0].pitch / (int)sizeof(__half), step.rows, step.cols,
-                 products, count);
-    for (int first = 0, slab = slab_rows(card, step); slab && first < step.rows; first += slab) {
-        int rows = GK_MIN(slab, step.rows - first);
-        queue.launch(expand_rows, {(unsigned)rows, THREADS}, step, first, scratch.slab);
-        multiply(queue, scratch, scratch.slab, padded(step.cols), rows, step.cols,
-                 {products.data + first, products.pitch}, count);
-    }
-    if (!is_plain)
-        queue.launch(finish_rows, {dim3(count, divide_up(step.outputs(), FINISH_DEPTH * THREADS)), THREADS}, step,
-                     products, scratch.input_scales, output);
+void matmul(Queue &queue, const Linear &step, const Operands &io, const LinearScratch &scratch) {
+    Shares shares = {};
+    for (int i = 0; i < step.part_count; i++)
+        shares.blocks[i] = divide_up(step.parts[i].matrix.panels, WARPS);
+    int n = choose_group(queue.card, step, io.tokens, shares.total());
+    int room = (int)queue.card.shared_limit / (n == SHORTEST_GROUP ? 2 : 1) - STATIC_SHARED_BYTES;
+    int stages = queue.card.generation == 90 ? GK_MAX(GK_MIN(room / stage_bytes(n), TUNE("STAGES", 4)), 2) : 2;
+    narrow_many(queue, step, io, scratch, n);
+    auto kernel = n == 64 ? matmul_kernel<64> : n == 128 ? matmul_kernel<128> : matmul_kernel<256>;
+    queue.launch(
+        kernel,
+        {dim3(groups_needed(step, io.tokens, n), shares.total()), THREADS, (size_t)stages * stage_bytes(n), true}, step,
+        shares, scratch, io.tokens * step.stack.uses, slots_needed(step, io.tokens), stages,
+        Tuning{TUNE("MAHEAD", 3), TUNE("TURNS", 1)});
 }
 
 } // namespace gk_cuda

@@ -1,215 +1,129 @@
-/* How a matrix lies on the device. The file's blocks (18 or 210 bytes, say) defeat aligned loads, so a quantized row
- * is cut into runs of 32 weights and stored as up to four planes, one after another:
+/* How a matrix lies on the device: in the order that tensor cores take it, in about as many bytes as the file has.
  *
- *   low     2, 4 or 8 bits of each code     as many 32-bit words per run
- *   high    0, 1 or 2 more bits             as many 32-bit words per run
- *   scales  1, 2 or 4 bytes per run
- *   supers  two F16 per 8 runs, for the types with blocks of 256
+ * A panel is 16 rows, and is cut into tiles of 128 columns. A warp takes a tile at a time. Lane 4g + t gets run t,
+ * which is 32 weights, of row g (side 0) and of row g + 8 (side 1). A tile has, each for all lanes in turn:
  *
- * Codes 4k to 4k+3 of a run are one byte apart in word k % n of an n-bit plane, from bit k - k % n on, so a shift and
- * a mask yield four at once. A weight is scale * code + offset, and no value changes on the way. */
+ *   words    the two sides' words of codes, alternating; four at a time, and then any last two
+ *   own      the two sides' scales for this run, of 0 to 4 bytes each
+ *
+ * Types with blocks of 256 also have `supers`, one or two F16 scales a row, between each pair of tiles.
+ *
+ * Codes are split into a low plane and a high one. A word of an n-bit plane has 16/n pairs of neighbors, with the first
+ * of each pair in its low half and the second in its high half, so one mask yields a pair as tensor cores want it. The
+ * types with a codebook keep the file's own words. No value changes on the way, and the padding is all zeros. */
 #ifndef GK_CUDA_MATRIX_CUH
 #define GK_CUDA_MATRIX_CUH
 
-#include "format/blocks.h"
 #include "runtime/cuda/device.cuh"
 
 namespace gk_cuda {
 
-constexpr int RUN = 32, RUNS_PER_SUPER = 8;
+constexpr int RUN = 32, PANEL = 16, TILE = 128;
 
-#define GK_CUDA_FLOAT_TYPES(X) X(F32) X(F16) X(BF16)
-
-/* Type, low bits, high bits, kind of scales, and the code that stands for zero. */
-#define GK_CUDA_QUANTIZED_TYPES(X)                                                                                     \
-    X(Q4_0, 4, 0, HALF, 8)                                                                                             \
-    X(Q4_1, 4, 0, HALF_AND_MIN, 0)                                                                                     \
-    X(Q5_0, 4, 1, HALF, 16)                                                                                            \
-    X(Q5_1, 4, 1, HALF_AND_MIN, 0)                                                                                     \
-    X(Q8_0, 8, 0, HALF, 0)                                                                                             \
-    X(Q2_K, 2, 0, NIBBLES, 0)                                                                                          \
-    X(Q3_K, 2, 1, TWO_BYTES, 4)                                                                                        \
-    X(Q4_K, 4, 0, BYTE_AND_MIN, 0)                                                                                     \
-    X(Q5_K, 4, 1, BYTE_AND_MIN, 0)                                                                                     \
-    X(Q6_K, 4, 2, TWO_BYTES, 32)                                                                                       \
-    X(IQ4_NL, 4, 0, HALF, 0)                                                                                           \
-    X(IQ4_XS, 4, 0, BYTE, 0)
-
-/* What a run has in the plane of scales. All but HALF and HALF_AND_MIN are multiplied by the supers. */
-enum class Scales {
-    HALF,
-    HALF_AND_MIN,
-    BYTE,
-    BYTE_AND_MIN,
-    TWO_BYTES, /* A scale for each half of the run. */
-    NIBBLES,   /* A scale and a minimum for each half. */
+enum class Codes {
+    FLOATS,
+    INTEGERS, /* Less the layout's `zero`. */
+    IQ4,      /* Each picks one of GK_IQ4_LEVELS. */
+    FP4,      /* Each picks one of GK_FP4_LEVELS. */
+    CODEBOOK,
 };
+
+/* Type, kind of codes, bits of the low and high planes, bytes of own scales and of supers, and the middle code. */
+#define GK_CUDA_TYPES(X)                                                                                               \
+    X(F32, FLOATS, 32, 0, 0, 0, 0)                                                                                     \
+    X(F16, FLOATS, 16, 0, 0, 0, 0)                                                                                     \
+    X(BF16, FLOATS, 16, 0, 0, 0, 0)                                                                                    \
+    X(F8_E4M3, FLOATS, 8, 0, 0, 0, 0)                                                                                  \
+    X(Q4_0, INTEGERS, 4, 0, 2, 0, 8)                                                                                   \
+    X(Q4_1, INTEGERS, 4, 0, 4, 0, 0)                                                                                   \
+    X(Q5_0, INTEGERS, 4, 1, 2, 0, 16)                                                                                  \
+    X(Q5_1, INTEGERS, 4, 1, 4, 0, 0)                                                                                   \
+    X(Q8_0, INTEGERS, 8, 0, 2, 0, 128)                                                                                 \
+    X(Q2_K, INTEGERS, 2, 0, 2, 4, 1)                                                                                   \
+    X(Q3_K, INTEGERS, 2, 1, 2, 2, 4)                                                                                   \
+    X(Q4_K, INTEGERS, 4, 0, 2, 4, 8)                                                                                   \
+    X(Q5_K, INTEGERS, 4, 1, 2, 4, 16)                                                                                  \
+    X(Q6_K, INTEGERS, 4, 2, 2, 2, 32)                                                                                  \
+    X(Q1_0, INTEGERS, 1, 0, 2, 0, 0)                                                                                   \
+    X(Q2_0, INTEGERS, 2, 0, 2, 0, 1)                                                                                   \
+    X(TQ2_0, INTEGERS, 2, 0, 0, 2, 1)                                                                                  \
+    X(IQ4_NL, IQ4, 4, 0, 2, 0, 0)                                                                                      \
+    X(IQ4_XS, IQ4, 4, 0, 1, 2, 0)                                                                                      \
+    X(MXFP4, FP4, 4, 0, 1, 0, 0)                                                                                       \
+    X(NVFP4, FP4, 4, 0, 2, 0, 0)                                                                                       \
+    X(IQ1_S, CODEBOOK, 1, 0, 2, 2, 0)                                                                                  \
+    X(IQ1_M, CODEBOOK, 2, 0, 0, 2, 0)                                                                                  \
+    X(IQ2_XXS, CODEBOOK, 2, 0, 0, 2, 0)                                                                                \
+    X(IQ2_XS, CODEBOOK, 2, 0, 1, 2, 0)                                                                                 \
+    X(IQ2_S, CODEBOOK, 2, 0, 2, 2, 0)                                                                                  \
+    X(IQ3_XXS, CODEBOOK, 3, 0, 0, 2, 0)                                                                                \
+    X(IQ3_S, CODEBOOK, 3, 0, 2, 2, 0)
+
+/* TQ1_0's digits in base 3 are slow to take apart, so it becomes its two-bit twin. */
+COMMON_FN int device_type(int type) {
+    return type == GK_TYPE_TQ1_0 ? GK_TYPE_TQ2_0 : type;
+}
 
 struct Layout {
-    int low_bits, high_bits;
-    Scales scales;
-    int zero;
-    bool has_levels; /* A code picks one of GK_IQ4_LEVELS. */
+    Codes codes;
+    int low_bits, high_bits, own_bytes, super_bytes, zero;
 
-    COMMON_FN bool has_supers() const {
-        return scales != Scales::HALF && scales != Scales::HALF_AND_MIN;
-    }
-    COMMON_FN int scale_bytes() const {
-        return scales == Scales::HALF_AND_MIN ? 4 : scales == Scales::BYTE ? 1 : 2;
+    /* Of a run. */
+    COMMON_FN int words() const {
+        return low_bits + high_bits;
     }
 
-    /* Where things are in a row of `runs` runs, in bytes. Unsigned, which makes for shorter address arithmetic. */
-    COMMON_FN uint32_t low_at(uint32_t run) const {
-        return 4 * low_bits * run;
+    /* Where things are for a lane, in bytes from the start of its tile or of the supers. */
+    COMMON_FN uint32_t word_at(uint32_t lane, int index) const {
+        bool in_last_two = index / 4 == words() / 2;
+        return index / 4 * 16 * WARP + (in_last_two ? 8 : 16) * lane + index % 4 * 4;
     }
-    COMMON_FN uint32_t high_at(uint32_t runs, uint32_t run) const {
-        return low_at(runs) + 4 * high_bits * run;
+    COMMON_FN uint32_t own_at(uint32_t lane) const {
+        return 8 * words() * WARP + 2 * own_bytes * lane;
     }
-    COMMON_FN uint32_t scale_at(uint32_t runs, uint32_t run) const {
-        return high_at(runs, runs) + scale_bytes() * run;
+    COMMON_FN uint32_t super_at(uint32_t lane) const {
+        return 2 * super_bytes * (lane / 4);
     }
-    COMMON_FN uint32_t super_at(uint32_t runs, uint32_t run) const {
-        return scale_at(runs, runs) + (has_supers() ? 4 * (run / RUNS_PER_SUPER) : 0);
+
+    /* Tiles are numbered through the whole matrix, panel after panel. */
+    COMMON_FN size_t tile_at(uint32_t tile) const {
+        return (size_t)tile * own_at(WARP) + (size_t)((tile + 1) / 2) * super_at(WARP);
+    }
+    COMMON_FN int supers_from(uint32_t tile) const {
+        return tile % 2 ? -(int)super_at(WARP) : (int)own_at(WARP);
     }
 };
 
-/* All zeros unless the type is quantized. */
+/* No words if the device has no such type. */
 COMMON_FN Layout layout_of(int type) {
     switch (type) {
-#define X(name, low, high, scales, zero)                                                                               \
-    case GK_TYPE_##name: return {low, high, Scales::scales, zero, type == GK_TYPE_IQ4_NL || type == GK_TYPE_IQ4_XS};
-        GK_CUDA_QUANTIZED_TYPES(X)
+#define X(name, codes, ...)                                                                                            \
+    case GK_TYPE_##name: return {Codes::codes, __VA_ARGS__};
+        GK_CUDA_TYPES(X)
 #undef X
     default: return {};
     }
 }
 
-COMMON_FN bool is_float(int type) {
-    return type == GK_TYPE_F32 || type == GK_TYPE_F16 || type == GK_TYPE_BF16;
-}
-
-COMMON_FN int float_bytes(int type) {
-    return type == GK_TYPE_F32 ? 4 : 2;
-}
-
-/* Rows start on the 32-byte sectors that memory is read in. */
-COMMON_FN int row_pitch(int type, int cols) {
-    int runs = cols / RUN;
-    return round_up(is_float(type) ? cols * float_bytes(type) : (int)layout_of(type).super_at(runs, runs), 32);
-}
-
+/* The matrices of a stack follow one another, each with its own whole panels. */
 struct Matrix {
     const uint8_t *data;
-    int type, rows, cols, pitch;
+    const uint32_t *codebook; /* Its rows in F16. */
+    Layout layout;
+    int type, panels, tiles; /* Tiles in a panel. */
+};
 
-    COMMON_FN const uint8_t *operator[](int row) const {
-        return data + (size_t)row * pitch;
+template <int value> struct Type { static constexpr int id = value; };
+
+/* Calls `visit` with the type as a constant. */
+template <class Visit> DEVICE_FN void with_type(int type, Visit visit) {
+    switch (type) {
+#define X(name, ...)                                                                                                   \
+    case GK_TYPE_##name: return visit(Type<GK_TYPE_##name>());
+        GK_CUDA_TYPES(X)
+#undef X
+    default: __builtin_unreachable();
     }
-};
-
-/* ---- Reading it. The layout may be a constant, which folds the branches away, or a variable. */
-
-DEVICE_FN uint32_t four_fields(uint32_t word, int bits, int k) {
-    return word >> (k & -bits) & 0x01010101u * ((1u << bits) - 1);
-}
-
-COMMON_FN uint32_t four_levels(int first) {
-    const int8_t levels[] = {GK_IQ4_LEVELS};
-    uint32_t word = 0;
-    for (int i = 0; i < 4; i++)
-        word |= (uint32_t)(uint8_t)levels[first + i] << 8 * i;
-    return word;
-}
-
-/* A byte permutation looks four codes up in eight levels at once; a third one chooses between two such lookups. */
-DEVICE_FN uint32_t levels_of(uint32_t codes) {
-    constexpr uint32_t a = four_levels(0), b = four_levels(4), c = four_levels(8), d = four_levels(12);
-    uint32_t nibbles = __byte_perm(codes | codes >> 4, 0, 0x4420), index = nibbles & 0x7777;
-    return __byte_perm(__byte_perm(a, b, index), __byte_perm(c, d, index), 0x3210 | (nibbles & 0x8888) >> 1);
-}
-
-/* Codes 4k to 4k+3 as signed bytes, given the word of each plane that holds them. */
-DEVICE_FN uint32_t four_codes(Layout layout, uint32_t low, uint32_t high, int k) {
-    uint32_t codes = four_fields(low, layout.low_bits, k);
-    if (layout.high_bits)
-        codes |= four_fields(high, layout.high_bits, k) << layout.low_bits;
-    return layout.has_levels ? levels_of(codes) : codes;
-}
-
-struct PackedScales {
-    uint32_t own, supers;
-};
-
-DEVICE_FN PackedScales load_scales(Layout layout, const uint8_t *row, int runs, int run) {
-    const uint8_t *own = row + layout.scale_at(runs, run);
-    return {layout.scale_bytes() == 4   ? __ldg((const uint32_t *)own)
-            : layout.scale_bytes() == 2 ? __ldg((const uint16_t *)own)
-                                        : __ldg(own),
-            layout.has_supers() ? __ldg((const uint32_t *)(row + layout.super_at(runs, run))) : 0};
-}
-
-struct Affine {
-    float scale, offset;
-};
-
-/* For the first or second sixteen weights of a run. */
-DEVICE_FN Affine affine_of(Layout layout, PackedScales packed, int which) {
-    float2 d = from_half_pair(layout.has_supers() ? packed.supers : packed.own);
-    uint32_t own = packed.own, of_half = own >> 8 * which;
-    float scale = d.x;
-    switch (layout.scales) {
-    case Scales::HALF_AND_MIN: return {d.x, d.y};
-    case Scales::BYTE_AND_MIN: return {d.x * (own & 255), -d.y * (own >> 8)};
-    case Scales::NIBBLES: return {d.x * (of_half & 15), -d.y * (of_half >> 4 & 15)};
-    case Scales::BYTE: scale *= (int8_t)own; break;
-    case Scales::TWO_BYTES: scale *= (int8_t)of_half; break;
-    case Scales::HALF: break;
-    }
-    return {scale, scale * -layout.zero};
-}
-
-/* Eight weights of a float type as they are stored. Only F32 needs the second word. */
-struct PackedFloats {
-    uint4 word[2];
-};
-
-DEVICE_FN PackedFloats load_floats(int type, const uint8_t *row, uint32_t at) {
-    const uint4 *src = (const uint4 *)(row + at * float_bytes(type));
-    return {{__ldg(src), type == GK_TYPE_F32 ? __ldg(src + 1) : uint4{}}};
-}
-
-DEVICE_FN Eight widen(int type, const PackedFloats &packed) {
-    if (type == GK_TYPE_F16)
-        return from_halves(packed.word[0]);
-    uint4 a = packed.word[0], b = packed.word[1];
-    const uint32_t words[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-    Eight x;
-#pragma unroll
-    for (int i = 0; i < 8; i++)
-        x.v[i] = __uint_as_float(type == GK_TYPE_F32 ? words[i] : words[i / 2] >> 16 * (i % 2) << 16);
-    return x;
-}
-
-/* Eight weights of any type, from column `at`, a multiple of 8. */
-DEVICE_FN Eight decode_eight(int type, const uint8_t *row, int cols, int at) {
-    if (is_float(type))
-        return widen(type, load_floats(type, row, at));
-    Layout layout = layout_of(type);
-    int runs = cols / RUN, run = at / RUN;
-    const uint32_t *low = (const uint32_t *)(row + layout.low_at(run));
-    const uint32_t *high = (const uint32_t *)(row + layout.high_at(runs, run));
-    Affine affine = affine_of(layout, load_scales(layout, row, runs, run), at % RUN / 16);
-    Eight x;
-#pragma unroll
-    for (int word = 0; word < 2; word++) {
-        int k = at % RUN / 4 + word;
-        uint32_t codes = four_codes(layout, __ldg(low + (k & (layout.low_bits - 1))),
-                                    layout.high_bits ? __ldg(high + (k & (layout.high_bits - 1))) : 0, k);
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            x.v[4 * word + i] = affine.scale * (int8_t)(codes >> 8 * i) + affine.offset;
-    }
-    return x;
 }
 
 } // namespace gk_cuda

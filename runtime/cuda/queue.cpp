@@ -5,9 +5,7 @@
 
 namespace gk_cuda {
 
-void Queue::open(const Card &card) {
-    device = card.index;
-    overlaps = card.overlaps;
+void Queue::open() {
     cudaStream_t created;
     if (resume() && check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking)))
         stream = created;
@@ -16,7 +14,7 @@ void Queue::open(const Card &card) {
 void Queue::drain() {
     if (!stream)
         return;
-    cudaSetDevice(device);
+    cudaSetDevice(card.index);
     cudaStreamSynchronize(stream);
 }
 
@@ -30,7 +28,7 @@ void Queue::close() {
 }
 
 bool Queue::resume() {
-    return !failure && check(cudaSetDevice(device));
+    return !failure && check(cudaSetDevice(card.index));
 }
 
 bool Queue::note(const char *cause, gk_status kind) {
@@ -43,13 +41,10 @@ bool Queue::note(const char *cause, gk_status kind) {
 }
 
 bool Queue::check(cudaError_t result) {
+    if (result == cudaErrorNoKernelImageForDevice || result == cudaErrorUnsupportedPtxVersion)
+        return note("the plug-in has no code for this card that its driver takes", GK_ERR_UNSUPPORTED);
     return note(result == cudaSuccess ? nullptr : cudaGetErrorString(result),
                 result == cudaErrorMemoryAllocation ? GK_ERR_MEMORY : GK_ERR_DEVICE);
-}
-
-bool Queue::check(cublasStatus_t result) {
-    return note(result == CUBLAS_STATUS_SUCCESS ? nullptr : cublasGetStatusString(result),
-                result == CUBLAS_STATUS_ALLOC_FAILED ? GK_ERR_MEMORY : GK_ERR_DEVICE);
 }
 
 bool Queue::check_allocation(const void *host_memory) {
@@ -59,7 +54,9 @@ bool Queue::check_allocation(const void *host_memory) {
 gk_status Queue::report(gk_error *err) const {
     if (!failure)
         return GK_OK;
-    return gk_fail(err, status, "cuda%d: %s; %s", device, failure,
+    if (status == GK_ERR_UNSUPPORTED)
+        return gk_fail(err, status, "cuda%d: %s; build it with CUDA_ARCHS=%d", card.index, failure, card.generation);
+    return gk_fail(err, status, "cuda%d: %s; %s", card.index, failure,
                    status == GK_ERR_MEMORY ? "close other programs, or use fewer GPU layers or less context"
                                            : "check the card with nvidia-smi, or use the device cpu");
 }
@@ -89,6 +86,11 @@ void Queue::upload(void *dst, const void *src, size_t bytes) {
         check(cudaMemcpyAsync(dst, src, bytes, cudaMemcpyHostToDevice, stream));
 }
 
+void Queue::download(void *dst, const void *src, size_t bytes) {
+    if (is_live())
+        check(cudaMemcpyAsync(dst, src, bytes, cudaMemcpyDeviceToHost, stream));
+}
+
 void Queue::copy_rows(void *dst, size_t dst_pitch, const void *src, size_t src_pitch, size_t bytes, int rows,
                       cudaMemcpyKind kind) {
     if (!is_live() || rows == 0)
@@ -97,6 +99,26 @@ void Queue::copy_rows(void *dst, size_t dst_pitch, const void *src, size_t src_p
         check(cudaMemcpyAsync(dst, src, (rows - 1) * src_pitch + bytes, kind, stream));
     else
         check(cudaMemcpy2DAsync(dst, dst_pitch, src, src_pitch, bytes, rows, kind, stream));
+}
+
+bool Queue::set_up(const void *kernel, bool shares_processor) {
+    Known *entry = known;
+    while (entry->kernel && entry->kernel != kernel && entry < known + GK_COUNT(known) - 1)
+        entry++;
+    if (entry->kernel == kernel)
+        return entry->waits;
+    cudaFuncAttributes built;
+    cudaError_t result = cudaFuncGetAttributes(&built, kernel);
+    if (result == cudaSuccess)
+        result = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                      (int)(card.shared_limit - built.sharedSizeBytes));
+    /* Kernels share a processor only if they divide its memory between L1 and shared alike. */
+    if (result == cudaSuccess && card.may_overlap && shares_processor)
+        result = cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 50);
+    if (result != cudaSuccess)
+        return check(result);
+    *entry = {kernel, built.ptxVersion >= 90};
+    return entry->waits;
 }
 
 void Queue::replay(cudaGraphExec_t graph) {

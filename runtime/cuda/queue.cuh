@@ -3,32 +3,31 @@
 #ifndef GK_CUDA_QUEUE_CUH
 #define GK_CUDA_QUEUE_CUH
 
-#include <cublas_v2.h>
-
 #include "runtime/cuda/device.cuh"
 
 namespace gk_cuda {
 
 struct Card {
-    int index, processors;
-    size_t memory;
-    size_t shared_limit; /* Dynamic shared memory for a block. */
-    bool overlaps;       /* A kernel may start before the previous one ends. */
+    int index, generation, processors;
+    size_t shared_limit; /* For a block. */
+    bool may_overlap;    /* A kernel may start before the previous one ends. */
 };
 
 struct Shape {
     dim3 grid;
     int threads;
     size_t shared = 0;
+    bool fills_processor = false; /* Its blocks want all the shared memory that there is. */
 };
 
 /* Until it is opened it only counts the memory asked of it, so that one piece of code both sizes and allocates. */
 class Queue {
   public:
+    Card card = {};
     cudaStream_t stream = nullptr;
     uint64_t bytes_taken = 0;
 
-    void open(const Card &card);
+    void open();
     void drain(); /* Before freeing anything that the stream uses. */
     void close();
 
@@ -39,7 +38,6 @@ class Queue {
         return stream && !failure;
     }
     bool check(cudaError_t result);
-    bool check(cublasStatus_t result);
     bool check_allocation(const void *host_memory);
     gk_status report(gk_error *err) const;
     gk_status wait(gk_error *err);
@@ -51,11 +49,13 @@ class Queue {
 
     /* The host's side of a copy must stay as it is until the next wait. */
     void upload(void *dst, const void *src, size_t bytes);
+    void download(void *dst, const void *src, size_t bytes);
     void copy_rows(void *dst, size_t dst_pitch, const void *src, size_t src_pitch, size_t bytes, int rows,
                    cudaMemcpyKind kind);
     void replay(cudaGraphExec_t graph);
 
     template <class... Params, class... Args> void launch(void (*kernel)(Params...), Shape shape, Args... args) {
+        bool waits = is_live() && set_up((const void *)kernel, !shape.fills_processor);
         if (!is_live())
             return;
         cudaLaunchAttribute overlap = {};
@@ -67,7 +67,7 @@ class Queue {
         config.dynamicSmemBytes = shape.shared;
         config.stream = stream;
         config.attrs = &overlap;
-        config.numAttrs = overlaps && follows_kernel;
+        config.numAttrs = card.may_overlap && waits && follows_kernel;
         follows_kernel = check(cudaLaunchKernelEx(&config, kernel, args...));
     }
 
@@ -75,8 +75,13 @@ class Queue {
     void *take_bytes(size_t bytes);
     bool note(const char *cause, gk_status kind);
 
-    int device = 0;
-    bool overlaps = false;
+    /* True if the kernel's code waits for the previous one. A new card may be running code built for an old one. */
+    bool set_up(const void *kernel, bool shares_processor);
+
+    struct Known {
+        const void *kernel;
+        bool waits;
+    } known[32] = {};
     bool follows_kernel = false; /* Only our own kernels overlap; any other call through check() ends the chain. */
     const char *failure = nullptr;
     gk_status status = GK_OK;

@@ -3,6 +3,8 @@
  * when one is broken. It says nothing of speed, and cannot show a race between blocks, which it runs one by one.
  *
  *   CUDA_HOST_SM=75          the card's generation (default 90); 0 for no card
+ *   CUDA_HOST_CODE=80        the generation that its kernels were built for (default: the same); 0 for none
+ *   CUDA_HOST_PROCESSORS=N   (default 2)
  *   CUDA_HOST_MEMORY=MIB     its memory (default 256)
  *   CUDA_HOST_SHARED=BYTES   shared memory for a block (default 65536)
  *   CUDA_HOST_FAIL_AT=N      the card is lost at the Nth call
@@ -22,6 +24,8 @@ enum cudaError_t {
     cudaErrorMemoryAllocation = 2,
     cudaErrorInsufficientDriver = 35,
     cudaErrorNoDevice = 100,
+    cudaErrorNoKernelImageForDevice = 209,
+    cudaErrorUnsupportedPtxVersion = 222,
     cudaErrorLaunchFailure = 719,
 };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice = 1, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
@@ -30,7 +34,7 @@ enum cudaFuncAttribute {
     cudaFuncAttributeMaxDynamicSharedMemorySize = 8,
     cudaFuncAttributePreferredSharedMemoryCarveout,
 };
-enum { cudaStreamNonBlocking = 1, cudaLaunchAttributeProgrammaticStreamSerialization = 6 };
+enum { cudaEnableDefault, cudaStreamNonBlocking = 1, cudaLaunchAttributeProgrammaticStreamSerialization = 6 };
 
 typedef struct CUstream_st *cudaStream_t;
 typedef struct CUgraph_st *cudaGraph_t;
@@ -86,18 +90,12 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream);
 cudaError_t cudaGraphDestroy(cudaGraph_t graph);
 cudaError_t cudaGraphExecDestroy(cudaGraphExec_t ready);
 
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *kernel);
+cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int value);
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned version, unsigned flags);
+
 namespace cuda_host {
-cudaError_t get_attributes(cudaFuncAttributes *attributes);
-cudaError_t set_attribute(const void *kernel, cudaFuncAttribute attribute, int value);
 cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel, std::function<void()> thread);
-} // namespace cuda_host
-
-template <class Kernel> cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, Kernel *) {
-    return cuda_host::get_attributes(attributes);
-}
-
-template <class Kernel> cudaError_t cudaFuncSetAttribute(Kernel *kernel, cudaFuncAttribute attribute, int value) {
-    return cuda_host::set_attribute((const void *)kernel, attribute, value);
 }
 
 template <class... Params, class... Args>

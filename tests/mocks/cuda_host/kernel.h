@@ -12,6 +12,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
+#define __grid_constant__
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static /* One block runs at a time. */
@@ -46,6 +47,7 @@ inline void require(bool holds, const char *rule) {
 }
 
 void require_device(const void *start, size_t bytes);
+int shuffle(unsigned mask, int value, int lane);
 
 template <class To, class From> To bits_as(From from) {
     static_assert(sizeof(To) == sizeof(From));
@@ -59,14 +61,35 @@ template <class To, class From> To bits_as(From from) {
 void __syncthreads();
 int __syncthreads_or(int predicate);
 void __syncwarp();
-int __shfl_sync(unsigned mask, int value, int lane);
-float __shfl_xor_sync(unsigned mask, float value, int distance);
-
 void await_previous_kernel();
-void prefetch(const void *start, uint32_t bytes);
+void prefetch_line(const void *address);
 uint4 *dynamic_shared();
+void start_copy(uint4 *dst, const uint4 *src);
+void await_copies();
 template <bool transpose> void load_fragments(uint32_t (&out)[4], const void *row);
-void multiply_fragments(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1);
+void multiply_fragments(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1);
+
+template <class T> T __shfl_sync(unsigned mask, T value, int lane) {
+    return cuda_host::bits_as<T>(cuda_host::shuffle(mask, cuda_host::bits_as<int>(value), lane));
+}
+
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
+    return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
+}
+
+inline void admit_next_kernel() {
+}
+
+inline void prefetch_bulk(const void *, uint32_t) { // TUNE
+}
+
+inline int opaque(int value) {
+    return value;
+}
+
+inline uint32_t mask_and_set(uint32_t bits, uint32_t mask, uint32_t others) {
+    return (bits & mask) | others;
+}
 
 inline void __threadfence() {
 }
@@ -74,6 +97,10 @@ inline void __threadfence() {
 inline void atomicAdd(float *sum, float value) {
     cuda_host::require_device(sum, sizeof *sum);
     *sum += value;
+}
+
+inline int atomicAdd(int *counter, int value) {
+    return (*counter += value) - value;
 }
 
 inline unsigned atomicInc(unsigned *counter, unsigned limit) {
@@ -92,6 +119,10 @@ template <class T> T __ldcg(const T *src) {
     return __ldg(src);
 }
 
+inline uint4 load_once(const uint4 *src) {
+    return __ldg(src);
+}
+
 inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
     uint64_t bytes = (uint64_t)high << 32 | low;
     uint32_t result = 0;
@@ -100,19 +131,11 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
     return result;
 }
 
-inline int __dp2a_lo(int shorts, int bytes, int sum) {
-    return sum + (int16_t)shorts * (int8_t)bytes + (int16_t)(shorts >> 16) * (int8_t)(bytes >> 8);
-}
-
-inline int __dp2a_hi(int shorts, int bytes, int sum) {
-    return __dp2a_lo(shorts, bytes >> 16, sum);
-}
-
-inline int min(int a, int b) {
+template <class T> T min(T a, T b) {
     return a < b ? a : b;
 }
 
-inline int max(int a, int b) {
+template <class T> T max(T a, T b) {
     return a > b ? a : b;
 }
 
@@ -138,8 +161,10 @@ inline float __fdividef(float a, float b) {
 }
 
 /* The C library declares some of these names for itself. */
+#define __popc(x) __builtin_popcount(x)
+#define __ffs(x) __builtin_ffs(x)
 #define __expf(x) expf(x)
-#define rsqrtf(x) (1 / sqrtf(x))
+#define rsqrtf(...) (1 / sqrtf(__VA_ARGS__))
 #define sincospif(x, sine, cosine) (*(sine) = (float)sin((x)*M_PI), *(cosine) = (float)cos((x)*M_PI))
 
 #endif

@@ -4,8 +4,10 @@
 
 #include <map>
 #include <set>
+#include <string>
 #include <vector>
 
+#include "cuda.h"
 #include "inside.h"
 
 using Work = std::vector<std::function<void()>>;
@@ -33,18 +35,23 @@ long setting(const char *name, long otherwise) {
 
 struct Card {
     const long generation = setting("CUDA_HOST_SM", 90), fail_at = setting("CUDA_HOST_FAIL_AT", 0);
+    const long code = setting("CUDA_HOST_CODE", generation), processors = setting("CUDA_HOST_PROCESSORS", 2);
     const size_t memory = (size_t)setting("CUDA_HOST_MEMORY", 256) << 20, shared = setting("CUDA_HOST_SHARED", 65536);
     std::map<uintptr_t, size_t> blocks;
     std::map<const void *, size_t> shared_limits;
     std::set<cudaStream_t> streams;
     uintptr_t recent_start = 0, recent_end = 0; /* The block that was last looked up. */
     size_t used = 0, peak = 0;
-    long calls = 0, kernels = 0, replays = 0, recordings = 0;
+    long calls = 0, kernels = 0, overlapped = 0, replays = 0, recordings = 0;
+    long context_holders = 0;
+    bool runtime_holds_context = false;
 
     ~Card() {
         if (setting("CUDA_HOST_REPORT", 0))
-            fprintf(stderr, "cuda_host: calls=%ld kernels=%ld replays=%ld peak=%zu leaked=%zu\n", calls, kernels,
-                    replays, peak, blocks.size() + streams.size());
+            fprintf(stderr,
+                    "cuda_host: calls=%ld kernels=%ld overlapped=%ld replays=%ld peak=%zu leaked=%zu contexts=%ld\n",
+                    calls, kernels, overlapped, replays, peak, blocks.size() + streams.size(),
+                    context_holders + runtime_holds_context);
     }
 } card;
 
@@ -106,33 +113,20 @@ void enqueue(cudaStream_t stream, std::function<void()> work) {
     (stream->recording ? stream->recording->work : stream->pending).push_back(std::move(work));
 }
 
-cudaError_t get_attributes(cudaFuncAttributes *attributes) {
-    Call call;
-    *attributes = {STATIC_SHARED, (int)card.generation};
-    return call.result;
-}
-
-cudaError_t set_attribute(const void *kernel, cudaFuncAttribute attribute, int value) {
-    Call call;
-    bool is_limit = attribute == cudaFuncAttributeMaxDynamicSharedMemorySize;
-    require(value >= 0 && (size_t)value <= (is_limit ? card.shared - STATIC_SHARED : 100), "an attribute is in range");
-    if (is_limit)
-        card.shared_limits[kernel] = value;
-    return call.result;
-}
-
 cudaError_t launch(const cudaLaunchConfig_t &config, const void *kernel, std::function<void()> thread) {
     Call call;
     dim3 grid = config.gridDim, block = config.blockDim;
     size_t shared = config.dynamicSmemBytes;
     bool overlaps = config.numAttrs && config.attrs->val.programmaticStreamSerializationAllowed;
-    require(grid.x > 0 && grid.x <= INT32_MAX && grid.y > 0 && grid.y <= 65535 && grid.z == 1, "a grid is in range");
+    require(grid.x > 0 && grid.x <= INT32_MAX && grid.y > 0 && grid.y <= 65535 && grid.z > 0 && grid.z <= 65535,
+            "a grid is in range");
     require(block.x > 0 && block.x <= 1024 && block.x % 32 == 0 && block.y * block.z == 1, "a block is whole warps");
     require(shared <= (card.shared_limits.count(kernel) ? card.shared_limits[kernel] : DEFAULT_SHARED_LIMIT),
             "a kernel asks before it uses more than 48 KiB of shared memory");
-    require(!overlaps || card.generation >= 90, "only sm_90 and later start a kernel early");
+    require(!overlaps || card.code >= 90, "only code for sm_90 and later starts early");
     if (call.result == cudaSuccess)
-        enqueue(config.stream, [=] { card.kernels++, run_grid(grid, block, shared, overlaps, thread); });
+        enqueue(config.stream,
+                [=] { card.kernels++, card.overlapped += overlaps, run_grid(grid, block, shared, overlaps, thread); });
     return call.result;
 }
 
@@ -157,15 +151,50 @@ cudaError_t cudaGetDeviceCount(int *count) {
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device) {
     Call call;
     require(device == 0, "the device exists");
-    *properties = {"host stand-in", card.memory, card.shared, (int)card.generation / 10, (int)card.generation % 10, 2};
+    *properties = {"host stand-in",           card.memory,         card.shared, (int)card.generation / 10,
+                   (int)card.generation % 10, (int)card.processors};
     return call.result;
 }
 
 cudaError_t cudaSetDevice(int device) {
     Call call;
     require(device == 0, "the device exists");
-    has_device = true;
+    has_device = card.runtime_holds_context = true;
     return call.result;
+}
+
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *) {
+    Call call;
+    *attributes = {STATIC_SHARED, (int)card.code};
+    return card.code ? call.result : cudaErrorNoKernelImageForDevice;
+}
+
+cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int value) {
+    Call call;
+    bool is_limit = attribute == cudaFuncAttributeMaxDynamicSharedMemorySize;
+    require(value >= 0 && (size_t)value <= (is_limit ? card.shared - STATIC_SHARED : 100), "an attribute is in range");
+    if (is_limit)
+        card.shared_limits[kernel] = value;
+    return call.result;
+}
+
+cudaError_t cudaGetDriverEntryPointByVersion(const char *name, void **function, unsigned, unsigned) {
+    static thread_local int pushed;
+    const std::map<std::string, void *> functions = {
+        {"cuDeviceGet", (void *)+[](CUdevice *device, int index) { return *device = index, CUDA_SUCCESS; }},
+        {"cuDevicePrimaryCtxRetain",
+         (void *)+[](CUcontext *context, CUdevice) {
+             return *context = nullptr, card.context_holders++, CUDA_SUCCESS;
+         }},
+        {"cuDevicePrimaryCtxRelease", (void *)+[](CUdevice) { return card.context_holders--, CUDA_SUCCESS; }},
+        {"cuCtxPushCurrent", (void *)+[](CUcontext) { return pushed++, CUDA_SUCCESS; }},
+        {"cuCtxPopCurrent", (void *)+[](CUcontext *) { return pushed--, CUDA_SUCCESS; }},
+        {"cuMemGetInfo", (void *)+[](size_t *available, size_t *total) {
+             require(pushed == 1, "the driver has a current context");
+             return cudaMemGetInfo(available, total), CUDA_SUCCESS;
+         }}};
+    *function = functions.at(name);
+    return Call().result;
 }
 
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total) {

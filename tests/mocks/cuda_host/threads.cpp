@@ -7,6 +7,8 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
+#include <vector>
+
 #include "cuda_fp16.h"
 #include "inside.h"
 
@@ -26,6 +28,9 @@ extern "C" __attribute__((weak)) void __sanitizer_finish_switch_fiber(void *save
 dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 namespace cuda_host {
+
+float widened[1 << 16];
+
 namespace {
 
 constexpr unsigned WARP = 32, MAX_THREADS = 1024;
@@ -39,6 +44,7 @@ struct Fiber {
     size_t stack_bytes;
     State state;
     bool has_started, awaited;
+    std::vector<std::pair<uint4 *, const uint4 *>> copies; /* Made as late as they may be. */
 };
 
 /* What a lane brings to an operation of the whole warp. Turns alternate between two sets, since the first lane may
@@ -46,12 +52,14 @@ struct Fiber {
 struct Offer {
     int value;
     const uint16_t *row;
-    float a[4][2], b[2][2];
+    uint4 a;
+    uint2 b;
 };
 
 struct Warp {
     Offer offers[2][WARP];
     unsigned turn;
+    float products[16][8];
 };
 
 Fiber fibers[MAX_THREADS], scheduler, *departed;
@@ -160,10 +168,36 @@ const Offer *meet(State operation) {
     return offers;
 }
 
-void unpack(uint32_t bits, float (&pair)[2]) {
-    pair[0] = gk_f16_to_f32(bits & 0xffff);
-    pair[1] = gk_f16_to_f32(bits >> 16);
+/* As PTX defines mma.m16n8k16. Element (row, k) of A is with lane 4 * (row % 8) + k % 8 / 2, in register
+ * row / 8 + 2 * (k / 8). Element (k, column) of B is with lane 4 * column + k % 8 / 2, in register k / 8. */
+void multiply_offers(const Offer *offers, float (&products)[16][8]) {
+    float a[16][16], b[16][8];
+    for (unsigned lane = 0; lane < WARP; lane++) {
+        const Offer &offer = offers[lane];
+        const uint32_t of_a[] = {offer.a.x, offer.a.y, offer.a.z, offer.a.w}, of_b[] = {offer.b.x, offer.b.y};
+#pragma GCC unroll 4
+        for (unsigned i = 0; i < 4; i++) {
+            unsigned k = i / 2 * 8 + lane % 4 * 2 + i % 2, shift = i % 2 * 16;
+            a[lane / 4][k] = widened[of_a[i / 2 * 2] >> shift & 0xffff];
+            a[lane / 4 + 8][k] = widened[of_a[i / 2 * 2 + 1] >> shift & 0xffff];
+            b[k][lane / 4] = widened[of_b[i / 2] >> shift & 0xffff];
+        }
+    }
+    typedef float Four __attribute__((vector_size(16), aligned(4)));
+    for (unsigned row = 0; row < 16; row++) {
+        Four left = {}, right = {};
+#pragma GCC unroll 16
+        for (unsigned k = 0; k < 16; k++)
+            left += a[row][k] * *(const Four *)b[k], right += a[row][k] * *(const Four *)(b[k] + 4);
+        *(Four *)products[row] = left, *(Four *)(products[row] + 4) = right;
+    }
 }
+
+const bool has_widened = [] {
+    for (unsigned bits = 0; bits < 1 << 16; bits++)
+        widened[bits] = gk_f16_to_f32((uint16_t)bits);
+    return true;
+}();
 
 } // namespace
 
@@ -174,8 +208,9 @@ void run_grid(dim3 grid, dim3 block, size_t shared_bytes, bool must_await, const
         if (!fibers[index].stack)
             make_stack(index);
     require(posix_memalign(&shared, 16, shared_bytes + !shared_bytes) == 0, "there is memory for a block");
-    for (unsigned index = 0, count = grid.x * grid.y; index < count; index++) {
-        blockIdx = dim3(in_order(index, count) % grid.x, in_order(index, count) / grid.x, 0);
+    for (unsigned index = 0, count = grid.x * grid.y * grid.z; index < count; index++) {
+        unsigned number = in_order(index, count);
+        blockIdx = dim3(number % grid.x, number / grid.x % grid.y, number / grid.x / grid.y);
         memset(shared, 0xff, shared_bytes);
         run_block(must_await);
     }
@@ -200,23 +235,34 @@ void __syncwarp() {
     meet(State::SYNCWARP);
 }
 
-int __shfl_sync(unsigned mask, int value, int lane) {
+int cuda_host::shuffle(unsigned mask, int value, int lane) {
     require(mask == 0xffffffff && (unsigned)lane < WARP, "a shuffle is among the lanes of a whole warp");
     own_offer().value = value;
     return meet(State::SHUFFLE)[lane].value;
 }
 
-float __shfl_xor_sync(unsigned mask, float value, int distance) {
-    return __int_as_float(__shfl_sync(mask, __float_as_int(value), threadIdx.x % WARP ^ distance));
+__half2 __hfma2(__half2 a, __half2 b, __half2 c) {
+    float2 x = __half22float2(a), y = __half22float2(b), z = __half22float2(c);
+    return __floats2half2_rn(x.x * y.x + z.x, x.y * y.y + z.y);
 }
 
 void await_previous_kernel() {
     fibers[threadIdx.x].awaited = true;
 }
 
-void prefetch(const void *start, uint32_t bytes) {
-    require(bytes > 0 && ((uintptr_t)start | bytes) % 16 == 0, "a bulk prefetch is of whole 16-byte words");
-    require_device(start, bytes);
+void prefetch_line(const void *address) {
+    require_device(address, 1);
+}
+
+void start_copy(uint4 *dst, const uint4 *src) {
+    require_device(src, sizeof *src);
+    fibers[threadIdx.x].copies.push_back({dst, src});
+}
+
+void await_copies() {
+    for (auto [dst, src] : fibers[threadIdx.x].copies)
+        *dst = *src;
+    fibers[threadIdx.x].copies.clear();
 }
 
 uint4 *dynamic_shared() {
@@ -238,22 +284,14 @@ template <bool transpose> void load_fragments(uint32_t (&out)[4], const void *ro
 template void load_fragments<false>(uint32_t (&)[4], const void *);
 template void load_fragments<true>(uint32_t (&)[4], const void *);
 
-/* As PTX defines mma.m16n8k16. Element (row, k) of A is with lane 4 * (row % 8) + k % 8 / 2, in register
- * row / 8 + 2 * (k / 8). Element (k, column) of B is with lane 4 * column + k % 8 / 2, in register k / 8. */
-void multiply_fragments(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-    Offer &own = own_offer();
-    for (int i = 0; i < 4; i++)
-        unpack(a[i], own.a[i]);
-    unpack(b0, own.b[0]);
-    unpack(b1, own.b[1]);
+/* The first lane to go on works out the products for all. */
+void multiply_fragments(float (&c)[4], uint4 a, uint32_t b0, uint32_t b1) {
+    own_offer().a = a, own_offer().b = {b0, b1};
     const Offer *offers = meet(State::MULTIPLY_FRAGMENTS);
-    for (unsigned i = 0; i < 4; i++) {
-        unsigned row = threadIdx.x % WARP / 4 + 8 * (i / 2), column = threadIdx.x % 4 * 2 + i % 2;
-        const Offer *of_a = offers + 4 * (row % 8), *of_b = offers + 4 * column;
-        float sum = c[i];
-#pragma GCC unroll 16
-        for (unsigned k = 0; k < 16; k++)
-            sum += of_a[k % 8 / 2].a[row / 8 + 2 * (k / 8)][k % 2] * of_b[k % 8 / 2].b[k / 8][k % 2];
-        c[i] = sum;
-    }
+    unsigned lane = threadIdx.x % WARP;
+    auto &products = warps[threadIdx.x / WARP].products;
+    if (in_order(lane, WARP) == 0)
+        multiply_offers(offers, products);
+    for (unsigned i = 0; i < 4; i++)
+        c[i] += products[lane / 4 + i / 2 * 8][lane % 4 * 2 + i % 2];
 }
