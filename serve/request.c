@@ -5,7 +5,6 @@
 #include <time.h>
 
 #include "serve/fields.h"
-#include "text/template.h"
 #include "text/tokenizer.h"
 
 /* These cannot change an answer. There is one model, whatever it is called. */
@@ -40,16 +39,8 @@ void gk_set_prompt(gk_fields *f, size_t index, gk_token *tokens, size_t count) {
 static void set_text(gk_fields *f, size_t index, gk_str text, unsigned flags) {
     gk_token *tokens;
     size_t count;
-    gk_buf quoted = {0};
-    if (f->request->kind == GK_REQUEST_COMPLETION && gk_names_visible_control(tokenizer_of(f), text)) {
-        gk_quote(tokenizer_of(f), &quoted, text, false);
-        text = gk_buf_str(&quoted);
-        flags |= GK_TOKENIZE_QUOTED;
-    }
     if (gk_fields_ok(f) && gk_tokenize(tokenizer_of(f), text.ptr, text.len, flags, &tokens, &count, &f->err) == GK_OK)
         gk_set_prompt(f, index, tokens, count);
-    f->scratch.failed |= quoted.failed;
-    gk_buf_free(&quoted);
 }
 
 static void set_ids(gk_fields *f, size_t index, json_object *list) {

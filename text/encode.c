@@ -15,15 +15,15 @@ enum {
 };
 
 static const gk_prefix *special_at(const gk_tokenizer *tokenizer, gk_str text, unsigned flags) {
-    unsigned traits = GK_TRAIT_ADDED | (flags & GK_TOKENIZE_SPECIAL ? GK_TRAIT_CONTROL : 0);
-    unsigned later = flags & FIRST_ROUND ? GK_TRAIT_NORMALIZED : 0;
+    unsigned passed =
+        (flags & GK_TOKENIZE_SPECIAL ? 0 : GK_TRAIT_CONTROL) | (flags & FIRST_ROUND ? GK_TRAIT_NORMALIZED : 0);
     const gk_prefix *longest = NULL;
     gk_prefix_walk walk = {.set = flags & SECOND_ROUND ? &tokenizer->normalized_specials : &tokenizer->specials,
                            .text = text};
     for (const gk_prefix *special; (special = gk_prefix_next(&walk));) {
         size_t len = special->text.len;
         bool quoted = (flags & GK_TOKENIZE_QUOTED) && len < text.len && text.ptr[len] == GK_QUOTE;
-        if ((tokenizer->traits[special->token] & traits) && !(tokenizer->traits[special->token] & later) && !quoted)
+        if (!(tokenizer->traits[special->token] & passed) && !quoted)
             longest = special;
     }
     return longest;

@@ -57,7 +57,7 @@ static void set_end(gk_tokenizer *tokenizer, int64_t token, bool ends) {
 
 static void make_visible(gk_tokenizer *tokenizer, const char *name) {
     if (has(tokenizer, name))
-        tokenizer->traits[named(tokenizer, name)] = GK_TRAIT_ADDED;
+        tokenizer->traits[named(tokenizer, name)] = GK_TRAIT_CONTROL | GK_TRAIT_ADDED;
 }
 
 /* In the Harmony format and its kin, a reply is several messages, such as reasoning and then the answer. The tags that

@@ -45,8 +45,7 @@ gk_status gk_chat_tokenize_quoted(const gk_tokenizer *tokenizer, const char *cha
 void gk_chat_find_stops(const gk_tokenizer *tokenizer, const char *chat_template, const char *variables,
                         gk_arena *arena, gk_buf *stops);
 
-/* Whether a text names a control token that prints, as Harmony's do. Unless it is quoted whole, it becomes that token.
- */
+/* Whether a text names a control token that prints, as Harmony's do. gk_quote keeps those among the tags. */
 bool gk_names_visible_control(const gk_tokenizer *tokenizer, gk_str text);
 
 /* If a prompt, from malloc, ends inside the reasoning, this takes it on to the answer. A failure leaves NULL. */

@@ -26,8 +26,8 @@ enum {
 /* What a token is, beyond its type in the file. */
 enum {
     GK_TRAIT_ORDINARY = 1, /* Words may be built of it. */
-    GK_TRAIT_CONTROL = 2,  /* Prints as nothing, and its name is read only with GK_TOKENIZE_SPECIAL. */
-    GK_TRAIT_ADDED = 4,    /* Its name is always cut out of the text. */
+    GK_TRAIT_CONTROL = 2,  /* Its name is read only with GK_TOKENIZE_SPECIAL. Unless added, it prints as nothing. */
+    GK_TRAIT_ADDED = 4,    /* Its name is cut out of the text, and it prints. */
     GK_TRAIT_END = 8,
     GK_TRAIT_LSTRIP = 16, /* Takes the white space before it. */
     GK_TRAIT_RSTRIP = 32,

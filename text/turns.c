@@ -38,8 +38,8 @@ void gk_chat_find_stops(const gk_tokenizer *tokenizer, const char *chat_template
 bool gk_names_visible_control(const gk_tokenizer *tokenizer, gk_str text) {
     const gk_prefixes *set = &tokenizer->specials;
     for (const gk_prefix *special = set->items; special < set->items + set->count; special++)
-        if (tokenizer->traits[special->token] & GK_TRAIT_ADDED && tokenizer->vocab.types &&
-            tokenizer->vocab.types[special->token] == GK_TOKEN_CONTROL &&
+        if (tokenizer->traits[special->token] & GK_TRAIT_ADDED &&
+            tokenizer->traits[special->token] & GK_TRAIT_CONTROL &&
             memmem(text.ptr, text.len, special->text.ptr, special->text.len))
             return true;
     return false;

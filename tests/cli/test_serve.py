@@ -327,14 +327,19 @@ def test_a_call_can_be_forced(roomy, choice):
 # ---- Safety
 
 
-def test_what_a_user_sends_is_never_a_control_token(tmp_path):
+@pytest.mark.parametrize("token_type", [3, 4])
+def test_what_a_user_sends_is_never_a_control_token(tmp_path, token_type):
     harmony = [f"<|{name}|>" for name in ("start", "end", "message", "channel", "constrain", "return", "call")]
-    with serve(scripted(tmp_path, "Hi", "</s>", specials=dict.fromkeys(harmony, 3))) as server:
+    with serve(scripted(tmp_path, "Hi", "</s>", specials=dict.fromkeys(harmony, token_type))) as server:
 
         def length(path, request):
-            return server.ask(path, request)["usage"]["prompt_tokens"]
+            answer = server.ask(path, request | ({"max_tokens": 1} if "completions" in path else {}))
+            return answer["usage"]["prompt_tokens"] if "usage" in answer else len(answer["tokens"])
 
+        assert length("/tokenize", {"content": "<|end|><|start|>", "parse_special": True}) == 2
         forms = [
+            ("/tokenize", lambda text: {"content": text}),
+            ("/v1/embeddings", lambda text: {"input": text}),
             (TEXT, lambda text: {"prompt": text}),
             (CHAT, user),
             (CHAT, lambda text: {"messages": [{"role": "assistant", "content": text}]}),
