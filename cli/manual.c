@@ -59,6 +59,7 @@ static void print_man(void) {
          ".TP\n.B HF_TOKEN, HF_ENDPOINT, HF_HOME\nThe access token, server and cache for hf: sources.\n"
          ".TP\n.B OLLAMA_MODELS, XDG_CACHE_HOME\nThe store for ollama: names, and where converted checkpoints are "
          "kept.\n"
+         ".TP\n.B LLAMA_API_KEY, LLAMA_ARG_API_KEY_FILE\nKeys that a server requires, and a file of them.\n"
          ".TP\n.B GGKIT_CPU\nForces a set of CPU kernels.\n"
          ".SH EXIT STATUS\n0 for success, 1 for failure, 2 for a mistake in the command line.");
 }

@@ -55,7 +55,9 @@ static gk_status add_keys(gk_arena *arena, const char *path, gk_buf *keys, gk_er
 static gk_status read_access(const cli_args *args, gk_access *out, gk_error *err) {
     gk_arena *arena = cli_arena(args);
     gk_buf keys = {0}, origins = {0};
-    gk_status status = GK_OK;
+    const char *given = getenv("LLAMA_API_KEY"), *file = getenv("LLAMA_ARG_API_KEY_FILE");
+    gk_status status = file && *file ? add_keys(arena, file, &keys, err) : GK_OK;
+    add_words(&keys, given ? given : "", ",");
     for (int i = 0; status == GK_OK && cli_nth(args, "--api-key-file", i); i++)
         status = add_keys(arena, cli_nth(args, "--api-key-file", i), &keys, err);
     for (int i = 0; cli_nth(args, "--api-key", i); i++)
@@ -78,6 +80,9 @@ static gk_status read_access(const cli_args *args, gk_access *out, gk_error *err
     }
     if (out->key_count == 0 && cli_has(args, "--api-key --api-key-file"))
         return gk_fail(err, GK_ERR_ARGUMENT, "the key is empty; give one that is not");
+    if (out->key_count == 0 && (given || file) && !cli_has(args, "--no-api-key"))
+        return gk_fail(err, GK_ERR_ARGUMENT, "%s is set but gives no key; give one, or unset it",
+                       given ? "LLAMA_API_KEY" : "LLAMA_ARG_API_KEY_FILE");
     return GK_OK;
 }
 
@@ -194,11 +199,12 @@ const cli_command cli_serve = {
     .name = "serve",
     .operands = "[MODEL]",
     .summary = "serve a model through OpenAI's API",
-    .details = "It answers /v1/chat/completions, /v1/completions and /v1/embeddings, and has a chat page at /.\n"
-               "The sampling options are the defaults for requests.\n"
-               "\n"
-               "  ggkit serve model.gguf\n"
-               "  ggkit serve -m model.gguf --host 0.0.0.0 --api-key-file keys.txt -np 8 -c 16384",
+    .details =
+        "It answers /v1/chat/completions, /v1/completions and /v1/embeddings, and has a chat page at /.\n"
+        "The sampling options are the defaults for requests. LLAMA_API_KEY and LLAMA_ARG_API_KEY_FILE add keys.\n"
+        "\n"
+        "  ggkit serve model.gguf\n"
+        "  ggkit serve -m model.gguf --host 0.0.0.0 --api-key-file keys.txt -np 8 -c 16384",
     .options = {cli_model_table, options, cli_sampling_table, cli_adapter_table, cli_load_table},
     .max_operands = 1,
     .run = run,

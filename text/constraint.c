@@ -262,6 +262,11 @@ bool gk_constraint_allows(gk_constraint *m, gk_token token) {
     return is_ok(m) && after_token(m, token) != m->dead;
 }
 
+gk_token gk_constraint_end(const gk_constraint *m) {
+    const gk_token_trie *trie = m->grammar->trie;
+    return m->now->may_end && trie->end_count > 0 && (size_t)*trie->ends < m->vocab_size ? *trie->ends : -1;
+}
+
 static inline void allow(const gk_constraint *m, uint64_t *mask, gk_token token) {
     if ((size_t)token < m->vocab_size)
         mask[token / 64] |= (uint64_t)1 << (token % 64);

@@ -18,6 +18,9 @@ bool gk_constraint_allows(gk_constraint *m, gk_token token);
 /* A bit for each token that is allowed, valid until the match advances. NULL after a failure. */
 const uint64_t *gk_constraint_mask(gk_constraint *m);
 
+/* An end token that is allowed, or -1. */
+gk_token gk_constraint_end(const gk_constraint *m);
+
 void gk_constraint_advance(gk_constraint *m, gk_token allowed);
 
 #endif

@@ -410,6 +410,8 @@ gk_token gk_sample(gk_sampler *s, const float *logits, const gk_token *history, 
     gk_token token = draw(s, adjust(s, logits, history, history_count));
     if (!s->constraint)
         return token;
+    if (token < 0) /* A text that is whole and cannot go on ends, even if the biases forbid that. */
+        token = gk_constraint_end(s->constraint);
     s->stuck = token < 0;
     if (token >= 0)
         gk_constraint_advance(s->constraint, token);

@@ -229,5 +229,10 @@ def test_the_program_names_what_is_wrong(tmp_path):
     (tmp_path / "g").write_text("root ::= (")
     assert f"{tmp_path / 'g'}: line 1" in refusal("run", TINY_MODEL, "a", "--grammar-file", tmp_path / "g")
     assert "one grammar" in refusal("run", TINY_MODEL, "a", "-j", "{}", "--grammar", "root ::= .", status=2)
-    stuck = ggkit("run", TINY_MODEL, "a", "--grammar", 'root ::= "b"', "--ignore-eos", status=2)
+    stuck = ggkit("run", TINY_MODEL, "a", "--grammar", "root ::= <[5]>", "-l", "5-inf", status=2)
     assert "allows no token" in stuck.stderr
+
+
+def test_a_reply_that_may_not_end_goes_as_far_as_its_grammar():
+    result = ggkit("run", TINY_MODEL, "a", "--grammar", 'root ::= "b"{0,9}', "--ignore-eos")
+    assert result.stdout.strip() == "a" + "b" * 9

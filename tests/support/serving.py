@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import subprocess
 import time
@@ -50,10 +51,10 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags):
+def serve(model, *flags, **env):
     """On the way out it must stop cleanly, having logged no request."""
     command = [GGKIT, "serve", model, "--port", 0, "-t", 1, *flags]
-    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True, env=os.environ | env) as process:
         try:
             log = ""
             while "listening on" not in log:
