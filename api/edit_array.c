@@ -26,19 +26,11 @@ static gk_value_type implied_item_type(gk_str key, const gk_value *old, const ch
     return gk_is_listed("general.tags general.languages", key) ? GK_STRING : GK_VALUE_TYPE_END;
 }
 
-static void release(void *list) {
-    json_object_put(list);
-}
-
 static gk_status parse_list(gk_arena *arena, gk_str key, const char *text, json_object **list, gk_error *err) {
-    json_tokener *tokener = json_tokener_new();
-    if (!tokener)
-        return gk_fail_memory(err);
-    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8);
-    *list = json_tokener_parse_ex(tokener, text, (int)strlen(text) + 1);
-    json_tokener_free(tokener);
-    if (!gk_arena_defer(arena, release, *list))
-        return gk_fail_memory(err);
+    *list =
+        gk_json_read(arena, gk_cstr(text), JSON_TOKENER_DEFAULT_DEPTH, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8)
+            .value;
+    GK_TRY(gk_arena_check(arena, err));
     if (json_object_is_type(*list, json_type_array))
         return GK_OK;
     return gk_fail(err, GK_ERR_ARGUMENT,

@@ -113,10 +113,6 @@ static gk_str front_matter(gk_str text) {
     return text;
 }
 
-static void release(void *root) {
-    json_object_put(root);
-}
-
 gk_status gk_card_read(gk_plan *plan, gk_arena *scratch, const char *path, json_object **out, gk_error *err) {
     const gk_source *source;
     gk_str text;
@@ -128,11 +124,11 @@ gk_status gk_card_read(gk_plan *plan, gk_arena *scratch, const char *path, json_
     text = front_matter(tidied(scratch, text));
     if (!text.len)
         return gk_arena_check(scratch, err);
-    reader r = {.anchors = json_object_new_object(), .path = path};
-    if (!gk_arena_defer(scratch, release, r.anchors) || !r.anchors || !yaml_parser_initialize(&r.parser))
+    reader r = {.anchors = gk_json_keep(scratch, json_object_new_object()), .path = path};
+    if (!r.anchors || !yaml_parser_initialize(&r.parser))
         return gk_fail_memory(err);
     yaml_parser_set_input_string(&r.parser, (const unsigned char *)text.ptr, text.len);
     gk_status status = read_node(&r, 0, out, &(bool){false}, err);
     yaml_parser_delete(&r.parser);
-    return gk_arena_defer(scratch, release, *out) ? status : gk_fail_memory(err);
+    return !*out || gk_json_keep(scratch, *out) ? status : gk_fail_memory(err);
 }

@@ -16,10 +16,6 @@ gk_status gk_input_text(gk_plan *plan, gk_arena *scratch, const char *path, uint
     return GK_OK;
 }
 
-static void release(void *root) {
-    json_object_put(root);
-}
-
 static size_t line_at(gk_str text, size_t offset) {
     size_t line = 1;
     for (size_t i = 0; i < offset && i < text.len; i++)
@@ -31,26 +27,14 @@ gk_status gk_json_parse(gk_arena *scratch, const char *path, gk_str text, json_o
     if (text.len > GK_MAX_JSON_BYTES)
         return gk_fail(err, GK_ERR_LIMIT, "%s: its JSON is past the limit of %s", path,
                        gk_format_bytes(GK_MAX_JSON_BYTES).text);
-    json_tokener *tokener = json_tokener_new_ex(GK_MAX_JSON_DEPTH);
-    if (!tokener)
-        return gk_fail_memory(err);
-    *out = json_tokener_parse_ex(tokener, text.ptr, (int)text.len);
-    enum json_tokener_error error = json_tokener_get_error(tokener);
-    size_t end = json_tokener_get_parse_end(tokener);
-    json_tokener_free(tokener);
-    if (!gk_arena_defer(scratch, release, *out))
-        return gk_fail_memory(err);
-
-    if (error == json_tokener_error_depth)
+    gk_json_reading read = gk_json_read(scratch, text, GK_MAX_JSON_DEPTH, 0);
+    *out = read.value;
+    GK_TRY(gk_arena_check(scratch, err));
+    if (read.too_deep)
         return gk_fail(err, GK_ERR_LIMIT, "%s: its JSON nests deeper than the limit of %d", path, GK_MAX_JSON_DEPTH);
-    const char *fault = error == json_tokener_continue                 ? "it ends too soon"
-                        : error != json_tokener_success                ? json_tokener_error_desc(error)
-                        : !json_object_is_type(*out, json_type_object) ? "an object was expected"
-                        : end < text.len                               ? "text follows the last brace"
-                                                                       : NULL;
-    if (fault)
+    if (!json_object_is_type(*out, json_type_object))
         return gk_fail(err, GK_ERR_FORMAT, "%s: invalid JSON at line %zu (%s); correct it or download it again", path,
-                       line_at(text, end), fault);
+                       line_at(text, read.end), read.fault ? read.fault : "an object was expected");
     return GK_OK;
 }
 

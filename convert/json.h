@@ -2,9 +2,8 @@
 #ifndef GK_CONVERT_JSON_H
 #define GK_CONVERT_JSON_H
 
-#include <json-c/json.h>
-
 #include "format/plan.h"
+#include "text/json.h"
 
 /* A text file, counted among the plan's inputs. It lasts as long as `scratch`. */
 gk_status gk_input_text(gk_plan *plan, gk_arena *scratch, const char *path, uint64_t limit, gk_str *out, gk_error *err);

@@ -5,6 +5,7 @@
 
 #include "base/system.h"
 #include "runtime/context.h"
+#include "text/stops.h"
 
 enum { ROOM_TO_SHIFT = 4, TOKENS_BETWEEN_CHECKS = 512 };
 
@@ -45,11 +46,13 @@ void gk_generator_close(gk_generator *g) {
     gk_buf_free(&g->queue);
     gk_buf_free(&g->reply);
     gk_buf_free(&g->reply_tokens);
+    gk_reply_free(&g->lead_in);
     gk_arena_free(&g->arena);
 }
 
 bool gk_generator_ok(gk_generator *g) {
-    if (g->arena.failed || g->options.stops.failed || g->queue.failed || g->reply.failed || g->reply_tokens.failed)
+    if (g->arena.failed || g->options.stops.failed || g->queue.failed || g->reply.failed || g->reply_tokens.failed ||
+        g->lead_in.content.failed)
         (void)gk_fail_memory(&g->err);
     return g->err.status == GK_OK;
 }
@@ -219,17 +222,9 @@ void gk_generator_add_input(gk_generator *g, gk_str prefix, gk_str input, bool l
 
 /* How much of the reply is certain: not a stop, nor what may become one, nor trimmed white space before either. */
 static size_t settled_bytes(const gk_generator *g, bool *stopped) {
-    const gk_str *stops = (const gk_str *)g->options.stops.data;
-    size_t settled = g->reply.len;
-    for (size_t at = g->reply.len; at-- > g->sent;) {
-        for (size_t i = 0; i < g->options.stops.len / sizeof *stops; i++) {
-            size_t len = GK_MIN(stops[i].len, g->reply.len - at);
-            if ((len == stops[i].len || !*stopped) && memcmp(g->reply.data + at, stops[i].ptr, len) == 0) {
-                settled = at;
-                *stopped = len == stops[i].len;
-            }
-        }
-    }
+    const gk_buf *stops = &g->options.stops;
+    size_t settled = g->sent;
+    *stopped = gk_find_stop(gk_buf_str(&g->reply), (const gk_str *)stops->data, stops->len / sizeof(gk_str), &settled);
     while (g->options.trim && settled > g->sent && isspace((uint8_t)g->reply.data[settled - 1]))
         settled--;
     return settled;
@@ -246,45 +241,24 @@ static bool begins_stop(const gk_generator *g, gk_str name) {
 
 /* ---- Grammars */
 
-/* What closes the reasoning, if the text so far ends with a tag that opens it. One further back may be a user's. */
-static const char *closing_tag(const gk_generator *g) {
-    static const char *const tags[][2] = {{"<think>", "</think>"},
-                                          {"[THINK]", "[/THINK]"},
-                                          {"<seed:think>", "</seed:think>"},
-                                          {"<|START_THINKING|>", "<|END_THINKING|>"},
-                                          {"<|channel>thought", "<channel|>"}};
-    char tail[64];
-    size_t held, start = sizeof tail;
+static void begin_grammar(gk_generator *g) {
+    gk_token end[GK_PROMPT_END_TOKENS];
+    size_t held, start = GK_COUNT(end);
     const gk_token *tokens = gk_context_tokens(g->context, &held), *waiting = (const gk_token *)g->queue.data;
     held -= g->ahead;
-    for (size_t at = held + queued(g); at-- > 0 && start > 0;) {
-        gk_str text = gk_token_text_or_name(g->tokenizer, at < held ? tokens[at] : waiting[at - held]);
-        while (text.len > 0 && start > 0)
-            tail[--start] = text.ptr[--text.len];
-    }
-    for (size_t i = 0; i < GK_COUNT(tags); i++)
-        if (gk_str_ends(gk_str_trim((gk_str){tail + start, sizeof tail - start}), tags[i][0]))
-            return tags[i][1];
-    return NULL;
+    for (size_t at = held + queued(g); g->options.grammar && at-- > 0 && start > 0;)
+        end[--start] = at < held ? tokens[at] : waiting[at - held];
+    gk_reply_free(&g->lead_in);
+    g->lead_in = gk_reply_after(g->tokenizer, end + start, GK_COUNT(end) - start, GK_CALLS_NONE);
+    gk_sampler_constrain(g->sampler, g->lead_in.part == GK_PART_REASONING ? NULL : g->options.grammar, &g->err);
 }
 
-static void begin_grammar(gk_generator *g) {
-    g->closing_tag = g->options.grammar ? closing_tag(g) : NULL;
-    g->tag_matched = 0;
-    gk_sampler_constrain(g->sampler, g->closing_tag ? NULL : g->options.grammar, &g->err);
-}
-
-/* No tag holds its own first character again, so a mismatch goes back at most to that. */
 static void follow_reasoning(gk_generator *g, gk_token token) {
-    gk_str text = gk_token_text_or_name(g->tokenizer, token);
-    for (size_t i = 0; i < text.len && g->closing_tag; i++) {
-        g->tag_matched =
-            text.ptr[i] == g->closing_tag[g->tag_matched] ? g->tag_matched + 1 : text.ptr[i] == *g->closing_tag;
-        if (!g->closing_tag[g->tag_matched]) {
-            g->closing_tag = NULL;
-            gk_sampler_constrain(g->sampler, g->options.grammar, &g->err);
-        }
-    }
+    if (g->lead_in.part != GK_PART_REASONING)
+        return;
+    gk_reply_add_token(&g->lead_in, g->tokenizer, token);
+    if (g->lead_in.part != GK_PART_REASONING)
+        gk_sampler_constrain(g->sampler, g->options.grammar, &g->err);
 }
 
 /* ---- Replying */

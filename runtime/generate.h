@@ -5,6 +5,7 @@
 #include "ggkit_grammar.h"
 #include "runtime/draft.h"
 #include "runtime/prompt_cache.h"
+#include "text/reply.h"
 #include "text/sampling_keys.h"
 #include "text/tokenizer.h"
 
@@ -82,8 +83,7 @@ typedef struct gk_generator {
 
     gk_buf reply, reply_tokens; /* The latest reply, as text and as tokens. */
     size_t start, sent;         /* The part of that text which has been sent. */
-    const char *closing_tag;    /* While the grammar waits for the reasoning to end. */
-    size_t tag_matched;
+    gk_reply lead_in;           /* The reasoning for whose end a grammar waits. */
     gk_finish_reason finish;
     gk_timing prompt_time, reply_time;
     size_t generated;

@@ -38,12 +38,9 @@ static gk_str up_to(gk_str text, const char *ends) {
 }
 
 static json_object *take_json(reader *r) {
-    json_object *value;
-    size_t end;
-    if (!gk_json_take(r->rest, &value, &end) || !value)
-        return NULL;
-    skip(r, end);
-    return gk_json_keep(&r->arena, value);
+    gk_json_reading read = gk_json_take(&r->arena, r->rest, JSON_TOKENER_ALLOW_TRAILING_CHARS);
+    skip(r, read.value ? read.end : 0);
+    return read.value;
 }
 
 static json_object *function_named(const reader *r, gk_str name) {
@@ -73,14 +70,13 @@ static bool put_text(reader *r, json_object *parent, gk_str key, gk_str text) {
 
 /* Templates print values as JSON or as Python does. */
 static bool put_literal(reader *r, json_object *parent, gk_str key, gk_str text) {
-    json_object *value;
     text = gk_str_trim(text);
-    return gk_json_take(gk_str_is(text, "None")    ? gk_cstr("null")
-                        : gk_str_is(text, "True")  ? gk_cstr("true")
-                        : gk_str_is(text, "False") ? gk_cstr("false")
-                                                   : text,
-                        &value, NULL) &&
-           put(r, parent, key, value);
+    text = gk_str_is(text, "None")    ? gk_cstr("null")
+           : gk_str_is(text, "True")  ? gk_cstr("true")
+           : gk_str_is(text, "False") ? gk_cstr("false")
+                                      : text;
+    gk_json_reading read = gk_json_take(&r->arena, text, 0);
+    return !read.fault && put(r, parent, key, json_object_get(read.value));
 }
 
 static bool add_call(reader *r, gk_str name, json_object *arguments) {

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "text/stops.h"
 #include "text/tokenizer.h"
 
 gk_choice gk_choice_start(const gk_request *request, const gk_model *model, int index) {
@@ -62,22 +63,10 @@ void gk_choice_add_scores(gk_choice *c, const gk_scored *scores) {
     gk_buf_append(&c->scores, scores, (size_t)(1 + c->request->top_logprobs) * sizeof *scores);
 }
 
-/* Moves `settled` up to where a stop is or may yet be, and returns whether one is. */
 static bool find_stop(gk_choice *c) {
-    gk_str text = gk_buf_str(&c->reply.content);
-    size_t settled = text.len;
-    for (size_t at = c->settled; at < text.len; at++)
-        for (const gk_str *stop = c->request->stops; stop < c->request->stops + c->request->stop_count; stop++) {
-            if (memcmp(text.ptr + at, stop->ptr, GK_MIN(stop->len, text.len - at)) != 0)
-                continue;
-            settled = GK_MIN(settled, at);
-            if (stop->len <= text.len - at) {
-                c->settled = c->reply.content.len = at;
-                return true;
-            }
-        }
-    c->settled = settled;
-    return false;
+    bool found = gk_find_stop(gk_buf_str(&c->reply.content), c->request->stops, c->request->stop_count, &c->settled);
+    c->reply.content.len = found ? c->settled : c->reply.content.len;
+    return found;
 }
 
 static void close_with(gk_choice *c, gk_ending ending) {

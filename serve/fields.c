@@ -3,37 +3,6 @@
 #include <inttypes.h>
 #include <math.h>
 
-bool gk_json_take(gk_str text, json_object **out, size_t *end) {
-    json_tokener *tokener = json_tokener_new_ex(GK_MOST_BODY_DEPTH);
-    *out = NULL;
-    if (!tokener)
-        return false;
-    json_tokener_set_flags(tokener,
-                           JSON_TOKENER_STRICT | JSON_TOKENER_ALLOW_TRAILING_CHARS | JSON_TOKENER_VALIDATE_UTF8);
-    *out = json_tokener_parse_ex(tokener, text.ptr, (int)text.len);
-    size_t used = json_tokener_get_parse_end(tokener);
-    if (json_tokener_get_error(tokener) == json_tokener_continue) /* A number or a word ends only with what follows. */
-        *out = json_tokener_parse_ex(tokener, " ", 1);
-    bool parsed = json_tokener_get_error(tokener) == json_tokener_success && (end || used == text.len);
-    json_tokener_free(tokener);
-    if (end)
-        *end = used;
-    if (!parsed) {
-        json_object_put(*out);
-        *out = NULL;
-    }
-    return parsed;
-}
-
-static void release(void *value) {
-    json_object_put(value);
-}
-
-json_object *gk_json_keep(gk_arena *arena, json_object *value) {
-    arena->failed |= !value;
-    return value && gk_arena_defer(arena, release, value) ? value : NULL;
-}
-
 static json_object *of_type(gk_fields *f, json_object *value, const char *name, json_type type) {
     if (value && !json_object_is_type(value, type))
         gk_refuse(f, "'%s' must be of the type %s", name, type == json_type_int ? "integer" : json_type_to_name(type));

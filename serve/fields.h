@@ -20,11 +20,10 @@ static inline bool gk_fields_ok(const gk_fields *f) {
 
 #define gk_refuse(f, ...) (gk_fields_ok(f) ? gk_error_set(&(f)->err, GK_ERR_ARGUMENT, __VA_ARGS__) : (void)0)
 
-/* The value at the start of `text`, or false. *end gets its length; if `end` is NULL, nothing may follow. */
-bool gk_json_take(gk_str text, json_object **out, size_t *end);
-
-/* Gives the value to the arena. NULL stays NULL, and marks the arena as failed. */
-json_object *gk_json_keep(gk_arena *arena, json_object *value);
+/* JSON from a client or a model. `flags` are json-c's. */
+static inline gk_json_reading gk_json_take(gk_arena *arena, gk_str text, int flags) {
+    return gk_json_read(arena, text, GK_MOST_BODY_DEPTH, JSON_TOKENER_STRICT | JSON_TOKENER_VALIDATE_UTF8 | flags);
+}
 
 /* A member of any object, which must have this type. NULL if it is absent or null. */
 json_object *gk_member(gk_fields *f, json_object *object, const char *name, json_type type);

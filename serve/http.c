@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <errno.h>
+#include <fnmatch.h>
 #include <inttypes.h>
 #include <microhttpd.h>
 #include <netdb.h>
@@ -61,6 +62,7 @@ typedef struct exchange {
     gk_server *server;
     struct MHD_Connection *connection;
     const struct route *route;
+    const char *path;
     const char *origin; /* If it is one that may read the answer. */
     gk_buf body, out;
     bool counted, ended;
@@ -71,7 +73,7 @@ typedef struct exchange {
 } exchange;
 
 typedef struct route {
-    const char *method, *path;
+    const char *method, *path; /* A * stands for any ending. */
     enum MHD_Result (*answer)(exchange *x);
     gk_request_kind kind;
     bool is_public;
@@ -135,16 +137,27 @@ static enum MHD_Result send_health(exchange *x) {
     return send_out(x, MHD_HTTP_OK, "application/json");
 }
 
+static json_object *describe_model(const gk_server *s, json_object *model) {
+    gk_json_put_text(model, "id", s->served->name);
+    gk_json_put_text(model, "object", "model");
+    gk_json_put_int(model, "created", s->started);
+    gk_json_put_text(model, "owned_by", "ggkit");
+    gk_json_put_int(model, "max_model_len", s->served->length);
+    return model;
+}
+
 static enum MHD_Result send_models(exchange *x) {
     json_object *root = json_object_new_object();
     gk_json_put_text(root, "object", "list");
-    json_object *model = gk_json_put_object(gk_json_put_array(root, "data"), NULL);
-    gk_json_put_text(model, "id", x->server->served->name);
-    gk_json_put_text(model, "object", "model");
-    gk_json_put_int(model, "created", x->server->started);
-    gk_json_put_text(model, "owned_by", "ggkit");
-    gk_json_put_int(model, "max_model_len", x->server->served->length);
+    describe_model(x->server, gk_json_put_object(gk_json_put_array(root, "data"), NULL));
     gk_append_json(&x->out, root);
+    return send_out(x, MHD_HTTP_OK, "application/json");
+}
+
+static enum MHD_Result send_model(exchange *x) {
+    if (strcmp(x->path + strlen(x->route->path) - 1, x->server->served->name) != 0)
+        return refuse(x, MHD_HTTP_NOT_FOUND, "model_not_found", "no model has this name; /v1/models lists the one");
+    gk_append_json(&x->out, describe_model(x->server, json_object_new_object()));
     return send_out(x, MHD_HTTP_OK, "application/json");
 }
 
@@ -246,6 +259,7 @@ static const route routes[] = {
     {"GET", "/health", send_health, .is_public = true},
     {"GET", "/v1/health", send_health, .is_public = true},
     {"GET", "/v1/models", send_models},
+    {"GET", "/v1/models/*", send_model},
     {"GET", "/metrics", send_metrics},
     {"POST", "/v1/chat/completions", send_result, GK_REQUEST_CHAT},
     {"POST", "/v1/completions", send_result, GK_REQUEST_COMPLETION},
@@ -259,7 +273,7 @@ static enum MHD_Result admit(exchange *x, const char *path, const char *method) 
     const gk_access *access = &x->server->options.access;
     const char *host = header(x, "Host"), *origin = header(x, "Origin"), *length = header(x, "Content-Length");
     const route *found = routes;
-    while (found < routes + GK_COUNT(routes) && strcmp(found->path, path) != 0)
+    while (found < routes + GK_COUNT(routes) && fnmatch(found->path, path, 0) != 0)
         found++;
     if (!gk_access_allows_host(access, host) || !gk_access_allows_origin(access, origin, host))
         return refuse(x, MHD_HTTP_FORBIDDEN, NULL,
@@ -305,6 +319,7 @@ static enum MHD_Result handle(void *server, struct MHD_Connection *connection, c
     x->server->answering++;
     if (x->server->draining)
         return refuse(x, MHD_HTTP_SERVICE_UNAVAILABLE, NULL, "the server is shutting down; try another");
+    x->path = path;
     return x->route->answer(x);
 }
 

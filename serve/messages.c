@@ -56,9 +56,8 @@ static void put_calls(gk_fields *f, json_object *to, json_object *calls) {
         json_object *function = function_of(f, json_object_array_get_idx(calls, i));
         json_object *arguments = json_object_object_get(function, "arguments");
         gk_str text = gk_str_trim(gk_json_str(arguments));
-        if (!json_object_is_type(arguments, json_type_object) &&
-            gk_json_take(text.len ? text : gk_cstr("{}"), &arguments, NULL) && arguments)
-            arguments = gk_json_keep(&f->scratch, arguments);
+        if (!json_object_is_type(arguments, json_type_object))
+            arguments = gk_json_take(&f->scratch, text.len ? text : gk_cstr("{}"), 0).value;
         if (!json_object_is_type(arguments, json_type_object))
             gk_refuse(f, "the 'arguments' of a tool call must be a JSON object");
         else
@@ -179,9 +178,10 @@ static void share_all(gk_fields *f, json_object *to, json_object *from) {
 }
 
 static json_object *read_variables(gk_fields *f) {
-    json_object *variables = NULL, *effort = gk_field_of(f, "reasoning_effort", json_type_string);
-    gk_json_take(gk_str_trim(gk_cstr(f->served->variables ? f->served->variables : "{}")), &variables, NULL);
-    variables = gk_json_keep(&f->scratch, variables);
+    json_object *effort = gk_field_of(f, "reasoning_effort", json_type_string);
+    json_object *variables =
+        gk_json_take(&f->scratch, gk_cstr(f->served->variables ? f->served->variables : "{}"), 0).value;
+    f->scratch.failed |= !variables;
     const char *when = f->served->reasoning;
     if (when && gk_is_listed("on off", gk_cstr(when)))
         gk_json_put_bool(variables, "enable_thinking", strcmp(when, "on") == 0);

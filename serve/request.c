@@ -287,8 +287,8 @@ static bool parse(gk_fields *f, gk_str body) {
     size_t bom = gk_str_starts(body, "\xef\xbb\xbf") ? 3 : 0;
     if (braces > GK_MOST_BODY_OBJECTS)
         gk_refuse(f, "the body has %zu opening braces and the limit is %d", braces, GK_MOST_BODY_OBJECTS);
-    else if (gk_json_take(gk_str_trim((gk_str){body.ptr + bom, body.len - bom}), &f->body, NULL) && f->body)
-        f->body = gk_json_keep(&f->scratch, f->body);
+    else
+        f->body = gk_json_take(&f->scratch, (gk_str){body.ptr + bom, body.len - bom}, 0).value;
     if (!json_object_is_type(f->body, json_type_object))
         gk_refuse(f, "the body must be a JSON object in UTF-8, at most %d levels deep", GK_MOST_BODY_DEPTH);
     return gk_fields_ok(f);

@@ -5,10 +5,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include <json.h>
-
 #include "format/limits.h"
 #include "text/jinja.h"
+#include "text/json.h"
 
 #define DIGITS "0123456789"
 
@@ -70,29 +69,18 @@ static jinja_value value_of(jinja *j, json_object *json) {
     return value;
 }
 
-static void release(void *json) {
-    json_object_put(json);
-}
-
 jinja_value gk_jinja_read_json(jinja *j, gk_str text) {
     text = gk_jinja_unquote(j, text);
     size_t bom = gk_str_starts(text, "\xef\xbb\xbf") ? 3 : 0;
     /* What json-c allocates is outside the engine's limit on memory, so it is paid for in operations. */
     gk_jinja_spend(j, 8 * text.len);
-    json_tokener *tokener = json_tokener_new_ex(GK_MAX_JSON_DEPTH);
-    if (!tokener)
+    gk_json_reading read =
+        gk_json_read(&j->arena, (gk_str){text.ptr + bom, text.len - bom}, GK_MAX_JSON_DEPTH, JSON_TOKENER_STRICT);
+    if (j->arena.failed)
         gk_jinja_fail(j, GK_ERR_MEMORY, "ran out of memory");
-    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
-    json_object *json = json_tokener_parse_ex(tokener, text.ptr + bom, (int)(text.len - bom) + 1); /* With its NUL. */
-    enum json_tokener_error error = json_tokener_get_error(tokener);
-    size_t end = bom + json_tokener_get_parse_end(tokener);
-    json_tokener_free(tokener);
-    if (!gk_arena_defer(&j->arena, release, json))
-        gk_jinja_fail(j, GK_ERR_MEMORY, "ran out of memory");
-    if (error == json_tokener_error_depth)
+    if (read.too_deep)
         gk_jinja_fail(j, GK_ERR_LIMIT, "has JSON past the limit of %d levels of nesting", GK_MAX_JSON_DEPTH);
-    if (error != json_tokener_success || end < text.len)
-        gk_jinja_fail(j, GK_ERR_FORMAT, "has invalid JSON at byte %zu (%s)", end + 1,
-                      error ? json_tokener_error_desc(error) : "more follows");
-    return value_of(j, json);
+    if (read.fault)
+        gk_jinja_fail(j, GK_ERR_FORMAT, "has invalid JSON at byte %zu (%s)", bom + read.end + 1, read.fault);
+    return value_of(j, read.value);
 }

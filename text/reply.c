@@ -4,12 +4,13 @@
 
 #include "text/tokenizer.h"
 
-enum { PROMPT_END_TOKENS = 32 }; /* A tag may be spelled a byte at a time. */
-
 #define MESSAGE_END "<|end|>"
 
-static const char *const reasoning_tags[][2] = {
-    {"<think>", "</think>"}, {"[THINK]", "[/THINK]"}, {"<|channel>thought", "<channel|>"}};
+static const char *const reasoning_tags[][2] = {{"<think>", "</think>"},
+                                                {"[THINK]", "[/THINK]"},
+                                                {"<seed:think>", "</seed:think>"},
+                                                {"<|START_THINKING|>", "<|END_THINKING|>"},
+                                                {"<|channel>thought", "<channel|>"}};
 
 static const char *const call_tags[GK_CALLS_HARMONY + 1] = {[GK_CALLS_JSON] = "<tool_call>",
                                                             [GK_CALLS_XML] = "<tool_call>",
@@ -53,7 +54,7 @@ gk_reply gk_reply_start(gk_str prompt_end, gk_call_form form) {
 
 gk_reply gk_reply_after(const gk_tokenizer *tokenizer, const gk_token *prompt, size_t count, gk_call_form form) {
     gk_buf end = {0};
-    for (size_t i = count - GK_MIN(count, (size_t)PROMPT_END_TOKENS); i < count; i++) {
+    for (size_t i = count - GK_MIN(count, (size_t)GK_PROMPT_END_TOKENS); i < count; i++) {
         gk_str text = gk_token_text_or_name(tokenizer, prompt[i]);
         gk_buf_append(&end, text.ptr, text.len);
     }

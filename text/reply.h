@@ -38,6 +38,8 @@ typedef struct gk_reply {
     bool fresh;          /* The part has no text yet. */
 } gk_reply;
 
+enum { GK_PROMPT_END_TOKENS = 32 }; /* All that counts of a prompt. A tag may be spelled a byte at a time. */
+
 /* The prompt's end may have opened the reasoning. Calls are looked for only if `form` says how. */
 gk_reply gk_reply_start(gk_str prompt_end, gk_call_form form);
 gk_reply gk_reply_after(const gk_tokenizer *tokenizer, const gk_token *prompt, size_t count, gk_call_form form);

@@ -4,9 +4,8 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include <json.h>
-
 #include "text/grammar.h"
+#include "text/json.h"
 
 enum { MAX_NAME_BYTES = 256, MAX_WORK = 1 << 22 };
 
@@ -629,26 +628,15 @@ static gk_phrase compile(compiler *c, json_object *schema) {
 }
 
 static json_object *parse(gk_grammar_builder *b, gk_str source) {
-    json_tokener *tokener = json_tokener_new_ex(GK_MAX_GRAMMAR_DEPTH);
-    b->arena.failed |= !tokener;
-    if (!tokener)
-        return NULL;
-    json_tokener_set_flags(tokener, JSON_TOKENER_STRICT);
-    errno = 0;
-    json_object *json = json_tokener_parse_ex(tokener, source.ptr, (int)source.len + 1); /* With its NUL. */
-    b->arena.failed |= errno == ENOMEM; /* json-c may drop what it has no memory for. */
-    enum json_tokener_error error = json_tokener_get_error(tokener);
-    size_t end = json_tokener_get_parse_end(tokener);
-    json_tokener_free(tokener);
+    gk_json_reading read = gk_json_read(&b->arena, source, GK_MAX_GRAMMAR_DEPTH, JSON_TOKENER_STRICT);
     for (const char *at = strchr(source.ptr, '\\'); at && at[1]; at = strchr(at + 2, '\\'))
         if (strncmp(at, "\\u0000", 6) == 0) /* json-c would cut a name there. */
             gk_grammar_fail(b, GK_ERR_UNSUPPORTED, "the schema holds the character U+0000; remove it");
-    if (error == json_tokener_error_depth)
+    if (read.too_deep)
         gk_grammar_fail(b, GK_ERR_LIMIT, "the schema is more than %d deep; move parts to $defs", GK_MAX_GRAMMAR_DEPTH);
-    if (error != json_tokener_success || end < source.len)
-        gk_grammar_fail(b, GK_ERR_FORMAT, "the schema is not JSON (%s); mend it near byte %zu",
-                        error ? json_tokener_error_desc(error) : "more follows", end);
-    return json;
+    if (read.fault)
+        gk_grammar_fail(b, GK_ERR_FORMAT, "the schema is not JSON (%s); mend it near byte %zu", read.fault, read.end);
+    return read.value;
 }
 
 gk_status gk_grammar_from_schema(gk_str json_schema, const gk_tokenizer *tokenizer, gk_grammar **out, gk_error *err) {
@@ -663,7 +651,6 @@ gk_status gk_grammar_from_schema(gk_str json_schema, const gk_tokenizer *tokeniz
         target next = ((const target *)c.targets.data)[i];
         gk_rule_define(&b, next.rule, compile(&c, next.schema));
     }
-    json_object_put(c.root);
     gk_strmap_free(&c.rules);
     gk_strmap_free(&c.refs);
     gk_buf_free(&c.targets);

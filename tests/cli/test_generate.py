@@ -292,7 +292,7 @@ def test_template_variables_are_text(tmp_path):
     [
         ("{a: 1}", "property name"),
         ("[]", "not an object"),
-        ("", "end of data"),
+        ("", "ends too soon"),
         ('{"messages": []}', "sets 'm"),
     ],
 )

@@ -152,6 +152,7 @@ def test_a_schema_or_a_grammar_holds_the_reply(tiny):
     for choice in tiny.ask(CHAT, user(response_format=wanted, n=4, seed=1, temperature=1.5))["choices"]:
         jsonschema.validate(json.loads(choice["message"]["content"]), schema)
     assert text_of(complete(tiny, grammar='root ::= "<think>" ("a" | "b")')) in ("<think>a", "<think>b")
+    assert text_of(complete(tiny, grammar='root ::= "b"{0,9}', ignore_eos=True)) == "b" * 9
     assert "dependentRequired" in tiny.refusal(CHAT, user(json_schema={"dependentRequired": {"a": ["b"]}}))
 
 
@@ -160,8 +161,12 @@ def test_a_reply_ends_where_the_model_starts_the_next_turn(tmp_path):
         assert server.ask(CHAT, user())["choices"][0]["message"]["content"].strip() == "Hi"
 
 
-def test_a_constraint_waits_for_the_reasoning_unless_that_is_off(tmp_path):
-    with serve(scripted(tmp_path, "Hm.", "</think>", template="{{ '<think>\n' }}")) as server:
+@pytest.mark.parametrize(
+    "opening, closing",
+    [("<think>", "</think>"), ("<seed:think>", "</seed:think>"), ("<|START_THINKING|>", "<|END_THINKING|>")],
+)
+def test_a_constraint_waits_for_the_reasoning_unless_that_is_off(tmp_path, opening, closing):
+    with serve(scripted(tmp_path, "Hm.", closing, template=f"{{{{ '{opening}\n' }}}}")) as server:
         message = server.ask(CHAT, user(json_schema={"const": 7}))["choices"][0]["message"]
         assert (message["reasoning_content"], message["content"].strip()) == ("Hm.", "7")
         message = server.ask(CHAT, user(reasoning_effort="none", max_tokens=1))["choices"][0]["message"]
@@ -391,6 +396,8 @@ def test_a_bad_request_is_refused_by_name(tiny, path, body, cause):
 
 def test_routes(tiny):
     assert tiny.ask("/health") == {"status": "ok"} and tiny.ask("/v1/models")["data"][0]["id"] == "bard"
+    assert [tiny.ask("/v1/models/b%61rd")] == tiny.ask("/v1/models")["data"]
+    assert tiny.ask("/v1/models/org/other", status=404)["error"]["code"] == "model_not_found"
     assert tiny.ask("/detokenize", tiny.ask("/tokenize", {"content": "Ünï code"})) == {"content": "Ünï code"}
     page = tiny.ask("/")
     assert "<textarea" in page and "innerHTML" not in page and "://" not in page
@@ -427,6 +434,14 @@ def test_a_key_file_gives_only_its_keys(tmp_path):
             server.ask("/v1/models", status=status, Authorization=f"Bearer {key}")
     second.write_bytes("secret".encode("utf-16-le"))
     assert "NUL" in refusal("serve", TINY_MODEL, "--port", 0, "--api-key-file", second)
+
+
+def test_llama_servers_variables_give_keys(tmp_path):
+    (keys := tmp_path / "keys").write_text("three")
+    with serve(TINY_MODEL, LLAMA_API_KEY="one,two", LLAMA_ARG_API_KEY_FILE=str(keys)) as server:
+        for key, status in {"one": 200, "two": 200, "three": 200, "": 401}.items():
+            server.ask("/v1/models", status=status, Authorization=f"Bearer {key}")
+    assert "LLAMA_API_KEY" in refusal("serve", TINY_MODEL, "--port", 0, env={"LLAMA_API_KEY": ""}, status=2)
 
 
 def test_a_grammar_that_proves_too_ambiguous_is_the_clients_fault(tiny):
