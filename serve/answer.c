@@ -214,10 +214,10 @@ static void put_calls(const gk_choice *c, json_object *calls, json_object *messa
 /* Calls come at the end. What only looked like one is content. Returns whether there are any. */
 static bool put_message(const gk_choice *c, gk_sent *sent, gk_buf *content, json_object *message) {
     const gk_request *r = c->request;
-    gk_str written = gk_buf_str(r->forced ? &c->reply.content : &c->reply.calls);
-    json_object *calls = c->ending && written.len ? gk_read_calls(r->form, written, r->tools) : NULL;
+    gk_str written = gk_buf_str(&c->reply.calls);
+    json_object *calls = written.len ? gk_read_calls(c->bare_call ? GK_CALLS_NONE : r->form, written, r->tools) : NULL;
     gk_str reasoning = take_new(c, &c->reply.reasoning, c->reply.reasoning.len, &sent->reasoning);
-    gk_buf_append(content, written.ptr, c->ending && !calls ? written.len : 0);
+    gk_buf_append(content, written.ptr, calls ? 0 : written.len);
     if (!sent->began)
         gk_json_put_text(message, "role", "assistant");
     if (reasoning.len > 0)
@@ -249,7 +249,7 @@ static bool put_choice(const gk_choice *c, gk_sent *sent, json_object *list) {
     json_object *choice = gk_json_put_object(list, NULL);
     gk_buf text = {0};
     bool whole = !r->echo || sent->began || append_echo(c, &text), calls = false;
-    gk_str content = r->forced ? gk_cstr("") : take_new(c, &c->reply.content, c->settled, &sent->content);
+    gk_str content = take_new(c, &c->reply.content, c->settled, &sent->content);
     gk_buf_append(&text, content.ptr, content.len);
     gk_json_put_int(choice, "index", c->index);
     if (r->kind == GK_REQUEST_CHAT)
@@ -330,28 +330,30 @@ static void open_list(gk_buf *out, json_object *root, const char *key) {
     gk_buf_printf(out, ",\"%s\":[", key);
 }
 
-static json_object *describe_tokens(const gk_answer *a, gk_buf *out) {
+static void append_conversion(const gk_answer *a, gk_buf *out) {
     gk_prompt prompt = a->job->request.prompts[0];
+    if (a->job->request.kind == GK_REQUEST_TOKENIZE) {
+        gk_buf_printf(out, "{\"tokens\":[");
+        for (size_t i = 0; i < prompt.count; i++)
+            gk_buf_printf(out, "%s%d", i ? "," : "", prompt.tokens[i]);
+        gk_buf_printf(out, "]}");
+        return;
+    }
     json_object *root = json_object_new_object();
     char *text = NULL;
     size_t len;
-    json_object *list = a->job->request.kind == GK_REQUEST_TOKENIZE ? gk_json_put_array(root, "tokens") : NULL;
-    for (size_t i = 0; list && i < prompt.count; i++)
-        gk_json_put_int(list, NULL, prompt.tokens[i]);
-    if (list)
-        return root;
     if (gk_detokenize(a->served->model->tokenizer, prompt.tokens, prompt.count, GK_TOKENIZE_SPECIAL, &text, &len,
                       NULL) == GK_OK)
         gk_json_put_str(root, "content", (gk_str){text, len});
     out->failed |= !text;
     free(text);
-    return root;
+    gk_append_json(out, root);
 }
 
 void gk_answer_whole(gk_answer *a, gk_buf *out) {
     const gk_request *r = &a->job->request;
     if (r->kind > GK_REQUEST_EMBEDDING) {
-        gk_append_json(out, describe_tokens(a, out));
+        append_conversion(a, out);
         return;
     }
     bool embeds = r->kind == GK_REQUEST_EMBEDDING;

@@ -1,4 +1,4 @@
-/* A job's results as OpenAI's JSON, whole or as events. Hold the job's lock while it may still run. */
+/* A job's results as OpenAI's JSON, whole or as events. */
 #ifndef GK_SERVE_ANSWER_H
 #define GK_SERVE_ANSWER_H
 

@@ -1,6 +1,9 @@
 #include "serve/calls.h"
 
+#include <stdlib.h>
+
 #include "serve/fields.h"
+#include "text/constraint.h"
 
 #define GEMMA_QUOTE "<|\"|>"
 
@@ -209,4 +212,48 @@ json_object *gk_read_calls(gk_call_form form, gk_str text, json_object *tools) {
     if (!whole)
         json_object_put(r.calls);
     return whole ? r.calls : NULL;
+}
+
+/* ---- Holding calls to their schemas */
+
+static int by_name(const void *left, const void *right) {
+    return strcmp(*(const char *const *)left, *(const char *const *)right);
+}
+
+void gk_sort_members(gk_arena *arena, json_object *value) {
+    for (size_t i = 0; i < gk_json_length(value); i++)
+        gk_sort_members(arena, gk_json_at(value, i));
+    const char **names =
+        json_object_is_type(value, json_type_object) ? GK_NEW(arena, const char *, gk_json_size(value)) : NULL;
+    size_t count = 0;
+    if (!names)
+        return;
+    for (gk_json_member m = gk_json_members(value); gk_json_next(&m);)
+        names[count++] = gk_arena_str(arena, gk_cstr(m.key)).ptr;
+    qsort(names, count, sizeof *names, by_name);
+    for (size_t i = 0; i < count && !arena->failed; i++) {
+        json_object *member = json_object_get(json_object_object_get(value, names[i]));
+        gk_sort_members(arena, member);
+        json_object_object_del(value, names[i]);
+        if (json_object_object_add(value, names[i], member) != 0) {
+            json_object_put(member);
+            arena->failed = true;
+        }
+    }
+}
+
+gk_status gk_check_calls(gk_call_form form, gk_str text, json_object *tools, const gk_grammar *grammar, bool *fit,
+                         gk_error *err) {
+    gk_arena arena = {0};
+    json_object *calls = gk_read_calls(form, text, tools);
+    gk_status status = GK_OK;
+    *fit = true;
+    for (size_t i = 0; i < gk_json_length(calls) && *fit && status == GK_OK; i++) {
+        gk_sort_members(&arena, json_object_object_get(gk_json_at(calls, i), "arguments"));
+        const char *call = gk_json_render(gk_json_at(calls, i), false);
+        status = call && !arena.failed ? gk_grammar_takes(grammar, gk_cstr(call), fit, err) : gk_fail_memory(err);
+    }
+    json_object_put(calls);
+    gk_arena_free(&arena);
+    return status;
 }

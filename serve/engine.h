@@ -12,16 +12,16 @@ typedef struct gk_engine gk_engine;
 /* A request with its choices. One for embeddings has a single choice, which only tells how it ended. */
 typedef struct gk_job {
     gk_request request;
-    gk_choice *choices;
+    gk_choice *choices; /* As of the last gk_job_update. */
     int count;
     float *vectors;
 
     /* The engine's own. */
     gk_engine *engine;
     struct gk_job *next;
+    gk_choice *posted; /* The choices on their way from the slots, so that neither side waits for the other's work. */
     int admitted, running;
-    bool cancelled;
-    uint64_t news;
+    bool cancelled, has_news;
     pthread_cond_t changed;
 } gk_job;
 
@@ -41,9 +41,8 @@ gk_engine_counts gk_engine_count(gk_engine *engine);
 /* The job's request has been read, and the rest is zero. It fails with GK_ERR_LIMIT if `most_waiting` others wait. */
 gk_status gk_job_submit(gk_engine *engine, gk_job *job, int most_waiting, gk_error *err);
 
-/* Waits up to `seconds` for news after *seen, and returns with the choices locked. */
-void gk_job_lock(gk_job *job, uint64_t *seen, double seconds);
-void gk_job_unlock(gk_job *job);
+/* Waits up to `seconds` for news, and brings the choices up to date. */
+void gk_job_update(gk_job *job, double seconds);
 
 /* Cancels what is left of it, which takes at most a pass. */
 void gk_job_free(gk_job *job);

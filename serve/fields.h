@@ -37,7 +37,7 @@ int64_t gk_field_int(gk_fields *f, const char *name, int64_t least, int64_t most
 
 /* request.c. Takes the tokens, which come from malloc. */
 void gk_set_prompt(gk_fields *f, size_t index, gk_token *tokens, size_t count);
-void gk_constrain_to(gk_fields *f, json_object *schema);
+void gk_constrain_to(gk_fields *f, json_object *schema, gk_grammar **out);
 
 /* messages.c: the conversation and the tools, as the one prompt. */
 void gk_read_chat(gk_fields *f);

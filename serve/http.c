@@ -34,7 +34,7 @@
 #define FIELD(name) __typeof__(MHD_##name) *(name);
 #define FIND(name) found = found && (*(void **)&s->mhd.name = dlsym(library, "MHD_" #name));
 
-enum { STACK_BYTES = 8 << 20, STREAM_BLOCK = 4096 };
+enum { STACK_BYTES = 8 << 20, STREAM_BLOCK = 4096, SMALL_BODY = 16 << 10, MEDIUM_BODY = 256 << 10 };
 static const double patience = 0.05; /* Seconds between looks at whether a waiting client is still there. */
 
 static const char page[] = {
@@ -52,7 +52,7 @@ struct gk_server {
     const gk_served *served;
     gk_engine *engine;
     int64_t started;
-    pthread_mutex_t reading; /* A body takes many times its size to read, so they take turns. */
+    pthread_mutex_t reading[2]; /* For bodies of medium size, and for large ones. */
     _Atomic int answering;
     _Atomic bool draining, closing;
     _Atomic uint64_t answered[6]; /* By the first digit of the status. */
@@ -67,7 +67,6 @@ typedef struct exchange {
     gk_buf body, out;
     bool counted, ended;
     size_t sent; /* Bytes of the body that have come, and then of `out` that have gone. */
-    uint64_t seen;
     gk_job job;
     gk_answer answer;
 } exchange;
@@ -201,9 +200,8 @@ static ssize_t read_events(void *exchange_, uint64_t position, char *dst, size_t
     for (double start = gk_seconds(); x->out.len == 0 && !x->ended;) {
         if (has_left(x) || x->out.failed)
             return MHD_CONTENT_READER_END_WITH_ERROR;
-        gk_job_lock(&x->job, &x->seen, patience);
+        gk_job_update(&x->job, patience);
         x->ended = gk_answer_events(&x->answer, &x->out);
-        gk_job_unlock(&x->job);
         if (x->out.len == 0 && gk_seconds() - start > GK_MIN(x->server->options.idle_seconds / 4.0, 10))
             gk_buf_printf(&x->out, ":\n\n");
     }
@@ -220,10 +218,9 @@ static enum MHD_Result send_whole(exchange *x) {
     for (bool ready = x->job.count == 0; !ready && !failure;) {
         if (has_left(x))
             return MHD_NO;
-        gk_job_lock(&x->job, &x->seen, patience);
+        gk_job_update(&x->job, patience);
         failure = gk_answer_failure(&x->answer);
         ready = gk_answer_ready(&x->answer);
-        gk_job_unlock(&x->job);
     }
     if (failure)
         return refuse(x, gk_failure_status(failure), NULL, failure->message);
@@ -231,13 +228,23 @@ static enum MHD_Result send_whole(exchange *x) {
     return send_out(x, MHD_HTTP_OK, "application/json");
 }
 
+/* Reading takes many times a body's size in memory, so all but the small take turns, with those of their own size. */
+static gk_status read_request(exchange *x, gk_error *err) {
+    gk_server *s = x->server;
+    bool waits = x->body.len > SMALL_BODY, large = x->body.len > MEDIUM_BODY;
+    if (waits)
+        pthread_mutex_lock(&s->reading[large]);
+    gk_status status = gk_request_read(s->served, x->route->kind, gk_buf_str(&x->body), &x->job.request, err);
+    if (waits)
+        pthread_mutex_unlock(&s->reading[large]);
+    gk_buf_free(&x->body);
+    return status;
+}
+
 static enum MHD_Result send_result(exchange *x) {
     gk_server *s = x->server;
     gk_error err;
-    pthread_mutex_lock(&s->reading);
-    gk_status status = gk_request_read(s->served, x->route->kind, gk_buf_str(&x->body), &x->job.request, &err);
-    pthread_mutex_unlock(&s->reading);
-    gk_buf_free(&x->body);
+    gk_status status = read_request(x, &err);
     if (status != GK_OK)
         return refuse(x, status == GK_ERR_MEMORY ? MHD_HTTP_INTERNAL_SERVER_ERROR : MHD_HTTP_BAD_REQUEST,
                       status == GK_ERR_LIMIT ? "context_length_exceeded" : NULL, err.message);
@@ -365,7 +372,8 @@ gk_status gk_server_bind(const gk_server_options *options, gk_server **out, gk_e
     gk_server *s = *out = malloc(sizeof *s);
     if (!s)
         return gk_fail_memory(err);
-    *s = (gk_server){.options = *options, .socket = -1, .reading = PTHREAD_MUTEX_INITIALIZER};
+    *s = (gk_server){
+        .options = *options, .socket = -1, .reading = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER}};
     void *library = dlopen(LIBRARY, RTLD_NOW);
     bool found = library != NULL;
     FUNCTIONS(FIND)

@@ -3,6 +3,7 @@
 #include <json-c/json_visit.h>
 #include <stdlib.h>
 
+#include "serve/calls.h"
 #include "serve/fields.h"
 #include "text/template.h"
 #include "text/tokenizer.h"
@@ -112,12 +113,20 @@ static int move_reference(json_object *value, int flags, json_object *parent, co
     return JSON_C_VISIT_RETURN_CONTINUE;
 }
 
+static bool is_strict(gk_fields *f, json_object *function) {
+    return json_object_get_boolean(gk_member(f, function, "strict", json_type_boolean));
+}
+
 static void add_call_schema(gk_fields *f, json_object *choices, json_object *function) {
-    json_object *parameters = gk_member(f, function, "parameters", json_type_object), *copy = NULL;
+    bool holds = f->request->forced || is_strict(f, function);
+    json_object *parameters = holds ? gk_member(f, function, "parameters", json_type_object) : NULL, *copy = NULL;
     move to = {f, gk_json_length(choices)};
     if (parameters && json_object_deep_copy(parameters, &copy, NULL) == 0)
         json_c_visit(copy, 0, move_reference, &to);
-    copy = gk_json_keep(&f->scratch, parameters ? copy : json_tokener_parse("{\"additionalProperties\": false}"));
+    copy = gk_json_keep(&f->scratch,
+                        parameters ? copy : json_tokener_parse(holds ? "{\"additionalProperties\": false}" : "{}"));
+    if (!f->request->forced)
+        gk_sort_members(&f->scratch, copy);
     if (copy && !json_object_object_get(copy, "type") && !json_object_object_get(copy, "$ref") &&
         !json_object_object_get(copy, "anyOf"))
         gk_json_put_text(copy, "type", "object");
@@ -142,9 +151,11 @@ static void read_tools(gk_fields *f, json_object *variables, gk_call_form form) 
         gk_refuse(f, "'tool_choice' must be none, auto, required or a function");
     json_object *schema = gk_json_keep(&f->scratch, json_object_new_object()),
                 *choices = gk_json_put_array(schema, "anyOf");
+    bool strict = false;
     for (size_t i = 0; i < gk_json_length(tools) && gk_fields_ok(f); i++) {
         json_object *function = function_of(f, json_object_array_get_idx(tools, i));
-        if (r->forced && (!named || gk_str_equal(gk_json_str(json_object_object_get(function, "name")), wanted)))
+        strict |= is_strict(f, function);
+        if (!named || gk_str_equal(gk_json_str(json_object_object_get(function, "name")), wanted))
             add_call_schema(f, choices, function);
     }
     if (r->forced && gk_json_length(choices) == 0)
@@ -155,10 +166,12 @@ static void read_tools(gk_fields *f, json_object *variables, gk_call_form form) 
         gk_refuse(f, "the chat template has no form of tool call that ggkit reads; force one with 'tool_choice', or "
                      "leave out 'tools'");
     if (r->forced)
-        gk_constrain_to(f, schema);
+        gk_constrain_to(f, schema, &r->grammar);
     else if (r->grammar)
         gk_refuse(f, "a constrained reply cannot choose to call 'tools'; set 'tool_choice' to none, or leave the "
                      "constraint out");
+    else if (strict)
+        gk_constrain_to(f, schema, &r->strict);
     r->form = r->forced ? GK_CALLS_NONE : form;
     r->tools = gk_json_keep(&r->arena, json_object_get(tools));
     share(f, variables, "tools", tools);
@@ -240,7 +253,7 @@ void gk_read_chat(gk_fields *f) {
     if (gk_fields_ok(f))
         gk_template_choose(served->model->tokenizer, served->chat_template, &source, &f->err);
     read_tools(f, variables, gk_call_form_of(source));
-    if (f->request->form == GK_CALLS_HARMONY) /* Its name for reasoning. */
+    if (gk_call_form_of(source) == GK_CALLS_HARMONY) /* Its name for reasoning. */
         for (size_t i = 0; i < gk_json_length(list); i++) {
             json_object *message = json_object_array_get_idx(list, i),
                         *thought = json_object_object_get(message, "reasoning_content");

@@ -172,42 +172,42 @@ static void release_grammar(void *grammar) {
     gk_grammar_free(grammar);
 }
 
-static void constrain(gk_fields *f, gk_str text, bool is_schema) {
-    gk_request *r = f->request;
-    if (r->grammar)
+static void constrain(gk_fields *f, gk_str text, bool is_schema, gk_grammar **out) {
+    if (*out)
         gk_refuse(f, "give only one of 'response_format', 'json_schema', 'grammar' and a forced 'tool_choice'");
     if (!gk_fields_ok(f))
         return;
-    if ((is_schema ? gk_grammar_from_schema : gk_grammar_parse)(text, tokenizer_of(f), &r->grammar, &f->err) == GK_OK)
-        gk_arena_defer(&r->arena, release_grammar, r->grammar);
+    if ((is_schema ? gk_grammar_from_schema : gk_grammar_parse)(text, tokenizer_of(f), out, &f->err) == GK_OK)
+        gk_arena_defer(&f->request->arena, release_grammar, *out);
     else if (f->err.status != GK_ERR_MEMORY)
         f->err.status = GK_ERR_ARGUMENT;
 }
 
-void gk_constrain_to(gk_fields *f, json_object *schema) {
+void gk_constrain_to(gk_fields *f, json_object *schema, gk_grammar **out) {
     const char *text = gk_json_render(schema, false);
     f->scratch.failed |= !text;
     if (text)
-        constrain(f, gk_cstr(text), true);
+        constrain(f, gk_cstr(text), true, out);
 }
 
 static void read_constraint(gk_fields *f) {
+    gk_grammar **out = &f->request->grammar;
     json_object *format = gk_field_of(f, "response_format", json_type_object);
     json_object *schema =
         gk_member(f, gk_member(f, format, "json_schema", json_type_object), "schema", json_type_object);
     schema = schema ? schema : gk_member(f, format, "schema", json_type_object);
     gk_str type = gk_json_str(gk_member(f, format, "type", json_type_string));
     if (schema && gk_is_listed("json_schema json_object", type))
-        gk_constrain_to(f, schema);
+        gk_constrain_to(f, schema, out);
     else if (gk_str_is(type, "json_object"))
-        constrain(f, gk_cstr("{\"type\": \"object\"}"), true);
+        constrain(f, gk_cstr("{\"type\": \"object\"}"), true, out);
     else if (format && !gk_str_is(type, "text"))
         gk_refuse(f, "the type of 'response_format' must be text, json_object, or json_schema with a schema");
     if ((schema = gk_field_of(f, "json_schema", json_type_object)))
-        gk_constrain_to(f, schema);
+        gk_constrain_to(f, schema, out);
     gk_str grammar = gk_json_str(gk_field_of(f, "grammar", json_type_string));
     if (grammar.len > 0)
-        constrain(f, grammar, false);
+        constrain(f, grammar, false, out);
 }
 
 /* ---- Whole requests */

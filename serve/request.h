@@ -65,6 +65,7 @@ typedef struct gk_request {
     json_object *tools;
     gk_call_form form;     /* None unless the model may choose to call a tool. */
     bool forced, one_call; /* If forced, the grammar makes the whole reply a call in JSON. */
+    gk_grammar *strict;    /* Likewise, for calls that the model chooses, if they must keep to their schemas. */
 } gk_request;
 
 /* Free *out either way. */

@@ -168,7 +168,7 @@ static state *settle(gk_constraint *m) {
     if (is_ok(m) && m->found.len > 0) {
         qsort(m->found.data, m->found.len / sizeof(int32_t), sizeof(int32_t), by_id);
         int32_t id = gk_strmap_get(&m->cache.state_ids, gk_buf_str(&m->found));
-        s = id >= 0 ? ((state **)m->cache.states.data)[id] : add_state(m, gk_buf_str(&m->found));
+        s = id >= 0 ? ((state *const *)gk_buf_str(&m->cache.states).ptr)[id] : add_state(m, gk_buf_str(&m->found));
     }
     m->pending.len = m->found.len = 0;
     m->mark++;
@@ -401,11 +401,15 @@ static void forget(gk_constraint *m) {
     free_cache(&old);
 }
 
-void gk_constraint_advance(gk_constraint *m, gk_token allowed) {
-    m->now = after_token(m, allowed);
+static void move_to(gk_constraint *m, state *next) {
+    m->now = next;
     m->work -= GK_MIN(m->work, (size_t)TOKEN_WORK);
     if (is_ok(m) && (m->cache.bytes > CACHE_BYTES + 2 * m->kept_bytes || m->mark > INT32_MAX / 2))
         forget(m);
+}
+
+void gk_constraint_advance(gk_constraint *m, gk_token allowed) {
+    move_to(m, after_token(m, allowed));
 }
 
 gk_status gk_constraint_check(const gk_constraint *m, gk_error *err) {
@@ -438,4 +442,15 @@ void gk_constraint_free(gk_constraint *m) {
     gk_buf_free(&m->found);
     free(m->dead);
     free(m);
+}
+
+gk_status gk_grammar_takes(const gk_grammar *grammar, gk_str text, bool *takes, gk_error *err) {
+    gk_constraint *m;
+    GK_TRY(gk_constraint_create(grammar, 0, &m, err));
+    for (size_t i = 0; i < text.len && m->now != m->dead; i++)
+        move_to(m, after_byte(m, m->now, (uint8_t)text.ptr[i]));
+    *takes = m->now->may_end;
+    gk_status status = gk_constraint_check(m, err);
+    gk_constraint_free(m);
+    return status;
 }

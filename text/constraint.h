@@ -23,4 +23,7 @@ gk_token gk_constraint_end(const gk_constraint *m);
 
 void gk_constraint_advance(gk_constraint *m, gk_token allowed);
 
+/* Whether the text is a whole reply. Steps that name tokens take none of it. */
+gk_status gk_grammar_takes(const gk_grammar *grammar, gk_str text, bool *takes, gk_error *err);
+
 #endif

@@ -17,12 +17,13 @@ import jsonschema
 import numpy as np
 import pytest
 from serving import serve
-from support import DATA, TINY_MODEL, ggkit, refusal
+from support import DATA, TINY_MODEL, ggkit, read_gguf, refusal
 from test_generate import scripted
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 VERSE = "KING:\nWhat news, my lord, from the far north?\n\nQUEEN:\nNone that is good.\n\n"
 ENDLESS = {"prompt": "a", "ignore_eos": True}
+COUNTERS = "passes_total", "generated_tokens_total", "prompt_tokens_total"
 
 
 def user(content="Hello", **fields):
@@ -134,6 +135,25 @@ def test_an_answer_does_not_depend_on_what_else_runs(tiny):
     alone = [complete(tiny, **request, cache_prompt=False)["choices"] for request in requests]
     with ThreadPoolExecutor(12) as pool:
         assert list(pool.map(lambda request: complete(tiny, **request)["choices"], requests)) == alone
+
+
+def test_a_nan_fails_only_the_request_that_meets_it(tmp_path):
+    model = read_gguf(TINY_MODEL)
+    embedding = model.tensors["token_embd.weight"]
+    embedding.data = embedding.data[:72] + np.float16("nan").tobytes() + embedding.data[74:]  # The start token's row.
+    sound = {"prompt": [50, 60], "ignore_eos": True, "logit_bias": {"1": -100}, "seed": 1, "logprobs": 0}
+    with serve(model.write(tmp_path / "nan.gguf"), "-np", 2, "-c", 300000) as server:
+        running = server.send(TEXT, sound | {"stream": True})
+        server.await_metric("requests_running", 1)
+        for spoiled in {"prompt": [70, 1] * 50}, {"prompt": [70], "logit_bias": {"1": 100}}:
+            assert "not a number" in server.refusal(TEXT, spoiled, status=500)
+        count, response, scores = server.metric("generated_tokens_total") + 2, running.getresponse(), []
+        while len(scores) < count:
+            if (line := response.readline()).startswith(b"data: "):
+                scores += json.loads(line[6:])["choices"][0]["logprobs"]["token_logprobs"]
+        again = server.ask(TEXT, sound | {"max_tokens": count})  # In the slot that was spoiled.
+        running.close()
+        assert again["choices"][0]["logprobs"]["token_logprobs"] == scores[:count]
 
 
 def test_a_common_start_is_reused(tiny):
@@ -329,6 +349,34 @@ def test_a_call_can_be_forced(roomy, choice):
         assert (call["function"]["name"], json.loads(call["function"]["arguments"])) in allowed
 
 
+def strict_tools(**properties):
+    """The properties are in another order than the calls have them."""
+    names = sorted(ARGUMENTS, reverse=True)
+    schemas = {name: {"const": properties.get(name, ARGUMENTS[name])} for name in names}
+    schemas |= {name: schemas[name] | schema for name, schema in PROPERTIES.items()}
+    parameters = {"properties": schemas, "required": names, "additionalProperties": False}
+    loose = {"name": "other", "parameters": {"multipleOf": 2}}
+    return [{"function": {"name": "look_up", "strict": True, "parameters": parameters}}, {"function": loose}]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_chosen_call_keeps_to_a_strict_schema(tmp_path, form):
+    marks, prompt_end, reply, _ = FORMS[form]
+    pieces = cut(reply, 0)
+    model = scripted(tmp_path, *pieces, "</s>", template=f"{{# {marks} #}}{{{{ {json.dumps(prompt_end)} }}}}")
+    with serve(model, "-c", 2048) as server:
+        assert server.ask(CHAT, user(tools=strict_tools()))["usage"]["completion_tokens"] == len(pieces) + 1
+        request = user(tools=strict_tools(n=2)[:1], seed=1)
+        for message in server.ask(CHAT, request)["choices"][0]["message"], message_in(server.events(CHAT, request)):
+            (call,) = message["tool_calls"]
+            assert not message.get("content") and json.loads(call["function"]["arguments"]) == ARGUMENTS | {"n": 2}
+        choice = server.ask(CHAT, request | {"max_tokens": len(pieces)})["choices"][0]
+        assert choice["finish_reason"] == "length" and "tool_calls" not in choice["message"]
+        assert "multipleOf" in server.refusal(
+            CHAT, user(tools=[{"function": strict_tools()[1]["function"] | {"strict": True}}])
+        )
+
+
 # ---- Safety
 
 
@@ -503,6 +551,31 @@ def test_a_long_prompt_does_not_stall_a_stream():
             assert server.metric("prompt_tokens_total") < 250000
         stream.close()
         long.close()
+
+
+@pytest.mark.parametrize(
+    "path, body",
+    [
+        (TEXT, {"prompt": "a", "grammar": 'root ::= ((""){8000} "~"){100000}'}),
+        ("/v1/embeddings", {"input": [VERSE * 12] * 2000}),
+    ],
+    ids=["grammar", "embedding"],
+)
+def test_passes_go_on_without_a_costly_request(path, body):
+    with serve(TINY_MODEL, "-np", 2, "-c", 300000) as server:
+        stream = server.send(TEXT, ENDLESS)
+        server.await_metric("prompt_tokens_total", 2)
+        costly = server.send(path, body)
+        server.await_metric("requests_running", 2)
+        first = now = server.metrics()
+        passes = served = 0
+        while passes < 2 * served + 20:  # Passes that waited for it would each serve it.
+            assert now["requests_running"] == 2 and passes < 2000
+            now = server.metrics()
+            passes, made, taken = (now[name] - first[name] for name in COUNTERS)
+            served = made - passes + taken // 500
+        stream.close()
+        costly.close()
 
 
 def test_idle_connections_are_closed_but_not_those_that_wait():

@@ -39,8 +39,11 @@ class Server:
         assert last == "[DONE]"
         return [json.loads(line) for line in lines]
 
+    def metrics(self):
+        return {name: int(value) for name, value in re.findall(r"^ggkit_(\w+) (\d+)$", self.ask("/metrics"), re.M)}
+
     def metric(self, name):
-        return int(re.search(rf"^ggkit_{name} (\d+)$", self.ask("/metrics"), re.M)[1])
+        return self.metrics()[name]
 
     def await_metric(self, name, value):
         for _ in range(6000):
