@@ -23,9 +23,11 @@ SOURCES = {
 }
 
 
-def microseconds(model: str, source: str, top_k: int, mode: str) -> float:
-    command = [str(GGKIT.parent / "tests" / "support" / "constrain"), model, "5", str(top_k), mode]
-    return float(subprocess.run(command, input=source, capture_output=True, check=True, text=True).stdout.split()[-1])
+def microseconds(model: str, source: str, top_k: int) -> list[float]:
+    """For a token with the constraint, and without it."""
+    command = [str(GGKIT.parent / "tests" / "support" / "constrain"), model, "10", str(top_k), "time"]
+    output = subprocess.run(command, input=source, capture_output=True, check=True, text=True).stdout
+    return [float(word) for word in output.split()[-2:]]
 
 
 def main() -> None:
@@ -33,10 +35,10 @@ def main() -> None:
     parser.add_argument("model", help="a GGUF file with a large vocabulary; it needs no tensors")
     parser.add_argument("--top-k", type=int, default=40)
     args = parser.parse_args()
-    print(f"{processor()}; microseconds a token\n{'':24} constrained   free")
+    print(f"{processor()}; microseconds a token\n{'':24} constrained   free   cost")
     for name, source in SOURCES.items():
-        held, free = (microseconds(args.model, source, args.top_k, mode) for mode in ("time", "time-free"))
-        print(f"{name:24} {held:11.0f} {free:6.0f}")
+        held, free = microseconds(args.model, source, args.top_k)
+        print(f"{name:24} {held:11.0f} {free:6.0f} {held - free:6.0f}")
 
 
 if __name__ == "__main__":

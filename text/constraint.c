@@ -24,6 +24,7 @@ typedef struct {
 
 typedef struct {
     const frame *top;
+    struct state *alone; /* The state that it settles in by itself, once that is known. */
     int32_t mark;
 } stack;
 
@@ -160,16 +161,20 @@ static state *add_state(gk_constraint *m, gk_str stacks) {
 
 /* The state of all that has been reached since the last call. After a failure it is the dead one. */
 static state *settle(gk_constraint *m) {
-    while (m->pending.len > 0 && is_ok(m)) {
+    int32_t only = m->pending.len == sizeof only ? *(const int32_t *)m->pending.data : BOTTOM;
+    state *known = only == BOTTOM ? NULL : stack_at(&m->cache, only)->alone;
+    while (!known && m->pending.len > 0 && is_ok(m)) {
         m->pending.len -= sizeof(int32_t);
         expand(m, *(const int32_t *)(m->pending.data + m->pending.len));
     }
-    state *s = m->dead;
+    state *s = known ? known : m->dead;
     if (is_ok(m) && m->found.len > 0) {
         qsort(m->found.data, m->found.len / sizeof(int32_t), sizeof(int32_t), by_id);
         int32_t id = gk_strmap_get(&m->cache.state_ids, gk_buf_str(&m->found));
         s = id >= 0 ? ((state *const *)gk_buf_str(&m->cache.states).ptr)[id] : add_state(m, gk_buf_str(&m->found));
     }
+    if (only != BOTTOM)
+        stack_at(&m->cache, only)->alone = s;
     m->pending.len = m->found.len = 0;
     m->mark++;
     return is_ok(m) ? s : m->dead;
@@ -307,24 +312,14 @@ static state *after_plain(gk_constraint *m, state *from) {
     return from->after_plain;
 }
 
-/* Starts the mask with the plain tokens, if their length alone decides which are allowed. */
-static bool allow_plain(gk_constraint *m, uint64_t *mask) {
-    const gk_token_trie *trie = m->grammar->trie;
-    size_t chars = 0;
-    for (state *s = m->now; chars < GK_MAX_PLAIN_CHARS && (s = after_plain(m, s)) != m->dead; chars++)
-        if (!s)
-            return false;
-    memcpy(mask, trie->plain + chars * trie->words, GK_MIN(trie->words, (m->vocab_size + 63) / 64) * sizeof *mask);
-    return true;
-}
-
-static void allow_by_text(gk_constraint *m, uint64_t *mask) {
-    const gk_token_trie *trie = m->grammar->trie;
-    state *path[GK_MAX_PREFIX_BYTES + 1] = {m->now};
-    bool only_mixed = allow_plain(m, mask);
-    for (size_t i = 0; i < trie->count;) {
-        const gk_trie_node *node = &trie->nodes[i];
-        state *to = only_mixed && !node->mixed ? m->dead : after_byte(m, path[node->depth], node->byte);
+/* Allows the tokens of the nodes from `first` to `end`, which are whole subtrees that follow the state `from`. */
+static void allow_nodes(gk_constraint *m, uint64_t *mask, state *from, const gk_trie_node *nodes, size_t first,
+                        size_t end) {
+    state *path[GK_MAX_PREFIX_BYTES + 2];
+    path[0] = path[1] = from; /* The tails begin one deeper. */
+    for (size_t i = first; i < end;) {
+        const gk_trie_node *node = &nodes[i];
+        state *to = after_byte(m, path[node->depth], node->byte); // NOLINT(clang-analyzer-core.CallAndMessage)
         if (to == m->dead) {
             i = node->skip;
             continue;
@@ -333,6 +328,22 @@ static void allow_by_text(gk_constraint *m, uint64_t *mask) {
         allow(m, mask, node->token);
         i++;
     }
+}
+
+/* Where all plain characters lead alike, only their number matters, and few tokens have anything else. */
+static void allow_by_text(gk_constraint *m, uint64_t *mask) {
+    const gk_token_trie *trie = m->grammar->trie;
+    state *after[GK_MAX_PLAIN_CHARS + 1] = {m->now}, *next = m->now;
+    size_t chars = 0;
+    while (chars < GK_MAX_PLAIN_CHARS && (next = after_plain(m, next)) && next != m->dead)
+        after[++chars] = next;
+    if (!next) {
+        allow_nodes(m, mask, m->now, trie->nodes, 0, trie->count);
+        return;
+    }
+    memcpy(mask, trie->plain + chars * trie->words, GK_MIN(trie->words, (m->vocab_size + 63) / 64) * sizeof *mask);
+    for (size_t i = 0; i < trie->tail_count && trie->tails[i].byte <= chars; i = trie->tails[i].skip)
+        allow_nodes(m, mask, after[trie->tails[i].byte], trie->tails, i + 1, trie->tails[i].skip);
 }
 
 static void allow_all_but(gk_constraint *m, uint64_t *mask, gk_token excluded) {

@@ -98,8 +98,18 @@ gk_phrase gk_phrase_call(gk_grammar_builder *b, int32_t rule) {
     return gk_phrase_repeat(b, rule, 1, 1);
 }
 
-/* Cuts the range until each byte of its UTF-8 varies independently of the others. */
-static gk_phrase encode_range(gk_grammar_builder *b, uint32_t low, uint32_t high) {
+/* The step from which `count` continuation bytes of any value lead to tails[0]. A class shares these among its ranges,
+ * so that a match has fewer states inside a character. */
+static int32_t tail_of(gk_grammar_builder *b, int32_t tails[4], utf8proc_ssize_t count) {
+    if (count > 0 && !tails[count])
+        tails[count] =
+            gk_phrase_step(b, (gk_grammar_step){GK_MATCH_BYTE, tail_of(b, tails, count - 1), .low = 0x80, .high = 0xbf})
+                .first;
+    return tails[count];
+}
+
+/* Cuts the range until each byte of its UTF-8 varies independently of the others. The phrase has no open end. */
+static gk_phrase encode_range(gk_grammar_builder *b, int32_t tails[4], uint32_t low, uint32_t high) {
     static const uint32_t edges[] = {0x7f, 0x7ff, FIRST_SURROGATE - 1, LAST_SURROGATE, 0xffff};
     if (low > high || (low >= FIRST_SURROGATE && high <= LAST_SURROGATE) || !gk_grammar_ok(b))
         return (gk_phrase){0};
@@ -110,14 +120,17 @@ static gk_phrase encode_range(gk_grammar_builder *b, uint32_t low, uint32_t high
     for (uint32_t tail = 0x3f; high > 0x7f && cut == high && (low | tail) < high; tail = tail << 6 | 0x3f)
         cut = low & tail ? low | tail : (high & tail) != tail ? (high & ~tail) - 1 : high;
     if (cut < high)
-        return gk_phrase_or(b, encode_range(b, low, cut), encode_range(b, cut + 1, high));
+        return gk_phrase_or(b, encode_range(b, tails, low, cut), encode_range(b, tails, cut + 1, high));
     uint8_t from[4], to[4];
     utf8proc_ssize_t len = utf8proc_encode_char((int32_t)low, from);
     utf8proc_encode_char((int32_t)high, to);
+    utf8proc_ssize_t own = len;
+    while (own > 1 && from[own - 1] == 0x80 && to[own - 1] == 0xbf)
+        own--;
     gk_phrase all = gk_phrase_bytes(b, from[0], to[0]);
-    for (utf8proc_ssize_t i = 1; i < len; i++)
+    for (utf8proc_ssize_t i = 1; i < own; i++)
         all = gk_phrase_then(b, all, gk_phrase_bytes(b, from[i], to[i]));
-    return all;
+    return gk_phrase_then(b, all, (gk_phrase){tail_of(b, tails, len - own)});
 }
 
 static int by_low(const void *left, const void *right) {
@@ -128,16 +141,18 @@ static int by_low(const void *left, const void *right) {
 gk_phrase gk_phrase_chars(gk_grammar_builder *b, gk_char_range *ranges, size_t count, bool negated) {
     gk_phrase any = {0};
     uint32_t unseen = 0;
+    int32_t tails[4] = {gk_phrase_empty(b).first};
     if (count > 0)
         qsort(ranges, count, sizeof *ranges, by_low);
     for (size_t i = 0; i < count; i++) {
         if (!negated)
-            any = gk_phrase_or(b, any, encode_range(b, GK_MAX(unseen, ranges[i].low), ranges[i].high));
+            any = gk_phrase_or(b, any, encode_range(b, tails, GK_MAX(unseen, ranges[i].low), ranges[i].high));
         else if (unseen < ranges[i].low)
-            any = gk_phrase_or(b, any, encode_range(b, unseen, ranges[i].low - 1));
+            any = gk_phrase_or(b, any, encode_range(b, tails, unseen, ranges[i].low - 1));
         unseen = GK_MAX(unseen, ranges[i].high + 1);
     }
-    return negated ? gk_phrase_or(b, any, encode_range(b, unseen, GK_LAST_CHAR)) : any;
+    any = negated ? gk_phrase_or(b, any, encode_range(b, tails, unseen, GK_LAST_CHAR)) : any;
+    return (gk_phrase){any.first, any.first ? tails[0] : 0};
 }
 
 int32_t gk_rule_declare(gk_grammar_builder *b, gk_str name) {

@@ -82,6 +82,22 @@ static void check_left_calls(const checker *c, int32_t rule, size_t base, int de
     c->rule_states[rule] = DONE;
 }
 
+static bool only_leads_on(const gk_grammar_step *steps, int32_t at) {
+    return steps[at].kind == GK_MATCH_FORK && steps[steps[at].other].kind == GK_MATCH_DEAD;
+}
+
+/* The first step from `at` on that does something. Those on the way then lead straight there. */
+static int32_t shortcut(gk_grammar_step *steps, int32_t at) {
+    int32_t end = at;
+    while (only_leads_on(steps, end))
+        end = steps[end].next;
+    for (int32_t next; at != end; at = next) {
+        next = steps[at].next;
+        steps[at].next = end;
+    }
+    return end;
+}
+
 static void check(gk_grammar_builder *b, int32_t root) {
     size_t count = b->steps.len / sizeof(gk_grammar_step);
     checker c = {b,
@@ -112,6 +128,10 @@ static void check(gk_grammar_builder *b, int32_t root) {
     for (size_t i = 0; i < count; i++)
         if (!ends[i])
             c.steps[i].kind = GK_MATCH_DEAD;
+    for (size_t i = 0; i < count; i++) { /* So that choices which end alike meet at once, in one stack. */
+        c.steps[i].next = shortcut(c.steps, c.steps[i].next);
+        c.steps[i].other = shortcut(c.steps, c.steps[i].other);
+    }
     if (!ends[root])
         gk_grammar_fail(b, GK_ERR_FORMAT,
                         "no reply can satisfy the %s; look for bounds that cross, or recursion that cannot end",

@@ -16,14 +16,15 @@ gk_str gk_token_trie_text(const gk_tokenizer *tokenizer, gk_token token) {
     return usable ? text : gk_cstr("");
 }
 
-/* 0 unless the text is that of a plain token. */
-static size_t plain_chars(gk_str text) {
+/* Cuts off the plain characters that begin it, and counts them. */
+static size_t cut_plain(gk_str *text) {
     size_t chars = 0;
-    for (size_t at = 0, len; at < text.len; at += len) {
+    for (; text->len > 0 && chars < GK_MAX_PLAIN_CHARS; chars++) {
         uint32_t code = 0;
-        len = gk_utf8_decode((gk_str){text.ptr + at, text.len - at}, &code);
-        if (len == 0 || code < ' ' || code == '"' || code == '\\' || ++chars > GK_MAX_PLAIN_CHARS)
-            return 0;
+        size_t len = gk_utf8_decode(*text, &code);
+        if (len == 0 || code < ' ' || code == '"' || code == '\\')
+            break;
+        *text = (gk_str){text->ptr + len, text->len - len};
     }
     return chars;
 }
@@ -46,9 +47,8 @@ static size_t sort_entries(entry *entries, size_t count) {
     return nodes;
 }
 
-static void fill(gk_token_trie *trie, const entry *entries, size_t count) {
-    gk_trie_node *nodes = trie->nodes;
-    uint32_t path[GK_MAX_PREFIX_BYTES] = {0}, used = 0;
+static void fill(gk_trie_node *nodes, const entry *entries, size_t count) {
+    uint32_t path[GK_MAX_PREFIX_BYTES + 1] = {0}, used = 0;
     size_t depth = 0;
     for (const entry *e = entries; e < entries + count; e++) {
         while (depth > e->shared)
@@ -58,50 +58,66 @@ static void fill(gk_token_trie *trie, const entry *entries, size_t count) {
             nodes[used++] = (gk_trie_node){depth + 1 == e->text.len ? e->token : -1, .depth = (uint16_t)depth,
                                            .byte = (uint8_t)e->text.ptr[depth]};
         }
-        size_t chars = plain_chars(e->text);
-        if (chars > 0)
-            trie->plain[chars * trie->words + (size_t)e->token / 64] |= (uint64_t)1 << (e->token % 64);
-        for (size_t i = 0; chars == 0 && i < depth; i++)
-            nodes[path[i]].mixed = true;
     }
     while (depth > 0)
         nodes[path[--depth]].skip = used;
+}
+
+static void mark_tokens(gk_token_trie *trie, const gk_tokenizer *tokenizer) {
+    for (gk_token token = 0; (size_t)token < tokenizer->vocab.count; token++) {
+        gk_str rest = gk_token_trie_text(tokenizer, token);
+        size_t chars = cut_plain(&rest);
+        if (chars > 0 && rest.len == 0)
+            trie->plain[chars * trie->words + (size_t)token / 64] |= (uint64_t)1 << (token % 64);
+        if (gk_token_is_end(tokenizer, token))
+            trie->ends[trie->end_count++] = token;
+    }
     for (size_t i = 0; i < GK_MAX_PLAIN_CHARS * trie->words; i++)
         trie->plain[i + trie->words] |= trie->plain[i];
 }
 
-static gk_token_trie *build(const gk_tokenizer *tokenizer) {
-    entry *entries = calloc(tokenizer->vocab.count + 1, sizeof *entries);
-    if (!entries)
-        return NULL;
-    size_t count = 0, ends = 0;
-    for (gk_token token = 0; (size_t)token < tokenizer->vocab.count; token++) {
-        entries[count] = (entry){gk_token_trie_text(tokenizer, token), token};
-        count += entries[count].text.len > 0;
+static gk_token_trie *build(gk_arena *scratch, const gk_tokenizer *tokenizer) {
+    entry *entries = GK_NEW(scratch, entry, tokenizer->vocab.count),
+          *tails = GK_NEW(scratch, entry, tokenizer->vocab.count);
+    size_t count = 0, tail_count = 0, ends = 0;
+    for (gk_token token = 0; (size_t)token < tokenizer->vocab.count && !scratch->failed; token++) {
+        gk_str text = gk_token_trie_text(tokenizer, token), rest = text;
+        size_t chars = cut_plain(&rest);
+        char *tail = rest.len > 0 ? GK_NEW(scratch, char, 1 + rest.len) : NULL;
+        if (tail) {
+            *tail = (char)chars;
+            memcpy(tail + 1, rest.ptr, rest.len);
+            tails[tail_count++] = (entry){{tail, 1 + rest.len}, token};
+        }
+        if (text.len > 0)
+            entries[count++] = (entry){text, token};
         ends += gk_token_is_end(tokenizer, token);
     }
-    size_t nodes = sort_entries(entries, count);
+    if (scratch->failed)
+        return NULL;
+    size_t nodes = sort_entries(entries, count), tail_nodes = sort_entries(tails, tail_count);
     size_t words = (tokenizer->vocab.count + 63) / 64, plain = (GK_MAX_PLAIN_CHARS + 1) * words;
-    gk_token_trie *trie =
-        calloc(1, sizeof *trie + plain * sizeof *trie->plain + nodes * sizeof *trie->nodes + ends * sizeof *trie->ends);
-    if (trie) {
-        *trie = (gk_token_trie){.count = nodes, .words = words, .nodes = (gk_trie_node *)(trie->plain + plain)};
-        trie->ends = (gk_token *)(trie->nodes + nodes);
-        fill(trie, entries, count);
-        for (gk_token token = 0; trie->end_count < ends; token++)
-            if (gk_token_is_end(tokenizer, token))
-                trie->ends[trie->end_count++] = token;
-    }
-    free(entries);
+    gk_token_trie *trie = calloc(1, sizeof *trie + plain * sizeof *trie->plain +
+                                        (nodes + tail_nodes) * sizeof *trie->nodes + ends * sizeof *trie->ends);
+    if (!trie)
+        return NULL;
+    *trie = (gk_token_trie){nodes, tail_nodes, .words = words, .nodes = (gk_trie_node *)(trie->plain + plain)};
+    trie->tails = trie->nodes + nodes;
+    trie->ends = (gk_token *)(trie->tails + tail_nodes);
+    fill(trie->nodes, entries, count);
+    fill(trie->tails, tails, tail_count);
+    mark_tokens(trie, tokenizer);
     return trie;
 }
 
 const gk_token_trie *gk_token_trie_of(const gk_tokenizer *tokenizer) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    gk_arena scratch = {0};
     pthread_mutex_lock(&lock);
     if (!tokenizer->trie)
-        ((gk_tokenizer *)tokenizer)->trie = build(tokenizer);
+        ((gk_tokenizer *)tokenizer)->trie = build(&scratch, tokenizer);
     const gk_token_trie *trie = tokenizer->trie;
     pthread_mutex_unlock(&lock);
+    gk_arena_free(&scratch);
     return trie;
 }

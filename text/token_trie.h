@@ -14,15 +14,15 @@ typedef struct gk_trie_node {
     uint32_t skip;  /* The first node that is not below this one. */
     uint16_t depth; /* The bytes before this one. */
     uint8_t byte;
-    bool mixed; /* Some token here or below is not plain. */
 } gk_trie_node;
 
 /* One allocation. */
 typedef struct gk_token_trie {
-    size_t count, end_count, words;
+    size_t count, tail_count, end_count, words;
     gk_token *ends; /* The end tokens. */
     gk_trie_node *nodes;
-    uint64_t plain[]; /* For each length from 0, a mask of `words` for the plain tokens that are no longer. */
+    gk_trie_node *tails; /* The tokens that are not plain. A first byte counts the plain characters that begin them. */
+    uint64_t plain[];    /* For each length from 0, a mask of `words` for the plain tokens that are no longer. */
 } gk_token_trie;
 
 /* What a token writes under a grammar: nothing if it is a control or an end token, or is too long. */

@@ -99,7 +99,7 @@ def test_another_property_never_takes_a_declared_name():
 
 def test_strings_match_their_pattern_or_format():
     patterns = [r"^\d{3}-[A-Z]{2,4}$", r'^(?:["\\\n]|é+?)\.\S\W\D$', r"^[^\w\s-]{9}$|^a?$"]
-    patterns += [r"\d$", "^ab", "^.{5,}[+-]$"]
+    patterns += [r"[\d}]$", "^ab", "^.{5,}[}+-]$"]  # The draws favor a brace, so these end soon.
     checks = [({"pattern": pattern}, re.compile(pattern).search) for pattern in patterns]
     readers = {
         "date": datetime.date.fromisoformat,
@@ -133,7 +133,6 @@ GRAMMARS = {
     'root ::= "a" root | "]" | "x" never\nnever ::= "y" never': "a*]",
     'root ::= <s> "a" <[1]> | "b" </s>': "<s>a<s>|b",
     "root ::= !<s>{4}": "(?!.*<s>|.*<unk>).{4,}",
-    "root ::= [a-c]{6000}": "[a-c]{6000}",  # Long enough for the automaton to be forgotten on the way.
 }
 
 
@@ -142,6 +141,8 @@ def test_replies_follow_grammars(top_k):
     for pattern, replies in zip(GRAMMARS.values(), draw(GRAMMARS, 12, top_k), strict=True):
         assert isinstance(replies, list) and len(set(replies)) > 1, replies
         assert all(re.fullmatch(pattern, reply, re.DOTALL) for reply in replies), replies
+    ((long,),) = draw(["root ::= [a-c]{6000}"], 1, top_k)  # The automaton is forgotten on the way.
+    assert re.fullmatch("[a-c]{6000}", long)
 
 
 REFUSALS = [

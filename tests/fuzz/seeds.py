@@ -161,6 +161,7 @@ CALLING = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "argum
 ASKING = {"role": "user", "content": [{"type": "text", "text": "a"}]}
 REQUESTS = [
     (0, {"messages": [ASKING, CALLING], "tools": [TOOL], "tool_choice": "required", "reasoning_effort": "none"}),
+    (0, {"messages": [ASKING], "tools": [{"function": TOOL["function"] | {"strict": True}}]}),
     (0, {"messages": [ASKING], "response_format": {"type": "json_object"}, "chat_template_kwargs": {"a": 1}}),
     (1, {"prompt": [[1, 2], "a"], "stop": ["b"], "logit_bias": {"3": -100}, "n": 2, "grammar": 'root ::= "a"'}),
     (2, {"input": ["a"], "encoding_format": "base64"}),

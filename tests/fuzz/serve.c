@@ -55,7 +55,9 @@ void fuzz_reply(const char *path, const char *scratch) {
         abort(); /* How it is cut must not matter. */
     json_object *tools =
         json_tokener_parse("[{'function': {'name': 'f', 'parameters': {'properties': {'s': {'type': 'string'}}}}}]");
-    json_object_put(gk_read_calls(form, gk_buf_str(&whole.calls), tools));
+    json_object *calls = gk_read_calls(form, gk_buf_str(&whole.calls), tools);
+    gk_sort_members(&arena, calls);
+    json_object_put(calls);
     json_object_put(tools);
     gk_reply_free(&whole);
     gk_reply_free(&cut);

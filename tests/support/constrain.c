@@ -1,9 +1,9 @@
 /* Draws constrained replies from random logits, for tests/cli/test_grammar.py and bench/grammar.py:
- *     constrain MODEL REPLIES TOP_K check|time|time-free
+ *     constrain MODEL REPLIES TOP_K check|time
  * Standard input holds grammars, each ended by a NUL; one that begins with { is a schema. Each gives a line: its
  * replies in hex, or ! and a refusal. `check` compares every draw with one from a plain sampler whose logits are
- * masked. The last line is the tokens drawn, and the processor's microseconds for one. `time-free` follows the same
- * replies, but times a plain sampler. */
+ * masked. The last line is the tokens drawn, and the processor's microseconds for one: with the constraint, and for a
+ * plain sampler on the same logits. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -18,7 +18,7 @@ static gk_tokenizer *tokenizer;
 static gk_sampler *sampler, *plain;
 static float noise[2 * MOST_VOCAB], lift[MOST_VOCAB], logits[MOST_VOCAB];
 static size_t size, drawn;
-static double seconds;
+static double seconds, plain_seconds;
 static gk_str mode;
 static gk_error err;
 
@@ -71,11 +71,11 @@ static gk_token draw(void) {
         logits[i] = from[i] + lift[i];
     double start = processor_seconds();
     gk_token token = gk_sample(sampler, logits, NULL, 0);
-    if (gk_str_is(mode, "time-free")) {
-        start = processor_seconds();
+    double middle = processor_seconds();
+    if (gk_str_is(mode, "time"))
         gk_sample(plain, logits, NULL, 0);
-    }
-    seconds += processor_seconds() - start;
+    seconds += middle - start;
+    plain_seconds += processor_seconds() - middle;
     drawn++;
     return token;
 }
@@ -127,7 +127,8 @@ int main(int argc, char **argv) {
         gk_sampler_constrain(sampler, NULL, NULL);
         gk_grammar_free(grammar);
     }
-    printf("%zu %g\n", drawn, seconds * 1e6 / (double)GK_MAX(drawn, 1));
+    double scale = 1e6 / (double)GK_MAX(drawn, 1);
+    printf("%zu %g %g\n", drawn, seconds * scale, plain_seconds * scale);
     free(source);
     gk_sampler_free(sampler);
     gk_sampler_free(plain);
