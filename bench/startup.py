@@ -1,12 +1,15 @@
-"""Times ggkit run against llama-completion, from the start of the process to its first token, on a cached model."""
+"""Times ggkit run against llama-completion, from the start of the process to its first token, on a cached model.
+Or counts the instructions with which commands start, beside those of an earlier build. That needs Valgrind."""
 
 import argparse
+import re
 import subprocess
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
 
-from common import GGKIT, alternate, processor, ratio, summary
+from common import GGKIT, alternate, processor, ratio, run, summary
 
 
 def first_token(command: list[object]) -> float:
@@ -23,13 +26,37 @@ def first_token(command: list[object]) -> float:
     return seconds
 
 
+def instructions(command: list[object]) -> int:
+    """They include the dynamic linker's."""
+    with tempfile.NamedTemporaryFile() as profile:
+        log = run(["valgrind", "--tool=callgrind", f"--callgrind-out-file={profile.name}", *command]).stderr
+    return int(re.findall(r"Collected : (\d+)", log)[-1])
+
+
+def compare_builds(earlier: Path, model: Path) -> None:
+    print("Instructions: the earlier build's, this one's, and their ratio")
+    commands: list[list[object]] = [
+        ["--version"],
+        ["inspect", model, "--summary"],
+        ["run", model, "The", "-n", 1, "-t", 1, "-s", 1],
+    ]
+    for words in commands:
+        before, now = (instructions([program, *words]) for program in (earlier, GGKIT))
+        print(f"{words[0]!s:10} {before:12,} {now:12,} {now / before:.3f}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--llama", type=Path, required=True, help="the folder of llama.cpp's programs")
+    peer = parser.add_mutually_exclusive_group(required=True)
+    peer.add_argument("--llama", type=Path, help="the folder of llama.cpp's programs")
+    peer.add_argument("--earlier", type=Path, help="another build of ggkit")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
+    if args.earlier:
+        compare_builds(args.earlier, args.model)
+        return
 
     flags = ["-m", args.model, "-t", args.threads, "-c", 2048, "-p", "Once upon a time", "-n", 1, "--temp", 0]
     flags += ["--ignore-eos", "--no-display-prompt", "-no-cnv"]

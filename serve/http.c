@@ -287,7 +287,9 @@ static enum MHD_Result admit(exchange *x, const char *path, const char *method) 
                       "this Host or Origin is foreign; the server must be started with that origin allowed");
     x->origin = origin;
     if (found == routes + GK_COUNT(routes))
-        return refuse(x, MHD_HTTP_NOT_FOUND, NULL, "there is no such route; OpenAI's begin with /v1/");
+        return refuse(
+            x, MHD_HTTP_NOT_FOUND, NULL,
+            "there is no such route; use /v1/chat/completions, /v1/completions, /v1/embeddings or /v1/models");
     if (strcmp(method, "OPTIONS") == 0)
         return send_out(x, MHD_HTTP_NO_CONTENT, NULL);
     if (!found->is_public && !gk_access_allows_key(access, header(x, "Authorization")))

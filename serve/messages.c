@@ -143,7 +143,7 @@ static void add_call_schema(gk_fields *f, json_object *choices, json_object *fun
 static void read_tools(gk_fields *f, json_object *variables, gk_call_form form) {
     gk_request *r = f->request;
     json_object *tools = gk_field_of(f, "tools", json_type_array), *choice = gk_field(f, "tool_choice");
-    bool named = json_object_is_type(choice, json_type_object), none = gk_str_is(gk_json_str(choice), "none");
+    bool named = json_object_object_get(choice, "function") != NULL, none = gk_str_is(gk_json_str(choice), "none");
     gk_str wanted = named ? gk_json_str(json_object_object_get(function_of(f, choice), "name")) : gk_cstr("");
     r->one_call = !gk_field_flag(f, "parallel_tool_calls", true);
     r->forced = named || gk_str_is(gk_json_str(choice), "required");

@@ -8,7 +8,8 @@
 #include "text/tokenizer.h"
 
 /* These cannot change an answer. There is one model, whatever it is called. */
-static const char harmless[] = "model user metadata store service_tier safety_identifier prompt_cache_key prediction";
+static const char harmless[] = "model user metadata store service_tier safety_identifier prompt_cache_key "
+                               "prompt_cache_retention prediction";
 
 /* Fields that we lack, with the values that do nothing. */
 static const struct {
@@ -238,6 +239,10 @@ static void read_generation(gk_fields *f) {
         read_inputs(f, "prompt", (size_t)(GK_MOST_CHOICES / r->copies));
         return;
     }
+    json_object *modalities = gk_field_of(f, "modalities", json_type_array);
+    for (size_t i = 0; i < gk_json_length(modalities); i++)
+        if (!gk_str_is(gk_json_str(gk_json_at(modalities, i)), "text"))
+            gk_refuse(f, "'modalities' may list only text");
     int top = (int)gk_field_int(f, "top_logprobs", 0, GK_MOST_TOP_LOGPROBS, 0);
     r->top_logprobs = gk_field_flag(f, "logprobs", top > 0) ? top : -1;
     if (make_prompts(f, 1))

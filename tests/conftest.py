@@ -1,6 +1,7 @@
-"""Fixtures for the mock hub, and for what may be absent: the reference corpus, llama.cpp and two packages."""
+"""Fixtures for the mock hub, and for what may be absent: the reference corpus, llama.cpp, Chromium and two packages."""
 
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -36,14 +37,19 @@ def openai():
     return pytest.importorskip("openai", reason="no openai package")
 
 
+@pytest.fixture(scope="session")
+def chromium():
+    return shutil.which("chromium") or shutil.which("chromium-browser") or pytest.skip("no Chromium")
+
+
 def pytest_configure(config):
-    config.addinivalue_line("markers", "outside: needs ../shared, llama.cpp or the gguf or openai package")
+    config.addinivalue_line("markers", "outside: needs ../shared, llama.cpp, Chromium, or the gguf or openai package")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if {"shared", "llama", "gguf", "openai"} & set(item.fixturenames):
+        if {"shared", "llama", "gguf", "openai", "chromium"} & set(item.fixturenames):
             item.add_marker("outside")
 
 

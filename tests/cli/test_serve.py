@@ -75,7 +75,8 @@ def test_the_text_is_that_of_run_and_chat(tiny):
         length + 24,
     ]
     reply = ggkit("chat", TINY_MODEL, "Hello", "-st", "--chat-template", "chatml", *flags, input="").stdout
-    assert tiny.ask(CHAT, user(max_tokens=24, seed=5))["choices"][0]["message"]["content"].strip() == reply.strip()
+    request = user(max_tokens=24, seed=5, modalities=["text"], user="me")
+    assert tiny.ask(CHAT, request)["choices"][0]["message"]["content"].strip() == reply.strip()
 
 
 def test_a_stream_adds_up_to_the_whole_answer(tiny):
@@ -425,6 +426,8 @@ def test_what_a_user_sends_is_never_a_control_token(tmp_path, token_type):
         (CHAT, user(temperature="hot"), "'temperature'"),
         (CHAT, user(n=1000), "'n'"),
         (CHAT, user(audio={}), "'audio' is not supported"),
+        (CHAT, user(modalities=["text", "audio"]), "'modalities'"),
+        (CHAT, user(tool_choice={"type": "allowed_tools"}), "'tool_choice'"),
         (CHAT, user(logit_bias={"99999": 1}), "'logit_bias'"),
         (CHAT, user(chat_template_kwargs={"messages": []}), "cannot set"),
         (CHAT, user(tools=TOOLS), "no form of tool call"),
