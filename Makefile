@@ -23,6 +23,7 @@ help:
 	@echo "make lint        check formatting and run the linters"
 	@echo "make bench       measure speed against peers (BENCH=--help)"
 	@echo "make gpu-check   check and time the back ends on a real GPU"
+	@echo "make gpu-bundle  pack that check for a machine that has a card but no packages"
 	@echo "make fuzz        run each fuzzer for ten minutes (FUZZ=--help)"
 	@echo "make install     install under PREFIX and DESTDIR; also uninstall, dist, deb and clean"
 
@@ -203,7 +204,7 @@ $(BUILD)/obj/cuda/%.o: % $(BUILD)/obj/cuda/settings
 $(BUILD)/ggkit-cuda.so: $(CUDA_SOURCES:%=$(BUILD)/obj/cuda/%.o) $(BUILD)/obj/runtime/program.o $(FORMAT_LIB)
 	$(NVCC) -shared --no-device-link $^ $(FORMAT_LIBS) $(CUDA_EXPORTS) -o $@
 
-$(BUILD)/cuda-ceilings: $(BUILD)/obj/cuda/bench/cuda_ceilings.cpp.o
+$(BUILD)/cuda-ceilings: $(BUILD)/obj/cuda/bench/gpu/ceilings.cpp.o
 	$(NVCC) --no-device-link $^ -ldl -o $@
 
 cuda: $(if $(NVCC),$(BUILD)/ggkit-cuda.so)
@@ -240,24 +241,31 @@ $(CUDA_HOST)/obj/%.o: %
 $(CUDA_HOST)/ggkit-cuda.so: $(CUDA_SOURCES:%=$(CUDA_HOST)/obj/%.o) $(CUDA_HOST_OBJECTS) $(BUILD)/obj/runtime/program.o $(FORMAT_LIB)
 	$(CUDA_HOST_CXX) -shared $^ $(FORMAT_LIBS) $(CUDA_EXPORTS) -o $@
 
-$(CUDA_HOST)/cuda-ceilings: $(CUDA_HOST)/obj/bench/cuda_ceilings.cpp.o $(CUDA_HOST_OBJECTS) $(FORMAT_LIB)
-	$(CUDA_HOST_CXX) $^ -o $@
+$(CUDA_HOST)/cuda-ceilings: $(CUDA_HOST)/obj/bench/gpu/ceilings.cpp.o $(CUDA_HOST_OBJECTS) $(FORMAT_LIB)
+	$(CUDA_HOST_CXX) $^ -ldl -o $@
 
 $(CUDA_HOST)/ggkit: $(BUILD)/ggkit
 	@mkdir -p $(@D)
 	cp $< $@
 
-$(BUILD)/gpu-threads $(CUDA_HOST)/gpu-threads: $(BUILD)/obj/tests/support/gpu_threads.o $(RUN_LIB) $(FORMAT_LIB)
+$(BUILD)/gpu-check $(CUDA_HOST)/gpu-check: $(call objects,bench/gpu runtime/selftest) $(RUN_LIB) $(FORMAT_LIB)
 	@mkdir -p $(@D)
 	$(LINK) $^ $(RUN_LIBS) -o $@
 
-cuda-host: $(addprefix $(CUDA_HOST)/,ggkit ggkit-cuda.so cuda-ceilings gpu-threads)
+$(BUILD)/tiny.gguf $(CUDA_HOST)/tiny.gguf: tests/data/models/gqa-q4_0.gguf
+	@mkdir -p $(@D)
+	cp $< $@
+
+cuda-host: $(addprefix $(CUDA_HOST)/,ggkit ggkit-cuda.so cuda-ceilings gpu-check tiny.gguf)
 test-programs: $(if $(shell command -v $(filter-out ccache -%,$(CXX))),cuda-host)
 
 # Everything that needs a real card, for both GPU back ends.
 
-gpu-check: all $(BUILD)/gpu-threads $(if $(NVCC),$(BUILD)/cuda-ceilings)
-	$(PYTHON) bench/gpu_check.py --build $(BUILD) $(GPU_CHECK_FLAGS)
+gpu-bundle: all $(BUILD)/gpu-check $(BUILD)/tiny.gguf $(if $(NVCC),$(BUILD)/cuda-ceilings)
+	packaging/gpu-bundle $(BUILD) $(BUILD)/gpu-bundle
+
+gpu-check: gpu-bundle
+	$(BUILD)/gpu-bundle/check $(GPU_CHECK_FLAGS)
 
 # ---- The examples, and the programs through which tests reach the sampler and the template engine
 
@@ -391,7 +399,7 @@ style:
 clean:
 	rm -rf $(BUILD)
 
-.PHONY: all help deps demo install uninstall dist deb program vulkan cuda cuda-spills cuda-host gpu-check \
+.PHONY: all help deps demo install uninstall dist deb program vulkan cuda cuda-spills cuda-host gpu-bundle gpu-check \
         test test-programs bench fuzz tidy style lint clean FORCE
 .DELETE_ON_ERROR:
 .SECONDARY:

@@ -77,6 +77,10 @@ static int run(const cli_args *args) {
     int status = CLI_OK;
     for (gk_backend_id id = 0; id < GK_BACKEND_COUNT; id++) {
         int count = gk_list_devices(id, targets, &err);
+        if (count == 0 && err.status != GK_ERR_DEVICE)
+            status = cli_fail(&err);
+        else if (count == 0 && gk_backend_is_installed(id))
+            cli_note("no %s device to test: %s", gk_backend_name(id), err.message);
         for (int i = 0; i < count; i++) {
             int result = targets[i].device.is_software ? CLI_OK : test_device(args, &targets[i]);
             status = GK_MAX(status, result);

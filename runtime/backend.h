@@ -76,7 +76,8 @@ typedef struct gk_backend {
     const char *name;
     int batch; /* The batch size that it does best with. */
 
-    /* Fills at most `capacity` entries and returns how many. With none, it says why in `err`. */
+    /* Fills at most `capacity` entries and returns how many. With none, it says why in `err`, as gk_list_devices does.
+     */
     int (*list_devices)(gk_device *devices, int capacity, gk_error *err);
 
     /* Device memory for the weights and one session, without allocating any. NULL if it uses the host's. */

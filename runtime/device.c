@@ -59,11 +59,11 @@ static gk_status load_plugin(gk_backend_id id, const gk_backend **out, gk_error 
         return gk_fail(err, GK_ERR_DEVICE, "ggkit-%s.so is not installed", names[id]);
     void *library = dlopen(path, RTLD_NOW | RTLD_LOCAL);
     if (!library)
-        return gk_fail(err, GK_ERR_DEVICE, "ggkit-%s.so does not load: %s", names[id], dlerror());
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "ggkit-%s.so does not load: %s", names[id], dlerror());
     const gk_backend *(*entry)(void) = (const gk_backend *(*)(void))dlsym(library, "gk_plugin_backend");
     *out = entry ? entry() : NULL;
     if (!*out || (*out)->abi != GK_BACKEND_ABI)
-        return gk_fail(err, GK_ERR_DEVICE, "%s is not from this version of ggkit; rebuild it", path);
+        return gk_fail(err, GK_ERR_UNSUPPORTED, "%s is not from this version of ggkit; rebuild it", path);
     return GK_OK;
 }
 

@@ -27,7 +27,8 @@ const char *gk_backend_name(gk_backend_id id);
 /* Whether it is built in or its plug-in's file is there. This loads nothing. */
 bool gk_backend_is_installed(gk_backend_id id);
 
-/* Returns how many devices it has; with none, `err` says why. */
+/* Returns how many devices it has; with none, `err` says why. That is GK_ERR_DEVICE if there simply are none, and
+ * another status if something is there but does not work. */
 int gk_list_devices(gk_backend_id id, gk_target targets[GK_MAX_DEVICES], gk_error *err);
 
 /* By a device's name in any letter case, or by a back end's name for its best device. */

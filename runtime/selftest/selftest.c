@@ -328,6 +328,8 @@ static void test_whole_card(suite *s, int processors) {
             step.matrix[i] = gk_synth_matrix(&s->synth, i < 2 ? q4_k : q6_k, (i ? 8 : 33) * processors, 4096);
         end_with_linear(s, step, few, GK_INPUT_RANDOM);
     }
+    if (begin(s, "whole card", "rows past shared memory"))
+        end_with_product(s, gk_synth_matrix(&s->synth, q6_k, 2, 53248), few, GK_INPUT_BYTES);
     if (begin(s, "whole card", "prompts"))
         end_with_product(s, biased_matrix(s, q4_k, 61 * processors + 1, 1024), prompts, GK_INPUT_BYTES);
     int kv_heads = GK_MAX(processors / 16, 1);

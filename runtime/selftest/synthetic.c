@@ -131,6 +131,8 @@ static gk_status add_tensor(gk_synth *synth, const gk_hparams *hparams, gk_slot 
         tensor.state = gk_synth_vector(synth, count, -0.1f, -0.001f); /* States that last. */
     } else if (tensor.rank == 1 || slot.role == GK_ROLE_SSM_D || slot.role == GK_ROLE_SSM_NORM) {
         tensor.state = gk_synth_vector(synth, count, 0.5f, 1.5f);
+    } else if (synth->make_matrix) {
+        synth->make_matrix(synth, slot, &tensor);
     } else {
         do
             tensor.type = gk_type_by_id(synth->floats_only ? GK_TYPE_F32 : gk_random(&synth->random) % GK_TYPE_ID_END);

@@ -9,6 +9,8 @@ typedef struct gk_synth {
     gk_plan *plan;
     uint64_t random;
     bool floats_only; /* For the matrices of a whole model. */
+    /* If set, it gives each of those its type and its data instead. */
+    void (*make_matrix)(struct gk_synth *synth, gk_slot slot, gk_tensor *tensor);
 } gk_synth;
 
 /* Every type that the runtime runs; NULL past the last. */

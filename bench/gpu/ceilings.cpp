@@ -1,6 +1,6 @@
 /* Measures what a card can do at best, as the yardsticks of `make gpu-check`: the bytes per second that a copy reads
- * and writes, and cuBLAS's rate on a large product of the kind that prefill uses. Prints one JSON object. The plug-in
- * itself needs no cuBLAS, so the rate is 0 where that is not installed.
+ * and writes, and cuBLAS's rate on a large product of the kind that prefill uses. Prints the two. The plug-in
+ * itself needs no cuBLAS, so the rate is 0 where that does not start.
  *
  * Usage: cuda-ceilings DEVICE_INDEX SIDE, where SIDE is that of the square matrices. */
 #include <cuda_runtime.h>
@@ -75,11 +75,11 @@ static double copy_rate(size_t bytes, cudaStream_t stream) {
 static double product_rate(int side, cudaStream_t stream) {
     enum { PLAIN = 0, TRANSPOSED = 1, F32 = 0, F16 = 2, F32_SUMS = 68, ANY_ALGORITHM = -1 }; /* As in cublas_api.h. */
     void *library = dlopen(("libcublas.so." + std::to_string(CUDART_VERSION / 1000)).c_str(), RTLD_NOW), *blas;
-    if (!library)
+    int (*create)(void **) = library ? (int (*)(void **))dlsym(library, "cublasCreate_v2") : nullptr;
+    if (!create || create(&blas) != 0)
         return 0;
     const size_t count = (size_t)side * side;
     void *a = random_halves(count, stream), *b = random_halves(count, stream), *c = allocate(count * sizeof(float));
-    call_blas(library, "cublasCreate_v2", &blas);
     call_blas(library, "cublasSetStream_v2", blas, stream);
     const float one = 1, zero = 0;
     double seconds = seconds_for(stream, [&] {
@@ -103,6 +103,6 @@ int main(int argc, char **argv) {
     check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     double bytes = copy_rate((size_t)16 * side * side, stream), flops = product_rate(side, stream);
     check(cudaStreamDestroy(stream));
-    printf("{\"bytes_per_second\": %.0f, \"flops\": %.0f}\n", bytes, flops);
+    printf("%.0f %.0f\n", bytes, flops);
     return 0;
 }
