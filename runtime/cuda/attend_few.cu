@@ -119,8 +119,8 @@ template <int SIZE> DEVICE_FN float top_of(const Shared<SIZE> &shared, int query
 }
 
 /* Joins the warps' results, and gives warp q query q's: put(at, sum) for each value, after weigh(top, total). */
-template <int SIZE, class Weigh, class Put>
-DEVICE_FN void merge_warps(Shared<SIZE> &shared, Gathered<SIZE> &own, int size, Weigh weigh, Put put) {
+template <int KEY_SIZE, int SIZE, class Weigh, class Put>
+DEVICE_FN void merge_warps(Shared<KEY_SIZE> &shared, Gathered<SIZE> &own, int size, Weigh weigh, Put put) {
     const int warp = threadIdx.x / WARP, lane = lane_index(), g = lane / 4, t = lane % 4;
     own.total = reduce_lanes<Sum>(own.total, 4);
     if (t == 0)
@@ -236,7 +236,7 @@ __global__ void __launch_bounds__(THREADS, SIZE == PART ? 2 : 1)
     }
     __syncthreads();
 
-    Gathered<SIZE> own;
+    Gathered<GK_MIN(SIZE, GK_COMMON_VALUE_SIZE)> own;
 #pragma unroll 1
     for (int first = begin + warp * KEYS; first < end; first += WARPS * KEYS) {
         fetch(first + WARPS * KEYS);

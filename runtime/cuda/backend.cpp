@@ -83,10 +83,17 @@ int list_devices(gk_device *devices, int capacity, gk_error *err) {
     }
     if (listed > 0)
         return listed;
-    if (result == cudaErrorInsufficientDriver) /* Also the answer when there is no driver at all. */
-        gk_error_set(err, GK_ERR_DEVICE, "no NVIDIA driver for CUDA %d is installed", CUDART_VERSION / 1000);
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    if (driver == 0)
+        gk_error_set(err, GK_ERR_DEVICE, "no NVIDIA driver is installed");
+    else if (result == cudaErrorInsufficientDriver)
+        gk_error_set(err, GK_ERR_UNSUPPORTED,
+                     "the NVIDIA driver is for CUDA %d, and the plug-in for %d; update the driver", driver / 1000,
+                     CUDART_VERSION / 1000);
     else
-        gk_error_set(err, GK_ERR_DEVICE, "CUDA finds no card: %s", cudaGetErrorString(result));
+        gk_error_set(err, result == cudaErrorNoDevice ? GK_ERR_DEVICE : GK_ERR_UNSUPPORTED, "CUDA finds no card: %s",
+                     cudaGetErrorString(result));
     return 0;
 }
 

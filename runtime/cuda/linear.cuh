@@ -65,28 +65,42 @@ class NarrowRow {
         scale = __int_as_float(__float_as_int(bound) & exponent_bits) * 0x1p-14f;
     }
 
-    /* Calls put(piece, halves) from whole warps, so up to 16 pieces past the last. */
+    /* Calls put(piece, halves, exists) from whole warps, counting the pieces of all planes. */
     template <class Put> DEVICE_FN void write(Put put) {
         const int end = round_up(count(), WARP);
+        auto put_planes = [&](int piece, Eight x) {
+            x = scaled(x, piece);
+#pragma unroll 1
+            for (int plane = 0;;) {
+                uint4 halves = to_halves(x);
+                put((piece / PIECES * step.planes + plane) * PIECES + piece % PIECES, halves, piece < count());
+                if (++plane == step.planes)
+                    break;
+                Eight taken = from_halves(halves);
+#pragma unroll
+                for (int i = 0; i < 8; i++)
+                    x.v[i] -= taken.v[i];
+            }
+        };
 #pragma unroll
         for (int i = 0; i < HELD; i++)
             if (int piece = threadIdx.x + i * blockDim.x; piece < end)
-                put(piece, narrowed(held[i], piece));
+                put_planes(piece, held[i]);
         for (int piece = threadIdx.x + HELD * blockDim.x; piece < end; piece += blockDim.x) {
             Eight x = centered(piece);
             apply_gain(x, piece);
-            put(piece, narrowed(x, piece));
+            put_planes(piece, x);
         }
-    }
-
-    DEVICE_FN int count() const {
-        return step.tiles() * PIECES;
     }
 
     float scale;
 
   private:
     static constexpr int HELD = 3; /* Pieces that a thread loads at once, and keeps. */
+
+    DEVICE_FN int count() const {
+        return divide_up(step.cols, TILE) * PIECES;
+    }
 
     /* Zeros past the end. */
     DEVICE_FN Eight centered(int piece) const {
@@ -111,7 +125,7 @@ class NarrowRow {
             x.v[i] *= gain.v[i];
     }
 
-    DEVICE_FN uint4 narrowed(Eight x, int piece) const {
+    DEVICE_FN Eight scaled(Eight x, int piece) const {
         float inverse = __fdividef(1, scale);
 #pragma unroll
         for (int i = 0; i < 8; i++)
@@ -122,7 +136,7 @@ class NarrowRow {
             for (int i = 0; i < 8; i++)
                 x.v[i] += bias.v[i] * inverse;
         }
-        return to_halves(x);
+        return x;
     }
 
     const Linear &step;

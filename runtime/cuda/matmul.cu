@@ -138,6 +138,11 @@ template <int N> class Pipeline {
 
 #endif
 
+/* Whether there are registers for the next tile while one is multiplied. */
+COMMON_FN bool loads_ahead(int type, int n) {
+    return layout_of(type).words() <= (n == SHORTEST_GROUP ? 8 : 16);
+}
+
 /* The grid is groups by blocks of panels, so that blocks which share weights run together. */
 template <int N>
 __global__ void __launch_bounds__(THREADS, N == SHORTEST_GROUP ? 2 : 1)
@@ -158,29 +163,38 @@ __global__ void __launch_bounds__(THREADS, N == SHORTEST_GROUP ? 2 : 1)
     int panel = block * WARPS + warp_index();
     uint32_t origin = ((uint32_t)group.matrix * matrix.panels + min(panel, matrix.panels - 1)) * matrix.tiles;
     Packed packed = {};
-    with_type(matrix.type, [&](auto type) { load_tile<type.id>(packed, matrix.data, origin); });
+    with_type(matrix.type, [&](auto type) {
+        if (loads_ahead(type.id, N))
+            load_tile<type.id>(packed, matrix.data, origin);
+    });
     if (tuning.ahead)
         prefetch(matrix.data + matrix.layout.tile_at(origin),
                  (int)matrix.layout.tile_at(min(tuning.ahead, matrix.tiles)));
     if ((int)threadIdx.x < N)
         columns[threadIdx.x] = (int)threadIdx.x < group.count ? scratch.columns[group.first + threadIdx.x] : Column{};
     Pipeline<N> pipeline({scratch.inputs + (size_t)group.first * HALF_TILE_WORDS, (size_t)slots * HALF_TILE_WORDS,
-                          group.count * HALF_TILE_WORDS, matrix.tiles},
+                          group.count * HALF_TILE_WORDS, step.input_tiles()},
                          stages, tuning.turns);
     float sums[N / 8][4] = {};
 #pragma unroll 1
     for (int tile = 0; tile < matrix.tiles; tile++) {
         uint4 weights[8];
         with_type(matrix.type, [&](auto type) {
+            Packed late;
+            if (!loads_ahead(type.id, N))
+                load_tile<type.id>(late, matrix.data, origin + tile);
 #pragma unroll
             for (int quarter = 0; quarter < 4; quarter++)
-                decode_quarter<type.id>(packed, matrix.codebook, quarter, weights[2 * quarter],
-                                        weights[2 * quarter + 1]);
-            load_tile<type.id>(packed, matrix.data, origin + min(tile + 1, matrix.tiles - 1));
+                decode_quarter<type.id>(loads_ahead(type.id, N) ? packed : late, matrix.codebook, quarter,
+                                        weights[2 * quarter], weights[2 * quarter + 1]);
+            if (loads_ahead(type.id, N))
+                load_tile<type.id>(packed, matrix.data, origin + min(tile + 1, matrix.tiles - 1));
         });
         if (tuning.ahead && tile + tuning.ahead < matrix.tiles)
             prefetch(matrix.data + matrix.layout.tile_at(origin + tile + tuning.ahead), matrix.layout.own_at(WARP));
-        pipeline.multiply(tile, weights, sums);
+#pragma unroll 1
+        for (int plane = 0; plane < step.planes; plane++)
+            pipeline.multiply(tile * step.planes + plane, weights, sums);
     }
     int lane = lane_index();
     finish<N / 4>(step, part, group.matrix, panel, lane / 4, sums,

@@ -24,7 +24,7 @@ COMMON_FN int sum_floats(int tokens) {
 struct Stretch {
     uint32_t begin, end; /* Tiles of the matrix. */
     const uint4 *inputs; /* This lane's first. */
-    int tokens;
+    int tokens, planes;
     float *sums; /* For its first panel, as [token][row]. */
 };
 
@@ -58,10 +58,15 @@ template <int type> DEVICE_FN void multiply_stretch(const Matrix &matrix, Stretc
             admit_next_kernel();
 #pragma unroll
         for (int quarter = 0; quarter < 4; quarter++) {
-            uint4 x = stretch.inputs[(4 * column + quarter) * stride], first, second;
+            const int planes = layout.codes == Codes::FLOATS ? stretch.planes : 1;
+            uint4 first, second;
             decode_quarter<type>(packed, matrix.codebook, quarter, first, second);
-            multiply_fragments(sums, first, x.x, x.y);
-            multiply_fragments(sums, second, x.z, x.w);
+#pragma unroll
+            for (int plane = 0; plane < 2 && plane < planes; plane++) {
+                uint4 x = stretch.inputs[(4 * (column * planes + plane) + quarter) * stride];
+                multiply_fragments(sums, first, x.x, x.y);
+                multiply_fragments(sums, second, x.z, x.w);
+            }
         }
         if (++tile < stretch.end && ++column < matrix.tiles)
             continue;
@@ -113,7 +118,10 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
     uint4 *staged = (uint4 *)(sums + sum_floats(1));
     if (tokens == 1) {
         NarrowRow row(step, input_of(step, io, blockIdx.y));
-        row.write([&](int piece, uint4 halves) { staged[piece] = halves; });
+        row.write([&](int piece, uint4 halves, bool exists) {
+            if (exists)
+                staged[piece] = halves;
+        });
         if (threadIdx.x == 0)
             columns[0] = {output_of(step, io, blockIdx.y), row.scale};
         __syncthreads();
@@ -122,7 +130,8 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
     }
     if (begin < end) {
         const uint4 *inputs = (tokens == 1 ? staged : scratch.inputs) + min(lane / 4, tokens - 1) * 4 + lane % 4;
-        Stretch stretch = {begin, end, inputs, tokens, sums + (warp + warp * each / matrix.tiles) * tokens * PANEL};
+        Stretch stretch = {begin,  end,         inputs,
+                           tokens, step.planes, sums + (warp + warp * each / matrix.tiles) * tokens * PANEL};
         with_type(matrix.type, [&](auto type) { multiply_stretch<type.id>(matrix, stretch, tuning); });
     }
     admit_next_kernel();
@@ -140,8 +149,7 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
 }
 
 size_t shared_bytes(const Linear &step, int tokens) {
-    return sum_floats(tokens) * sizeof(float) +
-           (tokens == 1 ? round_up(step.tiles() * PIECES, WARP) * sizeof(uint4) : 0);
+    return sum_floats(tokens) * sizeof(float) + (tokens == 1 ? step.input_tiles() * PIECES * sizeof(uint4) : 0);
 }
 
 /* Gives the parts about `blocks` in all, so that the block with the most bytes has as few as it can. */

@@ -55,17 +55,17 @@ __global__ void __launch_bounds__(THREADS, 2)
     NarrowRow row(step, input_of(step, io, job));
     if (threadIdx.x == 0)
         scratch.columns[slot] = {output_of(step, io, job), row.scale};
-    row.write([&](int piece, uint4 halves) {
+    row.write([&](int piece, uint4 halves, bool exists) {
         if (slots)
             halves = transpose_words(halves);
-        if (piece < row.count())
+        if (exists)
             scratch.inputs[slots ? many_input_index(piece, slot, slots) : few_input_index(piece, job, gridDim.x)] =
                 halves;
     });
 }
 
 void narrow(Queue &queue, const Linear &step, const Operands &io, const LinearScratch &scratch, int slots, int most) {
-    int threads = GK_MIN(round_up(divide_up(step.tiles() * PIECES, most), WARP), THREADS);
+    int threads = GK_MIN(round_up(divide_up(divide_up(step.cols, TILE) * PIECES, most), WARP), THREADS);
     queue.launch(narrow_kernel, {(unsigned)(io.tokens * step.stack.uses), threads}, step, io, scratch, slots);
 }
 

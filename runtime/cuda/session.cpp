@@ -37,7 +37,7 @@ void Session::allocate_linear(const gk_capacity &capacity) {
         const Linear &step = weights->steps[i].linear[0];
         int rows = rows_of(capacity, weights->program->steps[i].linear.output);
         size_t needed = slots_needed(step, rows);
-        inputs = GK_MAX(inputs, needed * step.tiles() * PIECES);
+        inputs = GK_MAX(inputs, needed * step.input_tiles() * PIECES);
         slots = GK_MAX(slots, needed);
         groups = GK_MAX(groups, (size_t)groups_needed(step, rows, SHORTEST_GROUP));
     }
@@ -122,7 +122,9 @@ void Session::run_linear(const gk_linear_step &source, const Linear &step, int f
     Operands io = {buffers[source.input].from(first),
                    buffers[source.output].from(source.output == GK_BUF_LOGITS ? 0 : first, source.output_first),
                    buffers[GK_BUF_ROUTES].from(first), count};
-    if (count <= FEW_TOKENS && matvec_fits(queue.card, step))
+    if (source.output == GK_BUF_SCORES && suits_router(step))
+        multiply_router(queue, step, io);
+    else if (count <= FEW_TOKENS && matvec_fits(queue.card, step))
         matvec(queue, step, io, linear_scratch);
     else
         matmul(queue, step, io, linear_scratch);

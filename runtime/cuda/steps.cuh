@@ -40,8 +40,11 @@ struct Linear {
     float clamp, softcap, scale;
     gk_stack stack; /* A plain matrix is one, used once. */
 
-    COMMON_FN int tiles() const {
-        return divide_up(cols, TILE);
+    /* 1, or 2 if each tile of F16 inputs is followed by one of what their rounding left over. */
+    int planes;
+
+    COMMON_FN int input_tiles() const {
+        return planes * divide_up(cols, TILE);
     }
 };
 
@@ -150,6 +153,10 @@ constexpr int SHORTEST_GROUP = 64;
 bool matvec_fits(const Card &card, const Linear &step);
 void matvec(Queue &queue, const Linear &step, const Operands &io, const LinearScratch &scratch);
 void matmul(Queue &queue, const Linear &step, const Operands &io, const LinearScratch &scratch);
+
+/* router.cu */
+bool suits_router(const Linear &step);
+void multiply_router(Queue &queue, const Linear &step, const Operands &io);
 
 /* ---- Steps with a state */
 

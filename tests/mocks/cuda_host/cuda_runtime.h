@@ -4,6 +4,7 @@
  *
  *   CUDA_HOST_SM=75          the card's generation (default 90); 0 for no card
  *   CUDA_HOST_CODE=80        the generation that its kernels were built for (default: the same); 0 for none
+ *   CUDA_HOST_DRIVER=12080   the CUDA version of its driver; 0 for none
  *   CUDA_HOST_PROCESSORS=N   (default 2)
  *   CUDA_HOST_MEMORY=MIB     its memory (default 256)
  *   CUDA_HOST_SHARED=BYTES   shared memory for a block (default 65536)
@@ -67,6 +68,7 @@ struct cudaLaunchConfig_t {
 };
 
 const char *cudaGetErrorString(cudaError_t error);
+cudaError_t cudaDriverGetVersion(int *version);
 cudaError_t cudaGetDeviceCount(int *count);
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int device);
 cudaError_t cudaSetDevice(int device);

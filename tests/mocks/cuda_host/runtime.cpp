@@ -142,8 +142,15 @@ const char *cudaGetErrorString(cudaError_t error) {
     }
 }
 
+cudaError_t cudaDriverGetVersion(int *version) {
+    *version = (int)setting("CUDA_HOST_DRIVER", CUDART_VERSION);
+    return cudaSuccess;
+}
+
 cudaError_t cudaGetDeviceCount(int *count) {
     Call call;
+    if (setting("CUDA_HOST_DRIVER", CUDART_VERSION) < CUDART_VERSION)
+        return cudaErrorInsufficientDriver;
     *count = card.generation != 0;
     return *count ? call.result : cudaErrorNoDevice;
 }
