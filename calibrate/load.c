@@ -19,13 +19,12 @@ gk_status gk_load(const char *path, const gk_plan *plan, const gk_loading *optio
     gk_context_options context = options->context;
     gk_model_options model = options->model;
     model.context = &context;
+    context.length = options->trained_length ? GK_TRAINED_LENGTH : context.length;
     GK_TRY(gk_model_load_with(path, plan, &model, gk_open_adapter, &out->model, err));
-    if (options->trained_length)
-        context.length = (int)out->model->hparams.context;
     GK_TRY(gk_context_create(out->model, &context, &out->context, err));
     out->seconds = gk_seconds() - start;
     if (options->note)
-        warn_of_length(out, options, context.length);
+        warn_of_length(out, options, options->trained_length ? 0 : context.length);
     return GK_OK;
 }
 

@@ -106,7 +106,9 @@ gk_status gk_measure_speed(const char *path, const gk_speed_job *job, gk_error *
     int longest = GK_MAX(gk_counts_largest(&job->prompts), gk_counts_largest(&job->generations));
     gk_model_options loading = job->loading;
     loading.context = &(gk_context_options){.length = gk_counts_largest(&job->depths) + longest,
-                                            .batch = gk_counts_largest(&job->batches)};
+                                            .batch = gk_counts_largest(&job->batches),
+                                            .key_type = job->key_type,
+                                            .value_type = job->value_type};
     bench b = {job, .context = {.key_type = job->key_type, .value_type = job->value_type}};
     gk_status status = gk_model_load(path, &loading, &b.model, err);
     status = status == GK_OK ? gk_check_predicts(b.model, err) : status;

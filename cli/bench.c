@@ -13,7 +13,7 @@ static const cli_option options[] = {
     {"-np -npl --parallel", CLI_TEXT, "LIST", "sequences that generate together (default 1)"},
     {"-t --threads", CLI_TEXT, "LIST", "threads (default: one for each physical core)"},
     {"-b --batch-size", CLI_TEXT, "LIST", "tokens evaluated at once (default: what suits the device)"},
-    {"-ngl --gpu-layers --n-gpu-layers", CLI_TEXT, "LIST", "layers to run on the GPU"},
+    {"-ngl --gpu-layers --n-gpu-layers", CLI_TEXT, "LIST", "layers to run on the GPU; or all, or auto for what fits"},
     {"-r --repetitions", CLI_INT, "N", "timed runs of each test (default 5)", 1, 10000},
     {"--no-warmup", CLI_FLAG, NULL, "leave out the untimed first run"},
     {"--json", CLI_FLAG, NULL, "print the results as JSON"},
@@ -111,7 +111,7 @@ static const char *nth_model(const cli_args *args, int index) {
 
 static int run(const cli_args *args) {
     bench b = {args};
-    gk_counts layers = {0};
+    gk_counts layers = {.count = cli_int(args, "-ngl", 0) < 0, .values = {-1}}; /* For "all" and "auto". */
     gk_speed_job job = {.repetitions = (int)cli_int(args, "-r", 5),
                         .no_warmup = cli_has(args, "--no-warmup"),
                         .key_type = cli_cache_type(args, "-ctk"),
@@ -123,7 +123,7 @@ static int run(const cli_args *args) {
         !parse_list(args, "-n", 128, 1 << 24, &job.generations) || !parse_list(args, "-d", 0, 1 << 24, &job.depths) ||
         !parse_list(args, "-t", 0, 1024, &job.threads) || !parse_list(args, "-b", 0, 1 << 16, &job.batches) ||
         !parse_list(args, "-np", 1, GK_MOST_SEQUENCES, &job.sequences) ||
-        !parse_list(args, "-ngl", 0, 1 << 24, &layers))
+        (layers.count == 0 && !parse_list(args, "-ngl", 0, 1 << 24, &layers)))
         return CLI_USAGE;
     if (!nth_model(args, 0))
         return cli_usage(args, "name a model with -m FILE");
@@ -136,6 +136,7 @@ static int run(const cli_args *args) {
     for (int i = 0; (path = nth_model(args, i / layers.count)); i++) {
         gk_error err;
         job.loading = cli_model_options(args, layers.values[i % layers.count]);
+        job.loading.fit_contexts *= gk_counts_largest(&job.sequences);
         if (cli_find(args, path, GK_NEED_RUNNABLE, &path, &err) != GK_OK ||
             gk_measure_speed(path, &job, &err) != GK_OK) {
             json_object_put(b.json);

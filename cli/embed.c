@@ -40,7 +40,7 @@ static void print_vectors(const float *vectors, size_t count, size_t width, bool
 
 static int embed(const cli_args *args, const gk_str *texts, size_t count) {
     gk_loaded loaded;
-    int status = cli_model_open(args, cli_model_path(args), 0, &loaded);
+    int status = cli_model_open(args, cli_model_path(args), 1, &loaded);
     if (status == CLI_OK) {
         gk_error err;
         size_t width = (size_t)gk_model_embedding_size(loaded.model);

@@ -187,7 +187,7 @@ int cli_generate(const cli_args *args, cli_input input, void (*talk)(cli_session
     gk_model *small = NULL;
     gk_grammar *grammar = NULL;
     if (read_options(&s, cli_operand(args, operand), piped && wanted) == GK_OK && gk_generator_ok(&s.g))
-        status = cli_model_open(args, cli_model_path(args), 0, &loaded);
+        status = cli_model_open(args, cli_model_path(args), 1, &loaded);
     if (status == CLI_OK && piped && !wanted && ioctl(STDIN_FILENO, FIONREAD, &unread) == 0 && unread > 0)
         cli_note("a prompt was given, so standard input is not read; --single-turn reads both, as a chat message");
     if (status == CLI_OK && load_grammar(&s, loaded.context, &grammar) == GK_OK &&

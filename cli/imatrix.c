@@ -17,7 +17,8 @@ const cli_option cli_calibrate_table[] = {
     {"--band", CLI_INT, "N", "keep correlations within N columns, a multiple of 256 (default 1024; 0 for none)", 0,
      GK_BAND_MAX},
     {"--gradient-tokens", CLI_INT, "N", "tokens to measure sensitivities on (default 4096; 0 for none)", 0, INT_MAX},
-    {"-ngl --gpu-layers --n-gpu-layers", CLI_INT, "N", "layers to run on the GPU; -1 for all", -1, INT_MAX},
+    {"-ngl --gpu-layers --n-gpu-layers", CLI_INT, "N", "layers to run on the GPU; all, or auto for what fits", -1,
+     INT_MAX},
     {"-dev --device", CLI_TEXT, "NAME", "run on this device: cpu, cuda0, vulkan0, ..."},
     {0},
 };

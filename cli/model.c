@@ -9,13 +9,16 @@ const cli_option cli_model_table[] = {
     {"-c --ctx-size", CLI_INT, "N", "tokens of context; 0 for the length the model was trained on", 0, INT_MAX},
     CLI_THREADS_OPTION,
     {"-b --batch-size", CLI_INT, "N", "tokens evaluated at once (default: what suits the device)", 1, 1 << 16},
-    {"-ngl --gpu-layers --n-gpu-layers", CLI_INT, "N", "layers to run on the GPU; -1 for all", -1, INT_MAX},
+    {"-ngl --gpu-layers --n-gpu-layers", CLI_INT, "N", "layers to run on the GPU; all, or auto for what fits", -1,
+     INT_MAX},
     {0},
 };
 
 const cli_option cli_load_table[] = {
     {"-dev --device", CLI_TEXT, "NAME", "run on this device: cpu, cuda0, vulkan0, scalar, ..."},
     {"--list-devices", CLI_FLAG, NULL, "list the devices and exit"},
+    {"-cmoe --cpu-moe", CLI_FLAG, NULL, "keep all experts on the CPU, and give the GPU the rest of its layers"},
+    {"-ncmoe --n-cpu-moe", CLI_INT, "N", "the same for the experts of the first N layers", 0, INT_MAX},
     {"-ctk --cache-type-k", CLI_TEXT, "TYPE", "cache keys as f16 (default), or as q8_0 in about half the memory"},
     {"-ctv --cache-type-v", CLI_TEXT, "TYPE", "the same for values"},
     {"--no-mmap", CLI_FLAG, NULL, "read the weights into memory instead of mapping the file"},
@@ -47,6 +50,11 @@ gk_model_options cli_model_options(const cli_args *args, int gpu_layers) {
                                 .mlock = cli_has(args, "--mlock"),
                                 .rope_freq_base = (float)cli_real(args, "--rope-freq-base", 0),
                                 .rope_freq_scale = (float)cli_real(args, "--rope-freq-scale", 0)};
+    options.cpu_expert_layers = cli_has(args, "--cpu-moe") ? -1 : (int)cli_int(args, "--n-cpu-moe", 0);
+    if (strcasecmp(cli_text(args, "-ngl", ""), "auto") == 0)
+        options.fit_contexts = 1;
+    if (options.cpu_expert_layers && !cli_has(args, "-ngl"))
+        options.gpu_layers = -1;
     /* To the library, a named GPU and no count mean every layer. */
     if (gpu_layers == 0 && cli_has(args, "-ngl") && options.device && strcasecmp(options.device, "scalar") != 0)
         options.device = NULL;
@@ -63,15 +71,12 @@ const char *cli_cache_type(const cli_args *args, const char *option) {
     return name;
 }
 
-static void note_cache_types(const cli_args *args, const gk_context *context) {
-    const gk_capacity *capacity = gk_context_capacity(context);
+static void note_cache_types(const cli_args *args) {
     for (int i = 0; i < 2; i++) {
         const char *option = i ? "-ctv" : "-ctk", *given = cli_text(args, option, NULL);
         if (given != cli_cache_type(args, option))
             cli_note("%s: ggkit has no %s cache, so it uses %s", option, given, cli_cache_type(args, option));
     }
-    if ((capacity->q8_keys || capacity->q8_values) && !gk_model_has(gk_context_model(context), GK_FEATURE_Q8_CACHE))
-        cli_note("the layers on the GPU keep an f16 cache");
 }
 
 gk_context_options cli_context_options(const cli_args *args, int length) {
@@ -114,7 +119,7 @@ void cli_print_model(const cli_args *args, const gk_context *context) {
     if (cli_has(args, "--verbose"))
         print_metadata(plan);
     cli_print_notes(plan);
-    note_cache_types(args, context);
+    note_cache_types(args);
 
     double parameters = (double)gk_plan_parameters(plan), unit = parameters < 1e9 ? 1e6 : 1e9;
     fprintf(stderr, "model:   %s: %s, %.3g%c parameters, ", cli_escaped(gk_path_name(plan->path)).text,
@@ -129,7 +134,9 @@ void cli_print_model(const cli_args *args, const gk_context *context) {
     fputs(")", stderr);
     if (model->gpu_layers > 0)
         fprintf(stderr, ", %d of %u layers", model->gpu_layers, model->hparams.layers);
-    if ((uint32_t)model->gpu_layers < model->hparams.layers)
+    if (model->cpu_expert_layers > 0)
+        fprintf(stderr, ", %d of them without their experts", model->cpu_expert_layers);
+    if ((uint32_t)model->gpu_layers < model->hparams.layers || model->cpu_expert_layers > 0)
         fprintf(stderr, "%s %d thread%s", model->gpu_layers ? "; the rest on the CPU with" : ",", capacity->threads,
                 capacity->threads == 1 ? "" : "s");
     fprintf(stderr, "\nmemory:  %s of weights, %s of cache for %d tokens\n",
@@ -144,12 +151,13 @@ static gk_loading read_loading(const cli_args *args, int length) {
                         .note = cli_note};
 }
 
-int cli_model_open(const cli_args *args, const char *path, int length, gk_loaded *out) {
+int cli_model_open(const cli_args *args, const char *path, int contexts, gk_loaded *out) {
     *out = (gk_loaded){0};
     gk_error err;
     if (!path)
         return cli_usage(args, "name a model with -m FILE");
-    gk_loading loading = read_loading(args, length);
+    gk_loading loading = read_loading(args, 0);
+    loading.model.fit_contexts *= contexts;
     if (cli_find(args, path, GK_NEED_RUNNABLE, &path, &err) != GK_OK ||
         cli_add_adapters(args, &loading.model, &err) != GK_OK || gk_load(path, NULL, &loading, out, &err) != GK_OK)
         return cli_fail(&err);

@@ -26,9 +26,9 @@ extern const cli_option cli_calibrate_table[];
 gk_status cli_read_calibration(const cli_args *args, const char *text, gk_calibration *out, gk_error *err);
 
 /* Loads the model as the two tables' options say, makes a context, and prints a summary on stderr. `path` is NULL if
- * the user named none. Without -c the context holds `length` tokens, or if that is 0 the library's default. Returns
- * the exit status. Unload it either way. */
-int cli_model_open(const cli_args *args, const char *path, int length, gk_loaded *out);
+ * the user named none. -ngl auto leaves room for `contexts` like the one that is made. Returns the exit status. Unload
+ * it either way. */
+int cli_model_open(const cli_args *args, const char *path, int contexts, gk_loaded *out);
 
 /* The same options for a job that reads a text, and what is printed once both are loaded. */
 gk_reading cli_reading(const cli_args *args, const char *text);

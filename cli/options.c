@@ -158,8 +158,10 @@ static int parse_option(cli_args *args, char ***word, char **end) {
     if (!attached && *word + 1 == end)
         return cli_usage(args, "%s needs a value: %s", text, u->option->value);
     u->text = attached ? text + name.len + 1 : *++*word;
-    if (has_name(u->option, gk_cstr("-ngl")) && (strcmp(u->text, "all") == 0 || strcmp(u->text, "auto") == 0))
-        u->text = "-1";
+    if (has_name(u->option, gk_cstr("-ngl")) && (strcasecmp(u->text, "all") == 0 || strcasecmp(u->text, "auto") == 0)) {
+        u->integer = -1;
+        return CLI_OK;
+    }
     if (u->option->kind == CLI_PATH)
         args->inputs[args->input_count++] = strcmp(u->text, "-") == 0 ? "/dev/stdin" : u->text;
     return check_value(args, name, u);

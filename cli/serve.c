@@ -176,12 +176,13 @@ static int run(const cli_args *args) {
         return cli_usage(args, "--reasoning takes on, off or auto, not '%s'", when);
     signal(SIGPIPE, SIG_IGN);
     bool ready = cli_read_sampling(args, &sampling, &err) == GK_OK && bind_port(args, &server, &err) == GK_OK;
-    int status = ready ? cli_model_open(args, cli_model_path(args), 0, &loaded) : cli_fail(&err);
+    int slots = (int)cli_int(args, "-np", 4);
+    int status = ready ? cli_model_open(args, cli_model_path(args), slots, &loaded) : cli_fail(&err);
     if (ready && status == CLI_OK) {
         gk_context_options context = cli_context_options(args, 0);
         context.length = gk_context_length(loaded.context);
         if (describe(args, &loaded, &sampling, &served, &err) == GK_OK &&
-            gk_engine_create(&loaded.context, &context, (int)cli_int(args, "-np", 4), &engine, &err) == GK_OK &&
+            gk_engine_create(&loaded.context, &context, slots, &engine, &err) == GK_OK &&
             gk_server_start(server, &served, engine, &err) == GK_OK)
             serve_until_stopped(server);
         else

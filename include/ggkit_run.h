@@ -22,7 +22,7 @@ typedef struct gk_context_options {
     int length;
     int batch; /* Tokens evaluated at once. */
     int threads;
-    /* "f16", the default, or "q8_0", which takes about half the memory. A GPU always caches F16. */
+    /* "f16", the default, or "q8_0", which takes about half the memory. */
     const char *key_type, *value_type;
     uint64_t reserved[6];
 } gk_context_options;
@@ -43,7 +43,9 @@ typedef struct gk_model_options {
     const gk_context_options *context; /* The context that a GPU must have room for, checked before loading. */
     const gk_adapter *adapters;        /* Their effects add up. */
     size_t adapter_count;
-    uint64_t reserved[6];
+    int cpu_expert_layers; /* The experts of this many first layers stay on the CPU. Negative for all. */
+    int fit_contexts;      /* If positive, the GPU takes only what leaves room for this many contexts. */
+    uint64_t reserved[5];
 } gk_model_options;
 
 typedef struct gk_device {

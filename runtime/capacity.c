@@ -67,6 +67,8 @@ static gk_status read_cache_type(const char *name, bool *q8, gk_error *err) {
 gk_status gk_model_capacity(const gk_model *model, const gk_context_options *options, gk_capacity *out, gk_error *err) {
     gk_context_options wanted = options ? *options : (gk_context_options){0};
     const gk_hparams *h = &model->hparams;
+    if (wanted.length == GK_TRAINED_LENGTH)
+        wanted.length = (int)h->context;
     if (wanted.length < 0 || wanted.batch < 0)
         return gk_fail(err, GK_ERR_ARGUMENT, "a context's length and batch size cannot be negative");
     int length = (int)gk_context_length_for(h, (uint64_t)wanted.length);

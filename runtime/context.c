@@ -1,5 +1,5 @@
 /* A context: the tokens of one sequence, and a session on each piece of the model. It checks all that back ends
- * trust, and carries the residual from one piece to the next. */
+ * trust, and carries buffers from one piece to the other. */
 #include "runtime/context_parts.h"
 
 #include <stdlib.h>
@@ -15,9 +15,14 @@ static gk_status prepare(gk_context *context, const gk_context_options *options,
     context->logits = GK_NEW(&context->arena, float, model->hparams.vocab);
     context->sessions = GK_NEW(&context->arena, void *, (size_t)model->piece_count);
     context->segments = GK_NEW(&context->arena, gk_segment, (size_t)capacity->batch);
+    context->owners = GK_NEW(&context->arena, gk_context *, (size_t)capacity->batch);
     context->gathered = GK_NEW(&context->arena, gk_token, (size_t)capacity->batch);
     context->rewind = gk_rewind_create(model, context->sessions, capacity);
-    context->residual = GK_NEW(&context->arena, float, (size_t)capacity->batch * model->hparams.width);
+    int64_t widest = model->hparams.width;
+    for (int leg = 0; leg < model->leg_count; leg++)
+        for (int buffer = 0; buffer < GK_BUF_COUNT; buffer++)
+            widest = GK_MAX(widest, model->legs[leg].carried >> buffer & 1 ? model->program.width[buffer] : 0);
+    context->rows = GK_NEW(&context->arena, float, (size_t)capacity->batch *(size_t)widest);
     GK_TRY(gk_arena_check(&context->arena, err));
     for (int i = 0; i < model->piece_count; i++) {
         void *session = NULL;
@@ -108,22 +113,26 @@ gk_status gk_context_check_tokens(const gk_context *context, const gk_token *tok
     return GK_OK;
 }
 
-/* Runs the piece's share of the program's steps before `end_step`. */
-static gk_status run_piece(gk_context *context, int index, int end_step, const gk_observer *observer, gk_error *err) {
-    const gk_piece *piece = &context->model->pieces[index];
-    const gk_backend *backend = piece->target.backend;
-    void *session = context->sessions[index];
+/* Runs the leg's share of the program's steps before `end_step`. */
+static gk_status run_leg(gk_context *context, const gk_leg *leg, int end_step, const gk_observer *observer,
+                         gk_error *err) {
+    const gk_backend *backend = backend_of(context, leg->piece);
+    void *session = context->sessions[leg->piece];
     gk_batch batch = context->latest;
-    batch.first_step = GK_MAX(batch.first_step - piece->first_step, 0);
-    if (index > 0) {
-        GK_TRY(gk_context_read(context, piece->first_step - 1, GK_BUF_RESIDUAL, context->residual, err));
-        GK_TRY(backend->write(session, GK_BUF_RESIDUAL, 0, batch.count, context->residual, err));
+    for (gk_buffer buffer = 0; buffer < GK_BUF_COUNT; buffer++) {
+        if (!(leg->carried >> buffer & 1))
+            continue;
+        GK_TRY(gk_context_read(context, leg->first_step - 1, buffer, context->rows, err));
+        GK_TRY(backend->write(session, buffer, 0, batch.count, context->rows, err));
     }
-    int count = GK_MIN(piece->program.step_count, end_step - piece->first_step);
-    for (; batch.first_step < count; batch.first_step = batch.end_step) {
-        batch.end_step = observer ? batch.first_step + 1 : count;
+    for (int i = 0; i < batch.segment_count; i++)
+        context->segments[i].session = context->owners[i]->sessions[leg->piece];
+    int shift = leg->first_own - leg->first_step, end = GK_MIN(leg->end_step, end_step);
+    for (int step = GK_MAX(batch.first_step, leg->first_step), next; step < end; step = next) {
+        next = observer ? step + 1 : end;
         if (observer)
-            GK_TRY(observer->before(observer->state, context, piece->first_step + batch.first_step, err));
+            GK_TRY(observer->before(observer->state, context, step, err));
+        batch.first_step = step + shift, batch.end_step = next + shift;
         GK_TRY(backend->run(session, &batch, err));
     }
     return GK_OK;
@@ -131,8 +140,8 @@ static gk_status run_piece(gk_context *context, int index, int end_step, const g
 
 gk_status gk_context_run_latest(gk_context *context, int end_step, const gk_observer *observer, gk_error *err) {
     context->evaluated += (uint64_t)context->latest.count;
-    for (int i = 0; i < context->model->piece_count; i++)
-        GK_TRY(run_piece(context, i, end_step, observer, err));
+    for (int i = 0; i < context->model->leg_count; i++)
+        GK_TRY(run_leg(context, &context->model->legs[i], end_step, observer, err));
     return GK_OK;
 }
 

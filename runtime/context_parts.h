@@ -15,10 +15,11 @@ struct gk_context {
     size_t count;
     gk_batch latest;
     gk_segment *segments; /* Of a batch of several sequences. */
+    gk_context **owners;  /* By segment. */
     gk_token *gathered;
     uint64_t evaluated;
-    float *logits;   /* One row. */
-    float *residual; /* A batch, on its way between pieces. */
+    float *logits; /* One row. */
+    float *rows;   /* A batch of the residual, or of any buffer on its way between pieces. */
 };
 
 /* Fails unless the tokens exist and fit. */

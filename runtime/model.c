@@ -25,66 +25,6 @@ static gk_status override_rope(gk_hparams *hparams, const gk_model_options *opti
     return GK_OK;
 }
 
-static gk_program part_of(const gk_model *model, int first_step, int end_step) {
-    return gk_program_of(model->program.steps + first_step, end_step - first_step);
-}
-
-/* Gives the steps to the last piece if it can take them too. */
-static void place(gk_model *model, const gk_target *target, int first_step, int end_step) {
-    gk_piece *last = model->piece_count ? &model->pieces[model->piece_count - 1] : NULL;
-    if (last && last->target.backend == target->backend) {
-        gk_program longer = part_of(model, last->first_step, end_step);
-        if (!(longer.needs & ~target->backend->features)) {
-            last->program = longer;
-            return;
-        }
-    }
-    model->pieces[model->piece_count++] =
-        (gk_piece){.target = *target, .program = part_of(model, first_step, end_step), .first_step = first_step};
-}
-
-static int end_of_layer(const gk_program *program, int step) {
-    int layer = program->steps[step].layer;
-    while (step < program->step_count && program->steps[step].layer == layer)
-        step++;
-    return step;
-}
-
-static bool can_run(const gk_model *model, const gk_target *gpu, int first_step, unsigned *lacking) {
-    if (!gpu->backend)
-        return false;
-    unsigned more =
-        part_of(model, first_step, end_of_layer(&model->program, first_step)).needs & ~gpu->backend->features;
-    *lacking |= more;
-    return !more;
-}
-
-/* Gives the GPU those of the last `wanted` layers that it can run, and returns the features that kept any from it.
- * The embedding joins the GPU only when the first layer does. */
-static unsigned cut(gk_model *model, const gk_target *host, const gk_target *gpu, int wanted) {
-    const gk_program *program = &model->program;
-    int layers = (int)model->hparams.layers;
-    unsigned lacking = 0;
-    bool on_gpu = wanted == layers && can_run(model, gpu, end_of_layer(program, 0), &lacking);
-    model->gpu_layers = model->piece_count = 0;
-    for (int first = 0, end; first < program->step_count; first = end) {
-        int layer = program->steps[first].layer;
-        bool is_layer = layer >= 0 && layer < layers;
-        end = wanted ? end_of_layer(program, first) : program->step_count;
-        on_gpu = (is_layer ? layer >= layers - wanted : on_gpu) && can_run(model, gpu, first, &lacking);
-        model->gpu_layers += is_layer && on_gpu;
-        place(model, on_gpu ? gpu : host, first, end);
-    }
-    return lacking;
-}
-
-const gk_target *gk_model_target(const gk_model *model) {
-    const gk_piece *piece = gk_last_piece(model);
-    while (piece > model->pieces && !piece->target.backend->memory_needed)
-        piece--;
-    return &piece->target;
-}
-
 /* Leaves `gpu` without a back end if none is to be used. */
 static gk_status choose_devices(gk_plan *plan, const gk_model_options *options, gk_target *host, gk_target *gpu,
                                 gk_error *err) {
@@ -93,7 +33,7 @@ static gk_status choose_devices(gk_plan *plan, const gk_model_options *options, 
         gk_target named;
         GK_TRY(gk_find_device(options->device, &named, err));
         *(named.backend->memory_needed ? gpu : host) = named;
-    } else if (options->gpu_layers != 0) {
+    } else if (options->gpu_layers != 0 || options->fit_contexts > 0) {
         gk_error why;
         if (gk_find_gpu(gpu, &why) != GK_OK)
             gk_plan_note(plan, "%s; running on the CPU", why.message);
@@ -101,30 +41,32 @@ static gk_status choose_devices(gk_plan *plan, const gk_model_options *options, 
     return GK_OK;
 }
 
-static gk_status refuse_offload(gk_model *model, const gk_target *host, const gk_target *gpu, int wanted,
-                                const gk_capacity *capacity, gk_error *err) {
-    int fits = wanted;
-    uint64_t needed = gk_model_needs(model, gpu, capacity);
-    do
-        cut(model, host, gpu, --fits);
-    while (fits > 0 && !gk_model_fits(model, gpu, capacity));
-    return gk_fail(err, GK_ERR_MEMORY,
-                   "%s: %d layers and a context of %d tokens need %s on %s, which has %s free; use a GPU layer count "
-                   "of %d, or a shorter context length",
-                   model->plan->path, wanted, capacity->context, gk_format_bytes(needed).text, gpu->device.name,
-                   gk_format_bytes(gpu->device.free_memory).text, fits);
-}
-
 typedef bool tensor_filter(const gk_model *model, const gk_tensor *tensor);
 
+static bool has_matrix(const gk_program *program, const void *data) {
+    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++) {
+        if (step->kind == GK_STEP_EMBED && (step->embed.tokens.data == data || step->embed.positions.data == data))
+            return true;
+        for (int i = 0; step->kind == GK_STEP_LINEAR && i < step->linear.matrix_count; i++)
+            if (step->linear.matrix[i].data == data)
+                return true;
+    }
+    return false;
+}
+
+/* Vectors are too small to be worth telling apart. */
 static bool host_reads(const gk_model *model, const gk_tensor *tensor) {
+    bool only_gpu = false;
+    for (const gk_piece *piece = model->pieces; model->gpu_layers && piece < model->pieces + model->piece_count;
+         piece++) {
+        if (!has_matrix(&piece->program, gk_tensor_data(tensor)))
+            continue;
+        if (!piece->target.backend->memory_needed)
+            return true;
+        only_gpu = true;
+    }
     gk_slot slot;
-    if (!gk_slot_parse(tensor->name, &slot) || slot.layer >= (int)model->hparams.layers)
-        return false;
-    const gk_piece *piece = gk_last_piece(model);
-    while (slot.role != GK_ROLE_OUTPUT && piece->program.steps[0].layer > slot.layer)
-        piece--;
-    return !piece->target.backend->memory_needed;
+    return !only_gpu && gk_slot_parse(tensor->name, &slot) && slot.layer < (int)model->hparams.layers;
 }
 
 static bool needs_reading(const gk_model *model, const gk_tensor *tensor) {
@@ -188,27 +130,12 @@ static void lock_weights(const gk_model *model) {
 static gk_status place_weights(gk_model *model, const gk_model_options *options, gk_error *err) {
     gk_target host, gpu = {0};
     GK_TRY(choose_devices(model->plan, options, &host, &gpu, err));
-    int layers = (int)model->hparams.layers;
-    int gpu_layers = !gpu.backend ? 0 : options->gpu_layers > 0 ? GK_MIN(options->gpu_layers, layers) : layers;
-    model->pieces = GK_NEW(&model->plan->arena, gk_piece, (size_t)layers + 2);
-    GK_TRY(gk_arena_check(&model->plan->arena, err));
-    unsigned lacking = cut(model, &host, &gpu, gpu_layers);
-    if (lacking && model->gpu_layers < gpu_layers)
-        gk_plan_note(model->plan, "%s has no kernels for %s, so %d of the %d layers meant for it run on the CPU",
-                     gpu.device.name, model->updates.count ? "adapters" : gk_feature_name(lacking),
-                     gpu_layers - model->gpu_layers, gpu_layers);
-
-    gk_capacity capacity;
-    if (model->gpu_layers > 0) {
-        GK_TRY(gk_model_capacity(model, options->context, &capacity, err));
-        if (gpu.device.memory > 0 && !gk_model_fits(model, &gpu, &capacity))
-            return refuse_offload(model, &host, &gpu, gpu_layers, &capacity, err);
-    }
+    GK_TRY(gk_model_place(model, &host, &gpu, options, err));
     if (options->no_mmap || options->mlock)
         GK_TRY(pin(model, bytes_of(model, host_reads), "let them be mapped and unlocked", err));
     if (options->no_mmap) {
         GK_TRY(read_weights(model, host_reads, err));
-        cut(model, &host, &gpu, gpu_layers);
+        gk_model_refresh_pieces(model);
     }
     if (options->mlock)
         lock_weights(model);

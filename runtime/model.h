@@ -1,4 +1,4 @@
-/* Inside a gk_model: one program, cut between layers into pieces for the host and for a GPU. */
+/* Inside a gk_model: one program, shared out between the host and a GPU. */
 #ifndef GK_RUNTIME_MODEL_H
 #define GK_RUNTIME_MODEL_H
 
@@ -9,12 +9,19 @@
 /* Copies that a context keeps of the states that cannot be rewound. The last is for drafts. */
 enum { GK_SNAPSHOTS = 3 };
 
+/* All the steps that one device has, as a program of their own. */
 typedef struct gk_piece {
     gk_target target;
     gk_program program;
-    int first_step; /* Its place in the whole program. */
     void *weights;
 } gk_piece;
+
+/* Steps of the whole program that run on one piece without a break. */
+typedef struct gk_leg {
+    int piece, first_step, end_step;
+    int first_own;    /* Where they start in the piece. */
+    unsigned carried; /* A bit for each buffer that must first come from the other piece. */
+} gk_leg;
 
 struct gk_model {
     gk_plan *plan; /* Its notes are for the user. */
@@ -22,10 +29,11 @@ struct gk_model {
     gk_tokenizer *tokenizer;
     gk_updates updates;
     gk_program program;
-    gk_piece *pieces;
-    int piece_count;
-    int gpu_layers;        /* Of the last layers, those that the GPU can run. The output goes with the last. */
-    uint64_t pinned_bytes; /* Weights that the system cannot page out. */
+    gk_piece pieces[2];
+    gk_leg *legs;
+    int piece_count, leg_count;
+    int gpu_layers, cpu_expert_layers; /* The second are among the first. */
+    uint64_t pinned_bytes;             /* Weights that the system cannot page out. */
 };
 
 /* The one answer to whether a model will run, in two parts. gk_check_weights_run checks its keys, shapes and types
@@ -49,16 +57,23 @@ gk_status gk_model_load_with(const char *path, const gk_plan *source, const gk_m
 gk_status gk_model_read_adapters(gk_model *model, const gk_model_options *options, gk_adapter_opener *open,
                                  gk_error *err);
 
+/* placement.c: makes the pieces and legs, or refuses what the GPU has no room for. `gpu` may have no back end. */
+gk_status gk_model_place(gk_model *model, const gk_target *host, const gk_target *gpu, const gk_model_options *options,
+                         gk_error *err);
+
+/* After the program has been lowered again. */
+void gk_model_refresh_pieces(gk_model *model);
+
 /* The one that gives the logits. */
 static inline const gk_piece *gk_last_piece(const gk_model *model) {
     return &model->pieces[model->piece_count - 1];
 }
 
 static inline const gk_piece *gk_piece_at(const gk_model *model, int step) {
-    const gk_piece *piece = gk_last_piece(model);
-    while (piece->first_step > step)
-        piece--;
-    return piece;
+    const gk_leg *leg = model->legs;
+    while (leg < model->legs + model->leg_count - 1 && leg->end_step <= step)
+        leg++;
+    return &model->pieces[leg->piece];
 }
 
 /* Whether every back end that it is on has this gk_feature. */
@@ -81,6 +96,9 @@ uint64_t gk_context_length_for(const gk_hparams *hparams, uint64_t wanted);
 
 /* Bytes of F16 caches and of recurrent states in a context of this length, by default. */
 uint64_t gk_cache_bytes(const gk_hparams *hparams, uint64_t length);
+
+/* For the length in a context's options, by a caller that has yet to read the model's. */
+enum { GK_TRAINED_LENGTH = INT32_MIN };
 
 /* Fills in the defaults of `options`, which may be NULL. */
 gk_status gk_model_capacity(const gk_model *model, const gk_context_options *options, gk_capacity *out, gk_error *err);

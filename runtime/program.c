@@ -35,6 +35,22 @@ gk_buffer gk_step_output(const gk_step *step) {
     }
 }
 
+unsigned gk_step_inputs(const gk_step *step) {
+    const unsigned output = 1u << gk_step_output(step), routes = 1u << GK_BUF_ROUTES;
+    switch (step->kind) {
+    case GK_STEP_EMBED: return 0;
+    case GK_STEP_LINEAR:
+        return 1u << step->linear.input | (step->linear.stack.routed ? routes : 0) |
+               (step->linear.finish == GK_FINISH_ADD ? output : 0);
+    case GK_STEP_MAP:
+        return 1u << step->map.input.buffer | (step->map.gate_width ? 1u << step->map.gate.buffer : 0) |
+               (step->map.add ? output : 0);
+    case GK_STEP_ROUTE: return 1u << GK_BUF_SCORES;
+    case GK_STEP_MIX: return 1u << GK_BUF_PARTS | routes | (step->mix.add ? output : 0);
+    default: return 1u << GK_BUF_QKV;
+    }
+}
+
 int64_t gk_program_widest(const gk_program *program) {
     int64_t widest = 0;
     for (int i = 0; i < GK_BUF_LOGITS; i++)
@@ -93,6 +109,7 @@ static void add_linear(gk_program *program, const gk_linear_step *step) {
 static void add_attend(gk_program *program, const gk_attend_step *step, const float **rope_freq) {
     use(program, GK_BUF_QKV, step->cache_from ? gk_key_column(step, 0) : gk_value_column(step, step->kv_heads));
     use(program, GK_BUF_ATTN, (int64_t)step->heads * gk_head_value_size(step));
+    need(program, GK_FEATURE_RARE_SHAPES, gk_head_value_size(step) > GK_COMMON_VALUE_SIZE);
     need(program, GK_FEATURE_WINDOWS, step->window);
     need(program, GK_FEATURE_ROPE_TABLES,
          step->long_rope_freq || step->rope_gain != 0 || (step->rope && *rope_freq && *rope_freq != step->rope_freq));

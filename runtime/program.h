@@ -1,8 +1,8 @@
 /* A model lowers to a flat program of steps over a few buffers, so no back end knows a model's name. A field that is
  * 0 does nothing. runtime/reference/ defines each kind of step.
  *
- * A buffer has one row of floats per token of the batch. Only RESIDUAL is live from one layer to the next, unless the
- * layers have inputs of their own, so a program can be cut there and its pieces given to different back ends. */
+ * A buffer has one row of floats per token of the batch. Few are live between layers or around experts, so a
+ * program can be cut there and its pieces given to different back ends. */
 #ifndef GK_RUNTIME_PROGRAM_H
 #define GK_RUNTIME_PROGRAM_H
 
@@ -229,7 +229,13 @@ typedef enum gk_feature {
 /* The types that every back end runs: F32, F16, BF16, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL and IQ4_XS. */
 bool gk_type_is_basic(const gk_type *type);
 
-enum { GK_BASIC_HEAD_SIZE = 256, GK_COMMON_TAPS = 4, GK_COMMON_SCAN_KEY = 256, GK_COMMON_EXPERTS = 1024 };
+enum {
+    GK_BASIC_HEAD_SIZE = 256,
+    GK_COMMON_VALUE_SIZE = 512,
+    GK_COMMON_TAPS = 4,
+    GK_COMMON_SCAN_KEY = 256,
+    GK_COMMON_EXPERTS = 1024
+};
 
 /* It outlives the weights loaded from it, as does all that it points to. */
 typedef struct gk_program {
@@ -278,6 +284,9 @@ int64_t gk_program_widest(const gk_program *program);
 int64_t gk_linear_width(const gk_linear_step *step);
 
 gk_buffer gk_step_output(const gk_step *step);
+
+/* A bit for each buffer that it reads. */
+unsigned gk_step_inputs(const gk_step *step);
 
 /* For LINEAR and ATTEND. */
 static inline gk_buffer gk_step_input(const gk_step *step) {

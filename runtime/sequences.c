@@ -2,15 +2,16 @@
 #include "runtime/context_parts.h"
 
 bool gk_model_shares_batches(const gk_model *model) {
-    return model->piece_count == 1 && (model->pieces[0].target.backend->features & GK_FEATURE_SEGMENTS);
+    return gk_model_has(model, GK_FEATURE_SEGMENTS);
 }
 
 /* Adds a sequence's tokens to the batch that `context` is gathering in `latest`. */
-static void gather(gk_context *context, void *session, const gk_token *tokens, size_t count, size_t position) {
+static void gather(gk_context *context, gk_context *owner, const gk_token *tokens, size_t count, size_t position) {
     gk_batch *batch = &context->latest;
     memcpy(context->gathered + batch->count, tokens, count * sizeof *tokens);
+    context->owners[batch->segment_count] = owner;
     context->segments[batch->segment_count++] =
-        (gk_segment){.session = session, .first = batch->count, .count = (int)count, .position = (int)position};
+        (gk_segment){.first = batch->count, .count = (int)count, .position = (int)position};
     batch->output_count = batch->count += (int)count;
 }
 
@@ -37,29 +38,30 @@ static gk_status check_sequences(const gk_sequence *sequences, size_t count, siz
  * the output matrix together. */
 static gk_status eval_together(gk_sequence *sequences, int count, gk_error *err) {
     gk_context *lead = sequences[0].context;
-    const gk_backend *backend = lead->model->pieces[0].target.backend;
+    const gk_backend *backend = gk_last_piece(lead->model)->target.backend;
+    void *session = lead->sessions[lead->model->piece_count - 1];
     for (int i = 0; i < count; i++)
         GK_TRY(sequences[i].count > 1 ? gk_context_keep_place(sequences[i].context, err) : GK_OK);
     for (int i = 0; i < count; i++)
         GK_TRY(gk_context_catch_up(sequences[i].context, err));
     start_gathering(lead);
     for (gk_sequence *s = sequences; s < sequences + count; s++) {
-        gather(lead, s->context->sessions[0], s->tokens, s->count, s->context->count);
+        gather(lead, s->context, s->tokens, s->count, s->context->count);
         memmove(s->context->tokens + s->context->count, s->tokens, s->count * sizeof *s->tokens);
         gk_rewind_advance(&s->context->rewind, (int)(s->context->count += s->count));
     }
     GK_TRY(gk_context_run_latest(lead, gk_logits_step(&lead->model->program), NULL, err));
     for (int i = 0; i < count; i++) {
         int last = lead->segments[i].first + lead->segments[i].count - 1;
-        GK_TRY(backend->read(lead->sessions[0], GK_BUF_RESIDUAL, last, 1, lead->residual, err));
-        GK_TRY(backend->write(lead->sessions[0], GK_BUF_RESIDUAL, i, 1, lead->residual, err));
+        GK_TRY(backend->read(session, GK_BUF_RESIDUAL, last, 1, lead->rows, err));
+        GK_TRY(backend->write(session, GK_BUF_RESIDUAL, i, 1, lead->rows, err));
     }
     for (int done = 0, taken; done < count; done += taken) {
         GK_TRY(gk_context_run_slice(lead, done, count - done, &taken, err));
         for (int i = 0; i < taken; i++) {
             gk_sequence *s = &sequences[done + i];
             s->logits = s->context->logits;
-            GK_TRY(backend->read(lead->sessions[0], GK_BUF_LOGITS, i, 1, s->context->logits, err));
+            GK_TRY(backend->read(session, GK_BUF_LOGITS, i, 1, s->context->logits, err));
             GK_TRY(gk_context_check_finite(lead, s->logits, lead->model->hparams.vocab, err));
         }
     }
@@ -100,17 +102,17 @@ gk_status gk_context_residuals(gk_context *context, const gk_token *const *texts
         start_gathering(context);
         do {
             size_t size = GK_MIN(lengths[text] - done, (size_t)batch);
-            gather(context, context->sessions[0], texts[text] + done, size, done);
+            gather(context, context, texts[text] + done, size, done);
             done = done + size < lengths[text] ? done + size : 0;
             text += done == 0;
         } while (packs && done == 0 && text < count && lengths[text] <= (size_t)(batch - context->latest.count));
         context->latest.position = context->segments[0].position;
         context->latest.segments = packs ? context->segments : NULL;
         GK_TRY(gk_context_run_latest(context, end_step, NULL, err));
-        GK_TRY(gk_context_read(context, end_step - 1, GK_BUF_RESIDUAL, context->residual, err));
-        GK_TRY(gk_context_check_finite(context, context->residual, (size_t)context->latest.count * model->hparams.width,
-                                       err));
-        float *row = context->residual;
+        GK_TRY(gk_context_read(context, end_step - 1, GK_BUF_RESIDUAL, context->rows, err));
+        GK_TRY(
+            gk_context_check_finite(context, context->rows, (size_t)context->latest.count * model->hparams.width, err));
+        float *row = context->rows;
         for (int i = 0; i < context->latest.segment_count; i++)
             for (int token = 0; token < context->segments[i].count; token++, row += model->hparams.width)
                 visit(state, first + (size_t)i, (size_t)context->segments[i].position + (size_t)token, row);

@@ -63,15 +63,16 @@ static void route(gk_lowering *l, gk_norm norm, float scale) {
     gk_lower_add(l, (gk_step){.kind = GK_STEP_ROUTE, .route = step});
 }
 
-/* All that reads the residual comes before anything is added to it. */
+/* All that reads the residual comes before anything is added to it. The routed steps stay together, since they may
+ * run on another device. */
 static void add_experts(gk_lowering *l, gk_norm norm, gk_destination to) {
     const gk_hparams *h = l->h;
     int count = (int)h->experts.count, used = (int)h->experts.used;
     gk_linear_step up = expansion(l, norm, GK_BUF_EXPERTS);
     up.stack = (gk_stack){.matrices = count, .uses = used, .routed = true, .output_stride = h->experts.width};
-    gk_lower_linear(l, up, GK_ROLES(GK_ROLE_FFN_GATE_UP_EXPS, GK_ROLE_FFN_GATE_EXPS, GK_ROLE_FFN_UP_EXPS));
     gk_lower_linear(l, expansion(l, norm, GK_BUF_HIDDEN), GK_ROLES(GK_ROLE_FFN_GATE_SHEXP, GK_ROLE_FFN_UP_SHEXP));
     gk_lower_project(l, GK_BUF_RESIDUAL, norm, GK_BUF_SCORES, GK_ROLES(GK_ROLE_FFN_GATE_INP_SHEXP));
+    gk_lower_linear(l, up, GK_ROLES(GK_ROLE_FFN_GATE_UP_EXPS, GK_ROLE_FFN_GATE_EXPS, GK_ROLE_FFN_UP_EXPS));
 
     gk_linear_step down = {.input = GK_BUF_EXPERTS,
                            .output = GK_BUF_PARTS,

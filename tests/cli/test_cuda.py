@@ -4,10 +4,9 @@ import json
 import os
 import re
 import subprocess
-import sys
 
 import pytest
-from support import BUILD, DATA, ROOT, TINY_MODEL
+from support import BUILD, DATA, TINY_MODEL
 
 HOST = BUILD / "cuda-host"
 TEXT = DATA / "measure" / "text.txt"
@@ -37,12 +36,19 @@ def perplexity(device, length, *flags, **card):
 
 
 def test_selftest():
-    assert "cases passed" in ggkit("selftest", "--device", "cuda", "-t", 1).stdout
+    assert "cases passed" in ggkit("selftest", "--device", "cuda", "-t", 1, shared=227 << 10).stdout
 
 
-def test_an_old_card_with_little_shared_memory_falls_back_on_cublas():
-    args = ["selftest", "--device", "cuda", "-t", 1, "--only", "Q4_K: long rows"]
-    roomy, cramped = ggkit(*args, sm=75), ggkit(*args, sm=75, shared=16384)
+@pytest.mark.parametrize("case", ["a vocabulary", "7B model's width"])
+def test_selftest_grows_with_the_card(case):
+    args = ["selftest", "--device", "cuda", "-t", 1, "--only", case]
+    small, large = ggkit(*args), ggkit(*args, processors=132)
+    assert "1 case passed" in large.stdout and large.counts["peak"] > 30 * small.counts["peak"]
+
+
+def test_a_row_too_long_for_shared_memory_takes_the_tiled_kernel():
+    args = ["selftest", "--device", "cuda", "-t", 1, "--only", "rows past shared memory"]
+    roomy, cramped = ggkit(*args, shared=227 << 10), ggkit(*args, sm=75)
     assert cramped.counts["kernels"] > roomy.counts["kernels"]
 
 
@@ -50,13 +56,14 @@ def test_an_old_card_with_little_shared_memory_falls_back_on_cublas():
     "length, flags, card",
     [
         (96, [], {}),
-        (12, ["-b", 1], {}),
+        (12, ["-b", 1], {"processors": 132}),
+        (24, ["-b", 11, "-ctk", "q8_0", "-ctv", "q8_0"], {}),
         (12, ["-b", 3, "-ngl", 1], {"sm": 75}),
     ],
 )
 def test_perplexity_is_the_scalar_one(length, flags, card):
-    # The CPU's share of a partial offload rounds activations to 8 bits; CUDA rounds nothing to fewer than 11.
-    tolerance = 0.02 if "-ngl" in flags else 0.002
+    # The CPU's share of a partial offload rounds to 8 bits, as does a q8_0 cache; CUDA rounds nothing else to fewer than 11.
+    tolerance = 0.02 if "-ngl" in flags or "-ctk" in flags else 0.002
     assert perplexity("cuda", length, *flags, **card) == pytest.approx(perplexity("scalar", length), rel=tolerance)
 
 
@@ -67,8 +74,28 @@ def test_a_generated_token_costs_one_graph_and_a_few_calls():
     assert (two["replays"] - one["replays"], two["calls"] - one["calls"]) == (1, 7)
 
 
-def test_contexts_in_several_threads():
-    assert run(HOST / "gpu-threads", TINY_MODEL, "cuda").stdout == "6 of 6 runs agree\n"
+def test_kernels_overlap_only_where_their_code_waits_and_nobody_objects(monkeypatch):
+    assert ggkit(*SHORT_RUN).counts["overlapped"] > 0
+    assert ggkit(*SHORT_RUN, code=80).counts["overlapped"] == 0
+    monkeypatch.setenv("GGKIT_CUDA_OVERLAP", "0")
+    assert ggkit(*SHORT_RUN).counts["overlapped"] == 0
+    monkeypatch.setenv("GGKIT_CUDA_OVERLAP", "off")
+    assert "set it to 0 or 1" in ggkit(*SHORT_RUN, status=2).stderr
+
+
+def test_listing_devices_leaves_no_context():
+    result = ggkit("selftest", "--list-devices")
+    assert "256.0 MiB free" in result.stdout and result.counts["contexts"] == 0
+
+
+def test_a_card_that_the_plugin_has_no_code_for_names_the_build_that_would():
+    assert "CUDA_ARCHS=87" in ggkit(*SHORT_RUN, status=1, sm=87, code=0).stderr
+
+
+def test_a_card_that_does_not_load_fails_the_selftest():
+    args = ["selftest", "--only", "Q4_0: batch sizes"]
+    assert "no NVIDIA driver" in ggkit(*args, driver=0).stderr
+    assert "update the driver" in ggkit(*args, driver=12080, status=1).stderr
 
 
 def test_a_lost_card_is_an_error_and_leaks_nothing():
@@ -92,12 +119,49 @@ def test_an_unusable_card_is_named_before_anything_is_allocated(card, message):
     assert message in result.stderr and result.counts["peak"] == 0
 
 
-def test_gpu_check_without_a_card():
-    result = run(sys.executable, ROOT / "bench/gpu_check.py", "--build", HOST, sm=0, status=1)
-    assert "no real GPU" in result.stderr and not result.stdout
+@pytest.mark.parametrize("card, message", [({"sm": 0}, "no real GPU"), ({"driver": 12080}, "does not load")])
+def test_gpu_check_fails_if_it_has_no_card_to_check(card, message):
+    assert message in run(HOST / "gpu-check", status=1, **card).stdout
 
 
 def test_gpu_check_rehearsal():
-    flags = ["--build", HOST, "--rehearse", "--only", "speed", "--type", "F16"]
-    report = run(sys.executable, ROOT / "bench/gpu_check.py", *flags).stdout
-    assert len(re.findall(r"\(target \d+(%| s): (met|MISSED)\)", report)) == 3 and "0 checks failed" in report
+    report = run(HOST / "gpu-check", "--rehearse", "--only", "answers").stdout
+    assert "6 runs agree" in report and "6 steps passed, 0 failed" in report
+    report = run(HOST / "gpu-check", "--rehearse", "--only", "7B F16").stdout
+    assert re.search(r"prefill \d+ tokens/s.*\n +decode", report) and "(target 20 s: met)" in report
+
+
+def test_gpu_check_reports_a_failure_and_goes_on():
+    report = run(HOST / "gpu-check", "--rehearse", "--only", "answers", fail_at=60, status=1).stdout
+    assert report.count("FAILED") == 5 and "1 steps passed, 5 failed" in report
+
+
+@pytest.mark.parametrize(
+    "model, flags, placement",
+    [
+        ("qwen35moe", [], "4 of 4 layers\n"),
+        ("qwen35moe", ["--cpu-moe"], "4 of 4 layers, 4 of them without their experts"),
+        ("gpt-oss", ["-ngl", 3, "--n-cpu-moe", 2], "3 of 4 layers, 1 of them without their experts"),
+        ("gemma4-moe", ["--cpu-moe"], "without their experts"),
+        ("gemma4", ["-ngl", 1], "1 of "),
+    ],
+)
+def test_todays_families_across_devices(shared, model, flags, placement):
+    args = [
+        "perplexity",
+        "-m",
+        shared / "zoo" / f"{model}.gguf",
+        "-f",
+        TEXT,
+        "-c",
+        32,
+        "--chunks",
+        1,
+        "-t",
+        1,
+        "--json",
+    ]
+    result = ggkit(*args, "--device", "cuda", *flags)
+    assert placement in result.stderr
+    expected = json.loads(ggkit(*args, "--device", "scalar").stdout)["perplexity"]
+    assert json.loads(result.stdout)["perplexity"] == pytest.approx(expected, rel=0.002)

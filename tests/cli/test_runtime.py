@@ -8,7 +8,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from support import BUILD, DATA, GGKIT, TINY_MODEL, Tensor, ggkit, read_gguf, refusal
+from support import BUILD, DATA, GGKIT, ROOT, TINY_MODEL, Tensor, ggkit, read_gguf, refusal
 
 TEXT = DATA / "measure" / "text.txt"
 SCORE = ["-f", TEXT, "-c", 32, "--chunks", 2, "-t", 1, "--json"]
@@ -177,6 +177,23 @@ def test_too_little_device_memory_names_the_layers_that_fit(gpu):
     for memory, fits in (one_layer, 1), (one_layer - 1, 0):
         assert f"use -ngl {fits}," in gpu("perplexity", TINY_MODEL, *SCORE, "-ngl", 9, memory=memory, status=1).stderr
         gpu("perplexity", TINY_MODEL, *SCORE, "-ngl", fits, memory=memory)
+
+
+def test_auto_takes_the_layers_that_fit(gpu):
+    for memory, placement in (6000, "too little for a layer"), (7000, "1 of 2 layers"), (14000, "2 of 2 layers"):
+        assert placement in gpu("perplexity", TINY_MODEL, *SCORE, "-ngl", "auto", memory=memory).stderr
+    bench = ["bench", TINY_MODEL, "-p", 0, "-n", 1, "-d", 200, "-r", 1, "-ngl", "auto", "-np"]
+    assert "2 of 2 layers" in gpu(*bench, 1, memory=14000).stderr
+    assert "1 of 2 layers" in gpu(*bench, 4, memory=14000).stderr
+
+
+@pytest.mark.parametrize("arch, layers, cpu_expert_layers", [("qwen35moe", 3, 2), ("gemma4", 4, -1)])
+def test_a_sequence_is_the_same_across_devices_however_it_is_fed(tmp_path, arch, layers, cpu_expert_layers):
+    shutil.copy(BUILD / "tests" / "mock_gpu.so", tmp_path / "ggkit-cuda.so")
+    program = shutil.copy(BUILD / "tests" / "test_families", tmp_path)
+    command = [program, "--offload", "cuda0", str(layers), str(cpu_expert_layers), arch]
+    result = subprocess.run(command, cwd=ROOT, env={**os.environ, "MOCK_FAULT": "able"}, capture_output=True, text=True)
+    assert result.returncode == 0 and f"OK ] {arch}" in result.stdout, result.stdout + result.stderr
 
 
 def test_a_lost_device_is_an_error(gpu):

@@ -111,7 +111,7 @@ const gk_backend *gk_plugin_backend(void) {
     backend = gk_scalar_backend;
     backend.abi += fault_is("abi");
     backend.name = "cuda";
-    backend.features = 0;
+    backend.features = fault_is("able") ? GK_ALL_FEATURES & ~GK_FEATURE_SAME_BITS : 0;
     backend.list_devices = list_devices;
     backend.memory_needed = memory_needed;
     backend.load = load;

@@ -1,5 +1,6 @@
 /* Whatever an architecture remembers, a sequence's logits are the same however it is fed. With arguments, those GGUF
- * files are tried in place of generated models. */
+ * files are tried in place of generated models. With "--offload DEVICE LAYERS CPU_EXPERT_LAYERS ARCH", one generated
+ * model is tried on a GPU. */
 #include <math.h>
 #include <setjmp.h>
 #include <stdarg.h>
@@ -23,6 +24,7 @@ static void ok(gk_status status) {
         fail_msg("%s", err.message);
 }
 
+static gk_model_options offload;
 static gk_plan *plan;
 static gk_model *tried, *scalar;
 static gk_token text[LENGTH];
@@ -47,7 +49,7 @@ static double distance(const float *a, const float *b, size_t count) {
 
 static void check_bits(const float *logits, size_t count) {
     double off = distance(logits, expected + (count - 1) * vocab, vocab);
-    if (off != 0)
+    if (gk_model_has(tried, GK_FEATURE_SAME_BITS) ? off != 0 : !(off <= 0.01))
         fail_msg("%s, %s: the logits after %zu tokens are %g off", plan->path, gk_model_target(tried)->backend->name,
                  count, off);
 }
@@ -201,9 +203,10 @@ static void check_embedding(void) {
     gk_context_free(narrow);
 }
 
-static void check_model(const char *device) {
+static void check_model(gk_model_options options) {
     ok(gk_model_load_plan(plan, &(gk_model_options){.device = "scalar"}, &scalar, &err));
-    ok(gk_model_load_plan(plan, &(gk_model_options){.device = device}, &tried, &err));
+    ok(gk_model_load_plan(plan, &options, &tried, &err));
+    assert_int_equal(tried->gpu_layers, options.gpu_layers);
     vocab = (size_t)gk_model_vocab_size(tried);
     assert_in_range(vocab, 1, MOST_VOCAB);
     uint64_t random = 1;
@@ -222,7 +225,8 @@ static void check_model(const char *device) {
         check_feeding();
         check_neighbours();
         check_chat();
-        check_drafts();
+        if (gk_model_has(tried, GK_FEATURE_SAME_BITS))
+            check_drafts();
         if (gk_model_saves_states(tried))
             check_prompt_cache();
     }
@@ -232,13 +236,14 @@ static void check_model(const char *device) {
 
 /* Rounding may rightly give a token other experts, so for the CPU every token has them all. */
 static void check_both_devices(void) {
-    check_model("scalar");
+    if (!offload.device)
+        check_model((gk_model_options){.device = "scalar"});
     static const char *const keys[][2] = {{".expert_used_count", ".expert_count"},
                                           {".expert_group_used_count", ".expert_group_count"}};
     for (size_t i = 0; i < GK_COUNT(keys); i++)
         gk_meta_set_u32(&plan->meta, gk_arch_key(&plan->meta, keys[i][0]).text,
                         (uint32_t)gk_meta_int(&plan->meta, gk_arch_key(&plan->meta, keys[i][1]).text, 0));
-    check_model("cpu");
+    check_model(offload.device ? offload : (gk_model_options){.device = "cpu"});
     gk_plan_free(plan);
 }
 
@@ -276,10 +281,15 @@ static void a_window_keeps_only_a_window(void **state) {
 int main(int argc, char **argv) {
     struct CMUnitTest tests[64] = {cmocka_unit_test(a_window_keeps_only_a_window)};
     size_t count = 1;
-    for (const gk_synth_family *family = gk_synth_families; argc == 1 && family->arch; family++)
-        tests[count++] =
-            (struct CMUnitTest){.name = family->arch, .test_func = generated, .initial_state = (void *)family};
-    for (int i = 1; i < argc && count < GK_COUNT(tests); i++)
+    if (argc == 6 && strcmp(argv[1], "--offload") == 0)
+        offload = (gk_model_options){.device = argv[2],
+                                     .gpu_layers = (int)strtol(argv[3], NULL, 10),
+                                     .cpu_expert_layers = (int)strtol(argv[4], NULL, 10)};
+    for (const gk_synth_family *family = gk_synth_families; family->arch; family++)
+        if (offload.device ? strcmp(family->arch, argv[5]) == 0 : argc == 1)
+            tests[count++] =
+                (struct CMUnitTest){.name = family->arch, .test_func = generated, .initial_state = (void *)family};
+    for (int i = 1; !offload.device && i < argc && count < GK_COUNT(tests); i++)
         tests[count++] = (struct CMUnitTest){.name = argv[i], .test_func = stored, .initial_state = argv[i]};
     return _cmocka_run_group_tests("families", tests, count, NULL, NULL);
 }
