@@ -17,7 +17,8 @@ GK_API gk_status gk_grammar_from_schema(gk_str json_schema, const gk_tokenizer *
 GK_API void gk_grammar_free(gk_grammar *grammar);
 
 /* From now on gk_sample chooses only among the tokens that the grammar allows, starting from its beginning, and so
- * must not be called once the grammar is freed. NULL lifts the constraint. A failure changes nothing. */
+ * must not be called once the grammar is freed. A text that is whole and cannot go on gets an end token, whatever the
+ * biases. NULL lifts the constraint. A failure changes nothing. */
 GK_API gk_status gk_sampler_constrain(gk_sampler *sampler, const gk_grammar *grammar, gk_error *err);
 
 /* After gk_sample gave -1: fails, with the reason, if the constraint was the cause. */

@@ -290,12 +290,14 @@ static bool parse(gk_fields *f, gk_str body) {
     for (size_t i = 0; i < body.len; i++)
         braces += body.ptr[i] == '{';
     size_t bom = gk_str_starts(body, "\xef\xbb\xbf") ? 3 : 0;
-    if (braces > GK_MOST_BODY_OBJECTS)
+    if (braces > GK_MOST_BODY_OBJECTS) {
         gk_refuse(f, "the body has %zu opening braces and the limit is %d", braces, GK_MOST_BODY_OBJECTS);
-    else
-        f->body = gk_json_take(&f->scratch, (gk_str){body.ptr + bom, body.len - bom}, 0).value;
-    if (!json_object_is_type(f->body, json_type_object))
-        gk_refuse(f, "the body must be a JSON object in UTF-8, at most %d levels deep", GK_MOST_BODY_DEPTH);
+        return false;
+    }
+    gk_json_reading read = gk_json_take(&f->scratch, (gk_str){body.ptr + bom, body.len - bom}, 0);
+    if (!json_object_is_type(f->body = read.value, json_type_object))
+        gk_refuse(f, "the body must be a JSON object in UTF-8, at most %d levels deep; mend it near byte %zu (%s)",
+                  GK_MOST_BODY_DEPTH, read.fault ? bom + read.end : 0, read.fault ? read.fault : "it is another value");
     return gk_fields_ok(f);
 }
 

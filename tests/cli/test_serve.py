@@ -6,6 +6,7 @@ import json
 import math
 import os
 import random
+import select
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -411,7 +412,7 @@ def test_what_a_user_sends_is_never_a_control_token(tmp_path, token_type):
 @pytest.mark.parametrize(
     "path, body, cause",
     [
-        (CHAT, "{", "JSON object"),
+        (CHAT, "{", "near byte 1 (it ends too soon)"),
         (CHAT, "[1]", "JSON object"),
         (CHAT, b'{"a": "\xff"}', "UTF-8"),
         (CHAT, '{"a":' + "[" * 99 + "]" * 99 + "}", "64 levels"),
@@ -594,15 +595,17 @@ def test_idle_connections_are_closed_but_not_those_that_wait():
 
 
 def test_a_signal_lets_replies_finish():
-    with serve(TINY_MODEL, "-c", 300000) as server:
-        endless, finite = server.send(TEXT, ENDLESS), server.send(TEXT, ENDLESS | {"max_tokens": 1500, "stream": True})
-        response = finite.getresponse()
-        server.await_metric("prompt_tokens_total", 4)
+    """The second is written after the signal, since it waits for the first."""
+    with serve(TINY_MODEL, "-np", 1, "-c", 300000) as server:
+        endless = server.send(TEXT, ENDLESS)
+        server.await_metric("requests_running", 1)
+        response = server.send(TEXT, ENDLESS | {"max_tokens": 50, "stream": True}).getresponse()
         server.process.terminate()
         assert "finishing" in server.process.stderr.readline()
         assert "shutting down" in server.refusal("/health", status=503)
-        assert response.read().endswith(b"data: [DONE]\n\n")
+        assert not select.select([endless.sock], [], [], 0)[0]  # It has been neither answered nor cut off.
         endless.close()
+        assert response.read().endswith(b"data: [DONE]\n\n")
         assert server.process.wait() == 0
 
 
