@@ -185,10 +185,8 @@ CUDA_EXPORTS  := $(if $(filter Darwin,$(shell uname)),,-Xlinker --version-script
 NVCC_FLAGS = -std=c++17 -O2 -I. -Iinclude $(addprefix -Xcompiler=,$(CUDA_CXXFLAGS) -fno-exceptions) \
              $(if $(WERROR),-Werror all-warnings $(NO_SPILLS))
 NO_SPILLS := -Xptxas=-warn-spills,-warn-lmem-usage,-Werror
-# Only sm_90a has Hopper's own instructions, and no later card runs it.
-machine_code = -gencode arch=compute_$(1:90=90a),code=sm_$(1:90=90a)
-NVCC_CODE = $(foreach a,$(CUDA_ARCHS),$(call machine_code,$a)) \
-            $(foreach a,$(lastword $(CUDA_ARCHS)),-gencode arch=compute_$a,code=compute_$a)
+NVCC_CODE = $(foreach a,$(CUDA_ARCHS),-gencode arch=compute_$a,code=sm_$a) \
+            $(foreach a,$(patsubst %a,%,$(lastword $(CUDA_ARCHS))),-gencode arch=compute_$a,code=compute_$a)
 
 # Its date changes only when the toolkit or the cards do.
 $(BUILD)/obj/cuda/settings: FORCE
@@ -212,12 +210,12 @@ cuda: $(if $(NVCC),$(BUILD)/ggkit-cuda.so)
 
 # No kernel may spill registers or keep an array in local memory, for any generation that this nvcc knows.
 
-SPILL_ARCHS ?= $(filter 75 80 86 89 90 100 120,$(subst sm_,,$(shell $(NVCC) --list-gpu-code)))
+SPILL_ARCHS ?= $(filter 75 80 86 89 90 100 120,$(subst sm_,,$(shell $(NVCC) --list-gpu-code))) 90a
 
 $(BUILD)/obj/cuda/spills-%: FORCE
 	$(if $(NVCC),,$(error cuda-spills needs nvcc))
 	@for source in $(filter %.cu,$(CUDA_SOURCES)); do \
-	    $(NVCC) $(NVCC_FLAGS) $(call machine_code,$*) $(NO_SPILLS) -cubin $$source -o /dev/null || exit; done
+	    $(NVCC) $(NVCC_FLAGS) -gencode arch=compute_$*,code=sm_$* $(NO_SPILLS) -cubin $$source -o /dev/null || exit; done
 	@echo "sm_$*: no spills"
 
 cuda-spills: $(if $(NVCC),$(SPILL_ARCHS:%=$(BUILD)/obj/cuda/spills-%),$(BUILD)/obj/cuda/spills-none)

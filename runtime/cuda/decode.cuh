@@ -31,16 +31,18 @@ template <int type> DEVICE_FN void load_tile(Packed &packed, const uint8_t *data
     constexpr int count = 2 * layout.words();
     const uint8_t *tile = data + layout.tile_at(index);
     const uint32_t lane = opaque(threadIdx.x) % (uint32_t)WARP;
+    const uint4 *fours = (const uint4 *)tile + lane;
     if constexpr (type == GK_TYPE_F32) {
-        packed.floats = (const uint4 *)tile + lane;
+        packed.floats = fours;
     } else {
 #pragma unroll
         for (int i = 0; i + 4 <= count; i += 4) {
-            uint4 x = load_once((const uint4 *)(tile + layout.word_at(lane, i)));
+            uint4 x = load_once(fours + i / 4 * WARP);
             packed.words[i] = x.x, packed.words[i + 1] = x.y, packed.words[i + 2] = x.z, packed.words[i + 3] = x.w;
         }
-        load_small<count % 4 * 4>(packed.words + count - 2, tile + layout.word_at(lane, count - 2));
-        load_small<2 * layout.own_bytes>(packed.words + Packed::OWN, tile + layout.own_at(lane));
+        load_small<count % 4 * 4>(packed.words + count - 2, tile + 8 * lane + layout.word_at(0, count - 2));
+        load_small<2 * layout.own_bytes>(packed.words + Packed::OWN,
+                                         tile + 2 * layout.own_bytes * lane + layout.own_at(0));
         load_small<2 * layout.super_bytes>(packed.words + Packed::SUPERS,
                                            tile + layout.supers_from(index) + layout.super_at(lane));
     }

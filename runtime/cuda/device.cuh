@@ -51,8 +51,8 @@ DEVICE_FN void take_turn() {
 /* By a whole warp. */
 DEVICE_FN void prefetch(const void *start, int bytes) {
 #pragma unroll 1
-    for (int at = CACHE_LINE * lane_index(); at < bytes; at += CACHE_LINE * WARP)
-        prefetch_line((const uint8_t *)start + at);
+    for (int at = CACHE_LINE * lane_index(); at < bytes + (int)((uintptr_t)start % CACHE_LINE); at += CACHE_LINE * WARP)
+        prefetch_line((const uint8_t *)start + min(at, bytes - 1));
 }
 
 /* Rows of floats, one per token. */

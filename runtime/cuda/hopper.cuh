@@ -76,20 +76,6 @@ __device__ inline void start_group_product(float (*c)[4], uint4 a, uint32_t b) {
                  "{%32, %33, %34, %35}, %36, 1, 1, 1, 0;"
                  : SUMS(0), SUMS(1), SUMS(2), SUMS(3), SUMS(4), SUMS(5), SUMS(6), SUMS(7)
                  : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor));
-}
-
-__device__ inline void start_wide_product(float (*c)[4], uint4 a, uint32_t b) { // TUNE
-    const uint64_t swizzle_128 = 1ull << 62, eight_rows_apart = 1024 / 16;
-    uint64_t descriptor = swizzle_128 | eight_rows_apart << 32 | 1 << 16 | b / 16;
-    asm volatile("wgmma.mma_async.sync.aligned.m64n128k16.f32.f16.f16 "
-                 "{%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "
-                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31, "
-                 "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, "
-                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63}, "
-                 "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;"
-                 : SUMS(0), SUMS(1), SUMS(2), SUMS(3), SUMS(4), SUMS(5), SUMS(6), SUMS(7), SUMS(8), SUMS(9), SUMS(10),
-                   SUMS(11), SUMS(12), SUMS(13), SUMS(14), SUMS(15)
-                 : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "l"(descriptor));
 #undef SUMS
 }
 

@@ -96,7 +96,7 @@ class NarrowRow {
     float scale;
 
   private:
-    static constexpr int HELD = 3; /* Pieces that a thread loads at once, and keeps. */
+    static constexpr int HELD = 2; /* Pieces that a thread loads at once, and keeps. */
 
     DEVICE_FN int count() const {
         return divide_up(step.cols, TILE) * PIECES;

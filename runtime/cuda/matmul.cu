@@ -8,15 +8,10 @@
 namespace gk_cuda {
 namespace {
 
-constexpr int WARPS = 8, THREADS = WARPS * WARP, LONGEST_GROUP = 256, MOST_STAGES = 6;
+constexpr int WARPS = 8, THREADS = WARPS * WARP, LONGEST_GROUP = 256, MOST_STAGES = 4;
 constexpr int STATIC_SHARED_BYTES = 5 << 10;
 
-#ifndef WIDEST
-#define WIDEST 128
-#endif
-struct Tuning { // TUNE
-    int ahead, turns;
-};
+constexpr int AHEAD = 3; /* Tiles that a warp has asked the L2 cache for. */
 
 /* A group's inputs in global memory. */
 struct Inputs {
@@ -36,8 +31,7 @@ struct Inputs {
  * take turns at the tensor cores, so that one decodes while the other multiplies. */
 template <int N> class Pipeline {
   public:
-    DEVICE_FN Pipeline(const Inputs &inputs_, int stages_, bool turns_)
-        : inputs(inputs_), stages(stages_), group(warp_index() / 4), turns(turns_) {
+    DEVICE_FN Pipeline(const Inputs &inputs_, int stages_) : inputs(inputs_), stages(stages_), group(warp_index() / 4) {
         __shared__ uint64_t all_filled[MOST_STAGES];
         __shared__ unsigned all_left[MOST_STAGES];
         filled = all_filled, left = all_left;
@@ -47,26 +41,22 @@ template <int N> class Pipeline {
             fill(i, i);
         }
         __syncthreads();
-        if (group == 1 && turns)
+        if (group == 1)
             give_turn(0);
     }
 
     DEVICE_FN void multiply(int tile, const uint4 (&weights)[8], float (&sums)[N / 8][4]) {
         uint32_t start = shared_address(dynamic_shared()) + stage * N * TILE * 2;
         await_phase(filled + stage, parity);
-        if (turns)
-            await_turn(group);
+        await_turn(group);
         begin_group_products();
 #pragma unroll
-        for (int k = 0; k < 8; k++) {
-            constexpr int STEP = N >= WIDEST ? WIDEST : 64;
+        for (int k = 0; k < 8; k++)
 #pragma unroll
-            for (int n = 0; n < N; n += STEP)
-                (STEP == 64 ? start_group_product : start_wide_product)(sums + n / 8, weights[k],
-                                                                        start + (k / 4 * N + n) * TILE + k % 4 * 32);
-        }
+            for (int n = 0; n < N; n += 64)
+                start_group_product(sums + n / 8, weights[k], start + (k / 4 * N + n) * TILE + k % 4 * 32);
         commit_group_products();
-        if (turns && (group == 0 || tile + 1 < inputs.tiles))
+        if (group == 0 || tile + 1 < inputs.tiles)
             give_turn(1 - group);
         await_group_products(sums);
         if (lane_index() == 0 && tile + stages < inputs.tiles && atomicAdd(left + stage, 1) % WARPS == WARPS - 1)
@@ -86,7 +76,6 @@ template <int N> class Pipeline {
 
     const Inputs inputs;
     const int stages, group;
-    const bool turns;
     uint64_t *filled;
     unsigned *left;
     int stage = 0, parity = 0;
@@ -97,7 +86,7 @@ template <int N> class Pipeline {
 /* All threads fill one of two stages while they multiply by the other. */
 template <int N> class Pipeline {
   public:
-    DEVICE_FN Pipeline(const Inputs &inputs_, int, bool) : inputs(inputs_) {
+    DEVICE_FN Pipeline(const Inputs &inputs_, int) : inputs(inputs_) {
         fill(0);
     }
 
@@ -147,11 +136,11 @@ COMMON_FN bool loads_ahead(int type, int n) {
 template <int N>
 __global__ void __launch_bounds__(THREADS, N == SHORTEST_GROUP ? 2 : 1)
     matmul_kernel(const __grid_constant__ Linear step, Shares shares, LinearScratch scratch, int jobs, int slots,
-                  int stages, Tuning tuning) {
+                  int stages) {
     __shared__ __align__(16) Column columns[N];
-    int block = blockIdx.y;
-    const Part &part = step.parts[shares.find(block)];
-    const Matrix &matrix = part.matrix;
+    __shared__ int kept[3]; /* For the end, since until then the decoders need all the registers. */
+    int block = blockIdx.y, part = shares.find(block);
+    const Matrix &matrix = step.parts[part].matrix;
     take_turn();
     Group group = {0, (int)blockIdx.x * N, min(N, jobs - (int)blockIdx.x * N)};
     if (step.stack.matrices > 1)
@@ -167,14 +156,14 @@ __global__ void __launch_bounds__(THREADS, N == SHORTEST_GROUP ? 2 : 1)
         if (loads_ahead(type.id, N))
             load_tile<type.id>(packed, matrix.data, origin);
     });
-    if (tuning.ahead)
-        prefetch(matrix.data + matrix.layout.tile_at(origin),
-                 (int)matrix.layout.tile_at(min(tuning.ahead, matrix.tiles)));
+    prefetch(matrix.data + matrix.layout.tile_at(origin), (int)matrix.layout.tile_at(min(AHEAD, matrix.tiles)));
     if ((int)threadIdx.x < N)
         columns[threadIdx.x] = (int)threadIdx.x < group.count ? scratch.columns[group.first + threadIdx.x] : Column{};
+    if (threadIdx.x == 0)
+        kept[0] = part, kept[1] = group.matrix, kept[2] = block * WARPS;
     Pipeline<N> pipeline({scratch.inputs + (size_t)group.first * HALF_TILE_WORDS, (size_t)slots * HALF_TILE_WORDS,
                           group.count * HALF_TILE_WORDS, step.input_tiles()},
-                         stages, tuning.turns);
+                         stages);
     float sums[N / 8][4] = {};
 #pragma unroll 1
     for (int tile = 0; tile < matrix.tiles; tile++) {
@@ -190,14 +179,14 @@ __global__ void __launch_bounds__(THREADS, N == SHORTEST_GROUP ? 2 : 1)
             if (loads_ahead(type.id, N))
                 load_tile<type.id>(packed, matrix.data, origin + min(tile + 1, matrix.tiles - 1));
         });
-        if (tuning.ahead && tile + tuning.ahead < matrix.tiles)
-            prefetch(matrix.data + matrix.layout.tile_at(origin + tile + tuning.ahead), matrix.layout.own_at(WARP));
+        if (tile + AHEAD < matrix.tiles)
+            prefetch(matrix.data + matrix.layout.tile_at(origin + tile + AHEAD), matrix.layout.own_at(WARP));
 #pragma unroll 1
         for (int plane = 0; plane < step.planes; plane++)
             pipeline.multiply(tile * step.planes + plane, weights, sums);
     }
-    int lane = lane_index();
-    finish<N / 4>(step, part, group.matrix, panel, lane / 4, sums,
+    int lane = opaque(threadIdx.x) % WARP;
+    finish<N / 4>(step, step.parts[kept[0]], kept[1], kept[2] + threadIdx.x / WARP, lane / 4, sums,
                   [&](int i) { return columns[i / 2 * 8 + lane % 4 * 2 + i % 2]; });
 }
 
@@ -208,16 +197,17 @@ int stage_bytes(int longest_group) {
 /* Long groups decode each weight less often, but short ones fill the card's last wave of blocks better. */
 int choose_group(const Card &card, const Linear &step, int tokens, int row_blocks) {
     int jobs = tokens * step.stack.uses, used = GK_MIN(step.stack.matrices, jobs);
+    const int DECODING_COST = 32; /* In jobs. */
     int best = SHORTEST_GROUP;
     int64_t least = INT64_MAX;
     for (int n = best; n <= LONGEST_GROUP && 2 * stage_bytes(n) + STATIC_SHARED_BYTES <= (int)card.shared_limit;
          n *= 2) {
         int64_t blocks = (int64_t)row_blocks * used * divide_up(divide_up(jobs, used), n);
-        int64_t cost = (blocks + card.processors - 1) / card.processors * (n + TUNE("COST", 32));
+        int64_t cost = (blocks + card.processors - 1) / card.processors * (n + DECODING_COST);
         if (cost < least)
             best = n, least = cost;
     }
-    return TUNE("N", best);
+    return best;
 }
 
 } // namespace
@@ -228,14 +218,13 @@ void matmul(Queue &queue, const Linear &step, const Operands &io, const LinearSc
         shares.blocks[i] = divide_up(step.parts[i].matrix.panels, WARPS);
     int n = choose_group(queue.card, step, io.tokens, shares.total());
     int room = (int)queue.card.shared_limit / (n == SHORTEST_GROUP ? 2 : 1) - STATIC_SHARED_BYTES;
-    int stages = queue.card.generation == 90 ? GK_MAX(GK_MIN(room / stage_bytes(n), TUNE("STAGES", 4)), 2) : 2;
+    int stages = queue.card.generation == 90 ? GK_MAX(GK_MIN(room / stage_bytes(n), MOST_STAGES), 2) : 2;
     narrow_many(queue, step, io, scratch, n);
     auto kernel = n == 64 ? matmul_kernel<64> : n == 128 ? matmul_kernel<128> : matmul_kernel<256>;
     queue.launch(
         kernel,
         {dim3(groups_needed(step, io.tokens, n), shares.total()), THREADS, (size_t)stages * stage_bytes(n), true}, step,
-        shares, scratch, io.tokens * step.stack.uses, slots_needed(step, io.tokens), stages,
-        Tuning{TUNE("MAHEAD", 3), TUNE("TURNS", 1)});
+        shares, scratch, io.tokens * step.stack.uses, slots_needed(step, io.tokens), stages);
 }
 
 } // namespace gk_cuda

@@ -7,34 +7,38 @@
 namespace gk_cuda {
 namespace {
 
-/* Two blocks fill a processor's registers. Where kernels overlap, the second place is left to the next kernel. */
-constexpr int THREADS = 512, WARPS = THREADS / WARP, BLOCKS_PER_PROCESSOR = 2;
+constexpr int THREADS = 512, WARPS = THREADS / WARP;
+
+/* A processor takes one block. Where kernels overlap, that leaves half the registers to the next kernel. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ / 100 != 10
+constexpr int RESIDENT_BLOCKS = 2;
+#else
+[[maybe_unused]] constexpr int RESIDENT_BLOCKS = 1;
+#endif
+
 constexpr int MOST_PANELS = 32;
 constexpr int STATIC_SHARED_BYTES = 1024;
 
-struct Tuning { // TUNE
-    int ahead, first, admit, bulk, late;
-};
+/* A warp asks the L2 cache for its weights this far ahead. As far from its end it admits the next kernel, whose first
+ * requests then keep memory busy while this one finishes. */
+constexpr int AHEAD_BYTES = 4608;
 
 /* A warp leaves sums for each panel that it has a part in. Its number plus the panel's is different for each. */
-COMMON_FN int sum_floats(int tokens) {
-    return (WARPS + MOST_PANELS) * tokens * PANEL;
-}
+constexpr int SUM_WORDS = (WARPS + MOST_PANELS) * WARP;
 
 struct Stretch {
     uint32_t begin, end; /* Tiles of the matrix. */
+    int column;          /* The first one's, in its panel. */
     const uint4 *inputs; /* This lane's first. */
-    int tokens, planes;
-    float *sums; /* For its first panel, as [token][row]. */
+    int stride, planes;
+    float4 *sums; /* This lane's, for the first panel. */
 };
 
-template <int type> DEVICE_FN void multiply_stretch(const Matrix &matrix, Stretch stretch, const Tuning &tuning) {
+template <int type> DEVICE_FN void multiply_stretch(const Matrix &matrix, Stretch stretch) {
     constexpr Layout layout = layout_of(type);
     constexpr bool LOADS_AHEAD = layout.words() <= 6 && layout.codes != Codes::CODEBOOK; /* As registers allow. */
-    constexpr int TILE_BYTES = (int)layout.tile_at(2) / 2;
-    const uint32_t ahead = tuning.ahead / TILE_BYTES;
-    const int lane = lane_index(), stride = 4 * stretch.tokens;
-    int column = stretch.begin % matrix.tiles;
+    constexpr int TILE_BYTES = layout.own_at(WARP);
+    constexpr uint32_t AHEAD = GK_MAX(AHEAD_BYTES / TILE_BYTES, 1);
     float sums[4] = {};
     Packed next;
     if (LOADS_AHEAD)
@@ -48,13 +52,9 @@ template <int type> DEVICE_FN void multiply_stretch(const Matrix &matrix, Stretc
         } else {
             load_tile<type>(packed, matrix.data, tile);
         }
-        if (ahead && tile + ahead < stretch.end) {
-            if (!tuning.bulk)
-                prefetch(matrix.data + layout.tile_at(tile + ahead), TILE_BYTES);
-            else if (lane == 0)
-                prefetch_bulk(matrix.data + layout.tile_at(tile + ahead), TILE_BYTES);
-        }
-        if ((stretch.end - tile) * TILE_BYTES <= (uint32_t)tuning.admit)
+        if (tile + AHEAD < stretch.end)
+            prefetch(matrix.data + layout.tile_at(tile + AHEAD), TILE_BYTES);
+        else
             admit_next_kernel();
 #pragma unroll
         for (int quarter = 0; quarter < 4; quarter++) {
@@ -63,59 +63,73 @@ template <int type> DEVICE_FN void multiply_stretch(const Matrix &matrix, Stretc
             decode_quarter<type>(packed, matrix.codebook, quarter, first, second);
 #pragma unroll
             for (int plane = 0; plane < 2 && plane < planes; plane++) {
-                uint4 x = stretch.inputs[(4 * (column * planes + plane) + quarter) * stride];
+                uint4 x = stretch.inputs[(4 * (stretch.column * planes + plane) + quarter) * stretch.stride];
                 multiply_fragments(sums, first, x.x, x.y);
                 multiply_fragments(sums, second, x.z, x.w);
             }
         }
-        if (++tile < stretch.end && ++column < matrix.tiles)
+        if (++tile < stretch.end && ++stretch.column < matrix.tiles)
             continue;
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            if (int token = lane % 4 * 2 + i % 2; token < stretch.tokens)
-                stretch.sums[token * PANEL + i / 2 * 8 + lane / 4] = sums[i];
-            sums[i] = 0;
+        *stretch.sums = {sums[0], sums[1], sums[2], sums[3]};
+        sums[0] = sums[1] = sums[2] = sums[3] = 0;
+        stretch.sums += WARP;
+        stretch.column = 0;
+    }
+}
+
+/* What a block has to do. It waits in shared memory for the end, since the decoders need all the registers. */
+struct Task {
+    int part, matrix, first_panel, panels;
+    int each; /* Tiles in a warp's stretch. */
+    Column columns[FEW_TOKENS];
+};
+
+DEVICE_FN void finish_task(const Linear &step, const Task &task, int tokens) {
+    const Part &part = step.parts[task.part];
+    const int tiles = part.matrix.tiles;
+    for (int item = threadIdx.x; item < task.panels * tokens * 8; item += THREADS) {
+        int panel = item / 8 / tokens, token = item / 8 % tokens, g = item % 8;
+        float total[1][4] = {};
+        for (int warp = panel * tiles / task.each; warp * task.each < (panel + 1) * tiles; warp++) {
+            const float *own = (float *)(dynamic_shared() + (warp + panel) * WARP + 4 * g + token / 2) + token % 2;
+            total[0][0] += own[0], total[0][2] += own[2];
         }
-        stretch.sums += stretch.tokens * PANEL;
-        column = 0;
+        finish<1>(step, part, task.matrix, task.first_panel + panel, g, total,
+                  [&](int) { return task.columns[token]; });
     }
 }
 
 /* With `tokens` of 1, the grid's second dimension counts jobs. With more, narrow_few has prepared them. */
-__global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
+__global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS)
     matvec_kernel(const __grid_constant__ Linear step, const __grid_constant__ Shares shares, Operands io,
-                  LinearScratch scratch, int tokens, const __grid_constant__ Tuning tuning) {
-    __shared__ Column columns[FEW_TOKENS];
-    int block = blockIdx.x, which = shares.find(block), warp = warp_index(), lane = lane_index();
-    const Part &part = step.parts[which];
-    const Matrix &matrix = part.matrix;
-    int most = divide_up(matrix.panels, shares.blocks[which]), first_panel = block * most;
-    int panels = min(most, matrix.panels - first_panel), each = divide_up(panels * matrix.tiles, WARPS);
+                  LinearScratch scratch, int tokens) {
+    __shared__ Task task;
+    int block = blockIdx.x, part = shares.find(block), warp = warp_index(), lane = lane_index();
+    const Matrix &matrix = step.parts[part].matrix;
+    int most = divide_up(matrix.panels, shares.blocks[part]), panels = min(most, matrix.panels - block * most);
+    int each = divide_up(panels * matrix.tiles, WARPS);
     if (step.stack.routed)
         await_previous_kernel();
     int chosen = matrix_of(step, io, blockIdx.y);
-    uint32_t origin = ((uint32_t)chosen * matrix.panels + first_panel) * matrix.tiles;
+    uint32_t origin = ((uint32_t)chosen * matrix.panels + block * most) * matrix.tiles;
     uint32_t begin = origin + warp * each, end = origin + min((warp + 1) * each, panels * matrix.tiles);
-    auto fetch = [&](int from, int to) {
-        size_t start = matrix.layout.tile_at(begin);
-        int bytes = min((int)(matrix.layout.tile_at(end) - start), to) - from;
-        if (begin >= end || bytes <= 0)
-            return;
-        if (!tuning.bulk)
-            prefetch(matrix.data + start + from, bytes);
-        else if (lane == 0)
-            prefetch_bulk(matrix.data + start + from, bytes);
-    };
-    fetch(0, tuning.first);
+    if (begin < end)
+        prefetch(matrix.data + matrix.layout.tile_at(begin),
+                 (int)min(matrix.layout.tile_at(end) - matrix.layout.tile_at(begin), (size_t)AHEAD_BYTES));
     if (warp == 0 && tokens == 1 && step.norm.gain && blockIdx.x == 0)
         prefetch(step.norm.gain, step.cols * sizeof(float));
+    if (threadIdx.x == 0)
+        task.part = part, task.matrix = chosen, task.first_panel = block * most, task.panels = panels, task.each = each;
+    uint4 *staged = dynamic_shared() + SUM_WORDS;
+    const Stretch stretch = {begin,
+                             end,
+                             warp * each % matrix.tiles,
+                             (tokens == 1 ? staged : scratch.inputs) + min(lane / 4, tokens - 1) * 4 + lane % 4,
+                             4 * tokens,
+                             step.planes,
+                             (float4 *)dynamic_shared() + (warp + warp * each / matrix.tiles) * WARP + lane};
     await_previous_kernel();
-    if (tuning.admit < 0)
-        admit_next_kernel();
-    fetch(tuning.first, tuning.late);
 
-    float *sums = (float *)dynamic_shared();
-    uint4 *staged = (uint4 *)(sums + sum_floats(1));
     if (tokens == 1) {
         NarrowRow row(step, input_of(step, io, blockIdx.y));
         row.write([&](int piece, uint4 halves, bool exists) {
@@ -123,33 +137,20 @@ __global__ void __launch_bounds__(THREADS, BLOCKS_PER_PROCESSOR)
                 staged[piece] = halves;
         });
         if (threadIdx.x == 0)
-            columns[0] = {output_of(step, io, blockIdx.y), row.scale};
+            task.columns[0] = {output_of(step, io, blockIdx.y), row.scale};
         __syncthreads();
     } else if ((int)threadIdx.x < tokens) {
-        columns[threadIdx.x] = scratch.columns[threadIdx.x];
+        task.columns[threadIdx.x] = scratch.columns[threadIdx.x];
     }
-    if (begin < end) {
-        const uint4 *inputs = (tokens == 1 ? staged : scratch.inputs) + min(lane / 4, tokens - 1) * 4 + lane % 4;
-        Stretch stretch = {begin,  end,         inputs,
-                           tokens, step.planes, sums + (warp + warp * each / matrix.tiles) * tokens * PANEL};
-        with_type(matrix.type, [&](auto type) { multiply_stretch<type.id>(matrix, stretch, tuning); });
-    }
+    if (begin < end)
+        with_type(matrix.type, [&](auto type) { multiply_stretch<type.id>(matrix, stretch); });
     admit_next_kernel();
     __syncthreads();
-
-    for (int item = threadIdx.x; item < panels * tokens * 8; item += THREADS) {
-        int panel = item / 8 / tokens, token = item / 8 % tokens, g = item % 8;
-        float total[1][4] = {};
-        for (int from = panel * matrix.tiles / each; from * each < (panel + 1) * matrix.tiles; from++) {
-            const float *own = sums + ((from + panel) * tokens + token) * PANEL + g;
-            total[0][0] += own[0], total[0][2] += own[8];
-        }
-        finish<1>(step, part, chosen, first_panel + panel, g, total, [&](int) { return columns[token]; });
-    }
+    finish_task(step, task, tokens);
 }
 
 size_t shared_bytes(const Linear &step, int tokens) {
-    return sum_floats(tokens) * sizeof(float) + (tokens == 1 ? step.input_tiles() * PIECES * sizeof(uint4) : 0);
+    return (SUM_WORDS + (tokens == 1 ? step.input_tiles() * PIECES : 0)) * sizeof(uint4);
 }
 
 /* Gives the parts about `blocks` in all, so that the block with the most bytes has as few as it can. */
@@ -187,11 +188,9 @@ void matvec(Queue &queue, const Linear &step, const Operands &io, const LinearSc
     int tokens = together ? io.tokens : 1, jobs = together ? 1 : io.tokens * step.stack.uses;
     if (together)
         narrow_few(queue, step, io, scratch);
-    int places = queue.card.processors * TUNE("BLOCKS", queue.card.may_overlap ? 1 : BLOCKS_PER_PROCESSOR);
-    Shares shares = share_out(step, GK_MAX(places / jobs, 1));
-    Tuning tuning = {TUNE("AHEAD", 4608), TUNE("FIRST", 4608), TUNE("ADMIT", 4608), TUNE("BULK", 1), TUNE("LATE", 0)};
+    Shares shares = share_out(step, GK_MAX(queue.card.processors / jobs, 1));
     queue.launch(matvec_kernel, {dim3(shares.total(), jobs), THREADS, shared_bytes(step, tokens)}, step, shares, io,
-                 scratch, tokens, tuning);
+                 scratch, tokens);
 }
 
 } // namespace gk_cuda

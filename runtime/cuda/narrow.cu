@@ -91,7 +91,7 @@ void narrow_many(Queue &queue, const Linear &step, const Operands &io, const Lin
         queue.launch(sort_jobs, {1, THREADS, 2 * step.stack.matrices * sizeof(int)}, step, io, scratch, longest_group,
                      groups_needed(step, io.tokens, longest_group));
     /* With several pieces to a thread, the blocks of a batch all fit on the card at once. */
-    narrow(queue, step, io, scratch, slots_needed(step, io.tokens), 3);
+    narrow(queue, step, io, scratch, slots_needed(step, io.tokens), 2);
 }
 
 } // namespace gk_cuda

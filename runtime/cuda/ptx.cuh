@@ -29,12 +29,6 @@ __device__ inline void prefetch_line(const void *address) {
     asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
 }
 
-__device__ inline void prefetch_bulk([[maybe_unused]] const void *start, [[maybe_unused]] uint32_t bytes) { // TUNE
-#if __CUDA_ARCH__ >= 900
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(__cvta_generic_to_global(start)), "r"(bytes));
-#endif
-}
-
 /* For weights, which are read once and would only crowd the inputs out of the L1 cache. */
 __device__ inline uint4 load_once(const uint4 *src) {
     uint4 x;

@@ -6,9 +6,6 @@
 #include "runtime/cuda/matrix.cuh"
 #include "runtime/cuda/queue.cuh"
 
-#include <stdlib.h> // TUNE
-#define TUNE(name, value) (getenv("T_" name) ? atoi(getenv("T_" name)) : (value))
-
 namespace gk_cuda {
 
 struct Embed {

@@ -80,9 +80,6 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
 inline void admit_next_kernel() {
 }
 
-inline void prefetch_bulk(const void *, uint32_t) { // TUNE
-}
-
 inline int opaque(int value) {
     return value;
 }
