@@ -142,32 +142,46 @@ GLSLC ?= glslc
 VULKAN_LIBS := $(call packages,libs,vulkan)
 VULKAN := $(and $(VULKAN_LIBS),$(shell command -v $(GLSLC)))
 VULKAN_OBJECTS := $(call objects,runtime/vulkan)
-SHADER_CODE := $(patsubst %.comp,$(BUILD)/obj/%.inc,$(wildcard runtime/vulkan/shaders/*.comp))
+
+# An older glslc lacks the extensions of some shaders. They are left out, and their twins run instead.
+glslc_lacks = $(shell printf '\043version 450\n\043extension $(1) : require\nvoid main() {}\n' | \
+    $(GLSLC) --target-env=vulkan1.1 -fshader-stage=compute -c - -o - >/dev/null 2>&1 || echo yes)
+SHADERS := $(filter-out $(if $(VULKAN),$(if $(call glslc_lacks,GL_KHR_cooperative_matrix),%_cooperative.comp) \
+    $(if $(call glslc_lacks,GL_EXT_spirv_intrinsics),%_dot.comp)),$(wildcard runtime/vulkan/shaders/*.comp))
+SHADER_CODE := $(patsubst %.comp,$(BUILD)/obj/%.inc,$(SHADERS))
+VULKAN_CFLAGS ?= $(call packages,cflags,vulkan)
+
+$(BUILD)/vulkan-tools: FORCE
+	@mkdir -p $(@D)
+	@echo '$(GLSLC) $(VULKAN_CFLAGS) $(SHADERS)' | cmp -s - $@ || echo '$(GLSLC) $(VULKAN_CFLAGS) $(SHADERS)' > $@
+
+$(SHADER_CODE) $(VULKAN_OBJECTS): $(BUILD)/vulkan-tools
 
 $(BUILD)/obj/%.inc: %.comp $(wildcard runtime/vulkan/shaders/*.glsl) runtime/vulkan/shaders/interface.h
 	@mkdir -p $(@D)
 	$(GLSLC) --target-env=vulkan1.1 -O -Werror -mfmt=c $< -o $@
 
 $(BUILD)/ggkit-shaders.h: $(SHADER_CODE)
-	for f in $^; do echo "static const uint32_t $$(basename $$f .inc)_code[] = $$(cat $$f);"; done > $@
+	for f in $^; do name=$$(basename $$f .inc); \
+	    printf '\043define HAS_%s\nstatic const uint32_t %s_code[] = %s;\n' $$name $$name "$$(cat $$f)"; done > $@
 
 $(BUILD)/obj/runtime/vulkan/kernels.o: $(BUILD)/ggkit-shaders.h
 tidy: $(if $(VULKAN),$(BUILD)/ggkit-shaders.h)
-$(VULKAN_OBJECTS): FILE_CFLAGS = -I$(BUILD) $(call packages,cflags,vulkan)
+$(VULKAN_OBJECTS): FILE_CFLAGS = -I$(BUILD) $(VULKAN_CFLAGS)
 
 # The format library's public functions stay hidden, so that the plug-in exports one symbol.
-$(BUILD)/ggkit-vulkan.so: $(VULKAN_OBJECTS) $(FORMAT_LIB)
+$(BUILD)/ggkit-vulkan.so: $(VULKAN_OBJECTS) $(BUILD)/obj/runtime/program.o $(FORMAT_LIB)
 	$(LINK) -shared $^ $(VULKAN_LIBS) $(FORMAT_LIBS) -o $@ \
 	    $(if $(MACOS),-Xlinker -exported_symbol -Xlinker _gk_plugin_backend,-Xlinker --exclude-libs=ALL)
 
 $(BUILD)/tests/vulkan-spy.so: tests/mocks/vulkan_spy.c
 	@mkdir -p $(@D)
-	$(CC) $(GK_CPPFLAGS) $(call packages,cflags,vulkan) -std=c11 -O1 -fPIC $(WARNINGS) -shared $< -ldl -o $@
+	$(CC) $(GK_CPPFLAGS) $(VULKAN_CFLAGS) -std=c11 -O1 -fPIC $(WARNINGS) -shared $< -ldl -o $@
 
 test-programs: $(if $(MACOS),,$(if $(VULKAN),$(BUILD)/tests/vulkan-spy.so))
 
 vulkan: $(if $(VULKAN),$(BUILD)/ggkit-vulkan.so)
-	@echo "Vulkan plug-in: $(if $(VULKAN),built,not built (it needs glslc and the Vulkan loader's headers))"
+	@echo "Vulkan plug-in: $(if $(VULKAN),built$(if $(filter %_cooperative.comp,$(SHADERS)),, without cooperative matrices (they need a newer glslc)),not built (it needs glslc and the Vulkan loader's headers))"
 
 # ---- The CUDA plug-in, its build against the host stand-in, and the checks of both. See docs/cuda.md.
 

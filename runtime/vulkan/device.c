@@ -6,30 +6,25 @@
 #include <strings.h>
 
 #include "base/str.h"
+#include "runtime/vulkan/extras.h"
+#include "runtime/vulkan/kernels.h"
+#include "runtime/vulkan/tune.h"
 
 /* Spelled out, since headers that are old or without beta extensions lack them. */
 #define PORTABILITY_ENUMERATION "VK_KHR_portability_enumeration"
 #define PORTABILITY_SUBSET "VK_KHR_portability_subset"
 enum { ENUMERATE_PORTABILITY = 1 };
 
-enum { MAX_DEVICES = 16, MAX_EXTENSIONS = 512, MAX_FAMILIES = 16 };
+enum { MAX_DEVICES = 16, MAX_FAMILIES = 16 };
 
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* For all of these, and for each device's users. */
 static gk_vk_device devices[MAX_DEVICES];
-static int device_count;
+static int device_count = -1;
 static gk_error why_none;
-
-/* `physical` is NULL to ask about the instance. */
-static bool has_extension(VkPhysicalDevice physical, const char *name) {
-    uint32_t count = MAX_EXTENSIONS;
-    VkExtensionProperties *list = malloc(count * sizeof *list);
-    bool found = false;
-    if (list && (physical ? vkEnumerateDeviceExtensionProperties(physical, NULL, &count, list)
-                          : vkEnumerateInstanceExtensionProperties(NULL, &count, list)) >= VK_SUCCESS)
-        for (uint32_t i = 0; i < count; i++)
-            found |= strcmp(list[i].extensionName, name) == 0;
-    free(list);
-    return found;
-}
+static VkInstance instance;
+static VkPhysicalDevice physicals[MAX_DEVICES];
+static uint32_t physical_count;
+static int instance_users;
 
 static VkDeviceSize heap_size(const gk_vk_device *device, int type) {
     return device->memory.memoryHeaps[device->memory.memoryTypes[type].heapIndex].size;
@@ -75,9 +70,14 @@ static gk_status lower_limits(gk_vk_limits *limits, const char *text, gk_error *
         const char *name;
         uint64_t *value, least;
     } known[] = {
-        {"buffer=", &limits->buffer, 16 << 10}, {"shared=", &limits->shared, 16 << 10},
-        {"threads=", &limits->threads, 128},    {"work=", &limits->work, 1 << 10},
-        {"memory=", &limits->memory, 1 << 10},  {"unified=", &limits->unified, 0},
+        {"buffer=", &limits->buffer, 16 << 10},
+        {"shared=", &limits->shared, 16 << 10},
+        {"threads=", &limits->threads, 128},
+        {"work=", &limits->work, 1 << 10},
+        {"memory=", &limits->memory, 1 << 10},
+        {"unified=", &limits->unified, 0},
+        {"dot=", &limits->dot, 0},
+        {"matrices=", &limits->matrices, 0},
     };
     while (*(text += strspn(text, ", \t\r\n"))) {
         const char *item = text;
@@ -89,7 +89,7 @@ static gk_status lower_limits(gk_vk_limits *limits, const char *text, gk_error *
             amount < known[i].least)
             return gk_fail(err, GK_ERR_ARGUMENT,
                            "GGKIT_VULKAN_LIMITS makes no sense at \"%.40s\"; its lowest settings are "
-                           "buffer=16K,shared=16K,threads=128,work=1K,memory=1K,unified=0",
+                           "buffer=16K,shared=16K,threads=128,work=1K,memory=1K,unified=0,dot=0,matrices=0",
                            item);
         *known[i].value = GK_MIN(*known[i].value, amount);
     }
@@ -104,7 +104,7 @@ static bool is_mobile(uint32_t vendor) {
 static gk_status find_limits(gk_vk_device *device, gk_error *err) {
     VkPhysicalDeviceMaintenance3Properties more = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MAINTENANCE_3_PROPERTIES};
     VkPhysicalDeviceProperties2 query = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &more};
-    vkGetPhysicalDeviceProperties2(device->physical, &query);
+    vkGetPhysicalDeviceProperties2(physicals[device->index], &query);
     const VkPhysicalDeviceLimits *own = &device->properties.limits;
     bool discrete = device->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU;
     device->is_mobile = is_mobile(device->properties.vendorID);
@@ -120,17 +120,21 @@ static gk_status find_limits(gk_vk_device *device, gk_error *err) {
         .memory = UINT64_MAX,
         .unified = device->properties.deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU || gk_vk_is_software(device),
     };
+    gk_vk_find_extras(instance, physicals[device->index], device);
     const char *lower = getenv("GGKIT_VULKAN_LIMITS");
-    return lower_limits(&device->limits, lower ? lower : "", err);
+    GK_TRY(lower_limits(&device->limits, lower ? lower : "", err));
+    if (device->limits.shared < 32 << 10 || device->limits.threads < 256)
+        device->limits.dot = device->limits.matrices = 0;
+    return GK_OK;
 }
 
 /* Prefers a queue that the display does not wait in. */
 static bool find_queue_family(gk_vk_device *device) {
     VkQueueFamilyProperties families[MAX_FAMILIES];
     uint32_t count;
-    vkGetPhysicalDeviceQueueFamilyProperties(device->physical, &count, NULL);
+    vkGetPhysicalDeviceQueueFamilyProperties(physicals[device->index], &count, NULL);
     count = GK_MIN(count, MAX_FAMILIES);
-    vkGetPhysicalDeviceQueueFamilyProperties(device->physical, &count, families);
+    vkGetPhysicalDeviceQueueFamilyProperties(physicals[device->index], &count, families);
     bool found = false;
     for (uint32_t i = 0; i < count; i++) {
         VkQueueFlags flags = families[i].queueFlags;
@@ -142,9 +146,10 @@ static bool find_queue_family(gk_vk_device *device) {
     return found;
 }
 
-static gk_status add_device(VkPhysicalDevice physical, gk_error *err) {
+static gk_status add_device(uint32_t index, gk_error *err) {
+    VkPhysicalDevice physical = physicals[index];
     gk_vk_device *device = &devices[device_count];
-    device->physical = physical;
+    device->index = index;
     vkGetPhysicalDeviceProperties(physical, &device->properties);
     vkGetPhysicalDeviceMemoryProperties(physical, &device->memory);
     if (device->properties.apiVersion < VK_API_VERSION_1_1 || !find_queue_family(device))
@@ -156,9 +161,19 @@ static gk_status add_device(VkPhysicalDevice physical, gk_error *err) {
     return GK_OK;
 }
 
-static void find_devices(void) {
+static void release_instance(void) {
+    if (--instance_users == 0) {
+        vkDestroyInstance(instance, NULL);
+        instance = VK_NULL_HANDLE;
+    }
+}
+
+/* Release it whatever the result. */
+static VkResult hold_instance(void) {
+    if (instance_users++ > 0)
+        return VK_SUCCESS;
     const char *portability = PORTABILITY_ENUMERATION; /* Without it, the loader hides MoltenVK. */
-    bool portable = has_extension(NULL, portability);
+    bool portable = gk_vk_has_extension(NULL, portability);
     VkApplicationInfo application = {
         .sType = VK_STRUCTURE_TYPE_APPLICATION_INFO, .pApplicationName = "ggkit", .apiVersion = VK_API_VERSION_1_1};
     VkInstanceCreateInfo info = {.sType = VK_STRUCTURE_TYPE_INSTANCE_CREATE_INFO,
@@ -166,55 +181,74 @@ static void find_devices(void) {
                                  .pApplicationInfo = &application,
                                  .enabledExtensionCount = portable,
                                  .ppEnabledExtensionNames = &portability};
-    static VkInstance instance;
-    VkPhysicalDevice found[MAX_DEVICES] = {0};
-    uint32_t count = MAX_DEVICES;
-    VkResult result = vkCreateInstance(&info, NULL, &instance);
-    if (result == VK_SUCCESS)
-        result = vkEnumeratePhysicalDevices(instance, &count, found);
-    gk_error_set(&why_none, GK_ERR_DEVICE, "no Vulkan driver offers a device (result %d)", result);
+    VkInstance created;
+    VkResult result = vkCreateInstance(&info, NULL, &created);
+    if (result != VK_SUCCESS)
+        return result;
+    instance = created;
+    physical_count = MAX_DEVICES;
+    result = vkEnumeratePhysicalDevices(instance, &physical_count, physicals);
+    return result == VK_INCOMPLETE ? VK_SUCCESS : result;
+}
 
+/* Whether the instance has the device where the first one did. */
+static bool is_still_there(const gk_vk_device *device) {
+    VkPhysicalDeviceProperties now;
+    if (device->index >= physical_count)
+        return false;
+    vkGetPhysicalDeviceProperties(physicals[device->index], &now);
+    return now.deviceID == device->properties.deviceID && now.driverVersion == device->properties.driverVersion;
+}
+
+static void find_devices(VkResult result) {
+    device_count = 0;
+    gk_error_set(&why_none, GK_ERR_DEVICE, "no Vulkan driver offers a device (result %d)", result);
     static const VkPhysicalDeviceType best_first[] = {
         VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU, VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU,
         VK_PHYSICAL_DEVICE_TYPE_VIRTUAL_GPU, VK_PHYSICAL_DEVICE_TYPE_OTHER, VK_PHYSICAL_DEVICE_TYPE_CPU};
-    for (size_t kind = 0; kind < GK_COUNT(best_first) && result >= VK_SUCCESS; kind++) {
-        for (uint32_t i = 0; i < count; i++) {
+    for (size_t kind = 0; kind < GK_COUNT(best_first) && result == VK_SUCCESS; kind++) {
+        for (uint32_t i = 0; i < physical_count; i++) {
             VkPhysicalDeviceProperties properties;
-            vkGetPhysicalDeviceProperties(found[i], &properties);
+            vkGetPhysicalDeviceProperties(physicals[i], &properties);
             if (properties.deviceType == best_first[kind])
-                add_device(found[i], &why_none);
+                add_device(i, &why_none);
         }
     }
 }
 
 static uint64_t free_memory(const gk_vk_device *device, int type) {
-    if (!has_extension(device->physical, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME))
+    if (!gk_vk_has_extension(physicals[device->index], VK_EXT_MEMORY_BUDGET_EXTENSION_NAME))
         return heap_size(device, type);
     VkPhysicalDeviceMemoryBudgetPropertiesEXT budget = {
         .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
     VkPhysicalDeviceMemoryProperties2 query = {.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2,
                                                .pNext = &budget};
-    vkGetPhysicalDeviceMemoryProperties2(device->physical, &query);
+    vkGetPhysicalDeviceMemoryProperties2(physicals[device->index], &query);
     uint32_t heap = device->memory.memoryTypes[type].heapIndex;
     return budget.heapBudget[heap] - GK_MIN(budget.heapUsage[heap], budget.heapBudget[heap]);
 }
 
 int gk_vk_list_devices(gk_device *list, int capacity, gk_error *err) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, find_devices);
+    pthread_mutex_lock(&lock);
+    VkResult result = hold_instance();
+    if (device_count < 0)
+        find_devices(result);
     if (device_count == 0)
         gk_error_set(err, why_none.status, "%s", why_none.message);
     int count = GK_MIN(device_count, capacity);
     for (int i = 0; i < count; i++) {
         const gk_vk_device *device = &devices[i];
         int type = gk_vk_memory_type(device, GK_VK_ON_DEVICE, UINT32_MAX); /* Vulkan promises one. */
+        uint64_t available = result == VK_SUCCESS && is_still_there(device) ? free_memory(device, type) : 0;
         list[i] = (gk_device){.memory = GK_MIN(heap_size(device, type), device->limits.memory),
-                              .free_memory = GK_MIN(free_memory(device, type), device->limits.memory),
+                              .free_memory = GK_MIN(available, device->limits.memory),
                               .is_gpu = true,
                               .is_software = gk_vk_is_software(device)};
         memcpy(list[i].name, device->name, sizeof list[i].name);
         snprintf(list[i].description, sizeof list[i].description, "%s", device->properties.deviceName);
     }
+    release_instance();
+    pthread_mutex_unlock(&lock);
     return count;
 }
 
@@ -223,30 +257,64 @@ gk_vk_device *gk_vk_device_at(int index) {
 }
 
 static VkResult create_device(gk_vk_device *device) {
-    const char *subset = PORTABILITY_SUBSET; /* A device that offers it demands it. */
+    VkResult result = hold_instance();
+    if (result != VK_SUCCESS || !is_still_there(device))
+        return result != VK_SUCCESS ? result : VK_ERROR_INITIALIZATION_FAILED;
+    gk_vk_extras extras;
+    gk_vk_enable_extras(device, &extras);
+    if (gk_vk_has_extension(physicals[device->index], PORTABILITY_SUBSET)) /* A device that offers it demands it. */
+        extras.names[extras.count++] = PORTABILITY_SUBSET;
     VkDeviceQueueCreateInfo queue = {.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
                                      .queueFamilyIndex = device->queue_family,
                                      .queueCount = 1,
                                      .pQueuePriorities = &(float){0.5f}};
     VkDeviceCreateInfo info = {.sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
+                               .pNext = extras.features,
                                .queueCreateInfoCount = 1,
                                .pQueueCreateInfos = &queue,
-                               .enabledExtensionCount = has_extension(device->physical, subset),
-                               .ppEnabledExtensionNames = &subset};
+                               .enabledExtensionCount = extras.count,
+                               .ppEnabledExtensionNames = extras.names};
     VkDevice handle;
-    VkResult result = vkCreateDevice(device->physical, &info, NULL, &handle);
-    if (result == VK_SUCCESS) {
-        device->handle = handle;
-        vkGetDeviceQueue(handle, device->queue_family, 0, &device->queue);
-    }
-    return result;
+    result = vkCreateDevice(physicals[device->index], &info, NULL, &handle);
+    if (result != VK_SUCCESS)
+        return result;
+    device->handle = handle;
+    vkGetDeviceQueue(handle, device->queue_family, 0, &device->queue);
+    return gk_vk_kernels_create(device);
 }
 
-gk_status gk_vk_open(gk_vk_device *device, gk_error *err) {
-    pthread_mutex_lock(&device->lock);
-    VkResult result = device->handle ? VK_SUCCESS : create_device(device);
-    pthread_mutex_unlock(&device->lock);
-    return gk_vk_check(device, result, "open the device", err);
+static void destroy_device(gk_vk_device *device) {
+    gk_vk_kernels_destroy(device);
+    if (device->handle)
+        vkDestroyDevice(device->handle, NULL);
+    device->handle = VK_NULL_HANDLE;
+    device->lost = false;
+    release_instance();
+}
+
+static void close_device(void *object) {
+    gk_vk_device *device = object;
+    pthread_mutex_lock(&lock);
+    if (--device->users == 0)
+        destroy_device(device);
+    pthread_mutex_unlock(&lock);
+}
+
+gk_status gk_vk_open(gk_vk_device *device, gk_arena *arena, gk_error *err) {
+    uint32_t bindings = device->properties.limits.maxPerStageDescriptorStorageBuffers;
+    if (bindings < GK_VK_BINDINGS)
+        return gk_fail(err, GK_ERR_UNSUPPORTED,
+                       "%s: it binds %u storage buffers, and attention needs %d; keep every layer on the CPU",
+                       device->name, bindings, GK_VK_BINDINGS);
+    pthread_mutex_lock(&lock);
+    VkResult result = device->users > 0 ? VK_SUCCESS : create_device(device);
+    gk_status status = gk_vk_check(device, result, "open the device", err);
+    if (status == GK_OK)
+        device->users += 1 + (int)tune("T_KEEP", 0);
+    else if (device->users == 0)
+        destroy_device(device);
+    pthread_mutex_unlock(&lock);
+    return status != GK_OK || gk_arena_defer(arena, close_device, device) ? status : gk_fail_memory(err);
 }
 
 gk_status gk_vk_check(gk_vk_device *device, VkResult result, const char *action, gk_error *err) {

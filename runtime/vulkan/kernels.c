@@ -11,18 +11,49 @@
 #include "base/str.h"
 #include "format/outfile.h"
 
-#include "ggkit-shaders.h" /* Made by the build: NAME_code[] for each NAME.comp. */
+#include "ggkit-shaders.h" /* Made by the build: NAME_code[] and HAS_NAME for each NAME.comp that it compiled. */
+
+_Static_assert(sizeof(gk_vk_args) <= 128, "Vulkan promises no more push constants");
+
+#define CODE(name) name##_code, sizeof name##_code
 
 static const struct {
     const uint32_t *code;
     size_t size;
+    unsigned written;
+    bool is_cooperative;
 } shaders[] = {
-    [GK_VK_EMBED] = {embed_code, sizeof embed_code},       [GK_VK_NORM] = {norm_code, sizeof norm_code},
-    [GK_VK_MATVEC] = {matvec_code, sizeof matvec_code},    [GK_VK_MATMUL4] = {matmul4_code, sizeof matmul4_code},
-    [GK_VK_MATMUL8] = {matmul8_code, sizeof matmul8_code}, [GK_VK_APPEND] = {append_code, sizeof append_code},
-    [GK_VK_ATTEND] = {attend_code, sizeof attend_code},    [GK_VK_MERGE] = {merge_code, sizeof merge_code},
-    [GK_VK_SCORE] = {score_code, sizeof score_code},
+    [GK_VK_EMBED] = {CODE(embed), 1 << 2},
+    [GK_VK_MATVEC] = {CODE(matvec), 1 << 2},
+    [GK_VK_NARROW] = {CODE(narrow), 1 << 2},
+    [GK_VK_SORT] = {CODE(sort), 1 << 1},
+    [GK_VK_MATMUL4] = {CODE(matmul4), 1 << 2},
+    [GK_VK_MATMUL8] = {CODE(matmul8), 1 << 2},
+    [GK_VK_MAP] = {CODE(map), 1 << 2},
+    [GK_VK_ROUTE] = {CODE(route), 1 << 2},
+    [GK_VK_MIX] = {CODE(mix), 1 << 2},
+    [GK_VK_APPEND] = {CODE(append), 1 << 0},
+    [GK_VK_ATTEND] = {CODE(attend), 1 << 0 | 7 << 4},
+    [GK_VK_ATTEND_SMALL] = {CODE(attend_small), 1 << 0 | 7 << 4},
+    [GK_VK_CONVOLVE] = {CODE(convolve), 1 << 0 | 1 << 3},
+    [GK_VK_SCAN] = {CODE(scan), 1 << 0 | 1 << 4},
+    [GK_VK_SCORE] = {CODE(score), 1 << 1},
+#ifdef HAS_matvec_dot
+    [GK_VK_MATVEC_DOT] = {CODE(matvec_dot), 1 << 2},
+#endif
+#ifdef HAS_matmul_cooperative
+    [GK_VK_MATMUL_COOPERATIVE] = {CODE(matmul_cooperative), 1 << 2, true},
+    [GK_VK_ATTEND_COOPERATIVE] = {CODE(attend_cooperative), 1 << 4, true},
+#endif
 };
+
+bool gk_vk_has_shader(gk_vk_shader shader) {
+    return shaders[shader].code != NULL;
+}
+
+unsigned gk_vk_written(gk_vk_shader shader) {
+    return shaders[shader].written;
+}
 
 typedef struct gk_vk_made {
     gk_vk_kernel kernel;
@@ -86,7 +117,9 @@ static void write_cache(gk_arena *arena, gk_vk_device *device) {
 void gk_vk_kernels_save(gk_vk_device *device) {
     gk_arena arena = {0};
     pthread_mutex_lock(&device->lock);
-    write_cache(&arena, device);
+    if (device->kernels->has_news)
+        write_cache(&arena, device);
+    device->kernels->has_news = false;
     pthread_mutex_unlock(&device->lock);
     gk_arena_free(&arena);
 }
@@ -122,48 +155,64 @@ static VkResult create_layout(VkDevice device, gk_vk_kernels *kernels) {
     return result != VK_SUCCESS ? result : vkCreatePipelineLayout(device, &layout, NULL, &kernels->layout);
 }
 
-static VkResult create_kernels(gk_vk_device *device) {
-    gk_vk_kernels *kernels = calloc(1, sizeof *kernels);
-    VkResult result = kernels ? create_layout(device->handle, kernels) : VK_ERROR_OUT_OF_HOST_MEMORY;
-    if (result == VK_SUCCESS)
-        result = create_cache(device, kernels);
-    if (result == VK_SUCCESS) {
-        device->kernels = kernels;
-    } else if (kernels) {
-        vkDestroyPipelineLayout(device->handle, kernels->layout, NULL);
-        vkDestroyDescriptorSetLayout(device->handle, kernels->bindings, NULL);
-        free(kernels);
+VkResult gk_vk_kernels_create(gk_vk_device *device) {
+    device->kernels = calloc(1, sizeof *device->kernels);
+    VkResult result = device->kernels ? create_layout(device->handle, device->kernels) : VK_ERROR_OUT_OF_HOST_MEMORY;
+    return result != VK_SUCCESS ? result : create_cache(device, device->kernels);
+}
+
+void gk_vk_kernels_destroy(gk_vk_device *device) {
+    gk_vk_kernels *kernels = device->kernels;
+    if (!kernels)
+        return;
+    for (gk_vk_made *made = kernels->made, *next; made; made = next) {
+        next = made->next;
+        vkDestroyPipeline(device->handle, made->pipeline, NULL);
+        free(made);
     }
+    vkDestroyPipelineCache(device->handle, kernels->cache, NULL);
+    vkDestroyPipelineLayout(device->handle, kernels->layout, NULL);
+    vkDestroyDescriptorSetLayout(device->handle, kernels->bindings, NULL);
+    free(kernels);
+    device->kernels = NULL;
+}
+
+/* The software device takes far longer to compile a load than to run it, so it is told to unroll only those loops that
+ * ask for it. */
+static void keep_loops_rolled(uint32_t *code, size_t words) {
+    enum { HEADER = 5, OP_LOOP_MERGE = 246, CONTROL = 3, DONT_UNROLL = 2 };
+    for (size_t at = HEADER; at < words; at += code[at] >> 16)
+        if ((code[at] & 0xffff) == OP_LOOP_MERGE && code[at + CONTROL] == 0)
+            code[at + CONTROL] = DONT_UNROLL;
+}
+
+static VkResult create_module(const gk_vk_device *device, gk_vk_shader shader, VkShaderModule *out) {
+    size_t size = shaders[shader].size;
+    uint32_t *code = malloc(size);
+    if (!code)
+        return VK_ERROR_OUT_OF_HOST_MEMORY;
+    memcpy(code, shaders[shader].code, size);
+    if (gk_vk_is_software(device))
+        keep_loops_rolled(code, size / sizeof *code);
+    VkShaderModuleCreateInfo info = {
+        .sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, .codeSize = size, .pCode = code};
+    VkResult result = vkCreateShaderModule(device->handle, &info, NULL, out);
+    free(code);
     return result;
 }
 
-gk_status gk_vk_kernels_open(gk_vk_device *device, gk_error *err) {
-    uint32_t bindings = device->properties.limits.maxPerStageDescriptorStorageBuffers;
-    if (bindings < GK_VK_BINDINGS)
-        return gk_fail(err, GK_ERR_UNSUPPORTED,
-                       "%s: it binds %u storage buffers, and attention needs %d; keep every layer on the CPU",
-                       device->name, bindings, GK_VK_BINDINGS);
-    pthread_mutex_lock(&device->lock);
-    VkResult result = device->kernels ? VK_SUCCESS : create_kernels(device);
-    pthread_mutex_unlock(&device->lock);
-    return gk_vk_check(device, result, "set up its shaders", err);
-}
-
 static VkResult compile(const gk_vk_device *device, const gk_vk_kernel *kernel, VkPipeline *out) {
-    VkShaderModuleCreateInfo source = {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
-                                       .codeSize = shaders[kernel->shader].size,
-                                       .pCode = shaders[kernel->shader].code};
     VkShaderModule module;
-    VkResult result = vkCreateShaderModule(device->handle, &source, NULL, &module);
+    VkResult result = create_module(device, kernel->shader, &module);
     if (result != VK_SUCCESS)
         return result;
-    VkSpecializationMapEntry entries[GK_COUNT(kernel->constants)];
+    uint32_t values[16] = {[13] = device->matrix_side, device->subgroup, kernel->constants[0]};
+    memcpy(values, kernel->constants, sizeof kernel->constants);
+    VkSpecializationMapEntry entries[GK_COUNT(values)];
     for (uint32_t i = 0; i < GK_COUNT(entries); i++)
         entries[i] = (VkSpecializationMapEntry){i, i * (uint32_t)sizeof(uint32_t), sizeof(uint32_t)};
-    VkSpecializationInfo constants = {.mapEntryCount = GK_COUNT(entries),
-                                      .pMapEntries = entries,
-                                      .dataSize = sizeof kernel->constants,
-                                      .pData = kernel->constants};
+    VkSpecializationInfo constants = {
+        .mapEntryCount = GK_COUNT(entries), .pMapEntries = entries, .dataSize = sizeof values, .pData = values};
     VkComputePipelineCreateInfo info = {.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
                                         .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
                                                   .stage = VK_SHADER_STAGE_COMPUTE_BIT,
@@ -171,6 +220,13 @@ static VkResult compile(const gk_vk_device *device, const gk_vk_kernel *kernel, 
                                                   .pName = "main",
                                                   .pSpecializationInfo = &constants},
                                         .layout = device->kernels->layout};
+    VkPipelineShaderStageRequiredSubgroupSizeCreateInfoEXT subgroup = {
+        .sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO_EXT,
+        .requiredSubgroupSize = device->subgroup};
+    if (shaders[kernel->shader].is_cooperative) {
+        info.stage.pNext = &subgroup;
+        info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT_EXT;
+    }
     result = vkCreateComputePipelines(device->handle, device->kernels->cache, 1, &info, NULL, out);
     vkDestroyShaderModule(device->handle, module, NULL);
     return result;
@@ -191,12 +247,13 @@ static VkResult find_or_compile(gk_vk_device *device, const gk_vk_kernel *kernel
     }
     *made = (gk_vk_made){*kernel, *out, device->kernels->made};
     device->kernels->made = made;
+    device->kernels->has_news = true;
     return VK_SUCCESS;
 }
 
-gk_status gk_vk_pipeline(gk_vk_device *device, gk_vk_kernel kernel, VkPipeline *out, gk_error *err) {
+VkResult gk_vk_pipeline(gk_vk_device *device, const gk_vk_kernel *kernel, VkPipeline *out) {
     pthread_mutex_lock(&device->lock);
-    VkResult result = find_or_compile(device, &kernel, out);
+    VkResult result = find_or_compile(device, kernel, out);
     pthread_mutex_unlock(&device->lock);
-    return gk_vk_check(device, result, "compile a shader", err);
+    return result;
 }

@@ -3,7 +3,7 @@
 
 #include "base/str.h"
 
-enum { BLOCK_BYTES = 2 << 20, MAX_ROWS_PER_PIECE = 1 << 14 };
+enum { BLOCK_BYTES = 2 << 20 };
 
 typedef struct {
     VkDevice device;
@@ -74,13 +74,21 @@ gk_status gk_vk_table_create(gk_vk_pool *pool, uint64_t rows, uint64_t row_bytes
     if (stride > limit && !pool->counts_only)
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%s: %s needs %s, but a buffer there holds %s; use another device",
                        pool->device->name, what, gk_format_bytes(stride).text, gk_format_bytes(limit).text);
-    uint64_t per_piece = GK_MIN(GK_MAX(limit / stride, 1), MAX_ROWS_PER_PIECE), count = gk_vk_ceil_div(rows, per_piece);
+    uint64_t per_piece = GK_MIN(GK_MAX(limit / stride, 1), GK_VK_MAX_PIECE_ROWS),
+             count = gk_vk_ceil_div(rows, per_piece);
     *out = (gk_vk_table){
         .stride = stride, .rows = rows, .rows_per_piece = per_piece, .pieces = GK_NEW(pool->arena, gk_vk_view, count)};
     if (!out->pieces)
         return gk_fail_memory(err);
     for (uint64_t i = 0; i < count; i++)
         GK_TRY(take(pool, gk_vk_together(out, i * per_piece, rows) * stride, &out->pieces[i], err));
+    return GK_OK;
+}
+
+gk_status gk_vk_view_create(gk_vk_pool *pool, uint64_t bytes, const char *what, gk_vk_view *out, gk_error *err) {
+    gk_vk_table table;
+    GK_TRY(gk_vk_table_create(pool, bytes > 0, bytes, what, &table, err));
+    *out = bytes > 0 ? table.pieces[0] : (gk_vk_view){0};
     return GK_OK;
 }
 

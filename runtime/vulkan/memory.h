@@ -9,6 +9,9 @@
 /* No device needs a binding to be aligned to more. */
 #define GK_VK_ALIGNMENT 256
 
+/* Workgroups along one side of a dispatch, and rows of a table that may lie together. */
+enum { GK_VK_MAX_GROUPS = 65535, GK_VK_MAX_PIECE_ROWS = 1 << 15 };
+
 static inline uint64_t gk_vk_ceil_div(uint64_t value, uint64_t unit) {
     return (value + unit - 1) / unit;
 }
@@ -41,6 +44,9 @@ typedef struct gk_vk_pool {
 /* The contents are undefined. `what` names a row, for the refusal of one that is too large. */
 gk_status gk_vk_table_create(gk_vk_pool *pool, uint64_t rows, uint64_t row_bytes, const char *what, gk_vk_table *out,
                              gk_error *err);
+
+/* A table of one row, or nothing for 0 bytes. */
+gk_status gk_vk_view_create(gk_vk_pool *pool, uint64_t bytes, const char *what, gk_vk_view *out, gk_error *err);
 
 /* One buffer of `wanted` bytes if the device allows that, and of `least` in any case. */
 gk_status gk_vk_staging_create(gk_vk_pool *host, uint64_t wanted, uint64_t least, gk_vk_view *out, gk_error *err);

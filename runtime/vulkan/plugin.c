@@ -34,6 +34,7 @@ static gk_status load(int device, const gk_program *program, void **out, gk_erro
 
 static void release(void *opaque) {
     gk_vk_session *session = opaque;
+    gk_vk_kernels_save(session->pool.device);
     gk_arena_free(&session->arena);
     free(session);
 }
@@ -48,6 +49,10 @@ static gk_status prepare(void *weights, const gk_capacity *capacity, void **out,
     else
         release(session);
     return status;
+}
+
+static int processors(int device) {
+    return (int)gk_vk_device_at(device)->processors;
 }
 
 const gk_backend *gk_plugin_backend(void) {
@@ -65,6 +70,10 @@ const gk_backend *gk_plugin_backend(void) {
         .read = gk_vk_session_read,
         .write = gk_vk_session_write,
         .score = gk_vk_session_score,
+        .features = GK_ALL_FEATURES & ~(GK_FEATURE_SAME_BITS | GK_FEATURE_RARE_SHAPES),
+        .save = gk_vk_session_save,
+        .restore = gk_vk_session_restore,
+        .processors = processors,
     };
     return &backend;
 }

@@ -4,7 +4,17 @@
  * host memory, and a fence without its receipt counts as a lost device. */
 #include "runtime/vulkan/stream.h"
 
-enum { MAX_COMMANDS = 256, MAX_GROUPS = 65535, SIGNED = 1 };
+#include <stdio.h>
+#include <string.h>
+
+#include "runtime/vulkan/tune.h"
+
+enum { MAX_COMMANDS = 256, MAX_TOUCHED = 256, SIGNED = 1 };
+
+typedef struct {
+    gk_vk_view view;
+    bool is_written;
+} touch;
 
 typedef struct {
     VkCommandBuffer commands;
@@ -12,7 +22,48 @@ typedef struct {
     VkFence fence;
     gk_vk_view receipt;
     bool in_flight;
+    VkQueryPool stamps;                   /*PROFILE*/
+    int stamp_count;                      /*PROFILE*/
+    uint32_t labels[MAX_COMMANDS + 2][6]; /*PROFILE*/
 } slot;
+
+/*PROFILE{*/
+static struct {
+    uint32_t label[6];
+    double ns;
+    int count;
+} totals[256];
+static void stamp(slot *s, uint32_t a, uint32_t b, uint32_t c, uint64_t x, uint64_t y, uint64_t z) {
+    if (!s->stamps)
+        return;
+    memcpy(s->labels[s->stamp_count], (uint32_t[]){a, b, c, (uint32_t)x, (uint32_t)y, (uint32_t)z}, 24);
+    vkCmdWriteTimestamp(s->commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, s->stamps, (uint32_t)s->stamp_count++);
+}
+static void collect(gk_vk_device *device, slot *s) {
+    uint64_t t[MAX_COMMANDS + 2];
+    if (!s->stamps || vkGetQueryPoolResults(device->handle, s->stamps, 0, (uint32_t)s->stamp_count, sizeof t, t, 8,
+                                            VK_QUERY_RESULT_64_BIT) != VK_SUCCESS)
+        return;
+    for (int i = 1; i < s->stamp_count; i++) {
+        int k = 0;
+        while (k < 255 && totals[k].count && memcmp(totals[k].label, s->labels[i], 24) != 0)
+            k++;
+        memcpy(totals[k].label, s->labels[i], 24);
+        totals[k].count++;
+        totals[k].ns += (double)(t[i] - t[i - 1]) * device->properties.limits.timestampPeriod;
+    }
+}
+__attribute__((destructor)) static void print_totals(void) {
+    static const char *const names[] = {"embed",   "matvec", "dot",   "narrow", "sort",   "mm4",    "mm8",
+                                        "mmc",     "map",    "route", "mix",    "append", "attend", "attends",
+                                        "attendc", "conv",   "scan",  "score",  "copy"};
+    for (int k = 0; k < 256 && totals[k].count; k++) {
+        const uint32_t *l = totals[k].label;
+        fprintf(stderr, "  %-7s t%-3u c%-5u %ux%ux%u n=%d %.1f us\n", names[l[0]], l[1], l[2], l[3], l[4], l[5],
+                totals[k].count, totals[k].ns / totals[k].count / 1000);
+    }
+}
+/*}PROFILE*/
 
 struct gk_vk_stream {
     gk_vk_device *device;
@@ -24,6 +75,8 @@ struct gk_vk_stream {
     int recorded; /* Those of the one before. */
     int command_count;
     uint64_t work;
+    touch touched[MAX_TOUCHED]; /* By the dispatches since the last barrier. */
+    int touched_count;          /* MAX_TOUCHED if anything may have been. */
 };
 
 /* Notes a failure. False if there has been one. */
@@ -38,6 +91,10 @@ static bool wait_for(gk_vk_stream *stream, slot *s) {
         return ok(stream, VK_SUCCESS);
     s->in_flight = false;
     VkDevice device = stream->device->handle;
+    for (uint32_t spins = tune("T_SPIN", 0) * 10000000; spins && *(volatile uint32_t *)s->receipt.mapped != SIGNED;)
+        spins--;
+    if (s->stamps && vkWaitForFences(device, 1, &s->fence, VK_TRUE, UINT64_MAX) == VK_SUCCESS)
+        collect(stream->device, s); /*PROFILE*/
     return ok(stream, vkWaitForFences(device, 1, &s->fence, VK_TRUE, UINT64_MAX)) &&
            ok(stream, *(uint32_t *)s->receipt.mapped == SIGNED ? VK_SUCCESS : VK_ERROR_DEVICE_LOST) &&
            ok(stream, vkResetFences(device, 1, &s->fence));
@@ -52,16 +109,45 @@ static void send(gk_vk_stream *stream, slot *s) {
     pthread_mutex_unlock(&stream->device->lock);
 }
 
-static void barrier(VkCommandBuffer commands, VkPipelineStageFlags next_stages, VkAccessFlags next_access) {
+#define ANY_STAGE (VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT)
+
+static void barrier(VkCommandBuffer commands, VkPipelineStageFlags stages, VkPipelineStageFlags next_stages,
+                    VkAccessFlags next_access) {
+    VkAccessFlags transfers = stages & VK_PIPELINE_STAGE_TRANSFER_BIT ? VK_ACCESS_TRANSFER_WRITE_BIT : 0;
     VkMemoryBarrier all = {.sType = VK_STRUCTURE_TYPE_MEMORY_BARRIER,
-                           .srcAccessMask = VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_TRANSFER_WRITE_BIT,
+                           .srcAccessMask = VK_ACCESS_SHADER_WRITE_BIT | transfers,
                            .dstAccessMask = next_access};
-    vkCmdPipelineBarrier(commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT | VK_PIPELINE_STAGE_TRANSFER_BIT, next_stages,
-                         0, 1, &all, 0, NULL, 0, NULL);
+    vkCmdPipelineBarrier(commands, stages, next_stages, 0, 1, &all, 0, NULL, 0, NULL);
 }
 
-static void barrier_before_transfer(VkCommandBuffer commands) {
-    barrier(commands, VK_PIPELINE_STAGE_TRANSFER_BIT, VK_ACCESS_TRANSFER_READ_BIT | VK_ACCESS_TRANSFER_WRITE_BIT);
+static void barrier_before_transfer(gk_vk_stream *stream, const slot *s) {
+    stream->touched_count = MAX_TOUCHED;
+    barrier(s->commands, ANY_STAGE, VK_PIPELINE_STAGE_TRANSFER_BIT,
+            VK_ACCESS_TRANSFER_READ_BIT | VK_ACCESS_TRANSFER_WRITE_BIT);
+}
+
+static bool clashes(touch a, touch b) {
+    return (a.is_written || b.is_written) && a.view.buffer == b.view.buffer &&
+           a.view.offset < b.view.offset + b.view.size && b.view.offset < a.view.offset + a.view.size;
+}
+
+static void barrier_if_needed(gk_vk_stream *stream, const slot *s, const gk_vk_dispatch *dispatch) {
+    touch own[GK_VK_BINDINGS];
+    int count = 0;
+    for (int i = 0; i < GK_VK_BINDINGS; i++)
+        if (dispatch->bindings[i].size)
+            own[count++] = (touch){dispatch->bindings[i], gk_vk_written(dispatch->kernel.shader) >> i & 1};
+    bool needed = stream->touched_count + count > MAX_TOUCHED;
+    for (int i = 0; !needed && i < stream->touched_count * count; i++)
+        needed = clashes(stream->touched[i / count], own[i % count]);
+    if (needed) {
+        bool after_transfer = stream->touched_count == MAX_TOUCHED || !tune("T_LIGHT", 1);
+        barrier(s->commands, after_transfer ? ANY_STAGE : VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
+                VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT);
+        stream->touched_count = 0;
+    }
+    for (int i = 0; i < count; i++)
+        stream->touched[stream->touched_count++] = own[i];
 }
 
 static void close_slot(gk_vk_stream *stream) {
@@ -69,9 +155,9 @@ static void close_slot(gk_vk_stream *stream) {
     if (!s)
         return;
     stream->open = NULL;
-    barrier_before_transfer(s->commands);
+    barrier_before_transfer(stream, s);
     vkCmdFillBuffer(s->commands, s->receipt.buffer, s->receipt.offset, sizeof(uint32_t), SIGNED);
-    barrier(s->commands, VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT);
+    barrier(s->commands, ANY_STAGE, VK_PIPELINE_STAGE_HOST_BIT, VK_ACCESS_HOST_READ_BIT | VK_ACCESS_HOST_WRITE_BIT);
     if (ok(stream, vkEndCommandBuffer(s->commands)))
         send(stream, s);
 }
@@ -82,6 +168,12 @@ static void open_slot(gk_vk_stream *stream) {
     if (wait_for(stream, s) && ok(stream, vkResetDescriptorPool(stream->device->handle, s->descriptors, 0)) &&
         ok(stream, vkBeginCommandBuffer(s->commands, &begin)))
         stream->open = s;
+    if (stream->open && s->stamps) {
+        vkCmdResetQueryPool(s->commands, s->stamps, 0, MAX_COMMANDS + 2);
+        s->stamp_count = 0;
+        stamp(s, 0, 0, 0, 0, 0, 0);
+    } /*PROFILE*/
+    stream->touched_count = MAX_TOUCHED;
     stream->command_count = 0;
     stream->work = 0;
 }
@@ -123,37 +215,38 @@ static bool bind_buffers(gk_vk_stream *stream, const slot *s, const gk_vk_view *
     return true;
 }
 
-void gk_vk_run(gk_vk_stream *stream, const gk_vk_dispatch *dispatch) {
-    const uint64_t *groups = dispatch->groups;
-    if (GK_MAX(GK_MAX(groups[0], groups[1]), groups[2]) > MAX_GROUPS)
+void gk_vk_run(gk_vk_stream *stream, const gk_vk_dispatch *dispatch, uint64_t x, uint64_t y, uint64_t z) {
+    if (GK_MAX(GK_MAX(x, y), z) > GK_VK_MAX_GROUPS)
         ok(stream, VK_ERROR_TOO_MANY_OBJECTS);
     slot *s = make_room(stream, dispatch->work);
-    if (!s || !bind_buffers(stream, s, dispatch->bindings))
+    VkPipeline pipeline;
+    if (!s || !ok(stream, gk_vk_pipeline(stream->device, &dispatch->kernel, &pipeline)) ||
+        !bind_buffers(stream, s, dispatch->bindings))
         return;
-    barrier(s->commands, VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT);
-    vkCmdBindPipeline(s->commands, VK_PIPELINE_BIND_POINT_COMPUTE, dispatch->pipeline);
+    barrier_if_needed(stream, s, dispatch);
+    vkCmdBindPipeline(s->commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
     vkCmdPushConstants(s->commands, stream->device->kernels->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
                        sizeof dispatch->args, &dispatch->args);
-    vkCmdDispatch(s->commands, (uint32_t)groups[0], (uint32_t)groups[1], (uint32_t)groups[2]);
+    vkCmdDispatch(s->commands, (uint32_t)x, (uint32_t)y, (uint32_t)z);
+    stamp(s, dispatch->kernel.shader, dispatch->kernel.constants[1],
+          dispatch->kernel.shader < GK_VK_MAP ? dispatch->args.matrix.cols : 0, x, y, z); /*PROFILE*/
 }
 
 void gk_vk_copy(gk_vk_stream *stream, gk_vk_view dst, gk_vk_view src) {
     slot *s = make_room(stream, src.size);
     if (!s)
         return;
-    barrier_before_transfer(s->commands);
+    barrier_before_transfer(stream, s);
     vkCmdCopyBuffer(s->commands, src.buffer, dst.buffer, 1, &(VkBufferCopy){src.offset, dst.offset, src.size});
+    stamp(s, 18, 0, 0, src.size, 0, 0); /*PROFILE*/
 }
 
-void gk_vk_clear(gk_vk_stream *stream, const gk_vk_table *table) {
-    for (uint64_t row = 0; row < table->rows; row += table->rows_per_piece) {
-        gk_vk_view piece = table->pieces[row / table->rows_per_piece];
-        slot *s = make_room(stream, piece.size);
-        if (!s)
-            return;
-        barrier_before_transfer(s->commands);
-        vkCmdFillBuffer(s->commands, piece.buffer, piece.offset, piece.size, 0);
-    }
+void gk_vk_clear(gk_vk_stream *stream, gk_vk_view view) {
+    slot *s = view.size ? make_room(stream, view.size) : NULL;
+    if (!s)
+        return;
+    barrier_before_transfer(stream, s);
+    vkCmdFillBuffer(s->commands, view.buffer, view.offset, view.size, 0);
 }
 
 gk_status gk_vk_submit(gk_vk_stream *stream, gk_error *err) {
@@ -184,6 +277,7 @@ static void destroy_stream(void *object) {
     VkDevice device = stream->device->handle;
     for (slot *s = stream->slots; s < stream->slots + stream->depth; s++) {
         wait_for(stream, s);
+        vkDestroyQueryPool(device, s->stamps, NULL); /*PROFILE*/
         vkDestroyFence(device, s->fence, NULL);
         vkDestroyDescriptorPool(device, s->descriptors, NULL);
     }
@@ -200,6 +294,12 @@ static bool create_slot(gk_vk_stream *stream, slot *s) {
                                               .poolSizeCount = 1,
                                               .pPoolSizes = &buffers};
     VkFenceCreateInfo fence = {.sType = VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
+    if (stream->depth > 1 && tune("T_PROFILE", 0))
+        vkCreateQueryPool(device,
+                          &(VkQueryPoolCreateInfo){.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
+                                                   .queryType = VK_QUERY_TYPE_TIMESTAMP,
+                                                   .queryCount = MAX_COMMANDS + 2},
+                          NULL, &s->stamps); /*PROFILE*/
     return ok(stream, vkAllocateCommandBuffers(device, &commands, &s->commands)) &&
            ok(stream, vkCreateDescriptorPool(device, &descriptors, NULL, &s->descriptors)) &&
            ok(stream, vkCreateFence(device, &fence, NULL, &s->fence));

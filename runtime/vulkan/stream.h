@@ -1,6 +1,7 @@
-/* Commands for a device, each of which sees all that earlier ones wrote, in this stream or another. A stream cuts them
- * into submissions short enough for a watchdog, and sends each off as it fills. A failure is kept for the next call
- * that returns a status, and the stream does nothing from then on. One thread at a time may use it. */
+/* Commands for a device, each of which sees all that earlier ones wrote, in this stream or another. Those that touch
+ * different memory may overlap. A stream cuts them into submissions short enough for a watchdog, and sends each off as
+ * it fills. A failure is kept for the next call that returns a status, and the stream does nothing from then on. One
+ * thread at a time may use it. */
 #ifndef GK_RUNTIME_VULKAN_STREAM_H
 #define GK_RUNTIME_VULKAN_STREAM_H
 
@@ -10,10 +11,9 @@
 typedef struct gk_vk_stream gk_vk_stream;
 
 typedef struct gk_vk_dispatch {
-    VkPipeline pipeline;
+    gk_vk_kernel kernel;
     gk_vk_view bindings[GK_VK_BINDINGS]; /* Those that the shader lacks stay empty. */
     gk_vk_args args;
-    uint64_t groups[3];
     uint64_t work; /* In multiplications, or what else takes as long. */
 } gk_vk_dispatch;
 
@@ -21,9 +21,10 @@ typedef struct gk_vk_dispatch {
  * the memory that it will use. */
 gk_status gk_vk_stream_create(gk_vk_pool *host, int depth, gk_vk_stream **out, gk_error *err);
 
-void gk_vk_run(gk_vk_stream *stream, const gk_vk_dispatch *dispatch);
+/* Over x by y by z workgroups. */
+void gk_vk_run(gk_vk_stream *stream, const gk_vk_dispatch *dispatch, uint64_t x, uint64_t y, uint64_t z);
 void gk_vk_copy(gk_vk_stream *stream, gk_vk_view dst, gk_vk_view src);
-void gk_vk_clear(gk_vk_stream *stream, const gk_vk_table *table);
+void gk_vk_clear(gk_vk_stream *stream, gk_vk_view view);
 
 /* Sends off what is left. That ends a recording, and the next command starts another. */
 gk_status gk_vk_submit(gk_vk_stream *stream, gk_error *err);

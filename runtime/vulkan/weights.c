@@ -1,70 +1,144 @@
-/* Laying a program out on a device, and choosing the kernels that will run it. */
+/* Laying a program out on a device. */
 #include "runtime/vulkan/weights.h"
 
 #include "base/str.h"
 
-_Static_assert(GK_VK_MAX_HEAD == GK_BASIC_HEAD_SIZE && GK_VK_MAX_HEAD <= 8 * GK_VK_TEAM, "a team spans a head");
+_Static_assert(GK_VK_MAX_HEAD == GK_MAX_HEAD_SIZE && GK_VK_MAX_EXPERTS == GK_COMMON_EXPERTS &&
+                   GK_VK_MAX_TAPS == GK_COMMON_TAPS && GK_VK_MAX_SCAN_KEY == GK_COMMON_SCAN_KEY,
+               "the shaders have room for every common shape");
 _Static_assert(GK_VK_NORM_NONE == GK_NORM_NONE && GK_VK_NORM_RMS == GK_NORM_RMS && GK_VK_NORM_LAYER == GK_NORM_LAYER,
                "the shaders take a gk_norm_kind");
+_Static_assert(GK_VK_IDENTITY == GK_IDENTITY && GK_VK_GELU == GK_GELU && GK_VK_SIGMOID == GK_SIGMOID &&
+                   GK_VK_SOFTPLUS == GK_SOFTPLUS && GK_VK_RELU_SQUARED == GK_RELU_SQUARED &&
+                   GK_VK_CLAMPED_SILU == GK_CLAMPED_SILU,
+               "the shaders take a gk_activation");
 
-static gk_status add_product(gk_vk_weights *weights, gk_vk_step *step, gk_vk_stack stack, uint32_t finish,
-                             uint32_t out_at, gk_error *err) {
-    const gk_matrix *matrix = stack.matrices, *embedding = weights->steps[0].products[0].stack.matrices;
-    if (!gk_vk_has_decoder(matrix->type))
+/* ---- Constants */
+
+static void put(float *dst, uint64_t at, uint64_t stride, const float *src, uint64_t count) {
+    for (uint64_t i = 0; dst && src && i < count; i++)
+        dst[at + i * stride] = src[i];
+}
+
+static uint64_t put_norm(float *dst, uint64_t at, const gk_norm *norm, uint64_t gains, uint64_t bias_at,
+                         uint64_t biases) {
+    if (norm->kind == GK_NORM_NONE)
+        return 0;
+    put(dst, at, 1, norm->gain, gains);
+    put(dst, at + bias_at, 1, norm->bias, biases);
+    return bias_at + GK_MIN(bias_at, gk_vk_round_up(biases, GK_VK_UNIT));
+}
+
+static uint64_t attend_constants(const gk_attend_step *step, float *dst) {
+    uint64_t size = (uint64_t)step->head_size, heads = (uint64_t)step->heads, pairs = (uint64_t)step->rope_pairs;
+    put_norm(dst, 0, &step->q_norm, size, size, size);
+    put_norm(dst, 2 * size, &step->k_norm, size, size, size);
+    put(dst, 4 * size, 2, step->alibi, heads);
+    for (uint64_t head = 0; dst && head < heads; head++)
+        dst[4 * size + 2 * head + 1] = step->sinks ? step->sinks[head] : GK_VK_NO_SCORE;
+    put(dst, gk_vk_rope_at(step, false), 1, step->rope_freq, pairs);
+    put(dst, gk_vk_rope_at(step, true), 1, step->long_rope_freq, pairs);
+    return gk_vk_rope_at(step, true) + pairs + 1;
+}
+
+static uint64_t convolve_constants(const gk_convolve_step *step, float *dst) {
+    uint64_t channels = (uint64_t)step->channels, taps = (uint64_t)step->taps;
+    put(dst, 0, 1, step->bias, channels);
+    for (uint64_t tap = 0; dst && tap < taps; tap++)
+        put(dst, (taps - tap) * channels, 1, step->kernel + tap * channels, channels);
+    return (taps + 1) * channels;
+}
+
+uint64_t gk_vk_constants(const gk_step *step, float *dst) {
+    uint64_t count;
+    switch (step->kind) {
+    case GK_STEP_EMBED: put(dst, 0, 1, step->embed.bias, count = (uint64_t)step->embed.tokens.cols); return count;
+    case GK_STEP_LINEAR:
+        count = (uint64_t)step->linear.matrix[0].cols;
+        return put_norm(dst, 0, &step->linear.norm, count, gk_vk_round_up(count, GK_VK_UNIT), count);
+    case GK_STEP_MAP:
+        count = gk_vk_map_bias_at(&step->map);
+        return put_norm(dst, 0, &step->map.norm, count, count, (uint64_t)step->map.width);
+    case GK_STEP_ROUTE: put(dst, 0, 1, step->route.bias, count = (uint64_t)step->route.experts); return count;
+    case GK_STEP_ATTEND: return attend_constants(&step->attend, dst);
+    case GK_STEP_CONVOLVE: return convolve_constants(&step->convolve, dst);
+    case GK_STEP_SCAN:
+        put(dst, 0, 3, step->scan.decay, count = (uint64_t)step->scan.heads);
+        put(dst, 1, 3, step->scan.time_bias, count);
+        put(dst, 2, 3, step->scan.skip, count);
+        return 3 * count;
+    default: return 0;
+    }
+}
+
+/* ---- Matrices */
+
+/* The panels of an earlier embedding that has the same matrix, or NULL. */
+static const gk_vk_table *tied_panels(const gk_vk_weights *weights, const gk_vk_step *end, const gk_matrix *a) {
+    for (int i = 0; weights->steps + i < end && weights->program->steps[i].layer < 0; i++) {
+        const gk_matrix *b = &weights->program->steps[i].embed.tokens;
+        if (weights->program->steps[i].kind == GK_STEP_EMBED && a->data == b->data && a->type->id == b->type->id &&
+            a->rows == b->rows && a->cols == b->cols && a->bias == b->bias && a->scale == b->scale)
+            return &weights->steps[i].products[0].panels;
+    }
+    return NULL;
+}
+
+static gk_status add_product(gk_vk_weights *weights, gk_vk_step *step, gk_vk_product added, int choices,
+                             gk_error *err) {
+    const gk_matrix *matrix = added.bundle.matrices;
+    if (!gk_vk_layout_of(matrix->type))
         return gk_fail(err, GK_ERR_UNSUPPORTED, "%.*s is %s, which has no Vulkan kernel; keep every layer on the CPU",
                        GK_STR_ARG(matrix->name), matrix->type->name);
-    gk_vk_product *product = &step->products[step->product_count++];
-    *product = (gk_vk_product){.stack = stack, .finish = finish, .out_at = out_at};
-    uint64_t rows = gk_vk_stack_rows(&stack);
-    GK_TRY(gk_vk_table_create(&weights->pool, 1, rows * sizeof(float), "a bias", &product->biases, err));
+    gk_vk_view *codebook = &weights->codebooks[matrix->type->id];
+    if (codebook->size == 0)
+        GK_TRY(gk_vk_view_create(&weights->pool, gk_vk_codebook(matrix->type, NULL), "a codebook", codebook, err));
 
-    product->borrowed = weights->program->steps[0].kind == GK_STEP_EMBED && embedding && stack.count == 1 &&
-                        matrix->data == embedding->data && matrix->type->id == embedding->type->id &&
-                        matrix->rows == embedding->rows && matrix->cols == embedding->cols;
-    if (product->borrowed) {
-        product->panels = weights->steps[0].products[0].panels;
+    gk_vk_product *product = &step->products[step->product_count++];
+    const gk_vk_table *tied = added.bundle.count == 1 && choices == 1 ? tied_panels(weights, step, matrix) : NULL;
+    *product = added;
+    product->borrowed = tied != NULL;
+    if (tied) {
+        product->panels = *tied;
         return GK_OK;
     }
-    return gk_vk_table_create(&weights->pool, gk_vk_ceil_div(rows, GK_VK_PANEL), gk_vk_panel_bytes(matrix),
-                              "a panel of weights", &product->panels, err);
+    return gk_vk_table_create(&weights->pool, gk_vk_bundle_panels(&added.bundle) * (uint64_t)choices,
+                              gk_vk_panel_bytes(&added.bundle), "a panel of weights", &product->panels, err);
 }
 
 static gk_status lay_out_embed(gk_vk_weights *weights, const gk_embed_step *embed, gk_vk_step *step, gk_error *err) {
-    GK_TRY(add_product(weights, step, (gk_vk_stack){&embed->tokens, 1}, GK_VK_STORE, 0, err));
+    GK_TRY(add_product(weights, step, (gk_vk_product){{&embed->tokens, 1}, .finish = GK_VK_STORE}, 1, err));
     if (!embed->positions.data)
         return GK_OK;
-    return add_product(weights, step, (gk_vk_stack){&embed->positions, 1}, GK_VK_ADD, 0, err);
-}
-
-static gk_status lay_out_gate(gk_vk_weights *weights, const gk_matrix *pair, gk_vk_step *step, gk_error *err) {
-    if (pair[0].type->id == pair[1].type->id)
-        return add_product(weights, step, (gk_vk_stack){pair, 2, .alternates = true}, GK_VK_GATE_PAIRS, 0, err);
-    GK_TRY(add_product(weights, step, (gk_vk_stack){&pair[0], 1}, GK_VK_STORE, 0, err));
-    return add_product(weights, step, (gk_vk_stack){&pair[1], 1}, GK_VK_GATE_STORED, 0, err);
+    return add_product(weights, step, (gk_vk_product){{&embed->positions, 1}, .finish = GK_VK_ADD}, 1, err);
 }
 
 static gk_status lay_out_linear(gk_vk_weights *weights, const gk_linear_step *linear, gk_vk_step *step, gk_error *err) {
+    static const uint32_t finishes[] = {[GK_FINISH_STORE] = GK_VK_STORE,
+                                        [GK_FINISH_ADD] = GK_VK_ADD,
+                                        [GK_FINISH_ACTIVATE] = GK_VK_ACTIVATE,
+                                        [GK_FINISH_GATE] = GK_VK_ACTIVATE};
     const gk_matrix *matrix = linear->matrix, *end = matrix + linear->matrix_count;
-    if (linear->norm.kind != GK_NORM_NONE) {
-        uint64_t floats = 2 * gk_vk_round_up((uint64_t)matrix->cols, GK_VK_RUN);
-        GK_TRY(gk_vk_table_create(&weights->pool, 1, floats * sizeof(float), "a norm", &step->constants, err));
-    }
-    if (linear->finish == GK_FINISH_GATE)
-        return lay_out_gate(weights, matrix, step, err);
-    static const uint32_t finishes[] = {
-        [GK_FINISH_STORE] = GK_VK_STORE, [GK_FINISH_ADD] = GK_VK_ADD, [GK_FINISH_ACTIVATE] = GK_VK_GELU};
-    for (uint32_t out_at = 0; matrix < end;) {
-        gk_vk_stack stack = {matrix};
-        for (; matrix < end && matrix->type->id == stack.matrices->type->id; matrix++)
-            stack.count++;
-        GK_TRY(add_product(weights, step, stack, finishes[linear->finish], out_at, err));
-        out_at += (uint32_t)gk_vk_stack_rows(&stack);
+    gk_vk_product product = {.finish = finishes[linear->finish], .out_at = (uint32_t)linear->output_first};
+    while (matrix < end) {
+        product.bundle = (gk_vk_bundle){matrix};
+        for (; matrix < end && matrix->type->id == product.bundle.matrices->type->id; matrix++)
+            product.bundle.count++;
+        product.bundle.alternates = linear->finish == GK_FINISH_GATE && product.bundle.count == 2;
+        product.finish = product.bundle.alternates ? GK_VK_GATE_PAIRS : product.finish;
+        GK_TRY(add_product(weights, step, product, GK_MAX(linear->stack.matrices, 1), err));
+        if (linear->finish == GK_FINISH_GATE)
+            product.finish = GK_VK_GATE_STORED;
+        else
+            product.out_at += (uint32_t)gk_vk_bundle_rows(&product.bundle);
     }
     return GK_OK;
 }
 
-static gk_status lay_out(gk_vk_weights *weights, gk_vk_pool pool, const gk_program *program, gk_error *err) {
-    weights->pool = pool;
+static gk_status lay_out(gk_vk_weights *weights, gk_vk_device *device, bool counts_only, const gk_program *program,
+                         gk_error *err) {
+    weights->pool =
+        (gk_vk_pool){.device = device, .arena = &weights->arena, .place = GK_VK_ON_DEVICE, .counts_only = counts_only};
     weights->program = program;
     weights->steps = GK_NEW(&weights->arena, gk_vk_step, (size_t)program->step_count);
     if (!weights->steps)
@@ -72,99 +146,22 @@ static gk_status lay_out(gk_vk_weights *weights, gk_vk_pool pool, const gk_progr
     for (int i = 0; i < program->step_count; i++) {
         const gk_step *source = &program->steps[i];
         gk_vk_step *step = &weights->steps[i];
-        switch (source->kind) {
-        case GK_STEP_EMBED: GK_TRY(lay_out_embed(weights, &source->embed, step, err)); break;
-        case GK_STEP_LINEAR: GK_TRY(lay_out_linear(weights, &source->linear, step, err)); break;
-        case GK_STEP_ATTEND:
-            GK_TRY(gk_vk_table_create(&weights->pool, 1, (GK_VK_SLOPES_AT + source->attend.heads) * sizeof(float),
-                                      "a step's constants", &step->constants, err));
-            break;
-        default: return gk_fail(err, GK_ERR_UNSUPPORTED, "Vulkan has no kernel for a step of layer %d", source->layer);
-        }
+        GK_TRY(gk_vk_view_create(&weights->pool, gk_vk_constants(source, NULL) * sizeof(float), "a step's constants",
+                                 &step->constants, err));
+        if (source->kind == GK_STEP_EMBED)
+            GK_TRY(lay_out_embed(weights, &source->embed, step, err));
+        if (source->kind == GK_STEP_LINEAR)
+            GK_TRY(lay_out_linear(weights, &source->linear, step, err));
     }
-    return GK_OK;
-}
-
-/* The least power of two that reaches `wanted`, within what is useful and allowed. */
-static uint32_t threads_for(const gk_vk_device *device, uint64_t wanted) {
-    uint32_t threads = GK_VK_PANEL;
-    while (threads < wanted && 2 * threads <= GK_MIN(device->limits.threads, GK_VK_MAX_THREADS))
-        threads *= 2;
-    return threads;
-}
-
-/* Squares of 8 need about a hundred registers a thread, which the GPUs of phones lack, and 24 KiB of shared memory. */
-static uint32_t choose_square(const gk_vk_device *device) {
-    size_t shared = 8 * (GK_VK_ROW_LANES + GK_VK_TOKEN_LANES) * GK_VK_RUN * sizeof(float);
-    return device->is_mobile || device->limits.shared < shared ? 4 : 8;
-}
-
-static gk_status compile_embed(gk_vk_device *device, gk_vk_step *step, gk_error *err) {
-    for (gk_vk_product *product = step->products; product < step->products + step->product_count; product++) {
-        gk_vk_kernel embed = {GK_VK_EMBED, {64, product->stack.matrices->type->id}};
-        GK_TRY(gk_vk_pipeline(device, embed, &product->for_few, err));
-    }
-    return GK_OK;
-}
-
-static gk_status compile_linear(const gk_vk_weights *weights, const gk_linear_step *linear, gk_vk_step *step,
-                                gk_error *err) {
-    gk_vk_device *device = weights->pool.device;
-    uint64_t cols = (uint64_t)linear->matrix[0].cols;
-    gk_vk_shader tiled = weights->square == 4 ? GK_VK_MATMUL4 : GK_VK_MATMUL8;
-    for (gk_vk_product *product = step->products; product < step->products + step->product_count; product++) {
-        uint32_t type = product->stack.matrices->type->id;
-        gk_vk_kernel matvec = {GK_VK_MATVEC, {threads_for(device, GK_VK_MAX_THREADS), type}};
-        gk_vk_kernel matmul = {tiled, {GK_VK_ROW_LANES * GK_VK_TOKEN_LANES, type}};
-        GK_TRY(gk_vk_pipeline(device, matvec, &product->for_few, err));
-        GK_TRY(gk_vk_pipeline(device, matmul, &product->for_many, err));
-    }
-    if (linear->norm.kind == GK_NORM_NONE)
-        return GK_OK;
-    return gk_vk_pipeline(device, (gk_vk_kernel){GK_VK_NORM, {threads_for(device, cols / 16)}}, &step->norm, err);
-}
-
-static gk_status compile_attend(gk_vk_device *device, const gk_attend_step *attend, gk_vk_step *step, gk_error *err) {
-    bool has_norms = attend->q_norm.kind != GK_NORM_NONE || attend->k_norm.kind != GK_NORM_NONE;
-    gk_vk_kernel append = {GK_VK_APPEND, {threads_for(device, (uint64_t)attend->head_size / 2), has_norms}};
-    GK_TRY(gk_vk_pipeline(device, append, &step->append, err));
-    GK_TRY(gk_vk_pipeline(device, (gk_vk_kernel){GK_VK_ATTEND, {GK_VK_TEAM}}, &step->attend_one_team, err));
-    GK_TRY(gk_vk_pipeline(device, (gk_vk_kernel){GK_VK_ATTEND, {GK_VK_TEAMS * GK_VK_TEAM}}, &step->attend, err));
-    return gk_vk_pipeline(device, (gk_vk_kernel){GK_VK_MERGE, {64}}, &step->merge, err);
-}
-
-static gk_status compile(gk_vk_weights *weights, gk_error *err) {
-    gk_vk_device *device = weights->pool.device;
-    const gk_program *program = weights->program;
-    weights->square = choose_square(device);
-    for (int i = 0; i < program->step_count; i++) {
-        const gk_step *source = &program->steps[i];
-        switch (source->kind) {
-        case GK_STEP_EMBED: GK_TRY(compile_embed(device, &weights->steps[i], err)); break;
-        case GK_STEP_LINEAR: GK_TRY(compile_linear(weights, &source->linear, &weights->steps[i], err)); break;
-        case GK_STEP_ATTEND: GK_TRY(compile_attend(device, &source->attend, &weights->steps[i], err)); break;
-        default: break; /* Laying out refused it. */
-        }
-    }
-    gk_vk_kernel score = {GK_VK_SCORE, {threads_for(device, (uint64_t)program->width[GK_BUF_LOGITS] / 16)}};
-    if (program->width[GK_BUF_LOGITS] > 0)
-        GK_TRY(gk_vk_pipeline(device, score, &weights->score, err));
-    gk_vk_kernels_save(device);
     return GK_OK;
 }
 
 gk_status gk_vk_weights_load(gk_vk_weights *weights, gk_vk_device *device, const gk_program *program, gk_error *err) {
-    GK_TRY(gk_vk_open(device, err));
-    GK_TRY(gk_vk_kernels_open(device, err));
-    GK_TRY(lay_out(weights, (gk_vk_pool){.device = device, .arena = &weights->arena, .place = GK_VK_ON_DEVICE}, program,
-                   err));
-    GK_TRY(compile(weights, err));
+    GK_TRY(gk_vk_open(device, &weights->arena, err));
+    GK_TRY(lay_out(weights, device, false, program, err));
     return gk_vk_upload(weights, err);
 }
 
 gk_status gk_vk_weights_count(gk_vk_weights *weights, gk_vk_device *device, const gk_program *program, gk_error *err) {
-    return lay_out(
-        weights,
-        (gk_vk_pool){.device = device, .arena = &weights->arena, .place = GK_VK_ON_DEVICE, .counts_only = true},
-        program, err);
+    return lay_out(weights, device, true, program, err);
 }

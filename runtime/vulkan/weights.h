@@ -1,4 +1,4 @@
-/* A program on the device: each step's weights, constants and pipelines. */
+/* A program on the device: each step's weights and constants. */
 #ifndef GK_RUNTIME_VULKAN_WEIGHTS_H
 #define GK_RUNTIME_VULKAN_WEIGHTS_H
 
@@ -6,23 +6,17 @@
 #include "runtime/vulkan/memory.h"
 #include "runtime/vulkan/panels.h"
 
-/* For so few tokens, it is faster to read the weights once for each than to fill a tile, and attention has so few
- * queries that it splits the context to keep the device busy. */
-enum { GK_VK_FEW_TOKENS = 8 };
-
 typedef struct gk_vk_product {
-    gk_vk_stack stack;
-    gk_vk_table panels, biases;
-    bool borrowed; /* The panels are the token embedding's. */
+    gk_vk_bundle bundle;
+    gk_vk_table panels;
+    bool borrowed; /* The panels are an embedding's. */
     uint32_t finish, out_at;
-    VkPipeline for_few, for_many; /* An embedding has only for_few. */
 } gk_vk_product;
 
 typedef struct gk_vk_step {
     gk_vk_product products[3];
     int product_count;
-    gk_vk_table constants; /* A linear step's norm, or all of an attention step's. */
-    VkPipeline norm, append, attend_one_team, attend, merge;
+    gk_vk_view constants;
 } gk_vk_step;
 
 typedef struct gk_vk_weights {
@@ -30,8 +24,7 @@ typedef struct gk_vk_weights {
     gk_vk_pool pool;
     const gk_program *program;
     gk_vk_step *steps;
-    uint32_t square; /* matmul.glsl's SQUARE. */
-    VkPipeline score;
+    gk_vk_view codebooks[GK_TYPE_ID_END];
 } gk_vk_weights;
 
 /* Fills a zeroed *weights; freeing its arena undoes that, also after a failure. */
@@ -39,6 +32,18 @@ gk_status gk_vk_weights_load(gk_vk_weights *weights, gk_vk_device *device, const
 
 /* Works out weights->pool.bytes as gk_vk_weights_load would, and loads nothing. */
 gk_status gk_vk_weights_count(gk_vk_weights *weights, gk_vk_device *device, const gk_program *program, gk_error *err);
+
+/* A step's vectors, in the order that its shader takes them. Fills zeroed `dst` unless it is NULL, and counts them. */
+uint64_t gk_vk_constants(const gk_step *step, float *dst);
+
+/* Where some of those begin. */
+static inline uint64_t gk_vk_map_bias_at(const gk_map_step *step) {
+    return (uint64_t)((step->count - 1) * step->gain_stride + step->width);
+}
+
+static inline uint64_t gk_vk_rope_at(const gk_attend_step *step, bool is_long) {
+    return 4 * (uint64_t)step->head_size + 2 * (uint64_t)step->heads + (is_long ? (uint64_t)step->rope_pairs : 0);
+}
 
 /* Fills the tables that were laid out. */
 gk_status gk_vk_upload(const gk_vk_weights *weights, gk_error *err);

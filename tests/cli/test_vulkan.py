@@ -23,6 +23,7 @@ ENVIRONMENT = {
     "VALIDATION_CHECK_ENABLE_SYNCHRONIZATION_VALIDATION_QUEUE_SUBMIT",
     "XDG_CACHE_HOME": str(BUILD / "tests" / "cache"),
     "GGKIT_VULKAN_LIMITS": "",
+    "LD_PRELOAD": str(SPY),
     "ASAN_OPTIONS": "verify_asan_link_order=0:symbolize=0",
     "LSAN_OPTIONS": f"print_suppressions=0:suppressions='{DATA / 'vulkan' / 'leaks.supp'}'",
 }
@@ -45,11 +46,11 @@ def spy(device):
     """Runs a command on the device. The result's `counts` are what the spy saw."""
 
     def run(*args, limits="", status=0, silent=True, **env):
-        env = {**ENVIRONMENT, "LD_PRELOAD": SPY, "GGKIT_VULKAN_LIMITS": limits, **env}
+        env = {**ENVIRONMENT, "GGKIT_VULKAN_LIMITS": limits, **env}
         result = ggkit(*args, "--device", device, "-t", 1, status=status, env={k: str(v) for k, v in env.items()})
         assert not (silent and LAYER_MESSAGE.search(result.stdout + result.stderr)), result.stdout + result.stderr
         result.counts = {name: int(n) for name, n in re.findall(r"(\w+)=(\d+)", result.stderr.split("spy:")[-1])}
-        assert result.counts["live"] == 0
+        assert result.counts["live"] == result.counts["still_open"] == 0
         return result
 
     return run
@@ -77,11 +78,14 @@ def test_exports_one_symbol(device):
 
 
 def test_no_array_is_sized_by_a_specialization_constant(device):
-    """Metal cannot do that, so MoltenVK would refuse the shader or keep the default size."""
+    """Metal cannot do that, so MoltenVK would refuse the shader or keep the default size. It has no cooperative
+    matrices."""
     op_type_array, op_constant = 28, 43
     shaders = re.findall(r"(\w+)_code\[\] = \{(.*?)\}", (BUILD / "ggkit-shaders.h").read_text(), re.S)
     assert shaders
     for name, text in shaders:
+        if name.endswith("_cooperative"):
+            continue
         words, at = [int(word, 16) for word in re.findall(r"0x\w+", text)], 5
         constants = set()
         while at < len(words):
@@ -97,19 +101,38 @@ def test_validation_layers_are_listening(spy):
     assert "SYNC-HAZARD" in result.stdout + result.stderr, "install Vulkan's validation layers"
 
 
-@pytest.mark.parametrize("limits", ["", PHONE], ids=["native", "phone"])
-def test_selftest(spy, limits):
-    assert "cases passed" in spy("selftest", "-m", TINY_MODEL, limits=limits).stdout
+# The whole self-test takes the software device minutes to compile. These reach every type and every kernel.
+NATIVE_CASES = ["batch sizes", "Q5_K:", "BF16:", "experts", "recurrence", "in groups of", "in a group of 19", "window"]
+NATIVE_CASES += ["sinks", "q8_0 cache", "several sequences", "model: gemma4", "model: deepseek2"]
+PHONE_CASES = ["IQ3_S:", "a gate in Q4_K", "routing", "recurrence", "in a group of 19", "heads of 576"]
 
 
-@pytest.mark.parametrize("cases, buffer", [("whole models", "16K"), ("heads of 128", "64K"), ("scoring", "16K")])
+@pytest.mark.parametrize(
+    "cases, limits",
+    [pytest.param(cases, "", id=cases) for cases in NATIVE_CASES]
+    + [pytest.param(cases, PHONE, id="phone, " + cases) for cases in PHONE_CASES],
+)
+def test_selftest(spy, cases, limits):
+    assert "passed" in spy("selftest", "--only", cases, limits=limits).stdout
+
+
+@pytest.mark.parametrize(
+    "cases, buffer",
+    [
+        ("whole models: gpt2", "16K"),
+        ("several sequences: qwen", "16K"),
+        ("a gate in MXFP4", "16K"),
+        ("groups of 2", "64K"),
+        ("scoring", "16K"),
+    ],
+)
 def test_selftest_with_every_table_split(spy, cases, buffer):
     assert "passed" in spy("selftest", "--only", cases, limits=f"{PHONE},buffer={buffer},work=16K").stdout
 
 
 def test_selftest_names_the_step_that_goes_wrong(spy):
-    # The first dispatches embed, norm, multiply, append and attend.
-    result = spy("selftest", "-m", TINY_MODEL, "--only", "model:", status=1, **NO_LAYERS, SPY_SKIP=5)
+    # The first dispatches embed, narrow, multiply, append and attend.
+    result = spy("selftest", "-m", TINY_MODEL, "--only", " steps on ", status=1, **NO_LAYERS, SPY_SKIP=5)
     assert "step 2 (attention of layer 0)" in result.stdout
 
 
@@ -120,8 +143,8 @@ def test_software_device_is_used_only_when_named(device):
 def test_unified_memory_takes_weights_without_a_copy(spy):
     result = spy(*scoring())
     assert perplexity(result) == pytest.approx(perplexity(reference(*scoring())), rel=1e-3)
-    # Nor do logits come back. Only each token's info is copied, once for the layers and once for the logits.
-    assert result.counts["copied"] <= 2 * 64 * 256
+    # Nor do logits come back. Only tokens and positions are copied, once for the layers and once for the logits.
+    assert result.counts["copied"] <= 2 * 64 * 8
 
 
 def test_small_buffers_and_staging(spy):
@@ -140,10 +163,26 @@ def test_partial_offload(spy):
 
 
 def test_generation_replays_its_commands(spy):
-    tokens = 140  # Past the first tile of keys, where attention begins to split the context.
+    tokens = 140  # Past two tiles of keys, so that attention splits the context.
     result = spy(*generating(tokens))
     assert result.stdout == reference(*generating(tokens)).stdout
     assert result.counts["submissions"] - result.counts["recordings"] >= tokens - 5
+    # Logits come back with their batch, and a layer takes five dispatches.
+    assert result.counts["submissions"] <= tokens + 2
+    few = spy(*generating(2), **NO_LAYERS).counts["dispatches"] - spy(*generating(1), **NO_LAYERS).counts["dispatches"]
+    assert few == 2 + 2 * 5
+
+
+def test_cooperative_matrices_agree_with_plain_arithmetic(spy):
+    result, plain = spy(*scoring()), spy(*scoring(), limits="matrices=0,dot=0")
+    assert plain.counts["cooperative"] == 0
+    if not result.counts["cooperative"]:
+        pytest.skip("glslc, the Vulkan headers or Mesa is older than cooperative matrices")
+    assert perplexity(result) == pytest.approx(perplexity(plain), rel=1e-3)
+
+
+def test_listing_opens_no_device(spy):
+    assert spy("selftest", "--list-devices").counts["opened"] == 0
 
 
 @pytest.fixture
@@ -172,7 +211,7 @@ def phi2_q4_k_m(tmp_path):
 
 def test_phi2_on_a_phone(spy, phi2_q4_k_m):
     assert {"Q4_K", "Q6_K"} <= {tensor.type for tensor in read_gguf(phi2_q4_k_m).tensors.values()}
-    assert "passed" in spy("selftest", "-m", phi2_q4_k_m, "--only", "model:", limits=PHONE).stdout
+    assert "passed" in spy("selftest", "-m", phi2_q4_k_m, "--only", " steps on ", limits=PHONE).stdout
     args = scoring(phi2_q4_k_m, 32)
     on_cpu = ggkit(*args, "--device", "cpu", "-t", 1)
     assert perplexity(spy(*args, limits=PHONE)) == pytest.approx(perplexity(on_cpu), rel=1e-2)
@@ -182,7 +221,7 @@ def test_phi2_on_a_phone(spy, phi2_q4_k_m):
 def test_lost_device_is_an_error_and_never_wrong_text(spy, fault):
     whole = spy(*generating(4), **NO_LAYERS)
     last = whole.counts["submissions"]
-    # While clearing the buffers, in the prompt, in a replayed token, and while fetching logits.
+    # While clearing the buffers, in the prompt, and in replayed tokens.
     for submission in 1, 2, last - 1, last:
         result = spy(*generating(4), status=1, **NO_LAYERS, **{fault: submission})
         assert "the device was lost" in result.stderr
@@ -201,12 +240,12 @@ def test_every_device_allocation_may_fail(spy):
 
 
 def test_too_little_memory_is_reported_before_loading(spy):
-    limits = CRAMPED + ",memory=900K"
+    limits = CRAMPED + ",memory=750K"
     result = spy(*scoring(), limits=limits, status=1)
     assert result.counts["allocations"] == 0
     assert "-ngl 1," in result.stderr
     staging_buffers = 6 * (16 << 10)
-    assert spy(*scoring(), "-ngl", 1, limits=limits).counts["allocated"] <= (900 << 10) + staging_buffers
+    assert spy(*scoring(), "-ngl", 1, limits=limits).counts["allocated"] <= (750 << 10) + staging_buffers
 
 
 @pytest.mark.parametrize(

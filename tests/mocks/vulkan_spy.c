@@ -16,6 +16,7 @@
 #define REAL(name) ((PFN_##name)dlsym(dlopen("libvulkan.so.1", RTLD_NOW), #name))
 
 static unsigned long submissions, recordings, allocations, live, allocated, largest, copied, cached;
+static unsigned long dispatches, cooperative, opened, still_open;
 
 static unsigned long setting(const char *name) {
     const char *text = getenv(name);
@@ -55,7 +56,6 @@ void vkFreeMemory(VkDevice device, VkDeviceMemory memory, const VkAllocationCall
 }
 
 void vkCmdDispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
-    static unsigned long dispatches;
     if (++dispatches != setting("SPY_SKIP"))
         REAL(vkCmdDispatch)(commands, x, y, z);
 }
@@ -80,9 +80,46 @@ VkResult vkCreatePipelineCache(VkDevice device, const VkPipelineCacheCreateInfo 
     return REAL(vkCreatePipelineCache)(device, info, allocator, cache);
 }
 
+VkResult vkCreateComputePipelines(VkDevice device, VkPipelineCache cache, uint32_t count,
+                                  const VkComputePipelineCreateInfo *infos, const VkAllocationCallbacks *allocator,
+                                  VkPipeline *pipelines) {
+    cooperative += infos->stage.flags != 0; /* No other asks for full subgroups. */
+    return REAL(vkCreateComputePipelines)(device, cache, count, infos, allocator, pipelines);
+}
+
+VkResult vkCreateInstance(const VkInstanceCreateInfo *info, const VkAllocationCallbacks *allocator,
+                          VkInstance *instance) {
+    VkResult result = REAL(vkCreateInstance)(info, allocator, instance);
+    still_open += result == VK_SUCCESS;
+    return result;
+}
+
+void vkDestroyInstance(VkInstance instance, const VkAllocationCallbacks *allocator) {
+    still_open -= instance != VK_NULL_HANDLE;
+    REAL(vkDestroyInstance)(instance, allocator);
+}
+
+VkResult vkCreateDevice(VkPhysicalDevice physical, const VkDeviceCreateInfo *info,
+                        const VkAllocationCallbacks *allocator, VkDevice *device) {
+    opened++, still_open++;
+    return REAL(vkCreateDevice)(physical, info, allocator, device);
+}
+
+void vkDestroyDevice(VkDevice device, const VkAllocationCallbacks *allocator) {
+    still_open--;
+    REAL(vkDestroyDevice)(device, allocator);
+}
+
+/* The loader unloads the driver with the last instance. The leak checker could then not tell whose its leaks are. */
+int dlclose(void *library) {
+    (void)library;
+    return 0;
+}
+
 __attribute__((destructor)) static void report(void) {
     fprintf(stderr,
             "spy: submissions=%lu recordings=%lu allocations=%lu live=%lu allocated=%lu largest=%lu copied=%lu "
-            "cached=%lu\n",
-            submissions, recordings, allocations, live, allocated, largest, copied, cached);
+            "cached=%lu dispatches=%lu cooperative=%lu opened=%lu still_open=%lu\n",
+            submissions, recordings, allocations, live, allocated, largest, copied, cached, dispatches, cooperative,
+            opened, still_open);
 }

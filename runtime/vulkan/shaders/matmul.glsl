@@ -1,60 +1,65 @@
-/* A tile of rows times a tile of tokens. Each run of both is expanded once into shared memory, and each thread sums
- * SQUARE rows by SQUARE tokens in registers. */
+/* A tile of rows times a tile of jobs, in F32. Both pass through shared memory, 32 columns at a time. */
+#include "numbers.glsl"
+#include "weights.glsl"
 #include "linear.glsl"
+#include "tile.glsl"
 
-const uint ROWS = GK_VK_ROW_LANES * SQUARE, TOKENS = GK_VK_TOKEN_LANES * SQUARE, QUADS = GK_VK_RUN / 4;
-const uint THREADS = GK_VK_ROW_LANES * GK_VK_TOKEN_LANES;
+const uint ROWS = SQUARE * GK_VK_ROW_LANES, JOBS = SQUARE * GK_VK_TOKEN_LANES, QUADS = 8;
 
-/* A thread owns pairs of adjacent rows. Even rows come first here, so that neighbouring threads read neighbours. */
-shared vec4 row_tile[QUADS * ROWS];
-shared vec4 token_tile[TOKENS * QUADS];
+shared vec4 row_tile[QUADS * ROWS], job_tile[JOBS * QUADS];
+shared uvec2 places[JOBS];
+
+/* A thread has pairs of rows, and neighbouring threads read neighbouring slots. */
+uint own_row(uint r) {
+    return r / 2 * 2 * GK_VK_ROW_LANES + gl_LocalInvocationID.x % GK_VK_ROW_LANES * 2 + r % 2;
+}
 
 uint slot_of(uint row) {
     return row % 2 * (ROWS / 2) + row / 2;
 }
 
-/* The `i`th of a thread's rows or tokens, within the tile. */
-uint own_row(uint i) {
-    return 2 * (i / 2 * GK_VK_ROW_LANES + gl_LocalInvocationID.x % GK_VK_ROW_LANES) + i % 2;
+uint own_job(uint j) {
+    return gl_LocalInvocationID.x / GK_VK_ROW_LANES * SQUARE + j;
 }
 
-uint own_token(uint i) {
-    return gl_LocalInvocationID.x / GK_VK_ROW_LANES * SQUARE + i;
-}
-
-/* Past the last row or token, a tile repeats it. */
 void fill_tiles(uint run) {
     uint thread = gl_LocalInvocationID.x;
-    choose_row(min(gl_WorkGroupID.y * ROWS + thread % ROWS, args.rows - 1));
-    for (uint side = thread / ROWS; side < 2; side += THREADS / ROWS) {
-        mat4 w = decode(run, side);
+    held.number = run / 2;
+    [[dont_unroll]] for (uint side = thread / ROWS; side < 2; side += THREADS / ROWS) {
+        mat4 w = decode(run % 2 * 2 + side);
         [[unroll]] for (uint i = 0; i < 4; i++)
             row_tile[(4 * side + i) * ROWS + slot_of(thread % ROWS)] = w[i];
     }
-    for (uint at = thread; at < TOKENS * QUADS; at += THREADS) {
-        uint token = min(gl_WorkGroupID.x * TOKENS + at / QUADS, args.tokens - 1);
-        token_tile[at] = inputs[token * args.in_stride + run * QUADS + at % QUADS];
+    [[dont_unroll]] for (uint at = thread; at < JOBS * 4; at += THREADS) {
+        uvec4 halves = inputs[places[at / 4].x + 4 * run + at % 4];
+        job_tile[2 * at] = widen(halves.xy);
+        job_tile[2 * at + 1] = widen(halves.zw);
     }
 }
 
 void main() {
+    uint thread = gl_LocalInvocationID.x;
+    if (!find_tile(ROWS, thread % ROWS))
+        return;
+    if (thread < JOBS)
+        places[thread] = places_of(thread);
+    barrier();
     float sums[SQUARE * SQUARE];
     [[unroll]] for (uint i = 0; i < SQUARE * SQUARE; i++)
         sums[i] = 0;
 
-    uint first_token = gl_WorkGroupID.x * TOKENS, first_row = gl_WorkGroupID.y * ROWS;
-    bool idle = first_token + own_token(0) >= args.tokens || first_row + own_row(0) >= args.rows;
-    for (uint run = 0; run < run_count(); run++) {
+    bool idle = own_job(0) >= job_count || first_row + own_row(0) >= args.rows;
+    for (uint run = 0; 32 * run < args.cols; run++) {
         fill_tiles(run);
         barrier();
         [[dont_unroll]] for (uint quad = idle ? QUADS : 0; quad < QUADS; quad++) {
             vec4 w[SQUARE];
             [[unroll]] for (uint r = 0; r < SQUARE; r++)
                 w[r] = row_tile[quad * ROWS + slot_of(own_row(r))];
-            [[unroll]] for (uint t = 0; t < SQUARE; t++) {
-                vec4 x = token_tile[own_token(t) * QUADS + quad];
+            [[unroll]] for (uint j = 0; j < SQUARE; j++) {
+                vec4 x = job_tile[own_job(j) * QUADS + quad];
                 [[unroll]] for (uint r = 0; r < SQUARE; r++) {
-                    uint i = t * SQUARE + r;
+                    uint i = j * SQUARE + r;
                     sums[i] = sums[i] + w[r].x * x.x + w[r].y * x.y + w[r].z * x.z + w[r].w * x.w;
                 }
             }
@@ -64,13 +69,16 @@ void main() {
 
     /* Registers cannot be indexed, so the sums pass through this thread's own part of the row tile. That way the code
      * holds one copy of finish(), and not one for each pair. */
-    uint thread = gl_LocalInvocationID.x;
-    [[dont_unroll]] for (uint t = 0; t < SQUARE; t++) {
+    [[dont_unroll]] for (uint j = 0; j < SQUARE && own_job(j) < job_count; j++) {
         [[unroll]] for (uint r = 0; r < SQUARE; r += 2)
             row_tile[r / 2 * THREADS + thread].xy = vec2(sums[r], sums[r + 1]);
         [[unroll]] for (uint i = SQUARE; i < SQUARE * SQUARE; i++)
             sums[i - SQUARE] = sums[i];
-        [[dont_unroll]] for (uint r = 0; r < SQUARE; r += 2)
-            finish(first_token + own_token(t), first_row + own_row(r), row_tile[r / 2 * THREADS + thread].xy);
+        uvec2 place = places[own_job(j)];
+        float factor = input_factor(place.x);
+        [[dont_unroll]] for (uint r = 0; r < SQUARE; r += 2) {
+            Pair pair = find_pair(matrix, first_row + own_row(r));
+            finish(pair, place.y, load_prior(pair, place.y), factor * row_tile[r / 2 * THREADS + thread].xy);
+        }
     }
 }

@@ -1,21 +1,20 @@
-/* Combining a value from every thread of a workgroup whose size is a power of two. All threads must call together. */
+/* Combining a value from every thread of a workgroup whose size is a multiple of 16. All must call together. */
 
-shared float reduced[GK_VK_MAX_THREADS];
+shared float reduced[GK_VK_MAX_THREADS], reduced_twice[16];
 
 float reduce(float value, bool takes_max) {
     uint thread = gl_LocalInvocationID.x;
     reduced[thread] = value;
     barrier();
-    [[dont_unroll]] for (uint apart = gl_WorkGroupSize.x / 2; apart > 0; apart /= 2) {
-        if (thread < apart) {
-            float other = reduced[thread + apart];
-            value = takes_max ? max(value, other) : value + other;
-            reduced[thread] = value;
-        }
-        barrier();
+    if (thread < 16) {
+        for (uint i = 16; i < THREADS; i += 16)
+            value = takes_max ? max(value, reduced[thread + i]) : value + reduced[thread + i];
+        reduced_twice[thread] = value;
     }
-    value = reduced[0];
     barrier();
+    value = reduced_twice[0];
+    for (uint i = 1; i < 16; i++)
+        value = takes_max ? max(value, reduced_twice[i]) : value + reduced_twice[i];
     return value;
 }
 

@@ -11,12 +11,12 @@ void main() {
     uint thread = gl_LocalInvocationID.x, row = gl_WorkGroupID.x, at = row * args.stride;
 
     float peak = logits[at];
-    for (uint i = thread; i < args.width; i += gl_WorkGroupSize.x)
+    for (uint i = thread; i < args.width; i += THREADS)
         peak = max(peak, logits[at + i]);
     peak = workgroup_max(peak);
 
     float total = 0;
-    for (uint i = thread; i < args.width; i += gl_WorkGroupSize.x)
+    for (uint i = thread; i < args.width; i += THREADS)
         total += exp(logits[at + i] - peak);
     total = workgroup_sum(total);
 
