@@ -25,7 +25,7 @@ static const struct {
 } shaders[] = {
     [GK_VK_EMBED] = {CODE(embed), 1 << 2},
     [GK_VK_MATVEC] = {CODE(matvec), 1 << 2},
-    [GK_VK_NARROW] = {CODE(narrow), 1 << 2},
+    [GK_VK_PREPARE] = {CODE(prepare), 1 << 2},
     [GK_VK_SORT] = {CODE(sort), 1 << 1},
     [GK_VK_MATMUL4] = {CODE(matmul4), 1 << 2},
     [GK_VK_MATMUL8] = {CODE(matmul8), 1 << 2},

@@ -23,7 +23,7 @@ typedef enum gk_vk_shader {
     GK_VK_EMBED,
     GK_VK_MATVEC,
     GK_VK_MATVEC_DOT,
-    GK_VK_NARROW,
+    GK_VK_PREPARE,
     GK_VK_SORT,
     GK_VK_MATMUL4,
     GK_VK_MATMUL8,

@@ -20,13 +20,14 @@ static uint32_t sources_of(const gk_linear_step *step) {
     return step->stack.input_stride ? uses_of(step) : 1;
 }
 
-/* Each is in F16, and ends with its factor. */
-static uint32_t source_chunks(const gk_linear_step *step) {
-    return (units_of(step->matrix) + 1) * GK_VK_UNIT * 2 / GK_VK_CHUNK;
+/* Cooperative matrices take each in F16, followed by its factor. */
+static uint32_t source_chunks(const gk_vk_device *device, const gk_linear_step *step) {
+    uint32_t units = units_of(step->matrix);
+    return (device->limits.matrices ? 2 * (units + 1) : 4 * units) * GK_VK_UNIT / GK_VK_CHUNK;
 }
 
-uint64_t gk_vk_narrowed_bytes(const gk_linear_step *step) {
-    return (uint64_t)sources_of(step) * source_chunks(step) * GK_VK_CHUNK;
+uint64_t gk_vk_prepared_bytes(const gk_vk_device *device, const gk_linear_step *step) {
+    return (uint64_t)sources_of(step) * source_chunks(device, step) * GK_VK_CHUNK;
 }
 
 /* At worst every job is a tile of its own. */
@@ -159,23 +160,23 @@ static void run_product(const gk_vk_slice *s, const gk_vk_product *product, gk_v
     }
 }
 
-/* Norms and narrows the inputs, sorts a stack's jobs, and leaves `d` bound to the results. */
+/* Norms the inputs, sorts a stack's jobs, and leaves `d` bound to the results. */
 static void prepare_tiles(const gk_vk_slice *s, tiling tile, gk_vk_dispatch *d) {
     const gk_linear_step *step = &s->source->linear;
     struct gk_vk_matrix_args *args = &d->args.matrix;
     uint32_t jobs = s->count * args->uses, used = GK_MIN(args->matrices, jobs);
     args->tile_jobs = tile.jobs;
     args->tiles = used + (jobs - used) / tile.jobs;
-    gk_vk_dispatch narrow = *d,
+    gk_vk_dispatch prepare = *d,
                    sort = {{GK_VK_SORT, {gk_vk_threads_for(s->device, GK_VK_MAX_THREADS)}}, .args = d->args};
-    narrow.kernel = (gk_vk_kernel){
-        GK_VK_NARROW,
-        {gk_vk_threads_for(s->device, args->cols / 16), [7] = is_ragged(step), step->norm.kind != GK_NORM_NONE}};
-    narrow.bindings[0] = d->bindings[1];
-    narrow.bindings[2] = d->bindings[1] = s->session->narrowed;
-    gk_vk_run(s->session->batches, &narrow, s->count, sources_of(step), 1);
+    prepare.kernel = (gk_vk_kernel){GK_VK_PREPARE,
+                                    {gk_vk_threads_for(s->device, args->cols / 16), [7] = is_ragged(step),
+                                     step->norm.kind != GK_NORM_NONE, (uint32_t)s->device->limits.matrices}};
+    prepare.bindings[0] = d->bindings[1];
+    prepare.bindings[2] = d->bindings[1] = s->session->prepared;
+    gk_vk_run(s->session->batches, &prepare, s->count, sources_of(step), 1);
     if (args->stack) {
-        sort.bindings[0] = step->stack.routed ? d->bindings[4] : narrow.bindings[1];
+        sort.bindings[0] = step->stack.routed ? d->bindings[4] : prepare.bindings[1];
         sort.bindings[1] = d->bindings[4] = s->session->schedule;
         gk_vk_run(s->session->batches, &sort, 1, 1, 1);
     }
@@ -185,7 +186,7 @@ static void prepare_tiles(const gk_vk_slice *s, tiling tile, gk_vk_dispatch *d) 
 void gk_vk_record_linear(gk_vk_slice *s) {
     const gk_linear_step *step = &s->source->linear;
     gk_vk_session *session = s->session;
-    s->count = (uint32_t)GK_MIN(s->count, session->narrowed.size / gk_vk_narrowed_bytes(step));
+    s->count = (uint32_t)GK_MIN(s->count, session->prepared.size / gk_vk_prepared_bytes(s->device, step));
     if (step->stack.matrices)
         s->count = (uint32_t)GK_MIN(GK_MIN(s->count, GK_MAX(MAX_USES / uses_of(step), 1)),
                                     session->schedule.size / gk_vk_schedule_bytes(step));
@@ -204,8 +205,8 @@ void gk_vk_record_linear(gk_vk_slice *s) {
         .routes_stride = gk_vk_row_floats(s, GK_BUF_ROUTES),
         .in_stride = gk_vk_row_floats(s, step->input),
         .in_use_stride = (uint32_t)step->stack.input_stride,
-        .narrow_stride = sources_of(step) * source_chunks(step),
-        .narrow_use_stride = step->stack.input_stride ? source_chunks(step) : 0,
+        .prepared_stride = sources_of(step) * source_chunks(s->device, step),
+        .prepared_use_stride = step->stack.input_stride ? source_chunks(s->device, step) : 0,
         .out_stride = gk_vk_row_floats(s, step->output),
         .out_use_stride = (uint32_t)step->stack.output_stride,
         .norm = step->norm.kind,

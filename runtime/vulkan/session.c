@@ -42,14 +42,14 @@ static gk_status lay_out(gk_vk_session *session, gk_error *err) {
     session->segments = GK_NEW(&session->arena, gk_segment, batch);
     session->serials = GK_NEW(&session->arena, uint64_t, batch);
     GK_TRY(gk_arena_check(&session->arena, err));
-    uint64_t narrowed = 0, schedule = 0, partials = 0;
+    uint64_t prepared = 0, schedule = 0, partials = 0;
     for (int i = 0; i < program->step_count; i++) {
         const gk_step *step = &program->steps[i];
         GK_TRY(gk_vk_state_create(pool, step, &session->capacity, &session->states[i], err));
         if (step->kind == GK_STEP_ATTEND)
             partials = GK_MAX(partials, gk_vk_partial_bytes(pool->device, &step->attend));
         if (step->kind == GK_STEP_LINEAR) {
-            narrowed = GK_MAX(narrowed, gk_vk_narrowed_bytes(&step->linear));
+            prepared = GK_MAX(prepared, gk_vk_prepared_bytes(pool->device, &step->linear));
             schedule = GK_MAX(schedule, gk_vk_schedule_bytes(&step->linear));
         }
     }
@@ -58,7 +58,7 @@ static gk_status lay_out(gk_vk_session *session, gk_error *err) {
         GK_TRY(gk_vk_table_create(pool, program->width[i] ? rows : 0, (uint64_t)program->width[i] * sizeof(float),
                                   "one token's activations", &session->buffers[i], err));
     }
-    GK_TRY(create_scratch(session, narrowed, &session->narrowed, err));
+    GK_TRY(create_scratch(session, prepared, &session->prepared, err));
     GK_TRY(create_scratch(session, schedule, &session->schedule, err));
     partials = GK_MIN(partials, pool->device->limits.buffer / GK_VK_ALIGNMENT * GK_VK_ALIGNMENT);
     GK_TRY(gk_vk_view_create(pool, partials, "attention", &session->partials, err));

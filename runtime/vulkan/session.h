@@ -17,7 +17,7 @@ typedef struct gk_vk_session {
     gk_vk_table buffers[GK_BUF_COUNT]; /* A row for each token. */
     gk_vk_table *states;               /* For each step, a row for each head. */
     gk_vk_view tokens, host_tokens;    /* Each token's id and position. */
-    gk_vk_view narrowed, schedule;     /* For matmul. */
+    gk_vk_view prepared, schedule;     /* For matmul. */
     gk_vk_view partials, arrivals;     /* For attention in stretches. */
     uint64_t partials_used, arrivals_used;
 

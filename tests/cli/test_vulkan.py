@@ -131,7 +131,7 @@ def test_selftest_with_every_table_split(spy, cases, buffer):
 
 
 def test_selftest_names_the_step_that_goes_wrong(spy):
-    # The first dispatches embed, narrow, multiply, append and attend.
+    # The first dispatches embed, norm, multiply, append and attend.
     result = spy("selftest", "-m", TINY_MODEL, "--only", " steps on ", status=1, **NO_LAYERS, SPY_SKIP=5)
     assert "step 2 (attention of layer 0)" in result.stdout
 

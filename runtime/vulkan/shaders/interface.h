@@ -63,7 +63,7 @@ layout(constant_id = 15) const uint THREADS = 1; /* The same, in a form that con
 #define GK_VK_IN_ORDER 1u
 #define GK_VK_ROUTED 2u
 
-/* For embed, matvec, narrow, sort and matmul. A job is one use of a stack by one token. */
+/* For embed, matvec, prepare, sort and matmul. A job is one use of a stack by one token. */
 struct gk_vk_matrix_args {
     uint32_t first_bound, bound; /* Panels, counted through the whole stack. */
     uint32_t first_panel;        /* Where in a matrix the workgroups begin. */
@@ -71,7 +71,7 @@ struct gk_vk_matrix_args {
     uint32_t affine_at; /* Where a panel has each row's scale and bias, or 0. */
     uint32_t stack, matrices, uses, tokens, routes_stride;
     uint32_t tile_jobs, tiles; /* The most jobs in a tile, and the most tiles that there can be. */
-    uint32_t in_stride, in_use_stride, narrow_stride, narrow_use_stride, out_stride, out_use_stride, out_at;
+    uint32_t in_stride, in_use_stride, prepared_stride, prepared_use_stride, out_stride, out_use_stride, out_at;
     uint32_t norm, norm_has_bias, finish, activation, first_token;
     float eps, scale, clamp, softcap;
 };

@@ -30,11 +30,8 @@ void fill_tiles(uint run) {
         [[unroll]] for (uint i = 0; i < 4; i++)
             row_tile[(4 * side + i) * ROWS + slot_of(thread % ROWS)] = w[i];
     }
-    [[dont_unroll]] for (uint at = thread; at < JOBS * 4; at += THREADS) {
-        uvec4 halves = inputs[places[at / 4].x + 4 * run + at % 4];
-        job_tile[2 * at] = widen(halves.xy);
-        job_tile[2 * at + 1] = widen(halves.zw);
-    }
+    for (uint i = 0; i < JOBS * QUADS; i += THREADS)
+        job_tile[i + thread] = uintBitsToFloat(inputs[places[(i + thread) / QUADS].x + run * QUADS + thread % QUADS]);
 }
 
 void main() {
@@ -74,11 +71,10 @@ void main() {
             row_tile[r / 2 * THREADS + thread].xy = vec2(sums[r], sums[r + 1]);
         [[unroll]] for (uint i = SQUARE; i < SQUARE * SQUARE; i++)
             sums[i - SQUARE] = sums[i];
-        uvec2 place = places[own_job(j)];
-        float factor = input_factor(place.x);
+        uint at = places[own_job(j)].y;
         [[dont_unroll]] for (uint r = 0; r < SQUARE; r += 2) {
             Pair pair = find_pair(matrix, first_row + own_row(r));
-            finish(pair, place.y, load_prior(pair, place.y), factor * row_tile[r / 2 * THREADS + thread].xy);
+            finish(pair, at, load_prior(pair, at), row_tile[r / 2 * THREADS + thread].xy);
         }
     }
 }

@@ -121,7 +121,7 @@ void main() {
     fetch_inputs(0, 1);
     for (uint job = thread; job < JOBS; job += THREADS) {
         uvec2 place = places_of(job);
-        endings[job] = uvec2(place.y, floatBitsToUint(input_factor(place.x)));
+        endings[job] = uvec2(place.y, inputs[place.x + 8 * units].x);
     }
     [[unroll]] for (uint i = 0; i < DOWN * ACROSS; i++)
         sums[i] = Sums(0);

@@ -1,6 +1,6 @@
 /* Which jobs and rows a workgroup of matmul has. */
 
-layout(binding = 1) readonly buffer Inputs { uvec4 inputs[]; }; /* From narrow.comp. */
+layout(binding = 1) readonly buffer Inputs { uvec4 inputs[]; }; /* From prepare.comp. */
 layout(binding = 4) readonly buffer Schedule { uint schedule[]; };
 
 uint matrix, first_job, job_count, first_row;
@@ -28,9 +28,5 @@ uvec2 places_of(uint index) {
     if (args.stack != GK_VK_NO_STACK)
         job = schedule[3 * args.tiles + job];
     uint token = job & 0xffff, use = job >> 16;
-    return uvec2(token * args.narrow_stride + use * args.narrow_use_stride, output_of(token, use));
-}
-
-float input_factor(uint input_at) {
-    return uintBitsToFloat(inputs[input_at + unit_count() * (GK_VK_UNIT / 8)].x);
+    return uvec2(token * args.prepared_stride + use * args.prepared_use_stride, output_of(token, use));
 }

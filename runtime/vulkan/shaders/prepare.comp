@@ -1,9 +1,11 @@
-/* Norms one row of inputs for matmul and writes it as F16, times a power of two that makes it fit. After its last unit
- * comes the factor that undoes that. */
+/* Norms one row of inputs for matmul, and pads it to whole units. With HALVES it becomes F16, times a power of two that
+ * makes it fit, and after the last unit comes the factor that undoes that. */
 #version 450
 #include "interface.h"
 #include "numbers.glsl"
 #include "reduce.glsl"
+
+layout(constant_id = 9) const bool HALVES = false;
 
 layout(push_constant) uniform Args { gk_vk_matrix_args args; };
 layout(binding = 2) writeonly buffer Outputs { uvec2 outputs[]; };
@@ -18,10 +20,18 @@ vec4 normed_quad(uint quad) {
 
 void main() {
     uint thread = gl_LocalInvocationID.x, token = gl_WorkGroupID.x, use = gl_WorkGroupID.y;
-    uint at = 2 * (token * args.narrow_stride + use * args.narrow_use_stride);
+    uint at = 2 * (token * args.prepared_stride + use * args.prepared_use_stride);
     input_at = token * args.in_stride + use * args.in_use_stride;
     if (NORMED)
         measure_inputs();
+    if (!HALVES) {
+        for (uint quad = thread; quad < padded_quads(); quad += THREADS) {
+            uvec4 bits = floatBitsToUint(normed_quad(quad));
+            outputs[at + 2 * quad] = bits.xy;
+            outputs[at + 2 * quad + 1] = bits.zw;
+        }
+        return;
+    }
     float peak = 0;
     for (uint quad = thread; quad < padded_quads(); quad += THREADS)
         peak = max(peak, max_of(abs(normed_quad(quad))));
