@@ -11,7 +11,7 @@
 
 static gk_status receive(gk_request *request, gk_error *err) {
     while (request->from < request->to) {
-        gk_reply reply;
+        gk_response reply;
         GK_TRY(gk_http_get(request, &reply, err));
         if (reply.end <= request->from || (reply.size >= 0 && (uint64_t)reply.size != request->to))
             return gk_fail(err, GK_ERR_IO,

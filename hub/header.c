@@ -37,7 +37,7 @@ static bool have_enough(const gk_request *request, uint64_t fetched, uint64_t si
 
 static gk_status fetch_header(gk_request *request, gk_plan **out, gk_error *err) {
     for (request->to = FIRST_RANGE;; request->to *= 2) {
-        gk_reply reply;
+        gk_response reply;
         GK_TRY(gk_http_get(request, &reply, err));
         bool ended = reply.end < request->to;
         if (reply.size < 0 && !ended)

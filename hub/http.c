@@ -16,7 +16,7 @@ enum { RETRIES = 5, LONGEST_BACKOFF = 8, PATIENT_HEAD_SECONDS = 60, LONGEST_WAIT
 
 typedef struct transfer {
     const gk_request *request;
-    gk_reply *reply;
+    gk_response *reply;
     bool head, linked_etag, linked_size, rate_limited;
     bool passing; /* Another try may not meet this failure. */
     long timeout;
@@ -39,7 +39,7 @@ static void read_wait(transfer *t, const char *name, const char *value) {
 
 static size_t on_header(char *data, size_t one, size_t size, void *user) {
     transfer *t = user;
-    gk_reply *reply = t->reply;
+    gk_response *reply = t->reply;
     char line[2048], name[32], value[80];
     snprintf(line, sizeof line, "%.*s", (int)(one * size), data);
     if (gk_str_starts(gk_cstr(line), "HTTP/")) {
@@ -153,13 +153,13 @@ static CURLcode configure(transfer *t, const char *range) {
     return code;
 }
 
-bool gk_reply_is_refusal(const gk_reply *reply) {
+bool gk_response_is_refusal(const gk_response *reply) {
     return reply->status == 501 || (reply->status / 100 == 4 && reply->status != 408 && reply->status != 429);
 }
 
 static bool may_pass(const transfer *t, CURLcode code) {
     switch (code) {
-    case CURLE_HTTP_RETURNED_ERROR: return !gk_reply_is_refusal(t->reply);
+    case CURLE_HTTP_RETURNED_ERROR: return !gk_response_is_refusal(t->reply);
     case CURLE_COULDNT_RESOLVE_HOST:
     case CURLE_COULDNT_CONNECT: return t->request->reconnect;
     case CURLE_OPERATION_TIMEDOUT:
@@ -179,7 +179,7 @@ static gk_status perform(transfer *t, uint64_t from) {
     char range[48] = "";
     if (!t->head && !request->memory)
         snprintf(range, sizeof range, "%" PRIu64 "-%" PRIu64, from, request->to - 1);
-    *t->reply = (gk_reply){.size = -1, .retry_after = -1};
+    *t->reply = (gk_response){.size = -1, .retry_after = -1};
     CURLcode code = configure(t, range);
     if (code == CURLE_OK)
         code = request->client->curl.easy_perform(request->client->handle);
@@ -191,7 +191,7 @@ static gk_status perform(transfer *t, uint64_t from) {
     return explain(request->url, t->reply->status, request->client->curl.easy_strerror(code), t->err);
 }
 
-static gk_status wait_to_retry(const gk_request *request, const gk_reply *reply, int failures, gk_error *err) {
+static gk_status wait_to_retry(const gk_request *request, const gk_response *reply, int failures, gk_error *err) {
     long seconds = reply->retry_after >= 0 ? reply->retry_after : GK_MIN(1 << failures, LONGEST_BACKOFF);
     if (seconds > LONGEST_WAIT)
         return gk_fail(err, GK_ERR_IO, "%s: the server answered %ld and asks for a wait of %ld minutes; try again then",
@@ -202,9 +202,9 @@ static gk_status wait_to_retry(const gk_request *request, const gk_reply *reply,
     return gk_client_pause(request->client, (double)seconds, err);
 }
 
-static gk_status persist(const gk_request *request, bool head, gk_reply *reply, gk_error *err) {
+static gk_status persist(const gk_request *request, bool head, gk_response *reply, gk_error *err) {
     long timeout;
-    *reply = (gk_reply){.size = -1};
+    *reply = (gk_response){.size = -1};
     if (gk_env_offline())
         return gk_fail(err, GK_ERR_IO, "%s: the network is turned off; unset HF_HUB_OFFLINE to reach it", request->url);
     GK_TRY(gk_env_seconds(head ? "HF_HUB_ETAG_TIMEOUT" : "HF_HUB_DOWNLOAD_TIMEOUT", &timeout, err));
@@ -224,10 +224,10 @@ static gk_status persist(const gk_request *request, bool head, gk_reply *reply, 
     }
 }
 
-gk_status gk_http_head(const gk_request *request, gk_reply *reply, gk_error *err) {
+gk_status gk_http_head(const gk_request *request, gk_response *reply, gk_error *err) {
     return persist(request, true, reply, err);
 }
 
-gk_status gk_http_get(const gk_request *request, gk_reply *reply, gk_error *err) {
+gk_status gk_http_get(const gk_request *request, gk_response *reply, gk_error *err) {
     return persist(request, false, reply, err);
 }

@@ -21,7 +21,7 @@ typedef struct gk_request {
 } gk_request;
 
 /* Filled as far as the request got, also when it fails. */
-typedef struct gk_reply {
+typedef struct gk_response {
     long status;      /* 0 if no server answered. */
     int64_t size;     /* Of the whole file; -1 if unknown. */
     uint64_t end;     /* Where the bytes that were written end. */
@@ -30,14 +30,14 @@ typedef struct gk_reply {
     char error[32];   /* The hub's name for what went wrong. */
     char next[1024];  /* The address of the next page of a list. */
     long retry_after; /* The seconds that the server asks us to wait; -1 if it does not. */
-} gk_reply;
+} gk_response;
 
 /* Both fail unless the status is a success, or if the environment forbids the network. They try again after a failure
  * that may pass, and a GET goes on where it broke off. */
-gk_status gk_http_head(const gk_request *request, gk_reply *reply, gk_error *err);
-gk_status gk_http_get(const gk_request *request, gk_reply *reply, gk_error *err);
+gk_status gk_http_head(const gk_request *request, gk_response *reply, gk_error *err);
+gk_status gk_http_get(const gk_request *request, gk_response *reply, gk_error *err);
 
 /* Whether the server has said no in a way that another try would not change. */
-bool gk_reply_is_refusal(const gk_reply *reply);
+bool gk_response_is_refusal(const gk_response *reply);
 
 #endif

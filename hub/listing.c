@@ -5,14 +5,14 @@
 enum { MAX_PAGE_BYTES = 8 << 20, MAX_PAGES = 100 };
 
 /* *page is NULL if the server has no such service, or answers with something that is not JSON. */
-static gk_status get_page(gk_repo *repo, gk_request request, gk_reply *reply, json_object **page, gk_error *err) {
+static gk_status get_page(gk_repo *repo, gk_request request, gk_response *reply, json_object **page, gk_error *err) {
     *page = NULL;
     request.to = MAX_PAGE_BYTES;
     request.memory = GK_NEW(repo->arena, char, MAX_PAGE_BYTES);
     GK_TRY(gk_arena_check(repo->arena, err));
     gk_status status = gk_http_get(&request, reply, err);
     if (status != GK_OK)
-        return gk_reply_is_refusal(reply) ? GK_OK : status;
+        return gk_response_is_refusal(reply) ? GK_OK : status;
     repo->answered = true;
     json_object *root;
     gk_str text = gk_arena_printf(repo->arena, "{\"page\":%.*s}", (int)reply->end, request.memory);
@@ -38,7 +38,7 @@ static gk_request request_for(const gk_repo *repo, const char *verb, const char 
 gk_status gk_repo_list(gk_repo *repo, gk_names *files, gk_error *err) {
     gk_request request = request_for(repo, "tree", "?recursive=true");
     const char *first = request.url;
-    gk_reply reply;
+    gk_response reply;
     json_object *page;
     for (int pages = 0;; pages++) {
         GK_TRY(get_page(repo, request, &reply, &page, err));

@@ -207,7 +207,7 @@ static gk_status download(gk_repo *repo, const char *file, int64_t size, const c
     return gk_download(repo->arena, request, hash, path, locked, err);
 }
 
-static gk_status store_blob(gk_repo *repo, const char *file, const gk_reply *about, bool locked, gk_error *err) {
+static gk_status store_blob(gk_repo *repo, const char *file, const gk_response *about, bool locked, gk_error *err) {
     const char *path = gk_repo_path(repo, file), *blob = in_cache(repo, "blobs", about->etag);
     bool sound;
     GK_TRY(check(repo, gk_path_exists(blob) ? blob : path, about->etag, &sound, err));
@@ -223,7 +223,7 @@ static gk_status store_blob(gk_repo *repo, const char *file, const gk_reply *abo
     return gk_cache_link(repo->arena, blob, target, path, !sound, err);
 }
 
-static gk_status store(gk_repo *repo, const char *file, const gk_reply *about, gk_error *err) {
+static gk_status store(gk_repo *repo, const char *file, const gk_response *about, gk_error *err) {
     gk_arena *arena = repo->arena;
     bool hashed = gk_is_blob_hash(about->etag);
     if (!hashed && gk_repo_is_pinned(repo) && size_of(gk_repo_path(repo, file)) == about->size)
@@ -242,7 +242,7 @@ static gk_status store(gk_repo *repo, const char *file, const gk_reply *about, g
     return status;
 }
 
-static void record_reply(const gk_repo *repo, const char *file, const gk_reply *about) {
+static void record_reply(const gk_repo *repo, const char *file, const gk_response *about) {
     if (about->size >= 0) {
         unlink(of_commit(repo, ".no_exist", file));
         if (gk_repo_is_pinned(repo) && gk_is_blob_hash(about->etag))
@@ -255,7 +255,7 @@ static void record_reply(const gk_repo *repo, const char *file, const gk_reply *
 }
 
 /* *about has a size of -1 if the repository lacks the file. */
-static gk_status describe(gk_repo *repo, const char *file, gk_reply *about, gk_error *err) {
+static gk_status describe(gk_repo *repo, const char *file, gk_response *about, gk_error *err) {
     gk_request request = gk_repo_request(repo, file);
     GK_TRY(gk_arena_check(repo->arena, err));
     gk_status status = gk_http_head(&request, about, err);
@@ -306,7 +306,7 @@ gk_status gk_repo_file(gk_repo *repo, const char *file, int flags, int64_t *size
         GK_TRY(look_in_cache(repo, file, flags, size, &settled, err));
     if (settled)
         return gk_arena_check(repo->arena, err);
-    gk_reply about;
+    gk_response about;
     bool unpinned = !gk_repo_is_pinned(repo),
          unhashed = unpinned || !gk_cache_hash(repo->arena, gk_repo_path(repo, file));
     GK_TRY(describe(repo, file, &about, err));
@@ -322,12 +322,12 @@ gk_status gk_repo_file(gk_repo *repo, const char *file, int flags, int64_t *size
 /* The hub's JSON array, as the "files" of an object. */
 static gk_status ask_for_listing(gk_repo *repo, const char *folder, gk_str *out, gk_error *err) {
     gk_request request = gk_repo_api_request(repo, "tree", folder);
-    gk_reply reply;
+    gk_response reply;
     request.to = MAX_LISTING_BYTES;
     request.memory = GK_NEW(repo->arena, char, MAX_LISTING_BYTES);
     GK_TRY(gk_arena_check(repo->arena, err));
     gk_status status = gk_http_get(&request, &reply, err);
-    if (!gk_reply_is_refusal(&reply))
+    if (!gk_response_is_refusal(&reply))
         GK_TRY(status);
     repo->answered = true;
     gk_str list = reply.status == 404 ? gk_cstr("[]") : (gk_str){request.memory, reply.end};

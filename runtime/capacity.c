@@ -24,7 +24,7 @@ static int default_batch(const gk_hparams *h, const gk_backend *backend) {
     return h->experts.count ? GK_MAX(backend->batch, EXPERT_BATCH) : backend->batch;
 }
 
-/* For each number in a row of a state. The scalar back end holds all in F32, and GPUs cache only F16. */
+/* For each number in a row of a state. The scalar back end holds all in F32. */
 static double number_bytes(const gk_step *step, const gk_capacity *capacity, const gk_backend *backend) {
     if (step->kind != GK_STEP_ATTEND || backend == &gk_scalar_backend)
         return sizeof(float);

@@ -226,7 +226,7 @@ typedef enum gk_feature {
     GK_ALL_FEATURES = (1 << 14) - 1,
 } gk_feature;
 
-/* The types that every back end runs: F32, F16, BF16, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL and IQ4_XS. */
+/* The types that need no feature: F32, F16, BF16, Q4_0 to Q8_0, Q2_K to Q6_K, IQ4_NL and IQ4_XS. */
 bool gk_type_is_basic(const gk_type *type);
 
 enum {
