@@ -70,3 +70,19 @@ INLINE vu v_shuffle_bytes(vu table, vu indices) {
 INLINE vu v_min_bytes(vu a, vu b) {
     return (vu)_mm256_min_epu8((__m256i)a, (__m256i)b);
 }
+
+/* Half are inserted, and half broadcast and blended, which keeps more units busy. Places must be literals. */
+INLINE vu v_add_lane(vu words, int lane, uint32_t word) {
+    __m128i low = _mm256_castsi256_si128((__m256i)words);
+    __m256i all = _mm256_set1_epi32((int)word);
+    switch (lane) {
+    case 0: return (vu)_mm256_castsi128_si256(_mm_cvtsi32_si128((int)word));
+    case 1: return (vu)_mm256_castsi128_si256(_mm_insert_epi32(low, (int)word, 1));
+    case 2: return (vu)_mm256_castsi128_si256(_mm_insert_epi32(low, (int)word, 2));
+    case 3: return (vu)_mm256_castsi128_si256(_mm_insert_epi32(low, (int)word, 3));
+    case 4: return (vu)_mm256_blend_epi32((__m256i)words, all, 16);
+    case 5: return (vu)_mm256_blend_epi32((__m256i)words, all, 32);
+    case 6: return (vu)_mm256_blend_epi32((__m256i)words, all, 64);
+    default: return (vu)_mm256_blend_epi32((__m256i)words, all, 128);
+    }
+}

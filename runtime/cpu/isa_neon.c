@@ -78,6 +78,11 @@ INLINE vu v_min_bytes(vu a, vu b) {
     return (vu)vminq_u8((uint8x16_t)a, (uint8x16_t)b);
 }
 
+INLINE vu v_add_lane(vu words, int lane, uint32_t word) {
+    words[lane] = word;
+    return words;
+}
+
 INLINE vi v_dot(vi sums, vu codes, const int8_t *x, int word) {
     int8x16_t four_words = vld1q_s8(x + word / 4 * 16);
     switch (word % 4) { /* The lane must be a literal. */

@@ -88,6 +88,11 @@ INLINE vu v_min_bytes(vu a, vu b) {
     return choose((vi)((vu8)a < (vu8)b), a, b);
 }
 
+INLINE vu v_add_lane(vu words, int lane, uint32_t word) {
+    words[lane] = word;
+    return words;
+}
+
 INLINE vi v_add_pairs(vi sums, vu codes, const int8_t *x, int word) {
     vu four = (vu){0} + (uint32_t)load_word(x, word);
     vshorts even = (vshorts)(four << 8) >> 8, odd = (vshorts)four >> 8;

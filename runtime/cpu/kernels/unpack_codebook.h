@@ -44,14 +44,16 @@ INLINE int joined(int l) {
     return l % 2 * 2 + l / 2;
 }
 
-/* A whole block's rows, from `count` words that are `step` apart and hold numbers of `width` bits. They go through
- * memory one by one, which is quicker than gathering them or putting them into registers. */
-INLINE void look_up_rows(const uint32_t *table, const vu *numbers, int count, int step, int width, vu *rows) {
-    NO_UNROLL for (int i = 0; i < count; i++, numbers += step, rows += 32 / width) {
+/* A run's rows, from `count` words that hold numbers of `width` bits. Putting each in its lane is quicker than a
+ * gather, and than going through memory. */
+INLINE void look_up_rows(const uint32_t *table, const vu *numbers, int count, int width, vu *rows) {
+    EACH(i, count) {
         EACH(lane, LANES) {
-            uint32_t word = ((const volatile uint32_t *)numbers)[lane];
+            uint32_t word = ((const volatile uint32_t *)&numbers[i])[lane];
             EACH(n, 32 / width) {
-                ((volatile uint32_t *)&rows[n])[lane] = table[word >> n * width & ((1u << width) - 1)];
+                vu *row = &rows[i * 32 / width + n];
+                uint32_t entry = table[word >> n * width & ((1u << width) - 1)];
+                *row = v_add_lane(lane ? *row : (vu){0}, lane, entry);
             }
         }
     }
@@ -104,15 +106,16 @@ INLINE void set_two_scales(weight_run *run, vf unit, vu fields, int width, int o
 /* ---- Types */
 
 INLINE void unpack_iq2_xxs(const row_cursor *at, run_target to) {
-    vu words[16], rows[32];
+    vu words[16];
     vf unit = v_gather_halves(at) / 8;
     load_many_words(at, offsetof(gk_block_iq2_xxs, runs), 16, words);
-    look_up_rows(gk_iq2_xxs_rows, words, 8, 2, 8, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         weight_run run = {.scale = {odd_multiple(unit, words[2 * r + 1] >> 28)}};
         vu signs = spread_signs(words[2 * r + 1]);
+        vu rows[4];
+        look_up_rows(gk_iq2_xxs_rows, words + 2 * r, 1, 8, rows);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows[4 * r + l], sign_nibbles(signs, l));
+            set_eight_codes(&run, l, rows[l], sign_nibbles(signs, l));
         }
         look_up_levels(iq2_levels, 43, &run);
         emit(to, &run);
@@ -121,19 +124,20 @@ INLINE void unpack_iq2_xxs(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(iq2_xxs, .runs = 8, .bits = 7, .groups = 1, .offset = 43);
 
 INLINE void unpack_iq2_xs(const row_cursor *at, run_target to) {
-    vu words[16], tail[4], numbers[16], rows[32];
+    vu words[16], tail[4], numbers[16];
     vf unit = v_gather_halves(at) / 8;
     load_many_words(at, offsetof(gk_block_iq2_xs, qs), 16, words);
     load_words(at, sizeof(gk_block_iq2_xs) - 16, tail);
     EACH(i, 16) {
         numbers[i] = words[i] & 0x01ff01ff;
     }
-    look_up_rows(gk_iq2_xs_rows, numbers, 16, 1, 16, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         weight_run run = {0};
         vu signs = complete_signs((vu)((vu16)words[2 * r] >> 9) | (words[2 * r + 1] >> 1 & 0x7f007f00));
+        vu rows[4];
+        look_up_rows(gk_iq2_xs_rows, numbers + 2 * r, 2, 16, rows);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows[4 * r + l], sign_nibbles(signs, joined(l)));
+            set_eight_codes(&run, l, rows[l], sign_nibbles(signs, joined(l)));
         }
         look_up_levels(iq2_levels, 43, &run);
         set_two_scales(&run, unit, run_field(tail + 2, r, 8), 4, 43);
@@ -143,18 +147,19 @@ INLINE void unpack_iq2_xs(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(iq2_xs, .runs = 8, .bits = 7, .offset = 43, TWO_SCALES);
 
 INLINE void unpack_iq2_s(const row_cursor *at, run_target to) {
-    vu words[20], numbers[16], rows[32];
+    vu words[20], numbers[16];
     const vu *signs = words + 8, *high = words + 16, *scales = words + 18;
     vf unit = v_gather_halves(at) / 8;
     load_many_words(at, offsetof(gk_block_iq2_s, qs), 20, words);
     EACH(r, 8) {
         join_row_numbers(words[r], run_field(high, r, 8), 2, 2, numbers + 2 * r);
     }
-    look_up_rows(gk_iq2_s_rows, numbers, 16, 1, 16, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         weight_run run = {0};
+        vu rows[4];
+        look_up_rows(gk_iq2_s_rows, numbers + 2 * r, 2, 16, rows);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows[4 * r + joined(l)], sign_nibbles(signs[r], l));
+            set_eight_codes(&run, l, rows[joined(l)], sign_nibbles(signs[r], l));
         }
         look_up_levels(iq2_levels, 43, &run);
         set_two_scales(&run, unit, run_field(scales, r, 8), 4, 43);
@@ -164,15 +169,16 @@ INLINE void unpack_iq2_s(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(iq2_s, .runs = 8, .bits = 7, .offset = 43, TWO_SCALES);
 
 INLINE void unpack_iq3_xxs(const row_cursor *at, run_target to) {
-    vu words[24], rows[64];
+    vu words[24];
     vf unit = v_gather_halves(at) / 2;
     load_many_words(at, offsetof(gk_block_iq3_xxs, qs), 24, words);
-    look_up_rows(gk_iq3_xxs_rows, words, 16, 1, 8, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         weight_run run = {.scale = {odd_multiple(unit, words[16 + r] >> 28)}};
         vu signs = spread_signs(words[16 + r]);
+        vu rows[8];
+        look_up_rows(gk_iq3_xxs_rows, words + 2 * r, 2, 8, rows);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows[8 * r + 2 * l] | rows[8 * r + 2 * l + 1] << 4, sign_nibbles(signs, l));
+            set_eight_codes(&run, l, rows[2 * l] | rows[2 * l + 1] << 4, sign_nibbles(signs, l));
         }
         look_up_levels(iq3_xxs_levels, 31, &run);
         emit(to, &run);
@@ -181,7 +187,7 @@ INLINE void unpack_iq3_xxs(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(iq3_xxs, .runs = 8, .bits = 6, .groups = 1, .offset = 31);
 
 INLINE void unpack_iq3_s(const row_cursor *at, run_target to) {
-    vu words[24], tail[4], numbers[32], rows[64];
+    vu words[24], tail[4], numbers[32];
     const vu *high = words + 16;
     vf unit = v_gather_halves(at);
     load_many_words(at, offsetof(gk_block_iq3_s, qs), 24, words);
@@ -189,12 +195,13 @@ INLINE void unpack_iq3_s(const row_cursor *at, run_target to) {
     EACH(i, 16) {
         join_row_numbers(words[i], run_field(high, i, 4), 1, 1, numbers + 2 * i);
     }
-    look_up_rows(gk_iq3_s_rows, numbers, 32, 1, 16, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         weight_run run = {.scale = {odd_multiple(unit, tail[3] >> 4 * r & 15)}};
         vu signs = r < 6 ? words[18 + r] : tail[r - 5];
+        vu rows[8];
+        look_up_rows(gk_iq3_s_rows, numbers + 4 * r, 4, 16, rows);
         EACH(l, 4) {
-            const vu *pair = rows + 8 * r + l / 2 * 4 + l % 2;
+            const vu *pair = rows + l / 2 * 4 + l % 2;
             set_eight_codes(&run, l, pair[0] | pair[2] << 4, sign_nibbles(signs, l));
         }
         look_up_levels(iq3_s_levels, 15, &run);
@@ -204,18 +211,19 @@ INLINE void unpack_iq3_s(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(iq3_s, .runs = 8, .bits = 5, .groups = 1, .offset = 15);
 
 INLINE void unpack_iq1_s(const row_cursor *at, run_target to) {
-    vu words[12], numbers[16], rows[32];
+    vu words[12], numbers[16];
     vf unit = v_gather_halves(at) / 8;
     load_many_words(at, offsetof(gk_block_iq1_s, qs), 12, words);
     EACH(r, 8) {
         join_row_numbers(words[r], run_field(words + 8, r, 16), 3, 3, numbers + 2 * r);
     }
-    look_up_rows(gk_iq1_rows, numbers, 16, 1, 16, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         vu word = run_field(words + 8, r, 16), down = (vu)((vi)(word << 16) >> 31);
         weight_run run = {.scale = {odd_multiple(unit, word >> 12 & 7)}};
+        vu rows[4];
+        look_up_rows(gk_iq1_rows, numbers + 2 * r, 2, 16, rows);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows[4 * r + joined(l)], down);
+            set_eight_codes(&run, l, rows[joined(l)], down);
         }
         look_up_levels(iq1_levels, 9, &run);
         emit(to, &run);
@@ -224,7 +232,7 @@ INLINE void unpack_iq1_s(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(iq1_s, .runs = 8, .bits = 5, .groups = 1, .offset = 9);
 
 INLINE void unpack_iq1_m(const row_cursor *at, run_target to) {
-    vu words[12], tail[4], numbers[16], rows[32];
+    vu words[12], tail[4], numbers[16];
     load_many_words(at, offsetof(gk_block_iq1_m, qs), 12, words);
     load_words(at, sizeof(gk_block_iq1_m) - 16, tail);
     vu tops = (tail[2] >> 12 & 0x000f000f) | (tail[3] >> 4 & 0x0f000f00);
@@ -232,12 +240,13 @@ INLINE void unpack_iq1_m(const row_cursor *at, run_target to) {
     EACH(r, 8) {
         join_row_numbers(words[r], run_field(words + 8, r, 16), 4, 3, numbers + 2 * r);
     }
-    look_up_rows(gk_iq1_rows, numbers, 16, 1, 16, rows);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         vu high = run_field(words + 8, r, 16);
         weight_run run = {0};
+        vu rows[4];
+        look_up_rows(gk_iq1_rows, numbers + 2 * r, 2, 16, rows);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows[4 * r + joined(l)], (vu)((vi)(high << (28 - 4 * l)) >> 31));
+            set_eight_codes(&run, l, rows[joined(l)], (vu)((vi)(high << (28 - 4 * l)) >> 31));
         }
         look_up_levels(iq1_levels, 9, &run);
         set_two_scales(&run, unit, run_field(tail + 2, r / 2, 16) >> r % 2 * 6, 3, 9);
