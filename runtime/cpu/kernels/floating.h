@@ -12,6 +12,7 @@ enum {
     STRAND = 64,
     STRETCH = STRAND * LANES,
     FLOAT_TOKENS = FLOAT_TILE / 2, /* With STREAMS rows in place, they fill the registers. */
+    CACHE_LEAD = 4096,             /* How far ahead to fetch keys and values. */
     IN_PLACE_FLOATS = 96 << 10,    /* Inputs that stay in the second-level cache. */
 };
 
@@ -47,6 +48,8 @@ typedef struct float_rows {
 INLINE void multiply_panel(float_rows rows, gk_type_id type, const void *panel, int depth, vf *totals) {
     const uint8_t *line = panel;
     _Pragma("GCC unroll 2") for (int k = 0; k < depth; k++) {
+        if (type != GK_TYPE_F32) /* Those panels are a cache's, and come from memory. */
+            __builtin_prefetch(line + CACHE_LEAD);
         vf low = load_floats(type, line), high = load_floats(type, line + LANES * float_size(type));
         EACH(r, rows.count) {
             vf x = v_splat(rows.first[r * rows.row_stride]);
