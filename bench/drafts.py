@@ -45,6 +45,7 @@ def generate(command: list[object], texts: set[str]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", type=Path)
+    parser.add_argument("--model-draft", type=Path, help="guess with this smaller model, not from earlier text")
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--show", action="store_true", help="print the replies")
     args = parser.parse_args()
@@ -53,7 +54,7 @@ def main() -> None:
         command = [GGKIT, "chat", args.model, prompt, "--single-turn", "-n", 200, "-s", 1, "--temp", temperature]
         texts: set[str] = set()
         ways = {
-            "with": partial(generate, command, texts),
+            "with": partial(generate, [*command, "-md", args.model_draft] if args.model_draft else command, texts),
             "without": partial(generate, [*command, "--no-draft"], texts),
         }
         drafted, plain = alternate(ways, args.rounds).values()

@@ -121,6 +121,7 @@ def main() -> None:
     for arch in args.only:
         with tempfile.TemporaryDirectory() as folder:
             write_model(model := Path(folder, "model.gguf"), arch)
+            models.evict(model)
             flags = ["-m", model, "-t", args.threads]
             commands: dict[str, list[object]] = {"ggkit": [GGKIT, "bench", "--json", *flags]}
             commands["llama.cpp"] = [args.llama / "llama-bench", "-o", "json", *flags]

@@ -136,6 +136,7 @@ def measure(args: argparse.Namespace, work: Work, ceilings: dict[str, Any]) -> d
     trial = make_model(args, work, shape.cut(TRIAL_LAYERS) if shape else None)
     contenders = [Contender("ggkit", GGKIT.parent), *finalists(args, work, trial)]
     model = make_model(args, work, shape) if shape else trial
+    models.evict(model)
     samples = alternate({c.name: partial(tokens_per_second, args, work, model, c) for c in contenders}, args.rounds)
     for path in {trial, model}:
         path.unlink()

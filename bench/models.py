@@ -1,6 +1,7 @@
 """Full-size llama models with random weights, for timing only. usage: models.py SHAPE TYPE OUT [--layers N]"""
 
 import argparse
+import os
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -158,6 +159,14 @@ def write_gguf(path: Path, table: list[tuple[str, tuple[int, ...], str]], pairs:
             gain = np.full(dims[0], -1 if name.endswith("ssm_a") else 1, "<f4")  # A state must decay.
             file.write(gain.tobytes() if len(dims) == 1 else random_weights(type_name, int(np.prod(dims))))
     partial.replace(path)
+
+
+def evict(path: Path) -> None:
+    """Makes the next program read the file from the disk, as it would a user's model. Writing caches it differently."""
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        if hasattr(os, "posix_fadvise"):
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def main() -> None:

@@ -31,6 +31,7 @@ def main() -> None:
     for kind in ("Q4_0", "Q8_0", "Q4_K_M"):
         with tempfile.TemporaryDirectory() as folder:
             models.write_model(model := Path(folder, "model.gguf"), models.SHAPES["1.1b"].cut(args.layers), kind)
+            models.evict(model)
             rounds = [pass_seconds(model, args.threads) for _ in range(args.rounds)]
         seconds = {count: median(times[count] for times in rounds) for count in rounds[0]}
         cells = [f"{1e3 * seconds[1]:.1f}", f"{1e3 * seconds[PROMPT] / PROMPT:.2f}"]

@@ -43,14 +43,18 @@ static gk_status choose_devices(gk_plan *plan, const gk_model_options *options, 
 
 typedef bool tensor_filter(const gk_model *model, const gk_tensor *tensor);
 
-static bool has_matrix(const gk_program *program, const void *data) {
-    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++) {
+static bool looks_up(const gk_program *program, const void *data) {
+    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++)
         if (step->kind == GK_STEP_EMBED && (step->embed.tokens.data == data || step->embed.positions.data == data))
             return true;
+    return false;
+}
+
+static bool multiplies(const gk_program *program, const void *data) {
+    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++)
         for (int i = 0; step->kind == GK_STEP_LINEAR && i < step->linear.matrix_count; i++)
             if (step->linear.matrix[i].data == data)
                 return true;
-    }
     return false;
 }
 
@@ -59,7 +63,8 @@ static bool host_reads(const gk_model *model, const gk_tensor *tensor) {
     bool only_gpu = false;
     for (const gk_piece *piece = model->pieces; model->gpu_layers && piece < model->pieces + model->piece_count;
          piece++) {
-        if (!has_matrix(&piece->program, gk_tensor_data(tensor)))
+        const void *data = gk_tensor_data(tensor);
+        if (!looks_up(&piece->program, data) && !multiplies(&piece->program, data))
             continue;
         if (!piece->target.backend->memory_needed)
             return true;
@@ -91,6 +96,14 @@ static gk_status pin(gk_model *model, uint64_t bytes, const char *advice, gk_err
     return GK_OK;
 }
 
+static void advise_huge_pages(const void *start, size_t size) {
+#ifdef MADV_HUGEPAGE
+    madvise((void *)start, size, MADV_HUGEPAGE);
+#else
+    (void)start, (void)size;
+#endif
+}
+
 /* Reads tensors into private memory, makes the plan point there, and lowers it afresh. */
 static gk_status read_weights(gk_model *model, tensor_filter *wanted, gk_error *err) {
     gk_plan *plan = model->plan;
@@ -98,9 +111,7 @@ static gk_status read_weights(gk_model *model, tensor_filter *wanted, gk_error *
     char *next = size ? aligned_alloc(HUGE_PAGE, size) : NULL;
     if (size && (!next || !gk_arena_defer(&plan->arena, free, next)))
         return gk_fail_memory(err);
-#ifdef MADV_HUGEPAGE
-    madvise(next, size, MADV_HUGEPAGE);
-#endif
+    advise_huge_pages(next, size);
     for (gk_tensor *tensor = plan->tensors; next && tensor < plan->tensors + plan->tensor_count; tensor++) {
         if (!wanted(model, tensor))
             continue;
@@ -111,6 +122,27 @@ static gk_status read_weights(gk_model *model, tensor_filter *wanted, gk_error *
         next += gk_align_up(gk_tensor_bytes(tensor), TENSOR_ALIGNMENT);
     }
     return gk_lower(plan, &model->hparams, &model->updates, &model->program, err);
+}
+
+/* A table's rows are read a few at a time, unless it is the output matrix too. */
+static bool host_streams(const gk_model *model, const gk_tensor *tensor) {
+    const void *data = gk_tensor_data(tensor);
+    return tensor->source && host_reads(model, tensor) &&
+           (!looks_up(&model->program, data) || multiplies(&model->program, data));
+}
+
+/* Decoding is quicker from huge pages. Linux uses them as it reads a file in, if the file system can. Where weights
+ * would be evicted, each would cost that much more to read again. */
+static void ask_for_huge_pages(const gk_model *model) {
+    uintptr_t page = (uintptr_t)sysconf(_SC_PAGESIZE);
+    bool fits = bytes_of(model, host_streams) < gk_usable_memory() / 4 * 3;
+    for (size_t i = 0; fits && i < model->plan->tensor_count; i++) {
+        const gk_tensor *tensor = &model->plan->tensors[i];
+        const char *data = gk_tensor_data(tensor);
+        size_t before = (uintptr_t)data % page;
+        if (host_streams(model, tensor))
+            advise_huge_pages(data - before, before + gk_tensor_bytes(tensor));
+    }
 }
 
 static void lock_weights(const gk_model *model) {
@@ -137,6 +169,7 @@ static gk_status place_weights(gk_model *model, const gk_model_options *options,
         GK_TRY(read_weights(model, host_reads, err));
         gk_model_refresh_pieces(model);
     }
+    ask_for_huge_pages(model);
     if (options->mlock)
         lock_weights(model);
     return GK_OK;
