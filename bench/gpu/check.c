@@ -121,7 +121,7 @@ static gk_status measure_ceilings(const job *j, gk_error *err) {
 }
 
 static const char *const sanitizers[][2] = {
-    {"memcheck", "e"}, {"racecheck", "several sequences"}, {"synccheck", "experts"}};
+    {"memcheck", "steps of a model"}, {"racecheck", "several sequences"}, {"synccheck", "experts"}};
 
 static gk_status sanitize(const job *j, gk_error *err) {
     char program[PATH_MAX];

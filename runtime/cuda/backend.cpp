@@ -44,8 +44,12 @@ cudaError_t describe(int index, gk_device *device) {
 /* Through the runtime, so that the plug-in loads, and can say what is missing, where there is no driver. */
 template <class... Params, class... Args> bool call_driver(const char *name, Args... args) {
     void *function = nullptr;
-    return cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault) == cudaSuccess && function &&
-           ((CUresult(*)(Params...))function)(args...) == CUDA_SUCCESS;
+#if CUDART_VERSION >= 12050
+    cudaGetDriverEntryPointByVersion(name, &function, 12000, cudaEnableDefault);
+#else
+    cudaGetDriverEntryPoint(name, &function, cudaEnableDefault);
+#endif
+    return function && ((CUresult(*)(Params...))function)(args...) == CUDA_SUCCESS;
 }
 
 /* A card that is full, or reserved by another program, has nothing free. Asking takes a context of some hundred MiB;
@@ -111,9 +115,11 @@ gk_status plan(int device, const gk_program *program, Weights *weights, gk_error
     const char *overlap = getenv("GGKIT_CUDA_OVERLAP");
     if (overlap && *overlap && strcmp(overlap, "0") != 0 && strcmp(overlap, "1") != 0)
         return gk_fail(err, GK_ERR_ARGUMENT, "GGKIT_CUDA_OVERLAP is \"%.40s\"; set it to 0 or 1", overlap);
+    /* Graphs record overlap since 12.3. */
+    bool may_overlap = generation >= 90 && CUDART_VERSION >= 12030 && !(overlap && *overlap == '0');
     weights->program = program;
     weights->queue.card = {device, generation, properties.multiProcessorCount, properties.sharedMemPerBlockOptin,
-                           generation >= 90 && !(overlap && *overlap == '0')};
+                           may_overlap};
     weights->steps = (Step *)calloc(program->step_count, sizeof(Step));
     return weights->steps ? GK_OK : gk_fail_memory(err);
 }
