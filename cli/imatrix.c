@@ -20,6 +20,7 @@ const cli_option cli_calibrate_table[] = {
     {"-ngl --gpu-layers --n-gpu-layers", CLI_INT, "N", "layers to run on the GPU; all, or auto for what fits", -1,
      INT_MAX},
     {"-dev --device", CLI_TEXT, "NAME", "run on this device: cpu, cuda0, vulkan0, ..."},
+    CLI_EXPERT_OPTIONS,
     {0},
 };
 

@@ -17,8 +17,7 @@ const cli_option cli_model_table[] = {
 const cli_option cli_load_table[] = {
     {"-dev --device", CLI_TEXT, "NAME", "run on this device: cpu, cuda0, vulkan0, scalar, ..."},
     {"--list-devices", CLI_FLAG, NULL, "list the devices and exit"},
-    {"-cmoe --cpu-moe", CLI_FLAG, NULL, "keep all experts on the CPU, and give the GPU the rest of its layers"},
-    {"-ncmoe --n-cpu-moe", CLI_INT, "N", "the same for the experts of the first N layers", 0, INT_MAX},
+    CLI_EXPERT_OPTIONS,
     {"-ctk --cache-type-k", CLI_TEXT, "TYPE", "cache keys as f16 (default), or as q8_0 in about half the memory"},
     {"-ctv --cache-type-v", CLI_TEXT, "TYPE", "the same for values"},
     {"--no-mmap", CLI_FLAG, NULL, "read the weights into memory instead of mapping the file"},

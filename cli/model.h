@@ -5,6 +5,12 @@
 #include "calibrate/calibrate.h"
 #include "cli/cli.h"
 
+/* clang-format off */
+#define CLI_EXPERT_OPTIONS \
+    {"-cmoe --cpu-moe", CLI_FLAG, NULL, "keep all experts on the CPU, and give the GPU the rest of its layers"}, \
+    {"-ncmoe --n-cpu-moe", CLI_INT, "N", "the same for the experts of the first N layers", 0, INT_MAX}
+/* clang-format on */
+
 /* CLI_MODEL_OPTIONS, -c, -t, -b and -ngl. */
 extern const cli_option cli_model_table[];
 

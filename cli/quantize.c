@@ -176,7 +176,7 @@ static gk_status check_options(const request *r, gk_error *err) {
 
 /* Scripts pass these to every command or for every type, and the result is what they mean. */
 static void note_idle_options(const request *r) {
-    static const char *const for_running[] = {"--ctx-size", "--gpu-layers", "--device"};
+    static const char *const for_running[] = {"--ctx-size", "--gpu-layers", "--device", "--cpu-moe", "--n-cpu-moe"};
     for (size_t i = 0; i < GK_COUNT(for_running); i++)
         if (cli_has(r->args, for_running[i]) && !cli_has(r->args, "--calibrate --self-calibrate"))
             cli_note("note: %s has no effect without --calibrate", for_running[i]);

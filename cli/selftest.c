@@ -7,7 +7,7 @@ static const cli_option options[] = {
     CLI_MODEL_OPTIONS("also test every step of this model: " CLI_MODEL_FORMS),
     {"-dev --device", CLI_TEXT, "NAME", "test this device (default: the CPU and every GPU)"},
     {"--list-devices", CLI_FLAG, NULL, "list the devices and exit"},
-    {"-ngl --gpu-layers --n-gpu-layers", CLI_INT, "N", "layers of the model to put on a GPU (default: all)", 1,
+    {"-ngl --gpu-layers --n-gpu-layers", CLI_INT, "N", "layers of the model to put on a GPU; all (default), or auto", 1,
      1 << 30},
     CLI_THREADS_OPTION,
     {"--only", CLI_TEXT, "TEXT", "run only the cases with TEXT in their name, such as Q4_K, attention or model:"},
@@ -37,13 +37,17 @@ static bool report(void *user, const char *name, float worst, const gk_error *fa
 
 static int test_model(const cli_args *args, const gk_selftest *test, const gk_target *target) {
     gk_context_options context = {.length = 128};
-    gk_model_options load = {target->device.name, (int)cli_int(args, "-ngl", 0), .context = &context};
+    gk_model_options load = cli_model_options(args, (int)cli_int(args, "-ngl", 0));
+    load.device = target->device.name;
+    load.context = &context;
+    load.fit_contexts *= 2; /* One runs step by step, and one whole batches. */
     gk_model *model;
     gk_error err;
     const char *path;
     if (cli_find(args, cli_text(args, "-m", NULL), GK_NEED_RUNNABLE, &path, &err) != GK_OK ||
         gk_model_load(path, &load, &model, &err) != GK_OK)
         return cli_fail(&err);
+    cli_print_notes(model->plan);
     gk_selftest_model(test, model);
     gk_model_free(model);
     return CLI_OK;

@@ -184,12 +184,13 @@ static gk_status check_losses(runner *r, region logits, gk_error *err) {
     return compare(r, logits.count, 1, "loss", err);
 }
 
-/* Given what the buffer held before in r->input: a fraction of the largest value that was written in each row. */
-static void tolerate_fraction(runner *r, int rows, int64_t width, float fraction) {
+/* Given what the buffer held before in r->input: a fraction of the largest value that was written in each row. The
+ * first `written` count even if they are unchanged, as when layers that share a cache attend to its only key. */
+static void tolerate_fraction(runner *r, int rows, int64_t width, int64_t written, float fraction) {
     for (int64_t first = 0; first < rows * width; first += width) {
         float top = 0;
         for (int64_t i = first; i < first + width; i++)
-            top = r->expected[i] != r->input[i] ? GK_MAX(top, fabsf(r->expected[i])) : top;
+            top = i - first < written || r->expected[i] != r->input[i] ? GK_MAX(top, fabsf(r->expected[i])) : top;
         for (int64_t i = first; i < first + width; i++)
             r->tolerance[i] = fraction * top;
     }
@@ -237,9 +238,11 @@ static gk_status check_any_step(runner *r, const gk_batch *batch, gk_error *err)
     GK_TRY(r->backend->read(r->stepwise, output, 0, rows, r->actual, err));
     if (step->kind == GK_STEP_LINEAR)
         GK_TRY(tolerate_products(r, step, batch, rows, err));
-    else
+    else if (step->kind == GK_STEP_ATTEND)
         tolerate_fraction(r, rows, program->width[output],
-                          step->kind == GK_STEP_ATTEND ? F16_CACHE_FRACTION : F32_FRACTION);
+                          (int64_t)step->attend.heads * gk_head_value_size(&step->attend), F16_CACHE_FRACTION);
+    else
+        tolerate_fraction(r, rows, program->width[output], 0, F32_FRACTION);
     return compare(r, rows, program->width[output], "value", err);
 }
 

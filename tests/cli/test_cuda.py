@@ -5,8 +5,9 @@ import os
 import re
 import subprocess
 
+import numpy as np
 import pytest
-from support import BUILD, DATA, TINY_MODEL
+from support import BUILD, DATA, TINY_MODEL, read_gguf
 
 HOST = BUILD / "cuda-host"
 TEXT = DATA / "measure" / "text.txt"
@@ -165,3 +166,24 @@ def test_todays_families_across_devices(shared, model, flags, placement):
     assert placement in result.stderr
     expected = json.loads(ggkit(*args, "--device", "scalar").stdout)["perplexity"]
     assert json.loads(result.stdout)["perplexity"] == pytest.approx(expected, rel=0.002)
+
+
+def test_selftest_passes_layers_that_share_a_cache(shared):
+    ggkit("selftest", "--device", "cpu", "-t", 1, "--only", "Q4_0: add", "-m", shared / "zoo" / "gemma4.gguf")
+
+
+def test_selftest_takes_what_fits():
+    args = ["selftest", "--device", "cuda", "-t", 1, "--only", "Q4_0: add", "-m", TINY_MODEL]
+    assert "which has 64.0 MiB free" in ggkit(*args, memory=64, status=1).stderr
+    assert "too little for a layer" in ggkit(*args, "-ngl", "auto", memory=64).stderr
+
+
+def test_imatrix_with_experts_on_the_cpu(shared, tmp_path):
+    args = ["imatrix", shared / "zoo" / "qwen3moe.gguf", "-f", TEXT, "-c", 16, "--chunks", 1, "-t", 1, "--small", "-o"]
+    ggkit(*args, tmp_path / "cpu.gguf")
+    assert "without their experts" in ggkit(*args, tmp_path / "cut.gguf", "--cpu-moe").stderr
+    whole, cut = (read_gguf(tmp_path / name).tensors for name in ("cpu.gguf", "cut.gguf"))
+    assert whole.keys() == cut.keys()
+    for name in whole:
+        expected, found = (np.frombuffer(tensors[name].data, "<f4") for tensors in (whole, cut))
+        assert np.abs(found - expected).max() <= 0.02 * expected.max(), name
