@@ -63,7 +63,7 @@ def test_a_row_too_long_for_shared_memory_takes_the_tiled_kernel():
     ],
 )
 def test_perplexity_is_the_scalar_one(length, flags, card):
-    # The CPU's share of a partial offload rounds to 8 bits, as does a q8_0 cache; CUDA rounds nothing else to fewer than 11.
+    # A partial offload and a q8_0 cache round to 8 bits; CUDA rounds nothing else to fewer than 11.
     tolerance = 0.02 if "-ngl" in flags or "-ctk" in flags else 0.002
     assert perplexity("cuda", length, *flags, **card) == pytest.approx(perplexity("scalar", length), rel=tolerance)
 
