@@ -127,6 +127,13 @@ template <int N> class Pipeline {
 
 #endif
 
+/* Blocks with the shortest groups that share a processor. sm_75 has shared memory for only one. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+constexpr int SHORT_BLOCKS = 1;
+#else
+[[maybe_unused]] constexpr int SHORT_BLOCKS = 2;
+#endif
+
 /* Whether there are registers for the next tile while one is multiplied. */
 COMMON_FN bool loads_ahead(int type, int n) {
     return layout_of(type).words() <= (n == SHORTEST_GROUP ? 8 : 16);
@@ -134,7 +141,7 @@ COMMON_FN bool loads_ahead(int type, int n) {
 
 /* The grid is groups by blocks of panels, so that blocks which share weights run together. */
 template <int N>
-__global__ void __launch_bounds__(THREADS, N == SHORTEST_GROUP ? 2 : 1)
+__global__ void __launch_bounds__(THREADS, N == SHORTEST_GROUP ? SHORT_BLOCKS : 1)
     matmul_kernel(const __grid_constant__ Linear step, Shares shares, LinearScratch scratch, int jobs, int slots,
                   int stages) {
     __shared__ __align__(16) Column columns[N];

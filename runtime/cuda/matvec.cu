@@ -9,8 +9,9 @@ namespace {
 
 constexpr int THREADS = 512, WARPS = THREADS / WARP;
 
-/* A processor takes one block. Where kernels overlap, that leaves half the registers to the next kernel. */
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ / 100 != 10
+/* A processor takes one block. On sm_90 that leaves half the registers to the next kernel; for later cards the
+ * compiler needs more. */
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ == 900
 constexpr int RESIDENT_BLOCKS = 2;
 #else
 [[maybe_unused]] constexpr int RESIDENT_BLOCKS = 1;

@@ -8,7 +8,7 @@ namespace {
 constexpr int THREADS = 128, CHUNK = 16, TAPS = GK_COMMON_TAPS;
 
 /* One thread per channel. A shorter kernel is taken to start with zeros. */
-__global__ void __launch_bounds__(THREADS) convolve_kernel(gk_convolve_step step, Sequences batch) {
+__global__ void __launch_bounds__(THREADS, 4) convolve_kernel(gk_convolve_step step, Sequences batch) {
     const int channel = min((int)(blockIdx.y * THREADS + threadIdx.x), (int)step.channels - 1);
     const int first_row = blockIdx.x * batch.count, missing = TAPS - step.taps;
     const Token token = batch.tokens[first_row];
