@@ -91,6 +91,7 @@ static const char *output_of(const char *const *words, int *status) {
     unsigned left = alarm(0);
     pid_t child = file ? fork() : -1;
     if (child == 0) {
+        setpgid(0, 0);
         alarm(left);
         dup2(fileno(file), STDOUT_FILENO);
         dup2(fileno(file), STDERR_FILENO);
@@ -98,6 +99,8 @@ static const char *output_of(const char *const *words, int *status) {
         _exit(127);
     }
     *status = child > 0 && waitpid(child, status, 0) == child && WIFEXITED(*status) ? WEXITSTATUS(*status) : 1;
+    if (child > 0)
+        kill(-child, SIGKILL); /* What it started may have outlived it. */
     ssize_t length = file ? pread(fileno(file), text, sizeof text - 1, 0) : 0;
     text[GK_MAX(length, 0)] = '\0';
     return text;
