@@ -11,19 +11,24 @@ enum {
     TOKEN_BYTES = 2 * sizeof(int32_t),
     BATCH_DEPTH = 32, /* A batch of more submissions than this is recorded anew each time. */
     /* Mesa's software device silently ends a thread's loops after 65,535 rounds in all. These keep well within that. */
-    SOFTWARE_MAX_CONTEXT = 1 << 16,
+    SOFTWARE_MAX_CONTEXT = 1 << 16, /* Half that with heads above SOFTWARE_USUAL_HEAD. */
+    SOFTWARE_USUAL_HEAD = 256,
     SOFTWARE_MAX_COLS = 1 << 16,
 };
 
 static gk_status check_software_limits(const gk_vk_session *session, gk_error *err) {
     const gk_vk_device *device = session->pool.device;
-    int64_t widest = 0;
-    for (int i = 0; i < GK_BUF_LOGITS; i++)
-        widest = GK_MAX(widest, session->weights->program->width[i]);
-    if (gk_vk_is_software(device) && (session->capacity.context > SOFTWARE_MAX_CONTEXT || widest > SOFTWARE_MAX_COLS))
+    const gk_program *program = session->weights->program;
+    int longest = SOFTWARE_MAX_CONTEXT;
+    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++)
+        if (step->kind == GK_STEP_ATTEND && step->attend.head_size > SOFTWARE_USUAL_HEAD)
+            longest = SOFTWARE_MAX_CONTEXT / 2;
+    if (gk_vk_is_software(device) &&
+        (session->capacity.context > longest || gk_program_widest(program) > SOFTWARE_MAX_COLS))
         return gk_fail(err, GK_ERR_LIMIT,
-                       "%s: a software device takes contexts and layers of at most %d; use a shorter context length",
-                       device->name, SOFTWARE_MAX_CONTEXT);
+                       "%s: a software device takes contexts of at most %d and layers of at most %d; use a shorter "
+                       "context length",
+                       device->name, longest, SOFTWARE_MAX_COLS);
     return GK_OK;
 }
 
