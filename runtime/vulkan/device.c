@@ -8,7 +8,6 @@
 #include "base/str.h"
 #include "runtime/vulkan/extras.h"
 #include "runtime/vulkan/kernels.h"
-#include "runtime/vulkan/tune.h"
 
 /* Spelled out, since headers that are old or without beta extensions lack them. */
 #define PORTABILITY_ENUMERATION "VK_KHR_portability_enumeration"
@@ -310,7 +309,7 @@ gk_status gk_vk_open(gk_vk_device *device, gk_arena *arena, gk_error *err) {
     VkResult result = device->users > 0 ? VK_SUCCESS : create_device(device);
     gk_status status = gk_vk_check(device, result, "open the device", err);
     if (status == GK_OK)
-        device->users += 1 + (int)tune("T_KEEP", 0);
+        device->users++;
     else if (device->users == 0)
         destroy_device(device);
     pthread_mutex_unlock(&lock);

@@ -303,6 +303,7 @@ uint64_t gk_vk_panel_bytes(const gk_vk_bundle *bundle) {
 }
 
 void gk_vk_pack_panel(const gk_vk_bundle *bundle, uint64_t panel, uint32_t *dst) {
+    /* NOLINTNEXTLINE(clang-analyzer-core.DivideZero): a matrix has rows. */
     uint64_t panels = gk_vk_bundle_panels(bundle), first = panel % panels * PANEL, affine_at = gk_vk_affine_at(bundle);
     int64_t choice = (int64_t)(panel / panels);
     memset(dst, 0, gk_vk_panel_bytes(bundle));

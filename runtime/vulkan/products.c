@@ -1,10 +1,12 @@
 /* Recording the steps that read matrices, and choosing their kernels. */
 #include "runtime/vulkan/record.h"
-#include "runtime/vulkan/tune.h"
 
 enum {
-    READ_COST = 4,   /* Fetching a weight for one token takes about as long as this many multiplications. */
-    MAX_USES = 8192, /* Of a stack by the tokens of one dispatch, which keeps its count of tiles in bounds. */
+    READ_COST = 4,    /* Fetching a weight for one token takes about as long as this many multiplications. */
+    SLICES = 16,      /* The most that a matvec workgroup has. */
+    WORDS_AHEAD = 40, /* Of weights, in a thread's registers. */
+    TEAMS = 2,        /* Subgroups along each side of a cooperative tile. */
+    MAX_USES = 8192,  /* Of a stack by the tokens of one dispatch, which keeps its count of tiles in bounds. */
 };
 
 static uint32_t units_of(const gk_matrix *matrix) {
@@ -85,11 +87,10 @@ static gk_vk_kernel choose_matvec(const gk_vk_device *device, const gk_linear_st
     uint32_t words = gk_vk_layout_of(matrix->type)->words, units = units_of(matrix);
     bool dots = device->limits.dot, is_float = matrix->type->block_len == 1;
     uint32_t window = (dots ? GK_VK_MATVEC_DOT_ROOM : GK_VK_MATVEC_ROOM) / (dots && !is_float ? 8 : 16);
-    uint32_t slices = tune(product->panels.rows < 4 * device->processors ? "T_SLICES_FEW" : "T_SLICES", 16), depth = 1;
-    uint32_t threads = gk_vk_threads_for(device, GK_VK_PANEL * GK_MIN(units, slices));
-    slices = threads / GK_VK_PANEL;
+    uint32_t threads = gk_vk_threads_for(device, (uint64_t)GK_VK_PANEL * GK_MIN(units, SLICES));
+    uint32_t slices = threads / GK_VK_PANEL, depth = 1;
     /* Loading ahead takes registers, which only large devices have to spare. */
-    uint32_t most_words = device->is_mobile || gk_vk_is_software(device) ? 0 : tune("T_WORDS", 40);
+    uint32_t most_words = device->is_mobile || gk_vk_is_software(device) ? 0 : WORDS_AHEAD;
     while (depth < 4 && depth * slices < GK_MIN(units, window) && 2 * depth * words <= most_words)
         depth *= 2;
     bool normed = step->norm.kind != GK_NORM_NONE;
@@ -114,20 +115,24 @@ static tiling choose_tiling(const gk_vk_slice *s) {
                         square * GK_VK_TOKEN_LANES,
                         1};
     }
-    uint32_t threads = tune("T_TEAMS", 4) * device->subgroup, row_teams = tune("T_ROW_TEAMS", 2);
-    uint32_t rows = GK_MIN(threads, tune("T_ROWS", 128));
-    uint32_t jobs = GK_MIN(threads, device->limits.shared < 48 << 10 ? 64 : tune("T_JOBS", 128));
-    /* With few jobs to a matrix, or few tiles to a processor, smaller tiles waste less. */
-    uint32_t each = s->count * uses_of(step) / (uint32_t)GK_MAX(step->stack.matrices, 1) *
-                    (step->stack.routed ? tune("T_SPREAD", 3) : 2) / 2;
-    uint32_t least = device->matrix_side * threads / device->subgroup / row_teams;
+    uint32_t threads = TEAMS * TEAMS * device->subgroup, least = TEAMS * device->matrix_side;
+    uint32_t rows = GK_MIN(threads, 128), jobs = GK_MIN(rows, device->limits.shared < 48 << 10 ? 64 : 128);
+    /* With few jobs to a matrix, smaller tiles waste less. Routing is uneven, so allow for more than the mean. */
+    uint32_t each = s->count * uses_of(step) / (uint32_t)GK_MAX(step->stack.matrices, 1);
+    each += step->stack.routed ? each / 2 : 0;
     while (jobs > least && each <= jobs / 2)
         jobs /= 2;
-    uint64_t tiles = gk_vk_ceil_div(s->step->products[0].panels.rows * GK_VK_PANEL, rows) * gk_vk_ceil_div(each, jobs);
-    for (; 4 * tiles < tune("T_FILL", 3) * (uint64_t)device->processors && (jobs > least || rows > 32); tiles *= 2)
-        *(jobs > least && (jobs >= rows || rows == 32) ? &jobs : &rows) /= 2;
+    /* They also keep more processors busy. */
+    uint64_t tiles =
+        gk_vk_ceil_div(s->step->products[0].panels.rows * GK_VK_PANEL, rows) * gk_vk_ceil_div(GK_MAX(each, 1), jobs);
+    for (; 4 * tiles < 3 * (uint64_t)device->processors && GK_MAX(rows, jobs) > least; tiles *= 2) {
+        if (jobs >= rows)
+            jobs /= 2;
+        else
+            rows /= 2;
+    }
     return (tiling){
-        {GK_VK_MATMUL_COOPERATIVE, {threads, [7] = rows, jobs, row_teams}}, rows, jobs, GK_VK_COOPERATIVE_SPEED};
+        {GK_VK_MATMUL_COOPERATIVE, {threads, [7] = rows, jobs, TEAMS}}, rows, jobs, GK_VK_COOPERATIVE_SPEED};
 }
 
 /* Binds only the columns that a product writes, so that one token's products need not wait for each other. */
@@ -218,7 +223,7 @@ void gk_vk_record_linear(gk_vk_slice *s) {
         .softcap = step->softcap,
     };
 
-    bool few = s->count <= tune("T_FEW", GK_VK_FEW_TOKENS);
+    bool few = s->count <= GK_VK_FEW_TOKENS;
     tiling tile = choose_tiling(s);
     if (!few)
         prepare_tiles(s, tile, &d);

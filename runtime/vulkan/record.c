@@ -1,8 +1,6 @@
 /* Recording a batch, and the steps that work on single rows. */
 #include "runtime/vulkan/record.h"
 
-#include "runtime/vulkan/tune.h"
-
 enum { MAX_TOKENS = 2048 }; /* In one dispatch, which keeps its count of workgroups in bounds. */
 
 gk_vk_view gk_vk_take_rows(gk_vk_slice *s, gk_buffer buffer) {

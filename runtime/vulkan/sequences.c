@@ -1,8 +1,7 @@
 /* Recording the steps that remember a sequence, and laying out what they remember. */
 #include "runtime/vulkan/record.h"
-#include "runtime/vulkan/tune.h"
 
-enum { QUAD = 4 * sizeof(float), MAX_SPLITS = 32 };
+enum { QUAD = 4 * sizeof(float), MAX_SPLITS = 32, COOPERATIVE_TOKENS = 32 };
 
 static uint32_t quads_of(int size) {
     return (uint32_t)(size + 7) / 8 * 2;
@@ -69,7 +68,7 @@ static uint32_t most_queries(const gk_vk_device *device, const gk_attend_step *s
 
 /* Workgroups that keep the device busy. */
 static uint64_t enough_groups(const gk_vk_device *device) {
-    return tune("T_BUSY", 4) * (uint64_t)GK_MAX(device->processors, 2);
+    return 4 * (uint64_t)GK_MAX(device->processors, 2);
 }
 
 static uint64_t partial_bytes(const gk_attend_step *step, uint32_t queries) {
@@ -140,10 +139,8 @@ static void split_context(const gk_vk_slice *s, uint64_t teams, uint64_t keys, g
     gk_vk_session *session = s->session;
     uint64_t each = teams * partial_bytes(&s->source->attend, d->kernel.constants[5]);
     uint64_t splits = enough_groups(s->device) / teams / (uint64_t)session->recorded.segment_count;
-    splits =
-        GK_MIN(GK_MIN(splits, gk_vk_ceil_div(keys, tune("T_SPAN", 1) * GK_VK_KEY_TILE)), session->partials.size / each);
-    splits =
-        teams * sizeof(uint32_t) > session->arrivals.size ? 1 : GK_MIN(GK_MAX(splits, 1), tune("T_SPLITS", MAX_SPLITS));
+    splits = GK_MIN(GK_MIN(splits, gk_vk_ceil_div(keys, GK_VK_KEY_TILE)), session->partials.size / each);
+    splits = teams * sizeof(uint32_t) > session->arrivals.size ? 1 : GK_MIN(GK_MAX(splits, 1), MAX_SPLITS);
     d->args.attend.splits = (uint32_t)splits;
     d->bindings[5] = next_part(session->partials, &session->partials_used, splits > 1 ? splits * each : 0);
     d->bindings[6] = next_part(session->arrivals, &session->arrivals_used, splits > 1 ? teams * sizeof(uint32_t) : 0);
@@ -154,7 +151,7 @@ static bool suits_cooperative(const gk_vk_slice *s) {
     uint64_t size = (uint64_t)s->source->attend.head_size, queries = 4 * (uint64_t)s->device->matrix_side;
     uint64_t tiles = 2 * GK_VK_COOPERATIVE_KEYS * (2 * gk_vk_round_up(size, 16) + GK_VK_CHUNK);
     uint64_t scores = queries * (GK_VK_COOPERATIVE_KEYS * sizeof(float) + GK_VK_CHUNK), norms = (queries + 1) * 64;
-    return s->device->limits.matrices && s->count >= tune("T_COOP", 32) && size <= 256 &&
+    return s->device->limits.matrices && s->count >= COOPERATIVE_TOKENS && size <= 256 &&
            tiles + scores + norms <= s->device->limits.shared;
 }
 

@@ -4,11 +4,6 @@
  * host memory, and a fence without its receipt counts as a lost device. */
 #include "runtime/vulkan/stream.h"
 
-#include <stdio.h>
-#include <string.h>
-
-#include "runtime/vulkan/tune.h"
-
 enum { MAX_COMMANDS = 256, MAX_TOUCHED = 256, SIGNED = 1 };
 
 typedef struct {
@@ -22,48 +17,7 @@ typedef struct {
     VkFence fence;
     gk_vk_view receipt;
     bool in_flight;
-    VkQueryPool stamps;                   /*PROFILE*/
-    int stamp_count;                      /*PROFILE*/
-    uint32_t labels[MAX_COMMANDS + 2][6]; /*PROFILE*/
 } slot;
-
-/*PROFILE{*/
-static struct {
-    uint32_t label[6];
-    double ns;
-    int count;
-} totals[256];
-static void stamp(slot *s, uint32_t a, uint32_t b, uint32_t c, uint64_t x, uint64_t y, uint64_t z) {
-    if (!s->stamps)
-        return;
-    memcpy(s->labels[s->stamp_count], (uint32_t[]){a, b, c, (uint32_t)x, (uint32_t)y, (uint32_t)z}, 24);
-    vkCmdWriteTimestamp(s->commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT, s->stamps, (uint32_t)s->stamp_count++);
-}
-static void collect(gk_vk_device *device, slot *s) {
-    uint64_t t[MAX_COMMANDS + 2];
-    if (!s->stamps || vkGetQueryPoolResults(device->handle, s->stamps, 0, (uint32_t)s->stamp_count, sizeof t, t, 8,
-                                            VK_QUERY_RESULT_64_BIT) != VK_SUCCESS)
-        return;
-    for (int i = 1; i < s->stamp_count; i++) {
-        int k = 0;
-        while (k < 255 && totals[k].count && memcmp(totals[k].label, s->labels[i], 24) != 0)
-            k++;
-        memcpy(totals[k].label, s->labels[i], 24);
-        totals[k].count++;
-        totals[k].ns += (double)(t[i] - t[i - 1]) * device->properties.limits.timestampPeriod;
-    }
-}
-__attribute__((destructor)) static void print_totals(void) {
-    static const char *const names[] = {"embed",   "matvec", "dot",   "narrow", "sort",   "mm4",    "mm8",
-                                        "mmc",     "map",    "route", "mix",    "append", "attend", "attends",
-                                        "attendc", "conv",   "scan",  "score",  "copy"};
-    for (int k = 0; k < 256 && totals[k].count; k++) {
-        const uint32_t *l = totals[k].label;
-        fprintf(stderr, "  %-7s t%-3u c%-5u %ux%ux%u n=%d %.1f us\n", names[l[0]], l[1], l[2], l[3], l[4], l[5],
-                totals[k].count, totals[k].ns / totals[k].count / 1000);
-    }
-}
-/*}PROFILE*/
 
 struct gk_vk_stream {
     gk_vk_device *device;
@@ -91,10 +45,6 @@ static bool wait_for(gk_vk_stream *stream, slot *s) {
         return ok(stream, VK_SUCCESS);
     s->in_flight = false;
     VkDevice device = stream->device->handle;
-    for (uint32_t spins = tune("T_SPIN", 0) * 10000000; spins && *(volatile uint32_t *)s->receipt.mapped != SIGNED;)
-        spins--;
-    if (s->stamps && vkWaitForFences(device, 1, &s->fence, VK_TRUE, UINT64_MAX) == VK_SUCCESS)
-        collect(stream->device, s); /*PROFILE*/
     return ok(stream, vkWaitForFences(device, 1, &s->fence, VK_TRUE, UINT64_MAX)) &&
            ok(stream, *(uint32_t *)s->receipt.mapped == SIGNED ? VK_SUCCESS : VK_ERROR_DEVICE_LOST) &&
            ok(stream, vkResetFences(device, 1, &s->fence));
@@ -141,7 +91,7 @@ static void barrier_if_needed(gk_vk_stream *stream, const slot *s, const gk_vk_d
     for (int i = 0; !needed && i < stream->touched_count * count; i++)
         needed = clashes(stream->touched[i / count], own[i % count]);
     if (needed) {
-        bool after_transfer = stream->touched_count == MAX_TOUCHED || !tune("T_LIGHT", 1);
+        bool after_transfer = stream->touched_count == MAX_TOUCHED;
         barrier(s->commands, after_transfer ? ANY_STAGE : VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT,
                 VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT, VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT);
         stream->touched_count = 0;
@@ -168,11 +118,6 @@ static void open_slot(gk_vk_stream *stream) {
     if (wait_for(stream, s) && ok(stream, vkResetDescriptorPool(stream->device->handle, s->descriptors, 0)) &&
         ok(stream, vkBeginCommandBuffer(s->commands, &begin)))
         stream->open = s;
-    if (stream->open && s->stamps) {
-        vkCmdResetQueryPool(s->commands, s->stamps, 0, MAX_COMMANDS + 2);
-        s->stamp_count = 0;
-        stamp(s, 0, 0, 0, 0, 0, 0);
-    } /*PROFILE*/
     stream->touched_count = MAX_TOUCHED;
     stream->command_count = 0;
     stream->work = 0;
@@ -228,8 +173,6 @@ void gk_vk_run(gk_vk_stream *stream, const gk_vk_dispatch *dispatch, uint64_t x,
     vkCmdPushConstants(s->commands, stream->device->kernels->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
                        sizeof dispatch->args, &dispatch->args);
     vkCmdDispatch(s->commands, (uint32_t)x, (uint32_t)y, (uint32_t)z);
-    stamp(s, dispatch->kernel.shader, dispatch->kernel.constants[1],
-          dispatch->kernel.shader < GK_VK_MAP ? dispatch->args.matrix.cols : 0, x, y, z); /*PROFILE*/
 }
 
 void gk_vk_copy(gk_vk_stream *stream, gk_vk_view dst, gk_vk_view src) {
@@ -238,7 +181,6 @@ void gk_vk_copy(gk_vk_stream *stream, gk_vk_view dst, gk_vk_view src) {
         return;
     barrier_before_transfer(stream, s);
     vkCmdCopyBuffer(s->commands, src.buffer, dst.buffer, 1, &(VkBufferCopy){src.offset, dst.offset, src.size});
-    stamp(s, 18, 0, 0, src.size, 0, 0); /*PROFILE*/
 }
 
 void gk_vk_clear(gk_vk_stream *stream, gk_vk_view view) {
@@ -277,7 +219,6 @@ static void destroy_stream(void *object) {
     VkDevice device = stream->device->handle;
     for (slot *s = stream->slots; s < stream->slots + stream->depth; s++) {
         wait_for(stream, s);
-        vkDestroyQueryPool(device, s->stamps, NULL); /*PROFILE*/
         vkDestroyFence(device, s->fence, NULL);
         vkDestroyDescriptorPool(device, s->descriptors, NULL);
     }
@@ -294,12 +235,6 @@ static bool create_slot(gk_vk_stream *stream, slot *s) {
                                               .poolSizeCount = 1,
                                               .pPoolSizes = &buffers};
     VkFenceCreateInfo fence = {.sType = VK_STRUCTURE_TYPE_FENCE_CREATE_INFO};
-    if (stream->depth > 1 && tune("T_PROFILE", 0))
-        vkCreateQueryPool(device,
-                          &(VkQueryPoolCreateInfo){.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
-                                                   .queryType = VK_QUERY_TYPE_TIMESTAMP,
-                                                   .queryCount = MAX_COMMANDS + 2},
-                          NULL, &s->stamps); /*PROFILE*/
     return ok(stream, vkAllocateCommandBuffers(device, &commands, &s->commands)) &&
            ok(stream, vkCreateDescriptorPool(device, &descriptors, NULL, &s->descriptors)) &&
            ok(stream, vkCreateFence(device, &fence, NULL, &s->fence));

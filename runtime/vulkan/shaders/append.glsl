@@ -24,7 +24,8 @@ void append(uint key_in_room, uint slot) {
             continue;
         }
         float inverse = 1 / scale_of(block_scale(first, quads, element / 4));
-        cache[at] = uvec2(to_codes(room[first + 2 * element] * inverse), to_codes(room[first + 2 * element + 1] * inverse));
+        uint from = first + 2 * element;
+        cache[at] = uvec2(to_codes(room[from] * inverse), to_codes(room[from + 1] * inverse));
         if (element % 16 == 0) {
             uvec2 scales = uvec2(0);
             [[dont_unroll]] for (uint block = 0; block < 4; block++)

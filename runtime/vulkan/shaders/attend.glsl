@@ -35,11 +35,6 @@ shared bool is_last;
 
 vec4 sums[2 * MOST_QUERIES];
 
-/* Between floats and integers in the same order, either way. */
-int reordered(int bits) {
-    return bits ^ bits >> 31 & 0x7fffffff;
-}
-
 float peak_of(uint q) {
     return intBitsToFloat(reordered(peaks[q]));
 }
@@ -85,9 +80,10 @@ void sum_values(uint first_slot, uvec2 seen) {
         sums[i] *= fades[i % QUERIES];
     [[dont_unroll]] for (uint four = stripe; stripe < STRIPES && 4 * four <= seen.y; four += STRIPES) {
         [[unroll]] for (uint round = 0; round < ROUNDS; round++) {
+            uint quad = min(lane + round * LANES, VALUE_QUADS - 1);
             mat4 v;
             [[unroll]] for (uint i = 0; i < 4; i++)
-                v[i] = value_quad(first_slot + clamp(4 * four + i, seen.x, seen.y), min(lane + round * LANES, VALUE_QUADS - 1));
+                v[i] = value_quad(first_slot + clamp(4 * four + i, seen.x, seen.y), quad);
             [[unroll]] for (uint q = 0; q < QUERIES; q++) {
                 vec4 w = weights[q * FOURS + four];
                 uint i = round * QUERIES + q;

@@ -121,7 +121,8 @@ void store(uint output_at, float factor) {
 }
 
 void main() {
-    uint own = gl_SubgroupID * SIDE + gl_SubgroupInvocationID % SIDE, first_quad = gl_SubgroupInvocationID / SIDE * QUADS;
+    uint own = gl_SubgroupID * SIDE + gl_SubgroupInvocationID % SIDE;
+    uint first_quad = gl_SubgroupInvocationID / SIDE * QUADS;
     first_query = (gl_NumWorkGroups.x - 1 - gl_WorkGroupID.x) * QUERIES; /* The longest start first. */
     first_position = tokens[args.first_token].y;
     new_token = 0;

@@ -40,7 +40,8 @@ uint value_scales_at(uint slot) {
 }
 
 vec4 from_codes(uint at, uint scales_at, uint quad) {
-    return signed_bytes(cache[at][quad % 2]) * scale_of(cache[scales_at + quad / 32][quad / 16 % 2] >> quad / 8 % 2 * 16);
+    uint scale = cache[scales_at + quad / 32][quad / 16 % 2] >> quad / 8 % 2 * 16;
+    return signed_bytes(cache[at][quad % 2]) * scale_of(scale);
 }
 
 vec4 key_quad(uint slot, uint quad) {

@@ -57,7 +57,8 @@ void measure_heads(uint count) {
  * short enough for their products to be exact. */
 vec2 turn(float angle) {
     precise float turns = round(angle * 0.15915494);
-    precise float rest = angle - turns * 6.25 - turns * 0.033203125 + turns * 1.78813934326171875e-5 - turns * 6.35730188e-8;
+    precise float rest =
+        angle - turns * 6.25 - turns * 0.033203125 + turns * 1.78813934326171875e-5 - turns * 6.35730188e-8;
     float x = rest / 2, xx = x * x;
     float s = x + x * xx * (-1.0 / 6 + xx * (1.0 / 120 + xx * (-1.0 / 5040 + xx * (1.0 / 362880 - xx / 39916800.0))));
     float c = 1 + xx * (-0.5 + xx * (1.0 / 24 + xx * (-1.0 / 720 + xx * (1.0 / 40320 - xx / 3628800.0))));

@@ -15,7 +15,8 @@ uint start_of(gk_vk_span span) {
 }
 
 void main() {
-    uint thread = gl_LocalInvocationID.x, from = start_of(args.from), gate = start_of(args.gate), to = start_of(args.to);
+    uint thread = gl_LocalInvocationID.x;
+    uint from = start_of(args.from), gate = start_of(args.gate), to = start_of(args.to);
     float mean = 0, scale = 1;
     [[dont_unroll]] for (uint pass = GK_VK_NORM_LAYER - args.norm; pass < 2; pass++) {
         float sum = 0;

@@ -14,7 +14,8 @@ void main() {
     if (column >= args.width)
         return;
     float prior = args.adds != 0 ? outputs[to] : 0, sum = 0;
+    uint from = token * args.in_stride + column;
     for (uint use = 0; use < USED; use++)
-        sum += routes[token * args.routes_stride + 2 * use + 1] * parts[token * args.in_stride + use * args.width + column];
+        sum += routes[token * args.routes_stride + 2 * use + 1] * parts[from + use * args.width];
     outputs[to] = prior + sum * args.scale;
 }

@@ -47,6 +47,11 @@ uint peak_bits(vec4 x) {
     return max(max(bits.x, bits.y), max(bits.z, bits.w));
 }
 
+/* Between floats and integers in the same order, either way. */
+int reordered(int bits) {
+    return bits ^ bits >> 31 & 0x7fffffff;
+}
+
 float sum_of(vec4 x) {
     return x.x + x.y + (x.z + x.w);
 }

@@ -16,11 +16,6 @@ shared float scores[GK_VK_MAX_EXPERTS];
 shared int ranks[GK_VK_MAX_EXPERTS + GK_VK_MAX_EXPERTS / 2]; /* The experts', and then the groups'. */
 shared uint chosen[GK_VK_MAX_EXPERTS];
 
-/* Between floats and integers in the same order, either way. */
-int reordered(int bits) {
-    return bits ^ bits >> 31 & 0x7fffffff;
-}
-
 uint place_of(uint first, uint count, uint index) {
     int own = ranks[first + index];
     uint place = 0;

@@ -11,7 +11,9 @@ layout(binding = 1) writeonly buffer Schedule { uint schedule[]; };
 shared uint counts[GK_VK_MAX_EXPERTS], next[GK_VK_MAX_EXPERTS];
 
 uint matrix_of(uint token, uint use) {
-    return args.stack == GK_VK_ROUTED ? min(uint(routes[token * args.routes_stride + 2 * use]), args.matrices - 1) : use;
+    if (args.stack != GK_VK_ROUTED)
+        return use;
+    return min(uint(routes[token * args.routes_stride + 2 * use]), args.matrices - 1);
 }
 
 void main() {

@@ -1,5 +1,5 @@
 /* Decoding weights, a group of 16 at a time. panels.h says how they are arranged, and spec/blocks.md what the fields
- * mean. A shader that defines LOADS_AHEAD decodes from `held`, which it fills itself; in others, `held` is an address. */
+ * mean. A shader that defines LOADS_AHEAD decodes from `held`, which it fills; in others, `held` is an address. */
 
 layout(constant_id = 1) const uint TYPE = 0;
 layout(constant_id = 2) const uint LOW_BITS = 0;
@@ -157,7 +157,8 @@ uvec2 octet(uint o) {
     if (TYPE == IQ2_S)
         return with_signs(codebook[byte_of(0, o) | (word(4) >> 2 * o & 3) << 8], byte_of(2, o));
     if (TYPE == IQ3_XXS)
-        return with_signs(rows_of_four(byte_of(0, 2 * o), byte_of(0, 2 * o + 1)), complete_signs(word(4 + run) >> 7 * l));
+        return with_signs(rows_of_four(byte_of(0, 2 * o), byte_of(0, 2 * o + 1)),
+                          complete_signs(word(4 + run) >> 7 * l));
     uint high = word(6) >> 2 * o;
     return with_signs(rows_of_four(byte_of(0, 2 * o) | (high & 1) << 8, byte_of(0, 2 * o + 1) | (high & 2) << 7),
                       byte_of(4, o));
@@ -232,7 +233,8 @@ vec2 affine_of(uint g) {
 /* ---- Weights */
 
 float e4m3(uint byte) {
-    return uintBitsToFloat(((byte & 127) == 127 ? 0x7fc00000 : floatBitsToUint(e4m3_magnitude(byte))) | byte >> 7 << 31);
+    uint magnitude = (byte & 127) == 127 ? 0x7fc00000 : floatBitsToUint(e4m3_magnitude(byte));
+    return uintBitsToFloat(magnitude | byte >> 7 << 31);
 }
 
 vec4 float_quad(uint g, uint i) {
