@@ -40,14 +40,14 @@ typedef struct maker {
     size_t filled[GK_TYPE_ID_END];
 } maker;
 
-/* As in published files, the output and part of Q4_K_M get six bits, and routers stay in F32. */
+/* As in published files, the output (here the token table) and part of Q4_K_M get six bits, and routers F32. */
 static const gk_type *type_for(const maker *m, gk_slot slot) {
     const gk_type *named = gk_type_by_name(m->type), *six = gk_type_by_id(GK_TYPE_Q6_K);
     int eighth = m->layers / 8;
     bool favored = slot.layer < eighth || slot.layer >= m->layers - eighth || (slot.layer - eighth) % 3 == 2;
     if (slot.role == GK_ROLE_FFN_GATE_INP)
         return gk_type_by_id(GK_TYPE_F32);
-    if (slot.role == GK_ROLE_OUTPUT && (!named || named->block_len > 1))
+    if (slot.role == GK_ROLE_TOKEN_EMBD && (!named || named->block_len > 1))
         return six;
     if (named)
         return named;
