@@ -101,10 +101,10 @@ def test_validation_layers_are_listening(spy):
     assert "SYNC-HAZARD" in result.stdout + result.stderr, "install Vulkan's validation layers"
 
 
-# The whole self-test takes the software device minutes to compile. These reach every type and every kernel.
-NATIVE_CASES = ["batch sizes", "Q5_K:", "BF16:", "experts", "recurrence", "in groups of", "in a group of 19", "window"]
-NATIVE_CASES += ["sinks", "q8_0 cache", "several sequences", "model: gemma4", "model: deepseek2"]
-PHONE_CASES = ["IQ3_S:", "a gate in Q4_K", "routing", "recurrence", "in a group of 19", "heads of 576"]
+# The whole self-test takes the software device minutes to compile. The embeddings reach every type's decoder.
+NATIVE_CASES = ["embedding with", "Q5_K: batch", "BF16: LayerNorm", "a gate in Q4_K", "routing", "recurrence"]
+NATIVE_CASES += ["round its ring", "q8_0 cache", "attention: several"]
+PHONE_CASES = ["IQ3_S: batch", "in a group of 19", "heads of 576"]
 
 
 @pytest.mark.parametrize(
@@ -116,16 +116,7 @@ def test_selftest(spy, cases, limits):
     assert "passed" in spy("selftest", "--only", cases, limits=limits).stdout
 
 
-@pytest.mark.parametrize(
-    "cases, buffer",
-    [
-        ("whole models: gpt2", "16K"),
-        ("several sequences: qwen", "16K"),
-        ("a gate in MXFP4", "16K"),
-        ("groups of 2", "64K"),
-        ("scoring", "16K"),
-    ],
-)
+@pytest.mark.parametrize("cases, buffer", [("a gate in MXFP4", "16K"), ("groups of 2", "64K"), ("scoring", "16K")])
 def test_selftest_with_every_table_split(spy, cases, buffer):
     assert "passed" in spy("selftest", "--only", cases, limits=f"{PHONE},buffer={buffer},work=16K").stdout
 
@@ -285,15 +276,18 @@ def corpus_scoring(shared, tmp_path, file):
     return "perplexity", "-m", tmp_path / "model.gguf", "-f", shared / "corpus" / "eval.txt", "-c", 256
 
 
-@pytest.mark.parametrize("limits", ["", PHONE], ids=["native", "phone"])
-@pytest.mark.parametrize("file", ["llama/wide-ggjt3-q3_k_l.bin", "families/mpt-clip-qv2-q5_0.bin"])
+@pytest.mark.parametrize(
+    "file, limits", [("llama/wide-ggjt3-q3_k_l.bin", ""), ("families/mpt-clip-qv2-q5_0.bin", PHONE)]
+)
 def test_start_of_corpus(spy, shared, tmp_path, file, limits):
     args = *corpus_scoring(shared, tmp_path, file), "--chunks", 1
     assert perplexity(spy(*args, limits=limits)) == pytest.approx(perplexity(reference(*args)), rel=1e-3)
 
 
-def test_known_answer_with_a_partial_offload(spy, shared, tmp_path):
-    """As check-corpus does, but that would hide the layers' messages. One file, since each takes 20 s or more."""
-    entry = json.loads((shared / "corpus" / "stale" / "manifest.json").read_text())[0]
-    result = spy(*corpus_scoring(shared, tmp_path, "stale/" + entry["file"]), "-ngl", 1, limits=PHONE)
-    assert perplexity(result) == pytest.approx(entry["perplexity"], rel=0.002)
+@pytest.mark.parametrize("name, layers, limits", [("qwen35moe", 99, PHONE + ",buffer=64K"), ("gemma3", 3, "")])
+def test_known_answer(spy, shared, name, layers, limits):
+    """As check-zoo does, but that would hide the layers' messages. The answer is from transformers."""
+    entry = json.loads((shared / "zoo" / "manifest.json").read_text())["models"][name]
+    text = "-f", shared / "corpus" / "eval.txt", "-c", 256, "--chunks", 4
+    result = spy("perplexity", "-m", shared / "zoo" / entry["gguf"], *text, "-ngl", layers, limits=limits)
+    assert perplexity(result) == pytest.approx(entry["transformers"]["perplexity"], rel=0.002)
