@@ -71,6 +71,10 @@ INLINE vu v_min_bytes(vu a, vu b) {
     return (vu)_mm256_min_epu8((__m256i)a, (__m256i)b);
 }
 
+INLINE vu v_average_bytes(vu a, vu b) {
+    return (vu)_mm256_avg_epu8((__m256i)a, (__m256i)b);
+}
+
 /* Half are inserted, and half broadcast and blended, which keeps more units busy. Places must be literals. */
 INLINE vu v_add_lane(vu words, int lane, uint32_t word) {
     __m128i low = _mm256_castsi256_si128((__m256i)words);

@@ -76,6 +76,10 @@ INLINE vu v_min_bytes(vu a, vu b) {
     return (vu)_mm512_min_epu8((__m512i)a, (__m512i)b);
 }
 
+INLINE vu v_average_bytes(vu a, vu b) {
+    return (vu)_mm512_avg_epu8((__m512i)a, (__m512i)b);
+}
+
 INLINE vu v_add_lane(vu words, int lane, uint32_t word) {
     return (vu)_mm512_mask_set1_epi32((__m512i)words, (uint16_t)(1u << lane), (int)word);
 }

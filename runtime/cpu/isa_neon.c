@@ -71,11 +71,15 @@ INLINE void v_transpose_quads(vu words[4]) {
 }
 
 INLINE vu v_shuffle_bytes(vu table, vu indices) {
-    return (vu)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+    return (vu)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)(indices & EACH_BYTE(0x8f)));
 }
 
 INLINE vu v_min_bytes(vu a, vu b) {
     return (vu)vminq_u8((uint8x16_t)a, (uint8x16_t)b);
+}
+
+INLINE vu v_average_bytes(vu a, vu b) {
+    return (vu)vrhaddq_u8((uint8x16_t)a, (uint8x16_t)b);
 }
 
 INLINE vu v_add_lane(vu words, int lane, uint32_t word) {

@@ -76,7 +76,7 @@ INLINE void v_transpose_quads(vu words[4]) {
 
 static vu shuffle_bytes(vu8 table, vu8 indices) {
     for (int i = 0; i < 16; i++)
-        indices[i] = indices[i] < 16 ? table[indices[i]] : 0;
+        indices[i] = indices[i] < 128 ? table[indices[i] % 16] : 0;
     return (vu)indices;
 }
 
@@ -86,6 +86,10 @@ INLINE vu v_shuffle_bytes(vu table, vu indices) {
 
 INLINE vu v_min_bytes(vu a, vu b) {
     return choose((vi)((vu8)a < (vu8)b), a, b);
+}
+
+INLINE vu v_average_bytes(vu a, vu b) {
+    return (a | b) - ((a ^ b) >> 1 & EACH_BYTE(127));
 }
 
 INLINE vu v_add_lane(vu words, int lane, uint32_t word) {

@@ -7,8 +7,8 @@
 #include "format/codebooks.h"
 #include "runtime/cpu/kernels/fields.h"
 
-/* Level numbers from 8 on are negative. IQ3_XXS's are halved, and IQ1's are eight times its levels, plus or minus 1. */
-static const int8_t iq1_levels[16] = {-7, 1, 9, [8] = -9, -1, 7}, iq2_levels[16] = {8, 25, 43, [8] = -8, -25, -43};
+/* A sign is the bit above a level number. IQ3_XXS's levels are halved, and IQ1's are times 8, plus or minus 1. */
+static const int8_t iq1_levels[16] = {-7, 1, 9, [4] = -9, -1, 7}, iq2_levels[16] = {8, 25, 43, [4] = -8, -25, -43};
 static const int8_t iq3_xxs_levels[16] = {2, 6, 10, 14, 18, 22, 26, 31, -2, -6, -10, -14, -18, -22, -26, -31};
 static const int8_t iq3_s_levels[16] = {1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15};
 
@@ -45,15 +45,18 @@ INLINE int joined(int l) {
 }
 
 /* A run's rows, from `count` words that hold numbers of `width` bits. Putting each in its lane is quicker than a
- * gather, and than going through memory. */
+ * gather, and than going through memory. Loading a number alone saves an instruction, if loads can be spared. */
 INLINE void look_up_rows(const uint32_t *table, const vu *numbers, int count, int width, vu *rows) {
     EACH(i, count) {
         EACH(lane, LANES) {
-            uint32_t word = ((const volatile uint32_t *)&numbers[i])[lane];
+            bool alone = width == 16 && count == 2 && lane < LANES / 2;
+            uint32_t word = alone ? 0 : ((const volatile uint32_t *)&numbers[i])[lane];
             EACH(n, 32 / width) {
+                uint16_t number = word >> n * width & ((1u << width) - 1);
+                if (alone)
+                    memcpy(&number, (const uint8_t *)&numbers[i] + 4 * lane + 2 * n, sizeof number);
                 vu *row = &rows[i * 32 / width + n];
-                uint32_t entry = table[word >> n * width & ((1u << width) - 1)];
-                *row = v_add_lane(lane ? *row : (vu){0}, lane, entry);
+                *row = v_add_lane(lane ? *row : (vu){0}, lane, table[number]);
             }
         }
     }
@@ -71,32 +74,58 @@ INLINE vu spread_signs(vu word) {
     return complete_signs(halves + (halves & 0x3f803f80));
 }
 
-/* The top bit of each nibble is the sign of the value that a codebook's row has there. The addition carries it up. */
+/* One bit of each nibble is the sign of the value that a codebook's row has there. Adding TO_TOP carries it up. */
 INLINE vu sign_nibbles(vu signs, int byte) {
-    return (v_shuffle_bytes(signs, own_byte(byte)) & 0x88442211) + 0x00446677;
+    return v_shuffle_bytes(signs, own_byte(byte)) & 0x88442211;
 }
 
+enum { TO_TOP = 0x00446677 };
+
+/* The same in each nibble's third bit. An average adds 1 and halves. */
+INLINE vu third_bit_signs(vu signs, int byte) {
+    return v_average_bytes(sign_nibbles(signs, byte), (vu){0} + (TO_TOP - 0x010101));
+}
+
+/* For rows of eight values of two bits. No byte has its top bit, so the codes need no mask to be shuffled by. */
 INLINE void set_eight_codes(weight_run *run, int group, vu rows, vu signs) {
+    vu nibbles = rows | (signs & 0x44444444);
     EACH(i, 2) {
-        run->codes[2 * group + i] = bits(rows | (signs & 0x88888888), 4 * i, 4, 0);
+        run->codes[2 * group + i] = nibbles >> 4 * i;
     }
+}
+
+/* For two rows of four values of three bits. */
+INLINE void set_two_fours(weight_run *run, int group, vu first, vu second, vu signs) {
+    vu tops = sign_nibbles(signs, group) + TO_TOP;
+    run->codes[2 * group] = first | bits(tops, 3, 1, 3);
+    run->codes[2 * group + 1] = second | bits(tops, 7, 1, 3);
 }
 
 INLINE vf odd_multiple(vf unit, vu s) {
     return v_fma(__builtin_convertvector((vi)s, vf), unit * 2, unit);
 }
 
-/* For two groups, whose scales are odd multiples from the two lowest fields of `width` bits. With int_scales, an offset
- * of 43 times a sum would pass 16 bits, so it counts as a minimum. */
-INLINE void set_two_scales(weight_run *run, vf unit, vu fields, int width, int offset) {
-    uint32_t mask = (1u << width) - 1;
+/* Each byte of two words has a nibble for either group of a run. They stand for odd multiples, which get 16 bits each.
+ */
+INLINE void split_multiples(const vu words[2], vu multiples[8]) {
+    EACH(i, 2) {
+        vu low = bits(words[i], 0, 4, 1) | EACH_BYTE(1), high = bits(words[i], 4, 4, 1) | EACH_BYTE(1);
+        vu pairs[2] = {(low & 0xffff) | high << 16, low >> 16 | (high & 0xffff0000)};
+        EACH(r, 4) {
+            multiples[4 * i + r] = pairs[r / 2] >> r % 2 * 8 & 0x00ff00ff;
+        }
+    }
+}
+
+/* With int_scales, an offset of 43 times a sum would pass 16 bits, so it counts as a minimum. */
+INLINE void set_two_scales(weight_run *run, vf unit, vu multiples, int offset) {
     if (INT_SCALES_PAY) {
         run->scale[0] = unit;
         run->min[0] = unit * (float)-offset;
-        run->multiples = run->min_multiples = (fields & mask) << 1 | (fields & mask << width) << (17 - width) | 0x10001;
+        run->multiples = run->min_multiples = multiples;
     } else {
         EACH(g, 2) {
-            run->scale[g] = odd_multiple(unit, fields >> g * width & mask);
+            run->scale[g] = unit * byte_value(multiples, 2 * g);
         }
     }
 }
@@ -115,7 +144,7 @@ INLINE void unpack_iq2_xxs(const row_cursor *at, run_target to) {
         vu rows[4];
         look_up_rows(gk_iq2_xxs_rows, words + 2 * r, 1, 8, rows);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows[l], sign_nibbles(signs, l));
+            set_eight_codes(&run, l, rows[l], third_bit_signs(signs, l));
         }
         look_up_levels(iq2_levels, 43, &run);
         emit(to, &run);
@@ -124,33 +153,39 @@ INLINE void unpack_iq2_xxs(const row_cursor *at, run_target to) {
 DEFINE_PRODUCT(iq2_xxs, .runs = 8, .bits = 7, .groups = 1, .offset = 43);
 
 INLINE void unpack_iq2_xs(const row_cursor *at, run_target to) {
-    vu words[16], tail[4], numbers[16];
+    vu words[4], numbers[16], signs[8], multiples[8];
     vf unit = v_gather_halves(at) / 8;
-    load_many_words(at, offsetof(gk_block_iq2_xs, qs), 16, words);
-    load_words(at, sizeof(gk_block_iq2_xs) - 16, tail);
-    EACH(i, 16) {
-        numbers[i] = words[i] & 0x01ff01ff;
+    NO_UNROLL for (int r = 0; r < 8; r += 2) {
+        load_words(at, offsetof(gk_block_iq2_xs, qs) + 8 * r, words);
+        EACH(i, 4) {
+            numbers[2 * r + i] = words[i] & 0x01ff01ff;
+        }
+        EACH(i, 2) {
+            signs[r + i] = complete_signs((vu)((vu16)words[2 * i] >> 9) | (words[2 * i + 1] >> 1 & 0x7f007f00));
+        }
     }
+    load_words(at, sizeof(gk_block_iq2_xs) - 16, words);
+    split_multiples(words + 2, multiples);
     NO_UNROLL for (int r = 0; r < 8; r++) {
         weight_run run = {0};
-        vu signs = complete_signs((vu)((vu16)words[2 * r] >> 9) | (words[2 * r + 1] >> 1 & 0x7f007f00));
         vu rows[4];
         look_up_rows(gk_iq2_xs_rows, numbers + 2 * r, 2, 16, rows);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows[l], sign_nibbles(signs, joined(l)));
+            set_eight_codes(&run, l, rows[l], third_bit_signs(signs[r], joined(l)));
         }
         look_up_levels(iq2_levels, 43, &run);
-        set_two_scales(&run, unit, run_field(tail + 2, r, 8), 4, 43);
+        set_two_scales(&run, unit, multiples[r], 43);
         emit(to, &run);
     }
 }
 DEFINE_PRODUCT(iq2_xs, .runs = 8, .bits = 7, .offset = 43, TWO_SCALES);
 
 INLINE void unpack_iq2_s(const row_cursor *at, run_target to) {
-    vu words[20], numbers[16];
-    const vu *signs = words + 8, *high = words + 16, *scales = words + 18;
+    vu words[20], numbers[16], multiples[8];
+    const vu *signs = words + 8, *high = words + 16;
     vf unit = v_gather_halves(at) / 8;
     load_many_words(at, offsetof(gk_block_iq2_s, qs), 20, words);
+    split_multiples(words + 18, multiples);
     EACH(r, 8) {
         join_row_numbers(words[r], run_field(high, r, 8), 2, 2, numbers + 2 * r);
     }
@@ -159,10 +194,10 @@ INLINE void unpack_iq2_s(const row_cursor *at, run_target to) {
         vu rows[4];
         look_up_rows(gk_iq2_s_rows, numbers + 2 * r, 2, 16, rows);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows[joined(l)], sign_nibbles(signs[r], l));
+            set_eight_codes(&run, l, rows[joined(l)], third_bit_signs(signs[r], l));
         }
         look_up_levels(iq2_levels, 43, &run);
-        set_two_scales(&run, unit, run_field(scales, r, 8), 4, 43);
+        set_two_scales(&run, unit, multiples[r], 43);
         emit(to, &run);
     }
 }
@@ -178,7 +213,7 @@ INLINE void unpack_iq3_xxs(const row_cursor *at, run_target to) {
         vu rows[8];
         look_up_rows(gk_iq3_xxs_rows, words + 2 * r, 2, 8, rows);
         EACH(l, 4) {
-            set_eight_codes(&run, l, rows[2 * l] | rows[2 * l + 1] << 4, sign_nibbles(signs, l));
+            set_two_fours(&run, l, rows[2 * l], rows[2 * l + 1], signs);
         }
         look_up_levels(iq3_xxs_levels, 31, &run);
         emit(to, &run);
@@ -202,7 +237,7 @@ INLINE void unpack_iq3_s(const row_cursor *at, run_target to) {
         look_up_rows(gk_iq3_s_rows, numbers + 4 * r, 4, 16, rows);
         EACH(l, 4) {
             const vu *pair = rows + l / 2 * 4 + l % 2;
-            set_eight_codes(&run, l, pair[0] | pair[2] << 4, sign_nibbles(signs, l));
+            set_two_fours(&run, l, pair[0], pair[2], signs);
         }
         look_up_levels(iq3_s_levels, 15, &run);
         emit(to, &run);
@@ -249,7 +284,8 @@ INLINE void unpack_iq1_m(const row_cursor *at, run_target to) {
             set_eight_codes(&run, l, rows[joined(l)], (vu)((vi)(high << (28 - 4 * l)) >> 31));
         }
         look_up_levels(iq1_levels, 9, &run);
-        set_two_scales(&run, unit, run_field(tail + 2, r / 2, 16) >> r % 2 * 6, 3, 9);
+        vu fields = run_field(tail + 2, r / 2, 16) >> r % 2 * 6;
+        set_two_scales(&run, unit, (fields & 7) << 1 | (fields & 56) << 14 | 0x10001, 9);
         emit(to, &run);
     }
 }

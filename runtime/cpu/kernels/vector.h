@@ -68,8 +68,9 @@ INLINE void v_store_bytes(int8_t *dst, vi values); /* Each is within ±127. */
 INLINE vf v_gather_halves(const row_cursor *at);
 INLINE vu v_load_quads(const row_cursor *at, int row); /* Quad i comes from row 4i + row. */
 INLINE void v_transpose_quads(vu words[4]);            /* Within each quad, swaps lane i of [j] with lane j of [i]. */
-INLINE vu v_shuffle_bytes(vu table, vu indices); /* Within each quad; an index is below 16, or 128 and up for zero. */
+INLINE vu v_shuffle_bytes(vu table, vu indices);       /* Within each quad, modulo 16; zero for 128 and up. */
 INLINE vu v_min_bytes(vu a, vu b);
+INLINE vu v_average_bytes(vu a, vu b);                   /* Rounded up. */
 INLINE vu v_add_lane(vu words, int lane, uint32_t word); /* Keeps only the lanes before it. */
 
 /* v_dot and v_add_pairs multiply the four codes in each lane by x[4 * word] to x[4 * word + 3]. */
