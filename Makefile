@@ -171,7 +171,7 @@ $(VULKAN_OBJECTS): FILE_CFLAGS = -I$(BUILD) $(VULKAN_CFLAGS)
 
 # The format library's public functions stay hidden, so that the plug-in exports one symbol.
 $(BUILD)/ggkit-vulkan.so: $(VULKAN_OBJECTS) $(BUILD)/obj/runtime/program.o $(FORMAT_LIB)
-	$(LINK) -shared $^ $(VULKAN_LIBS) $(FORMAT_LIBS) -o $@ \
+	$(LINK) -shared $^ $(VULKAN_LIBS) $(FORMAT_LIBS) -ldl -o $@ \
 	    $(if $(MACOS),-Xlinker -exported_symbol -Xlinker _gk_plugin_backend,-Xlinker --exclude-libs=ALL)
 
 $(BUILD)/tests/vulkan-spy.so: tests/mocks/vulkan_spy.c

@@ -1,9 +1,13 @@
 /* Finding Vulkan devices, working out their limits, and opening them. */
 #include "runtime/vulkan/device.h"
 
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
+#ifdef __linux__
+#include <link.h>
+#endif
 
 #include "base/str.h"
 #include "runtime/vulkan/extras.h"
@@ -160,6 +164,37 @@ static gk_status add_device(uint32_t index, gk_error *err) {
     return GK_OK;
 }
 
+#ifdef __linux__
+typedef struct {
+    size_t count, wanted;
+    const char *name;
+} library_search;
+
+static int visit_library(struct dl_phdr_info *library, size_t size, void *state) {
+    library_search *search = state;
+    (void)size;
+    if (search->count++ == search->wanted)
+        search->name = library->dlpi_name;
+    return 0;
+}
+
+/* Keeps the libraries from number `first` on loaded for good, and returns how many the process has. The loader would
+ * unload the drivers with each instance, which is slow to undo, and Mesa's leaks when it goes. */
+static size_t keep_libraries(size_t first) {
+    for (;; first++) {
+        library_search search = {.wanted = first};
+        dl_iterate_phdr(visit_library, &search);
+        if (!search.name)
+            return search.count;
+        dlopen(search.name, RTLD_LAZY | RTLD_NOLOAD);
+    }
+}
+#else
+static size_t keep_libraries(size_t first) {
+    return first;
+}
+#endif
+
 static void release_instance(void) {
     if (--instance_users == 0) {
         vkDestroyInstance(instance, NULL);
@@ -171,6 +206,7 @@ static void release_instance(void) {
 static VkResult hold_instance(void) {
     if (instance_users++ > 0)
         return VK_SUCCESS;
+    size_t libraries = keep_libraries(SIZE_MAX);
     const char *portability = PORTABILITY_ENUMERATION; /* Without it, the loader hides MoltenVK. */
     bool portable = gk_vk_has_extension(NULL, portability);
     VkApplicationInfo application = {
@@ -187,6 +223,7 @@ static VkResult hold_instance(void) {
     instance = created;
     physical_count = MAX_DEVICES;
     result = vkEnumeratePhysicalDevices(instance, &physical_count, physicals);
+    keep_libraries(libraries);
     return result == VK_INCOMPLETE ? VK_SUCCESS : result;
 }
 

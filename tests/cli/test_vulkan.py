@@ -23,7 +23,6 @@ ENVIRONMENT = {
     "VALIDATION_CHECK_ENABLE_SYNCHRONIZATION_VALIDATION_QUEUE_SUBMIT",
     "XDG_CACHE_HOME": str(BUILD / "tests" / "cache"),
     "GGKIT_VULKAN_LIMITS": "",
-    "LD_PRELOAD": str(SPY),
     "ASAN_OPTIONS": "verify_asan_link_order=0:symbolize=0",
     "LSAN_OPTIONS": f"print_suppressions=0:suppressions='{DATA / 'vulkan' / 'leaks.supp'}'",
 }
@@ -46,7 +45,7 @@ def spy(device):
     """Runs a command on the device. The result's `counts` are what the spy saw."""
 
     def run(*args, limits="", status=0, silent=True, **env):
-        env = {**ENVIRONMENT, "GGKIT_VULKAN_LIMITS": limits, **env}
+        env = {**ENVIRONMENT, "LD_PRELOAD": SPY, "GGKIT_VULKAN_LIMITS": limits, **env}
         result = ggkit(*args, "--device", device, "-t", 1, status=status, env={k: str(v) for k, v in env.items()})
         assert not (silent and LAYER_MESSAGE.search(result.stdout + result.stderr)), result.stdout + result.stderr
         result.counts = {name: int(n) for name, n in re.findall(r"(\w+)=(\d+)", result.stderr.split("spy:")[-1])}

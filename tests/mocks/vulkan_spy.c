@@ -110,12 +110,6 @@ void vkDestroyDevice(VkDevice device, const VkAllocationCallbacks *allocator) {
     REAL(vkDestroyDevice)(device, allocator);
 }
 
-/* The loader unloads the driver with the last instance. The leak checker could then not tell whose its leaks are. */
-int dlclose(void *library) {
-    (void)library;
-    return 0;
-}
-
 __attribute__((destructor)) static void report(void) {
     fprintf(stderr,
             "spy: submissions=%lu recordings=%lu allocations=%lu live=%lu allocated=%lu largest=%lu copied=%lu "
