@@ -233,8 +233,8 @@ gk_status gk_drafter_eval(gk_drafter *d, gk_context *context, gk_token token, si
     int most = (int)GK_MIN(room, (size_t)d->longest);
     d->tokens[0] = token;
     d->guessed = d->judged = 0;
-    if (d->small)
-        GK_TRY(guess_with_model(d, context, most, err));
+    if (d->small) /* Costs are shares of a plain pass, so one comes first: good guesses would leave no room for it. */
+        GK_TRY(guess_with_model(d, context, d->pass_seconds > 0 ? most : 0, err));
     else
         guess_from_text(d, context->tokens, (int)context->count, most);
     int count = worth_checking(d, context);
