@@ -23,6 +23,13 @@ int64_t gk_linear_width(const gk_linear_step *step) {
     return width;
 }
 
+bool gk_rounding_sways_routes(const gk_program *program, const gk_linear_step *step) {
+    bool sways = program->width[GK_BUF_ROUTES] > 0;
+    for (int i = 0; i < step->matrix_count; i++)
+        sways &= step->matrix[i].type->block_len == 1;
+    return sways;
+}
+
 gk_buffer gk_step_output(const gk_step *step) {
     switch (step->kind) {
     case GK_STEP_EMBED: return step->embed.output;

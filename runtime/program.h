@@ -283,6 +283,10 @@ int64_t gk_program_widest(const gk_program *program);
 /* Floats that one use of the step writes. */
 int64_t gk_linear_width(const gk_linear_step *step);
 
+/* Whether a product's inputs deserve more than F16. Unquantized weights leave their rounding as the only error, and a
+ * router can make a large one of it. */
+bool gk_rounding_sways_routes(const gk_program *program, const gk_linear_step *step);
+
 gk_buffer gk_step_output(const gk_step *step);
 
 /* A bit for each buffer that it reads. */

@@ -35,7 +35,7 @@ class Uploader {
             tied_source = &source.tokens, tied = step.tokens;
     }
 
-    void linear(const gk_linear_step &source, bool has_routers, Linear (&steps)[2]) {
+    void linear(const gk_linear_step &source, int planes, Linear (&steps)[2]) {
         Linear &step = steps[0];
         const gk_matrix *matrices = source.matrix;
         step.cols = (int)matrices->cols;
@@ -45,10 +45,7 @@ class Uploader {
         step.activation = source.activation;
         step.clamp = source.clamp, step.softcap = source.softcap, step.scale = gk_or_one(source.scale);
         step.stack = source.stack.matrices ? source.stack : gk_stack{1, 1};
-        /* Unquantized weights leave the inputs' rounding as the only error, and a router can make a large one of it. */
-        step.planes = has_routers ? 2 : 1;
-        for (int i = 0; i < source.matrix_count; i++)
-            step.planes = matrices[i].type->block_len == 1 ? step.planes : 1;
+        step.planes = planes;
         if (source.finish != GK_FINISH_GATE) {
             for (int i = 0, first = 0; i < source.matrix_count; first += (int)matrices[i++].rows)
                 add_part(step, matrices + i, 1, first);
@@ -231,7 +228,9 @@ void upload_program(Queue &queue, const gk_program &program, Step *steps) {
         const gk_step &source = program.steps[i];
         switch (source.kind) {
         case GK_STEP_EMBED: uploader.embed(source.embed, steps[i].embed); break;
-        case GK_STEP_LINEAR: uploader.linear(source.linear, program.width[GK_BUF_ROUTES], steps[i].linear); break;
+        case GK_STEP_LINEAR:
+            uploader.linear(source.linear, gk_rounding_sways_routes(&program, &source.linear) ? 2 : 1, steps[i].linear);
+            break;
         case GK_STEP_MAP: steps[i].map = uploader.map(source.map); break;
         case GK_STEP_ROUTE: steps[i].route = uploader.route(source.route); break;
         case GK_STEP_MIX: steps[i].mix = uploader.mix(source.mix); break;

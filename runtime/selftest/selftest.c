@@ -378,7 +378,7 @@ static void test_family(suite *s, const gk_synth_family *family, bool several) {
     gk_plan_free(s->synth.plan);
 }
 
-void gk_selftest_kernels(const gk_selftest *test, const gk_target *target) {
+static void test_all(const gk_selftest *test, const gk_target *target) {
     suite s = {.test = test, .target = target};
     const gk_type *types[GK_TYPE_ID_END];
     size_t count = 0;
@@ -409,6 +409,21 @@ void gk_selftest_kernels(const gk_selftest *test, const gk_target *target) {
     test_family(&s, gk_synth_families, true);
     if (target->backend->processors && target->backend->processors(target->index) > 0)
         test_whole_card(&s, target->backend->processors(target->index));
+}
+
+/* A device may close with its last program, and opening it for every case would take far longer than the cases do. If
+ * this one does not load, they will say why. */
+void gk_selftest_kernels(const gk_selftest *test, const gk_target *target) {
+    static const float row[8];
+    gk_step step = {GK_STEP_EMBED,
+                    .embed.tokens = {.type = gk_type_by_id(GK_TYPE_F32), .rows = 1, .cols = 8, .data = row}};
+    gk_program program = gk_program_of(&step, 1);
+    void *weights;
+    gk_error err;
+    bool holds = target->backend->load(target->index, &program, &weights, &err) == GK_OK;
+    test_all(test, target);
+    if (holds)
+        target->backend->unload(weights);
 }
 
 void gk_selftest_model(const gk_selftest *test, const gk_model *model) {

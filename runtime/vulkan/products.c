@@ -22,14 +22,18 @@ static uint32_t sources_of(const gk_linear_step *step) {
     return step->stack.input_stride ? uses_of(step) : 1;
 }
 
-/* Cooperative matrices take each in F16, followed by its factor. */
-static uint32_t source_chunks(const gk_vk_device *device, const gk_linear_step *step) {
-    uint32_t units = units_of(step->matrix);
-    return (device->limits.matrices ? 2 * (units + 1) : 4 * units) * GK_VK_UNIT / GK_VK_CHUNK;
+static bool is_cooperative(const gk_vk_weights *weights, const gk_linear_step *step) {
+    return weights->pool.device->limits.matrices && !gk_rounding_sways_routes(weights->program, step);
 }
 
-uint64_t gk_vk_prepared_bytes(const gk_vk_device *device, const gk_linear_step *step) {
-    return (uint64_t)sources_of(step) * source_chunks(device, step) * GK_VK_CHUNK;
+/* Cooperative matrices take each in F16, followed by its factor. */
+static uint32_t source_chunks(const gk_vk_weights *weights, const gk_linear_step *step) {
+    uint32_t units = units_of(step->matrix);
+    return (is_cooperative(weights, step) ? 2 * (units + 1) : 4 * units) * GK_VK_UNIT / GK_VK_CHUNK;
+}
+
+uint64_t gk_vk_prepared_bytes(const gk_vk_weights *weights, const gk_linear_step *step) {
+    return (uint64_t)sources_of(step) * source_chunks(weights, step) * GK_VK_CHUNK;
 }
 
 /* At worst every job is a tile of its own. */
@@ -107,7 +111,7 @@ typedef struct tiling {
 static tiling choose_tiling(const gk_vk_slice *s) {
     const gk_vk_device *device = s->device;
     const gk_linear_step *step = &s->source->linear;
-    if (!device->limits.matrices) {
+    if (!is_cooperative(s->session->weights, step)) {
         /* Squares of 8 need about a hundred registers a thread, which the GPUs of phones lack. */
         uint32_t square = device->is_mobile || device->limits.shared < 32 << 10 || step->stack.routed ? 4 : 8;
         return (tiling){{square == 4 ? GK_VK_MATMUL4 : GK_VK_MATMUL8, {GK_VK_ROW_LANES * GK_VK_TOKEN_LANES}},
@@ -176,7 +180,7 @@ static void prepare_tiles(const gk_vk_slice *s, tiling tile, gk_vk_dispatch *d) 
                    sort = {{GK_VK_SORT, {gk_vk_threads_for(s->device, GK_VK_MAX_THREADS)}}, .args = d->args};
     prepare.kernel = (gk_vk_kernel){GK_VK_PREPARE,
                                     {gk_vk_threads_for(s->device, args->cols / 16), [7] = is_ragged(step),
-                                     step->norm.kind != GK_NORM_NONE, (uint32_t)s->device->limits.matrices}};
+                                     step->norm.kind != GK_NORM_NONE, is_cooperative(s->session->weights, step)}};
     prepare.bindings[0] = d->bindings[1];
     prepare.bindings[2] = d->bindings[1] = s->session->prepared;
     gk_vk_run(s->session->batches, &prepare, s->count, sources_of(step), 1);
@@ -191,7 +195,7 @@ static void prepare_tiles(const gk_vk_slice *s, tiling tile, gk_vk_dispatch *d) 
 void gk_vk_record_linear(gk_vk_slice *s) {
     const gk_linear_step *step = &s->source->linear;
     gk_vk_session *session = s->session;
-    s->count = (uint32_t)GK_MIN(s->count, session->prepared.size / gk_vk_prepared_bytes(s->device, step));
+    s->count = (uint32_t)GK_MIN(s->count, session->prepared.size / gk_vk_prepared_bytes(session->weights, step));
     if (step->stack.matrices)
         s->count = (uint32_t)GK_MIN(GK_MIN(s->count, GK_MAX(MAX_USES / uses_of(step), 1)),
                                     session->schedule.size / gk_vk_schedule_bytes(step));
@@ -210,8 +214,8 @@ void gk_vk_record_linear(gk_vk_slice *s) {
         .routes_stride = gk_vk_row_floats(s, GK_BUF_ROUTES),
         .in_stride = gk_vk_row_floats(s, step->input),
         .in_use_stride = (uint32_t)step->stack.input_stride,
-        .prepared_stride = sources_of(step) * source_chunks(s->device, step),
-        .prepared_use_stride = step->stack.input_stride ? source_chunks(s->device, step) : 0,
+        .prepared_stride = sources_of(step) * source_chunks(session->weights, step),
+        .prepared_use_stride = step->stack.input_stride ? source_chunks(session->weights, step) : 0,
         .out_stride = gk_vk_row_floats(s, step->output),
         .out_use_stride = (uint32_t)step->stack.output_stride,
         .norm = step->norm.kind,

@@ -38,7 +38,7 @@ void gk_vk_record_embed(gk_vk_slice *s);
 void gk_vk_record_linear(gk_vk_slice *s);
 
 /* Bytes of session->prepared and session->schedule that a step needs for each token. */
-uint64_t gk_vk_prepared_bytes(const gk_vk_device *device, const gk_linear_step *step);
+uint64_t gk_vk_prepared_bytes(const gk_vk_weights *weights, const gk_linear_step *step);
 uint64_t gk_vk_schedule_bytes(const gk_linear_step *step);
 
 /* These take tokens of one segment. Its `position` is only a bound on how many keys there are. */

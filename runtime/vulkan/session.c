@@ -54,7 +54,7 @@ static gk_status lay_out(gk_vk_session *session, gk_error *err) {
         if (step->kind == GK_STEP_ATTEND)
             partials = GK_MAX(partials, gk_vk_partial_bytes(pool->device, &step->attend));
         if (step->kind == GK_STEP_LINEAR) {
-            prepared = GK_MAX(prepared, gk_vk_prepared_bytes(pool->device, &step->linear));
+            prepared = GK_MAX(prepared, gk_vk_prepared_bytes(session->weights, &step->linear));
             schedule = GK_MAX(schedule, gk_vk_schedule_bytes(&step->linear));
         }
     }
