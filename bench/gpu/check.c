@@ -178,7 +178,9 @@ int main(int argc, char **argv) {
                                             {"only", required_argument, NULL, 'o'},
                                             {"rehearse", no_argument, NULL, 'r'},
                                             {0}};
-    job j = {.folder = dirname(strdup(argv[0])), .device = ""};
+    static char program[PATH_MAX];
+    snprintf(program, sizeof program, "%s", argv[0]);
+    job j = {.folder = dirname(program), .device = ""};
     int option;
     while ((option = getopt_long(argc, argv, "", options, NULL)) > 0 && option != '?') {
         named_device = option == 'd' ? optarg : named_device;
