@@ -123,6 +123,8 @@ MACHINE := $(shell $(CC) -dumpmachine)
 ifneq ($(filter x86_64% amd64%,$(MACHINE)),)
 $(ISA)_avx2.o $(ISA)_avxvnni.o $(ISA)_avx512.o: FILE_CFLAGS += -mavx2 -mfma -mf16c
 $(ISA)_avxvnni.o: FILE_CFLAGS += -mavxvnni
+# These are AVX2's kernels but for one instruction and the tile sizes, and take minutes to compile with sanitizers.
+$(ISA)_avxvnni.o $(BUILD)/obj/tests/mocks/cpu/emulated_avxvnni.o: SANITIZE_FLAGS :=
 $(ISA)_avx512.o: FILE_CFLAGS += -mavx512f -mavx512bw -mavx512vl -mavx512vnni
 
 # The same source once more over tests/mocks/cpu/immintrin.h, so that any x86 processor can test it.
@@ -246,7 +248,7 @@ CUDA_HOST_CXX = $(CXX) -std=c++17 -pthread $(SANITIZE_FLAGS) $(if $(findstring c
 
 $(CUDA_HOST)/obj/%.o: %
 	@mkdir -p $(@D)
-	$(CUDA_HOST_CXX) -O2 -g1 -I. -Iinclude -Itests/mocks/cuda_host $(CUDA_CXXFLAGS) -Wshadow -Wno-pass-failed \
+	$(CUDA_HOST_CXX) $(if $(SANITIZE),-O1,-O2) -g1 -I. -Iinclude -Itests/mocks/cuda_host $(CUDA_CXXFLAGS) -Wshadow -Wno-pass-failed \
 	    -fno-strict-aliasing $(if $(SANITIZE),,-fsanitize=alignment -fsanitize-undefined-trap-on-error) \
 	    -MMD -MP -x c++ -c $< -o $@
 
