@@ -91,7 +91,8 @@ typedef struct gk_backend {
     gk_status (*prepare)(void *weights, const gk_capacity *capacity, void **session, gk_error *err);
     void (*release)(void *session);
 
-    /* Allocates nothing but what a driver does. It may return before the device finishes; a failure then comes from a later call. */
+    /* Allocates nothing but what a driver does. It may return before the device finishes; a failure then comes from a
+     * later call. */
     gk_status (*run)(void *session, const gk_batch *batch, gk_error *err);
 
     /* Copy whole rows, packed. Buffers keep their contents between calls. Reading 0 rows just waits for the device. */
