@@ -24,18 +24,6 @@ static gk_status feed(bench *b, int width, const gk_token *tokens, int count, in
     return GK_OK;
 }
 
-/* Of an embedding, a token reads just one row, so that does not count. */
-static double weight_bytes_per_token(const gk_program *program) {
-    double bytes = 0;
-    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++)
-        for (int i = 0; step->kind == GK_STEP_LINEAR && i < step->linear.matrix_count; i++) {
-            const gk_matrix *matrix = &step->linear.matrix[i];
-            bytes += (double)gk_row_bytes(matrix->type, matrix->cols) * (double)matrix->rows *
-                     GK_MAX(step->linear.stack.uses, 1);
-        }
-    return bytes;
-}
-
 static gk_status time_test(bench *b, gk_speed t, gk_token *tokens, gk_error *err) {
     int count = t.prompt + t.generation, size = GK_MAX(t.prompt, 1);
     uint64_t random = 0;
@@ -54,7 +42,7 @@ static gk_status time_test(bench *b, gk_speed t, gk_token *tokens, gk_error *err
     }
     t.rate = rate.value;
     t.deviation = gk_mean_error(&rate) * sqrt(rate.count);
-    t.bandwidth = t.generation && t.sequences == 1 ? t.rate * weight_bytes_per_token(&b->model->program) / 1e9 : NAN;
+    t.bandwidth = t.generation && t.sequences == 1 ? t.rate * gk_model_bytes_per_token(b->model) / 1e9 : NAN;
     b->job->on_result(b->job->user, b->sequences[0].context, &t);
     return GK_OK;
 }

@@ -95,6 +95,18 @@ uint64_t gk_model_cache_bytes(const gk_model *model, const gk_capacity *capacity
     return (uint64_t)GK_MIN(bytes, 0x1p63);
 }
 
+double gk_model_bytes_per_token(const gk_model *model) {
+    const gk_program *program = &model->program;
+    double bytes = 0;
+    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++)
+        for (int i = 0; step->kind == GK_STEP_LINEAR && i < step->linear.matrix_count; i++) {
+            const gk_matrix *matrix = &step->linear.matrix[i];
+            bytes += (double)gk_row_bytes(matrix->type, matrix->cols) * (double)matrix->rows *
+                     GK_MAX(step->linear.stack.uses, 1);
+        }
+    return bytes;
+}
+
 static bool has_own_memory(const gk_target *target) {
     return target->backend->memory_needed && target->device.memory > 0;
 }

@@ -110,6 +110,9 @@ bool gk_model_fits(const gk_model *model, const gk_target *target, const gk_capa
 /* Fails, with the length that would fit, if a context of this capacity would not. */
 gk_status gk_model_check_room(const gk_model *model, const gk_capacity *capacity, gk_error *err);
 
+/* Of the matrices that one token is multiplied by. An embedding does not count: a token reads one row of it. */
+double gk_model_bytes_per_token(const gk_model *model);
+
 /* The size of all caches of one context. */
 uint64_t gk_model_cache_bytes(const gk_model *model, const gk_capacity *capacity);
 

@@ -1,6 +1,4 @@
 /* Sharing a program's steps out between the host and a GPU. Layers move whole, except that their experts may stay. */
-#include <stdlib.h>
-
 #include "runtime/model.h"
 
 typedef struct cutter {
@@ -142,23 +140,25 @@ static bool fits(const cutter *c, const gk_capacity *capacity, int contexts) {
 }
 
 /* Experts leave the GPU before whole layers do, since a token reads few of them. */
-static gk_status fit(cutter *c, const gk_model_options *options, int wanted, gk_error *err) {
+static gk_status fit(cutter *c, const gk_model_options *options, int wanted, int experts, gk_error *err) {
     gk_model *model = c->model;
     gk_capacity capacity;
     GK_TRY(gk_model_capacity(model, options->context, &capacity, err));
-    int layers = wanted, experts = options->cpu_expert_layers < 0 ? INT32_MAX : options->cpu_expert_layers;
+    if (fits(c, &capacity, options->fit_contexts))
+        return GK_OK;
+    int layers = wanted;
     uint64_t needed = gk_model_needs(model, c->gpu, &capacity);
-    while (!fits(c, &capacity, options->fit_contexts)) {
+    do {
         if (options->fit_contexts && model->hparams.experts.count && experts < (int)model->hparams.layers)
             experts++;
         else
             layers--;
         cut(c, layers, experts);
-    }
+    } while (!fits(c, &capacity, options->fit_contexts));
     if (layers == 0 && options->fit_contexts)
         gk_plan_note(model->plan, "%s has %s free, too little for a layer; running on the CPU", c->gpu->device.name,
                      gk_format_bytes(c->gpu->device.free_memory).text);
-    if (layers == wanted || options->fit_contexts)
+    if (options->fit_contexts)
         return GK_OK;
     return gk_fail(err, GK_ERR_MEMORY,
                    "%s: %d layers and a context of %d tokens need %s on %s, which has %s free; use a GPU layer count "
@@ -180,11 +180,12 @@ gk_status gk_model_place(gk_model *model, const gk_target *host, const gk_target
     GK_TRY(gk_arena_check(arena, err));
     int layers = (int)model->hparams.layers;
     int wanted = !gpu->backend ? 0 : options->gpu_layers > 0 ? GK_MIN(options->gpu_layers, layers) : layers;
-    cut(&c, wanted, options->cpu_expert_layers < 0 ? layers : options->cpu_expert_layers);
+    int experts = options->cpu_expert_layers < 0 ? layers : options->cpu_expert_layers;
+    cut(&c, wanted, experts);
     if (c.lacking && model->gpu_layers < wanted)
         gk_plan_note(model->plan, "%s has no kernels for %s, so %d of the %d layers meant for it run on the CPU",
                      gpu->device.name, gk_feature_name(c.lacking), wanted - model->gpu_layers, wanted);
-    return model->gpu_layers > 0 ? fit(&c, options, wanted, err) : GK_OK;
+    return model->gpu_layers > 0 ? fit(&c, options, wanted, experts, err) : GK_OK;
 }
 
 void gk_model_refresh_pieces(gk_model *model) {

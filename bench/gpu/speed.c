@@ -56,17 +56,14 @@ static void print_share(const job *j, double value, double whole, const char *na
     print_verdict(j, value >= target * whole);
 }
 
-/* For one token, in the matrices that it meets. A prompt needs the output matrix for its last token only. */
-static void count_work(const gk_program *program, double *flops, double *bytes) {
-    *flops = *bytes = 0;
-    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++) {
-        for (int i = 0; step->kind == GK_STEP_LINEAR && i < step->linear.matrix_count; i++) {
-            const gk_matrix *matrix = &step->linear.matrix[i];
-            double rows = (double)matrix->rows * GK_MAX(step->linear.stack.uses, 1);
-            *flops += step->outputs_only ? 0 : 2 * rows * (double)matrix->cols;
-            *bytes += rows * (double)gk_row_bytes(matrix->type, matrix->cols);
-        }
-    }
+/* For one token of a prompt, which needs the output matrix for its last token only. */
+static double prompt_flops(const gk_program *program) {
+    double flops = 0;
+    for (const gk_step *step = program->steps; step < program->steps + program->step_count; step++)
+        for (int i = 0; step->kind == GK_STEP_LINEAR && !step->outputs_only && i < step->linear.matrix_count; i++)
+            flops += 2 * (double)step->linear.matrix[i].rows * GK_MAX(step->linear.stack.uses, 1) *
+                     (double)step->linear.matrix[i].cols;
+    return flops;
 }
 
 static gk_status open_contexts(const gk_model *model, gk_context_options options, int count, gk_context **out,
@@ -80,12 +77,12 @@ gk_status time_shape(const job *j, gk_error *err) {
     gk_model *model;
     gk_context *context;
     speeds found;
-    double seconds, flops, bytes;
+    double seconds;
     GK_TRY(load_shape(j, &model, &seconds, err));
     GK_TRY(open_contexts(model, (gk_context_options){.length = PROMPT}, 1, &context, err));
     GK_TRY(measure(&context, 1, 1, sized(j, PROMPT), &found.prefill, err));
     GK_TRY(measure(&context, 1, sized(j, GENERATED), 1, &found.decode, err));
-    count_work(&model->program, &flops, &bytes);
+    double flops = prompt_flops(&model->program), bytes = gk_model_bytes_per_token(model);
 
     figures *known = j->figures;
     bool is_cuda = strncmp(j->device, "cuda", 4) == 0, is_f16 = strcmp(j->shape.type, "F16") == 0;
